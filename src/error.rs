@@ -1,0 +1,218 @@
+//! The one error type, and what each of the driver's codes means for a user.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::sys::{self, CUresult, Driver};
+
+/// The result of a curail call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong, for a program to act on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A try found work unfinished, or an open map or scope holds the bytes.
+    Busy,
+    /// The wait's time ran out. The work goes on.
+    Timeout,
+    /// The pipeline is closed and has nothing more to give.
+    Closed,
+    /// An argument is out of range, or does not suit the call.
+    InvalidArgument,
+    /// A handle is NULL, destroyed or of another type.
+    InvalidHandle,
+    /// No working driver was found.
+    NoDriver,
+    /// There is no such GPU.
+    NoDevice,
+    /// Memory ran out, even after pending releases were reclaimed.
+    OutOfMemory,
+    /// The device or the driver lacks the feature.
+    Unsupported,
+    /// The module's code is broken, or was not built for this GPU.
+    InvalidCode,
+    /// No kernel has that name.
+    NotFound,
+    /// A file or another resource of the operating system failed.
+    Io,
+    /// The objects belong to different contexts, or the context has other flags than those wanted.
+    WrongContext,
+    /// The call is not allowed on this thread, or from this kind of callback.
+    WrongThread,
+    /// The call cannot be part of a graph capture.
+    Capture,
+    /// A kernel faulted. The context cannot be used again.
+    Fatal,
+    /// The context was reset or destroyed by its other users.
+    ContextLost,
+    /// The process was forked after the driver had started.
+    Forked,
+    /// The driver gave an error that fits no other kind.
+    Driver,
+}
+
+/// A failure, with its operation, object, driver code, likely cause and remedy in the message.
+#[derive(Clone)]
+pub struct Error {
+    kind: ErrorKind,
+    code: CUresult,
+    code_name: Option<&'static str>,
+    operation: &'static str,
+    label: Option<Arc<str>>,
+    // Borrowed text keeps "busy", the one error of a healthy steady state, free of allocation.
+    detail: Cow<'static, str>,
+}
+
+impl Error {
+    /// The kind of failure.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The driver's result code, if the driver reported the failure.
+    pub fn driver_code(&self) -> Option<CUresult> {
+        (self.code != sys::CUDA_SUCCESS).then_some(self.code)
+    }
+
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, detail: impl Into<Cow<'static, str>>) -> Self {
+        let detail = detail.into();
+        Self { kind, code: sys::CUDA_SUCCESS, code_name: None, operation: "", label: None, detail }
+    }
+
+    pub(crate) fn invalid(detail: impl Into<Cow<'static, str>>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, detail)
+    }
+
+    #[cold]
+    pub(crate) fn from_driver(code: CUresult) -> Self {
+        let (kind, detail) = explain(code);
+        let name = Driver::loaded().and_then(|driver| driver.error_name(code));
+        Self::new(kind, detail).with_code(code, name)
+    }
+
+    pub(crate) fn with_code(self, code: CUresult, code_name: Option<&'static str>) -> Self {
+        Self { code, code_name, ..self }
+    }
+
+    /// Replaces the general cause and remedy with ones that the caller knows to be better.
+    pub(crate) fn because(self, kind: ErrorKind, detail: impl Into<Cow<'static, str>>) -> Self {
+        Self { kind, detail: detail.into(), ..self }
+    }
+
+    /// Names the operation. The outermost call, which is the user's, has the last word.
+    pub(crate) fn during(self, operation: &'static str) -> Self {
+        Self { operation, ..self }
+    }
+
+    /// Names the object, unless a more specific one is named already.
+    pub(crate) fn on(self, label: Arc<str>) -> Self {
+        Self { label: self.label.or(Some(label)), ..self }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if !self.operation.is_empty() {
+            write!(f, "cannot {}", self.operation)?;
+            if let Some(label) = &self.label {
+                write!(f, " ({label:?})")?;
+            }
+            f.write_str(": ")?;
+        }
+        if let Some(code) = self.driver_code() {
+            write!(f, "{} ({code}): ", self.code_name.unwrap_or("unknown driver result"))?;
+        }
+        f.write_str(&self.detail)
+    }
+}
+
+// `fn main() -> Result<()>` and `unwrap` print this form, so it teaches too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}: {self}", self.kind)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Turns a driver result into a [`Result`].
+#[inline]
+pub(crate) fn check(code: CUresult) -> Result<()> {
+    if code == sys::CUDA_SUCCESS { Ok(()) } else { Err(Error::from_driver(code)) }
+}
+
+fn explain(code: CUresult) -> (ErrorKind, &'static str) {
+    use ErrorKind::*;
+    use sys::*;
+    match code {
+        CUDA_ERROR_INVALID_VALUE => {
+            (InvalidArgument, "the driver rejected an argument; check sizes, flags and raw handles")
+        }
+        CUDA_ERROR_OUT_OF_MEMORY => {
+            (OutOfMemory, "memory ran out; release buffers, or see who holds it with nvidia-smi")
+        }
+        CUDA_ERROR_DEINITIALIZED => {
+            (ContextLost, "the driver has shut down; finish GPU work before the process exits")
+        }
+        CUDA_ERROR_DEVICE_UNAVAILABLE => {
+            (NoDevice, "the GPU is in exclusive use elsewhere; check its compute mode")
+        }
+        CUDA_ERROR_NO_DEVICE | CUDA_ERROR_INVALID_DEVICE => {
+            (NoDevice, "there is no such GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        }
+        CUDA_ERROR_INVALID_IMAGE | CUDA_ERROR_INVALID_PTX | CUDA_ERROR_INVALID_SOURCE => {
+            (InvalidCode, "this is not valid PTX, cubin or fatbin; build it again")
+        }
+        CUDA_ERROR_NO_BINARY_FOR_GPU => {
+            (InvalidCode, "the module has no code for this GPU; build for it, or include PTX")
+        }
+        CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
+            (InvalidCode, "the PTX is newer than the driver; use an older toolkit or a cubin")
+        }
+        CUDA_ERROR_JIT_COMPILER_NOT_FOUND => {
+            (Unsupported, "the driver's PTX compiler is missing; install libnvidia-ptxjitcompiler")
+        }
+        CUDA_ERROR_INVALID_CONTEXT | CUDA_ERROR_CONTEXT_IS_DESTROYED => (
+            ContextLost,
+            "the context was reset or destroyed; release its objects and open it again",
+        ),
+        CUDA_ERROR_INVALID_HANDLE => {
+            (InvalidHandle, "a raw handle was destroyed, or belongs to another context")
+        }
+        CUDA_ERROR_NOT_FOUND => (NotFound, "the driver knows no such name"),
+        CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES => {
+            (InvalidArgument, "a block needs more registers than there are; use smaller blocks")
+        }
+        CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED => {
+            (InvalidArgument, "some of these pages are pinned already; borrow the pointer instead")
+        }
+        CUDA_ERROR_NOT_SUPPORTED => {
+            (Unsupported, "this device or driver lacks the feature; see `curail doctor`")
+        }
+        CUDA_ERROR_LAUNCH_TIMEOUT => {
+            (Fatal, "a kernel ran past the watchdog's limit; split it, and restart the process")
+        }
+        CUDA_ERROR_ASSERT => (Fatal, "an assertion failed in a kernel; restart the process"),
+        CUDA_ERROR_ILLEGAL_ADDRESS | CUDA_ERROR_HARDWARE_STACK_ERROR..=CUDA_ERROR_LAUNCH_FAILED => {
+            (
+                Fatal,
+                "a kernel faulted, here or in earlier work; restart the process, under \
+             compute-sanitizer to find which",
+            )
+        }
+        CUDA_ERROR_ECC_UNCORRECTABLE
+        | CUDA_ERROR_CONTAINED
+        | CUDA_ERROR_TENSOR_MEMORY_LEAK
+        | CUDA_ERROR_MPS_CLIENT_TERMINATED
+        | CUDA_ERROR_EXTERNAL_DEVICE => {
+            (Fatal, "the device reported an error that it cannot recover from; restart the process")
+        }
+        CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED..=CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD => {
+            (Capture, "a graph capture forbids this, or was broken by a call that it forbids")
+        }
+        _ => (Driver, "curail has no advice for this code; look it up in cuda.h"),
+    }
+}
