@@ -61,6 +61,13 @@ macro_rules! entry_points {
             }
         }
 
+        impl Table {
+            /// A compatibility layer may export functions that its version does not promise.
+            pub(super) fn limit_to(&mut self, version: i32) {
+                $(self.$newer = self.$newer.filter(|_| version >= $since);)*
+            }
+        }
+
         #[allow(clippy::too_many_arguments)]
         impl Driver {
             /// Whether this driver has the entry point called `name` in [`ENTRY_POINTS`].

@@ -117,6 +117,7 @@ fn load() -> Result<Driver> {
         return Err(error);
     }
     driver.version = version;
+    driver.table.limit_to(version);
     os::watch_fork_and_exit();
     Ok(driver)
 }
