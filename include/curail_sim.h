@@ -1,0 +1,100 @@
+/* Controls of curail's simulated CUDA driver, libcurail_sim, for tests. See docs/simulator.md.
+ *
+ * Link with -lcurail_sim, or look the names up in the loaded driver. Every control acts on the
+ * whole process, may be called from any thread, and works before cuInit. */
+#ifndef CURAIL_SIM_H
+#define CURAIL_SIM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The version of this interface: 1. Only the simulator exports it. */
+int curail_sim_version(void);
+
+/* ---- Kernels ---- */
+
+/* One launch, valid until the kernel returns. */
+typedef struct curail_sim_launch {
+    /* The address of each argument, as cuLaunchKernel takes them. */
+    void *const *arguments;
+    uint32_t grid[3];
+    uint32_t block[3];
+    uint32_t shared_bytes;
+    /* Lets other streams run for at least `ns` of real time; zero only yields. The kernel may
+     * continue on another thread. */
+    void (*sleep)(uint64_t ns);
+} curail_sim_launch;
+
+/* The CPU version of a kernel: one call does the work of the whole grid. It returns 0, or a
+ * driver error code to fault its context with, such as 700 for an illegal address. */
+typedef uint32_t (*curail_sim_kernel)(const curail_sim_launch *launch);
+
+/* Makes `kernel` the CPU version of each PTX entry called `name` that is looked up from now on.
+ * Returns 0, or -1 for a NULL argument. */
+int curail_sim_register_kernel(const char *name, curail_sim_kernel kernel);
+
+/* Defines the CPU version of `name` in the library that CURAIL_SIM_KERNELS names. */
+#ifdef __cplusplus
+#define CURAIL_SIM_KERNEL(name, launch) \
+    extern "C" uint32_t curail_sim_kernel_##name(const curail_sim_launch *launch)
+#else
+#define CURAIL_SIM_KERNEL(name, launch) \
+    uint32_t curail_sim_kernel_##name(const curail_sim_launch *launch)
+#endif
+
+/* The argument at `index` of a launch, as a `type`. */
+#define CURAIL_SIM_ARGUMENT(launch, index, type) (*(type *)(launch)->arguments[index])
+
+/* ---- Failures ---- */
+
+/* Makes the `nth` call from now (1 is the next, 0 is none) return `code`, once. Only calls of
+ * `function`, such as "cuMemAlloc_v2", count; if it is NULL, all do. A failed call has no effect,
+ * except that one which pops, ends, frees, releases or destroys something still does so.
+ * Returns 0, or -1 if the driver has no such function. */
+int curail_sim_fail(const char *function, uint64_t nth, uint32_t code);
+
+/* 1 if the failure last asked for has happened, else 0. */
+int curail_sim_failed(void);
+
+/* Refuses allocations that would take `what` above `bytes`: "device_bytes", on each device, or
+ * "pinned_bytes". UINT64_MAX lifts the limit. Returns 0, or -1 for any other name. */
+int curail_sim_limit(const char *what, uint64_t bytes);
+
+/* ---- Observations ---- */
+
+/* How often `function` has been called, or any if it is NULL. -1 if there is no such function. */
+int64_t curail_sim_calls(const char *function);
+
+/* How many of `what` are alive on `device`, or on all devices if it is -1: "contexts", "streams",
+ * "events", "allocations" (registrations too), "pools", "modules", "graphs" (instantiated ones
+ * too), "device_bytes" (managed ones too) or "pinned_bytes" (registered ones too). Or
+ * "contexts_made": how many there have ever been. -1 for any other name. */
+int64_t curail_sim_count(const char *what, int device);
+
+/* A copy, fill or kernel that was issued. */
+typedef struct curail_sim_record {
+    /* "upload", "download", "copy", "fill" or the kernel's name. Never freed. */
+    const char *name;
+    struct CUstream_st *stream;
+    /* Zero for a kernel. */
+    uint64_t bytes;
+    /* When it runs on the virtual clock. */
+    uint64_t start_ns;
+    uint64_t end_ns;
+} curail_sim_record;
+
+/* Moves up to `capacity` records out of the log, oldest first, and returns how many. The log keeps
+ * the latest 4096. With NULL it is emptied. */
+size_t curail_sim_take_log(curail_sim_record *records, size_t capacity);
+
+/* Moves the host's virtual clock on by `ns`, as slow host code would, and returns its time. */
+uint64_t curail_sim_advance_clock(uint64_t ns);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,84 @@
+/* Lets one source compile as CUDA for the GPU and as C for the simulator.
+ *
+ * To add a kernel, write `KERNEL name(parameters) { ... }` at the start of a line in any .cu file
+ * of this folder, and run `kernels/build-ptx`. The simulator's build finds it there. The simulator
+ * runs it as a single thread, so it must be correct for any launch shape. */
+#ifndef CURAIL_KERNELS_PORTABLE_H
+#define CURAIL_KERNELS_PORTABLE_H
+
+typedef unsigned char u8;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+/* Marks in a kernel's body that only the simulator's build reads. */
+
+/* The kernel's duration on the virtual clock, as an expression of its parameters. */
+#define TAKES(nanoseconds) (void)0
+/* The kernel reads addresses from memory, so it can reach more than its parameters show. */
+#define FOLLOWS_POINTERS (void)0
+
+#define FOR_EACH(i, count) for (u64 i = thread_index(); i < (count); i += thread_count())
+
+#ifdef __CUDA__
+
+#include <__clang_cuda_builtin_vars.h>
+
+#define KERNEL extern "C" __attribute__((global)) void
+#define HELPER static inline __attribute__((device, always_inline))
+
+HELPER u64 thread_index(void) {
+    u64 block = ((u64)blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x + blockIdx.x;
+    u32 thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
+    return block * (blockDim.x * blockDim.y * blockDim.z) + thread;
+}
+
+HELPER u64 thread_count(void) {
+    return (u64)gridDim.x * gridDim.y * gridDim.z * (blockDim.x * blockDim.y * blockDim.z);
+}
+
+HELPER u64 now_ns(void) {
+    u64 time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time) : : "memory");
+    return time;
+}
+
+HELPER void wait_ns(u64 ns) {
+    for (u64 start = now_ns(); now_ns() - start < ns;) {
+    }
+}
+
+HELPER void let_others_run(void) {}
+HELPER void publish_writes(void) { __nvvm_membar_sys(); }
+HELPER void atomic_increment(u32 *counter) { __nvvm_atom_add_gen_i((int *)counter, 1); }
+HELPER void access_illegal_address(void) { *(volatile u32 *)8 = 0; }
+
+#else
+
+#define KERNEL static void
+#define HELPER static inline
+
+/* A test can define both, to play each thread of a larger launch in turn. */
+#ifndef THREAD_COUNT
+#define THREAD_INDEX 0
+#define THREAD_COUNT 1
+#endif
+
+u64 simulator_now(void);
+void simulator_sleep(u64 ns);
+void simulator_trap(u32 code);
+
+HELPER u64 thread_index(void) { return THREAD_INDEX; }
+HELPER u64 thread_count(void) { return THREAD_COUNT; }
+HELPER u64 now_ns(void) { return simulator_now(); }
+
+HELPER void wait_ns(u64 ns) {
+    if (ns > 0) simulator_sleep(ns);
+}
+
+HELPER void let_others_run(void) { simulator_sleep(0); }
+HELPER void publish_writes(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+HELPER void atomic_increment(u32 *counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
+HELPER void access_illegal_address(void) { simulator_trap(700); }
+
+#endif
+#endif

@@ -1,0 +1,57 @@
+/* Kernels for tests, examples and benchmarks. Each is correct for any launch shape. */
+#include "portable.h"
+
+KERNEL nothing(void *a, void *b, void *c) {
+    (void)a, (void)b, (void)c;
+}
+
+/* `in` may equal `out`. */
+KERNEL add_scalar(const u32 *in, u32 *out, u32 value, u64 n) {
+    TAKES(n / 64);
+    FOR_EACH(i, n) out[i] = in[i] + value;
+}
+
+KERNEL add(const u32 *a, const u32 *b, u32 *out, u64 n) {
+    TAKES(n / 48);
+    FOR_EACH(i, n) out[i] = a[i] + b[i];
+}
+
+/* The result depends on the order of the calls, and the delay gives a race time to show. */
+KERNEL mix(const u8 *in, u64 in_size, u8 *out, u64 out_size, u32 salt, u64 delay_ns) {
+    TAKES(delay_ns + out_size / 64);
+    wait_ns(delay_ns);
+    if (in_size == 0) return;
+    FOR_EACH(i, out_size) out[i] = (u8)(out[i] * 31u + in[i % in_size] + salt);
+}
+
+KERNEL spin(u64 ns) {
+    TAKES(ns);
+    wait_ns(ns);
+}
+
+/* A gate: holds its stream until the host sets `flag`, in pinned memory, or the limit passes. */
+KERNEL wait_for_flag(const volatile u32 *flag, u64 limit_ns) {
+    if (thread_index() != 0) return;
+    for (u64 start = now_ns(); *flag == 0 && now_ns() - start < limit_ns;) let_others_run();
+}
+
+/* Writes image[i] = i + 1 after each step, visibly to copies on other streams. */
+KERNEL progress(volatile u32 *image, u32 steps, u64 step_ns) {
+    TAKES(steps * step_ns);
+    if (thread_index() != 0) return;
+    for (u32 i = 0; i < steps; i++) {
+        wait_ns(step_ns);
+        image[i] = i + 1;
+        publish_writes();
+    }
+}
+
+/* Adds `times` to `counter` in all, one by one. */
+KERNEL count_atomically(u32 *counter, u32 times) {
+    TAKES(times);
+    FOR_EACH(i, times) atomic_increment(counter);
+}
+
+KERNEL fault(void) {
+    access_illegal_address();
+}
