@@ -63,22 +63,22 @@ HELPER void access_illegal_address(void) { *(volatile u32 *)8 = 0; }
 #define THREAD_COUNT 1
 #endif
 
-u64 simulator_now(void);
-void simulator_sleep(u64 ns);
-void simulator_trap(u32 code);
+u64 curail_sim_private_now(void);
+void curail_sim_private_sleep(u64 ns);
+void curail_sim_private_trap(u32 code);
 
 HELPER u64 thread_index(void) { return THREAD_INDEX; }
 HELPER u64 thread_count(void) { return THREAD_COUNT; }
-HELPER u64 now_ns(void) { return simulator_now(); }
+HELPER u64 now_ns(void) { return curail_sim_private_now(); }
 
 HELPER void wait_ns(u64 ns) {
-    if (ns > 0) simulator_sleep(ns);
+    if (ns > 0) curail_sim_private_sleep(ns);
 }
 
-HELPER void let_others_run(void) { simulator_sleep(0); }
+HELPER void let_others_run(void) { curail_sim_private_sleep(0); }
 HELPER void publish_writes(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 HELPER void atomic_increment(u32 *counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
-HELPER void access_illegal_address(void) { simulator_trap(700); }
+HELPER void access_illegal_address(void) { curail_sim_private_trap(700); }
 
 #endif
 #endif

@@ -1,0 +1,125 @@
+//! Kernel launches and occupancy.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::clock::Demand;
+use crate::device::{MAX_BLOCK, MAX_GRID, MAX_THREADS_PER_BLOCK, SHARED_BYTES_PER_BLOCK};
+use crate::entry::*;
+use crate::kernel::Kernel;
+use crate::queue::{self, Work};
+use crate::settings::Profile;
+use crate::sys::*;
+use crate::table::Handle;
+
+const WARP: u32 = 32;
+const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
+
+pub struct Launch {
+    pub kernel: Arc<Kernel>,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+    pub demand: Demand,
+    /// The argument block, aligned for any type.
+    arguments: SmallVec<[u128; 4]>,
+}
+
+impl Launch {
+    /// The address of each argument.
+    pub fn arguments(&self) -> SmallVec<[*const c_void; 8]> {
+        let start = self.arguments.as_ptr().cast::<c_void>();
+        self.kernel
+            .parameters
+            .iter()
+            .map(|parameter| start.wrapping_byte_add(parameter.offset))
+            .collect()
+    }
+
+    /// Every aligned word of the arguments that could be an address, inside structures too.
+    pub fn possible_addresses(&self) -> impl Iterator<Item = usize> {
+        let wide = self.kernel.parameters.iter().filter(|parameter| parameter.offset % 8 == 0);
+        let words = wide
+            .flat_map(|parameter| parameter.offset / 8..(parameter.offset + parameter.size) / 8);
+        words.map(|word| (self.arguments[word / 2] >> (word % 2 * 64)) as usize)
+    }
+}
+
+impl Profile {
+    pub fn most_shared_bytes_per_block(&self) -> u32 {
+        match self.capability {
+            (..7, _) => SHARED_BYTES_PER_BLOCK,
+            _ => self.shared_bytes_per_multiprocessor - 1024,
+        }
+    }
+
+    /// How many blocks fit on one multiprocessor.
+    fn occupancy(&self, threads: u32, shared_bytes: u32) -> u32 {
+        let by_threads = self.threads_per_multiprocessor / threads.next_multiple_of(WARP);
+        let by_memory = self.shared_bytes_per_multiprocessor / shared_bytes.max(1);
+        by_threads.min(by_memory).min(BLOCKS_PER_MULTIPROCESSOR)
+    }
+}
+
+/// Copies the arguments of a launch into one block.
+///
+/// # Safety
+/// `values` must be null or hold, for each parameter, null or the address of a value of its size.
+unsafe fn gather(kernel: &Kernel, values: *const *const u8) -> Result<SmallVec<[u128; 4]>> {
+    let size = kernel.parameters.last().map_or(0, |last| last.offset + last.size);
+    valid(size == 0 || !values.is_null())?;
+    let mut block: SmallVec<[u128; 4]> = smallvec![0_u128; size.div_ceil(16)];
+    for (index, parameter) in kernel.parameters.iter().enumerate() {
+        // SAFETY: the caller gives one entry per parameter.
+        let value = unsafe { *values.add(index) };
+        valid(!value.is_null())?;
+        // SAFETY: the value has the parameter's size, and the block has room for it.
+        unsafe {
+            value.copy_to(block.as_mut_ptr().cast::<u8>().add(parameter.offset), parameter.size)
+        };
+    }
+    Ok(block)
+}
+
+entry_points! {
+    fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        sim, blocks: Out<u32>, function: Handle, threads: i32, shared_bytes: usize,
+    ) {
+        sim.current()?;
+        let most_shared_bytes = sim.function(function)?.max_shared_bytes as usize;
+        valid(threads > 0)?;
+        let fits = threads as u32 <= MAX_THREADS_PER_BLOCK && shared_bytes <= most_shared_bytes;
+        let profile = &sim.settings.profile;
+        put(blocks, if fits { profile.occupancy(threads as u32, shared_bytes as u32) } else { 0 })
+    }
+
+    fn cuLaunchKernel(
+        sim, function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
+        block_z: u32, shared_bytes: u32, stream: Handle, values: *const *const u8, extra: usize,
+    ) {
+        let context = sim.current()?;
+        let stream = sim.stream(stream)?;
+        let function = sim.function(function)?;
+        let is_at_home = function.context == context && sim.streams[stream].context == context;
+        require(is_at_home, CUDA_ERROR_INVALID_HANDLE)?;
+        require(extra == 0, CUDA_ERROR_NOT_SUPPORTED)?;
+
+        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        let is_within = |sizes: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&sizes[i]));
+        valid(is_within(grid, MAX_GRID) && is_within(block, MAX_BLOCK))?;
+        let threads = block.iter().product();
+        valid(threads <= MAX_THREADS_PER_BLOCK && shared_bytes <= function.max_shared_bytes)?;
+
+        let kernel = function.kernel.clone();
+        // SAFETY: the caller gives a value for each parameter.
+        let arguments = unsafe { gather(&kernel, values) }?;
+        let mut launch = Launch { kernel, grid, block, shared_bytes, demand: Demand::Nothing, arguments };
+        let profile = &sim.settings.profile;
+        let blocks: f64 = grid.map(f64::from).iter().product();
+        let waves = blocks / f64::from(profile.multiprocessors * profile.occupancy(threads, shared_bytes));
+        launch.demand = Demand::Kernel { share: waves.min(1.0), ns: launch.duration(waves) };
+        queue::submit(sim, stream, Work::Kernel(Arc::new(launch)))
+    }
+}

@@ -1,0 +1,58 @@
+//! All of the simulator's state, behind one lock.
+
+use std::sync::LazyLock;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::capture::Capture;
+use crate::context::Context;
+use crate::control::Controls;
+use crate::device::Device;
+use crate::event::Event;
+use crate::graph::{Executable, Graph};
+use crate::memory::Memory;
+use crate::module::{Function, Module};
+use crate::pool::Pool;
+use crate::scheduler::Scheduler;
+use crate::settings::Settings;
+use crate::stream::Stream;
+use crate::table::Table;
+
+/// The locked state. A function that takes this, rather than a [`Sim`], may release the lock for
+/// a while: any object can be gone when it returns.
+pub type Guard = MutexGuard<'static, Sim>;
+
+#[derive(Default)]
+pub struct Sim {
+    pub settings: Settings,
+    pub controls: Controls,
+    pub scheduler: Scheduler,
+    pub memory: Memory,
+    /// The host's virtual clock, in nanoseconds.
+    pub host_time: u64,
+    /// Empty until `cuInit` has succeeded.
+    pub devices: Vec<Device>,
+    pub contexts: Table<Context, 1>,
+    pub streams: Table<Stream, 2>,
+    pub events: Table<Event, 3>,
+    pub modules: Table<Module, 4>,
+    pub functions: Table<Function, 5>,
+    pub pools: Table<Pool, 6>,
+    pub graphs: Table<Graph, 7>,
+    pub executables: Table<Executable, 8>,
+    pub captures: Vec<Capture>,
+    last_id: u64,
+}
+
+impl Sim {
+    /// A number that is never given out again.
+    pub fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+}
+
+pub fn lock() -> Guard {
+    static SIM: LazyLock<Mutex<Sim>> = LazyLock::new(Mutex::default);
+    SIM.lock()
+}
