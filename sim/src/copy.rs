@@ -74,12 +74,16 @@ impl Sim {
         let extent = pitch.checked_mul(rows - 1).and_then(|start| start.checked_add(width));
         let extent = extent.filter(|&extent| address.checked_add(extent).is_some());
         let extent = extent.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        // A graph needs its memory attached when it is replayed, not now.
+        let is_captured = self.streams[stream].capture.is_some();
         let place = match self.memory.find(address) {
             None if address == 0 || self.memory.heap.contains(address) => None,
             None => Some(Place::Pageable),
             Some(found) if !found.holds(address, extent) => None,
             Some(found) if found.kind.is_host() => Some(Place::Pinned),
-            Some(found) if !found.will_be_attached_for(stream) => Some(Place::ThroughHost),
+            Some(found) if !is_captured && !found.will_be_attached_for(stream) => {
+                Some(Place::ThroughHost)
+            }
             Some(found) if claim == Claim::Host && found.kind != Kind::Managed => None,
             Some(_) => Some(Place::Device),
         };
@@ -221,7 +225,7 @@ fn fill(sim: &mut Guard, target: usize, value: &[u8], count: usize, stream: Hand
     if bytes == 0 {
         return Ok(());
     }
-    valid(target % value.len() == 0)?;
+    valid(target.is_multiple_of(value.len()))?;
     let target = sim.locate(stream, (target, bytes, Claim::Device), bytes, 1)?;
     let pattern = std::array::from_fn(|index| value[index % value.len()]);
     queue::submit(sim, stream, Work::Fill(Fill { target, bytes, pattern }))
