@@ -53,7 +53,7 @@ int curail_sim_register_kernel(const char *name, curail_sim_kernel kernel);
 
 /* Makes the `nth` call from now (1 is the next, 0 is none) return `code`, once. Only calls of
  * `function`, such as "cuMemAlloc_v2", count; if it is NULL, all do. A failed call has no effect,
- * except that one which pops, ends, frees, releases or destroys something still does so.
+ * except that one which pops, ends, frees, releases, destroys or exchanges something still does so.
  * Returns 0, or -1 if the driver has no such function. */
 int curail_sim_fail(const char *function, uint64_t nth, uint32_t code);
 
