@@ -102,6 +102,18 @@ impl Error {
         Self { kind, detail: detail.into(), ..self }
     }
 
+    /// Says what a wait that gave up was waiting for.
+    pub(crate) fn if_out_of_time(self, detail: &'static str) -> Self {
+        match self.kind {
+            kind @ (ErrorKind::Busy | ErrorKind::Timeout) => self.because(kind, detail),
+            _ => self,
+        }
+    }
+
+    pub(crate) fn adding(self, more: &str) -> Self {
+        Self { detail: format!("{}. {more}", self.detail).into(), ..self }
+    }
+
     /// Names the operation. The outermost call, which is the user's, has the last word.
     pub(crate) fn during(self, operation: &'static str) -> Self {
         Self { operation, ..self }

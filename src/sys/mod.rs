@@ -15,7 +15,7 @@
 
 #![allow(non_camel_case_types, non_snake_case)]
 
-mod constants;
+pub(crate) mod constants;
 mod functions;
 mod loader;
 mod types;

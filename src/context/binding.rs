@@ -1,0 +1,194 @@
+//! Our hold on a driver context, and whether it is still the context that we took hold of.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result, check};
+use crate::sys::{self, CUcontext, CUdeviceptr, Driver};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Ownership {
+    /// We hold one reference to the primary context.
+    Primary,
+    Separate,
+    Borrowed,
+}
+
+/// After a reset a context comes back at the same address, so the handle cannot tell.
+#[derive(Clone, Copy)]
+enum Identity {
+    Unknown,
+    Id(u64),
+    /// Before CUDA 12: an allocation of ours, whose buffer id is never given out again.
+    Witness {
+        address: CUdeviceptr,
+        id: u64,
+    },
+}
+
+pub(crate) struct Binding {
+    pub(crate) driver: &'static Driver,
+    pub(crate) raw: CUcontext,
+    pub(crate) device: Device,
+    pub(crate) ownership: Ownership,
+    identity: Identity,
+    lost: AtomicBool,
+}
+
+// SAFETY: the driver lets any thread use a context.
+unsafe impl Send for Binding {}
+// SAFETY: as above.
+unsafe impl Sync for Binding {}
+
+impl Binding {
+    /// Takes over the reference that `ownership` stands for, even on failure.
+    pub(super) fn new(raw: CUcontext, device: Device, ownership: Ownership) -> Result<Self> {
+        let driver = sys::driver()?;
+        let (identity, lost) = (Identity::Unknown, AtomicBool::new(false));
+        let mut binding = Self { driver, raw, device, ownership, identity, lost };
+        if driver.has("cuCtxGetId") {
+            binding.identity = Identity::Id(binding.context_id()?);
+        } else {
+            let _pushed = Pushed::new(driver, raw)?;
+            let mut address = 0;
+            // SAFETY: the pointer is to a live local.
+            check(unsafe { driver.cuMemAlloc_v2(&mut address, 1) })?;
+            // SAFETY: the allocation is ours, and nothing has used it.
+            let free = |_: &Error| _ = unsafe { driver.cuMemFree_v2(address) };
+            let id = binding.buffer_id(address).inspect_err(free)?;
+            binding.identity = Identity::Witness { address, id };
+        }
+        Ok(binding)
+    }
+
+    /// Fails if the context has been reset or destroyed. Our handles must then stay away from
+    /// the driver, as their addresses may be someone else's.
+    #[inline]
+    pub(crate) fn check_alive(&self) -> Result<()> {
+        if !self.lost.load(Relaxed) {
+            let same = match self.identity {
+                Identity::Unknown => Ok(true),
+                Identity::Id(id) => self.context_id().map(|now| now == id),
+                Identity::Witness { address, id } => self.buffer_id(address).map(|now| now == id),
+            };
+            match same {
+                Ok(true) => return Ok(()),
+                Err(error) if error.kind() != ErrorKind::ContextLost => return Err(error),
+                _ => self.lost.store(true, Relaxed),
+            }
+        }
+        Err(Error::new(
+            ErrorKind::ContextLost,
+            "the context was reset or destroyed, as by cudaDeviceReset; release the objects made \
+             in it, and open the context again",
+        ))
+    }
+
+    pub(super) fn is_known_lost(&self) -> bool {
+        self.lost.load(Relaxed)
+    }
+
+    pub(crate) fn is_lost(&self) -> bool {
+        self.check_alive().is_err_and(|error| error.kind() == ErrorKind::ContextLost)
+    }
+
+    #[inline]
+    fn context_id(&self) -> Result<u64> {
+        let mut id = 0;
+        // SAFETY: the driver keeps a reset context's handle valid; a borrowed one outlives us.
+        check(unsafe { self.driver.cuCtxGetId(self.raw, &mut id) }).map(|()| id)
+    }
+
+    fn buffer_id(&self, address: CUdeviceptr) -> Result<u64> {
+        let mut id = 0u64;
+        let mut attribute = sys::CU_POINTER_ATTRIBUTE_BUFFER_ID;
+        let mut value = (&raw mut id).cast();
+        // SAFETY: the attribute is a 64-bit integer; an unknown address gives zero.
+        let result =
+            unsafe { self.driver.cuPointerGetAttributes(1, &mut attribute, &mut value, address) };
+        check(result).map(|()| id)
+    }
+}
+
+impl Drop for Binding {
+    /// Blocks if this is the context's end.
+    fn drop(&mut self) {
+        let alive = !self.is_lost();
+        if let (true, Identity::Witness { address, .. }) = (alive, self.identity)
+            && let Ok(_pushed) = Pushed::new(self.driver, self.raw)
+        {
+            // SAFETY: the allocation is ours, and nothing has used it.
+            unsafe { self.driver.cuMemFree_v2(address) };
+        }
+        match self.ownership {
+            // A reset leaves references outstanding, so ours is given back either way.
+            Ownership::Primary => release_primary(self.driver, self.device),
+            // SAFETY: we created the context, and all our objects in it are gone.
+            Ownership::Separate if alive => _ = unsafe { self.driver.cuCtxDestroy_v2(self.raw) },
+            Ownership::Separate | Ownership::Borrowed => {}
+        }
+    }
+}
+
+/// Takes a reference to the primary context, activating it if need be.
+pub(super) fn retain_primary(driver: &Driver, device: Device) -> Result<CUcontext> {
+    let mut raw = std::ptr::null_mut();
+    // SAFETY: the pointer is to a live local.
+    check(unsafe { driver.cuDevicePrimaryCtxRetain(&mut raw, device.as_raw()) }).map(|()| raw)
+}
+
+fn release_primary(driver: &Driver, device: Device) {
+    // SAFETY: each caller gives back a reference that it took.
+    unsafe {
+        if driver.has("cuDevicePrimaryCtxRelease_v2") {
+            driver.cuDevicePrimaryCtxRelease_v2(device.as_raw());
+        } else {
+            driver.cuDevicePrimaryCtxRelease(device.as_raw());
+        }
+    }
+}
+
+/// The device of a live context, and whether the context is its primary one. Activates nothing.
+pub(crate) fn identify(raw: CUcontext) -> Result<(Device, bool)> {
+    let driver = sys::driver()?;
+    let mut device = 0;
+    {
+        let _pushed = Pushed::new(driver, raw)?;
+        // SAFETY: the pointer is to a live local.
+        check(unsafe { driver.cuCtxGetDevice(&mut device) })?;
+    }
+    let device = Device::from_raw(device)?;
+    if !device.primary_state()?.active {
+        return Ok((device, false));
+    }
+    let primary = retain_primary(driver, device)?;
+    release_primary(driver, device);
+    Ok((device, primary == raw))
+}
+
+/// A context on top of this thread's stack, until dropped.
+pub(crate) struct Pushed {
+    driver: &'static Driver,
+    this_thread_only: std::marker::PhantomData<*const ()>,
+}
+
+impl Pushed {
+    pub(crate) fn new(driver: &'static Driver, raw: CUcontext) -> Result<Self> {
+        // SAFETY: callers pass a live context.
+        check(unsafe { driver.cuCtxPushCurrent_v2(raw) }).map(|()| Self::adopt(driver))
+    }
+
+    /// For a context that the driver has just pushed.
+    pub(super) fn adopt(driver: &'static Driver) -> Self {
+        Self { driver, this_thread_only: std::marker::PhantomData }
+    }
+}
+
+impl Drop for Pushed {
+    fn drop(&mut self) {
+        if !crate::os::is_forked() {
+            // SAFETY: pops what `new` pushed, into a live temporary.
+            unsafe { self.driver.cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
+        }
+    }
+}

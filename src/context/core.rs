@@ -1,0 +1,194 @@
+//! The part of a context that every object, also an internal one, needs to call the driver.
+
+use std::collections::VecDeque;
+use std::ffi::c_uint;
+use std::mem::ManuallyDrop;
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
+
+use super::binding::{Binding, Pushed};
+use crate::background::reaper;
+use crate::device::DeviceInfo;
+use crate::error::{Error, ErrorKind, Result, check};
+use crate::event::marker::EventPool;
+use crate::label::Label;
+use crate::stream::raw::StreamPool;
+use crate::sync::Mutex;
+use crate::sys::{self, CUresult, Driver};
+
+/// The first errors say the most, so it is later ones that an unread queue loses.
+const ERROR_QUEUE_LIMIT: usize = 64;
+
+pub(crate) struct Core {
+    binding: ManuallyDrop<Binding>,
+    pub(crate) info: DeviceInfo,
+    pub(crate) label: Label,
+    pub(crate) events: EventPool,
+    pub(crate) streams: StreamPool,
+    fault: OnceLock<Error>,
+    late_errors: Mutex<VecDeque<Error>>,
+    /// Lives until the binding has been given up.
+    pub(super) remains: Arc<()>,
+}
+
+impl Core {
+    pub(super) fn new(binding: Binding) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self {
+            info: binding.device.info()?,
+            binding: ManuallyDrop::new(binding),
+            label: Label::new("context"),
+            events: EventPool::default(),
+            streams: StreamPool::default(),
+            fault: OnceLock::new(),
+            late_errors: Mutex::default(),
+            remains: Arc::new(()),
+        }))
+    }
+
+    /// A number that no other context of the process has had.
+    pub(crate) fn serial(&self) -> u64 {
+        self.label.serial()
+    }
+
+    /// Makes the context current, unless it has been lost or has faulted.
+    #[inline]
+    pub(crate) fn enter(&self) -> Result<Entered<'_>> {
+        self.check_fault()?;
+        self.enter_to_clean_up()
+    }
+
+    /// The same, also after a fault.
+    #[inline]
+    pub(crate) fn enter_to_clean_up(&self) -> Result<Entered<'_>> {
+        self.check_alive().map_err(|error| self.note(error))?;
+        let driver = self.driver;
+        let mut current = std::ptr::null_mut();
+        // SAFETY: the pointer is to a live local.
+        check(unsafe { driver.cuCtxGetCurrent(&mut current) })?;
+        let pushed = if current == self.raw { None } else { Some(Pushed::new(driver, self.raw)?) };
+        // Otherwise our polls and allocations would break another thread's global capture.
+        let mut capture_mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointer is to a live local.
+        let relaxed = check(unsafe { driver.cuThreadExchangeStreamCaptureMode(&mut capture_mode) });
+        let entered = Entered { core: self, capture_mode, _pushed: pushed };
+        relaxed.map(|()| entered)
+    }
+
+    /// Turns a result into a [`Result`], and remembers the first fatal one.
+    #[inline]
+    pub(crate) fn check(&self, result: CUresult) -> Result<()> {
+        check(result).map_err(|error| self.note(error))
+    }
+
+    #[inline]
+    pub(crate) fn check_fault(&self) -> Result<()> {
+        self.fault.get().map_or(Ok(()), |first| Err(first.clone()))
+    }
+
+    /// Fails if the context has been found faulted or lost, without asking the driver.
+    pub(crate) fn check_known_state(&self) -> Result<()> {
+        self.check_fault()?;
+        if self.is_known_lost() { self.check_alive() } else { Ok(()) }
+    }
+
+    /// Keeps an error that no call of the user's is there to return.
+    pub(crate) fn report(&self, error: Error) {
+        let mut errors = self.late_errors.lock();
+        if errors.len() < ERROR_QUEUE_LIMIT {
+            errors.push_back(error);
+        }
+    }
+
+    pub(super) fn take_error(&self) -> Option<Error> {
+        self.late_errors.lock().pop_front()
+    }
+
+    /// Frees something of the context's. If the context is lost, so is the thing already.
+    pub(crate) fn release(&self, what: &'static str, free: impl FnOnce(&Entered) -> CUresult) {
+        let freed = self.enter_to_clean_up().or_else(|_| self.enter_to_clean_up());
+        match freed.and_then(|gpu| gpu.check(free(&gpu))) {
+            Err(error) if error.kind() != ErrorKind::ContextLost => self.report(error.during(what)),
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn note(&self, error: Error) -> Error {
+        match error.kind() {
+            ErrorKind::Fatal => self.fault.get_or_init(|| error).clone(),
+            _ => error,
+        }
+    }
+}
+
+impl Deref for Core {
+    type Target = Binding;
+
+    #[inline]
+    fn deref(&self) -> &Binding {
+        &self.binding
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let binding = unsafe { ManuallyDrop::take(&mut self.binding) };
+        let (events, streams) =
+            (std::mem::take(&mut self.events), std::mem::take(&mut self.streams));
+        let remains = self.remains.clone();
+        reaper::soon(self.serial(), move || {
+            if !binding.is_lost()
+                && let Ok(_pushed) = Pushed::new(binding.driver, binding.raw)
+            {
+                events.destroy(binding.driver);
+                streams.destroy(binding.driver);
+            }
+            drop(binding);
+            drop(remains);
+        });
+    }
+}
+
+/// The driver, with the context current. Dropping it puts the thread back as it was.
+pub(crate) struct Entered<'a> {
+    pub(crate) core: &'a Core,
+    capture_mode: c_uint,
+    _pushed: Option<Pushed>,
+}
+
+impl Entered<'_> {
+    #[inline]
+    pub(crate) fn check(&self, result: CUresult) -> Result<()> {
+        self.core.check(result)
+    }
+
+    /// The same for a query: `false` means "not ready".
+    #[inline]
+    pub(crate) fn is_ready(&self, result: CUresult) -> Result<bool> {
+        if result == sys::CUDA_ERROR_NOT_READY {
+            Ok(false)
+        } else {
+            self.check(result).map(|()| true)
+        }
+    }
+}
+
+impl Deref for Entered<'_> {
+    type Target = Driver;
+
+    #[inline]
+    fn deref(&self) -> &Driver {
+        self.core.driver
+    }
+}
+
+impl Drop for Entered<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        if self.capture_mode != sys::CU_STREAM_CAPTURE_MODE_RELAXED {
+            // SAFETY: the pointer is to a live field.
+            unsafe { self.core.driver.cuThreadExchangeStreamCaptureMode(&mut self.capture_mode) };
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Hearing of an event's completion without waiting: callbacks, futures and descriptors.
+
+use std::future::{Future, IntoFuture};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll, Waker};
+
+use super::Event;
+use crate::background::monitor::{self, Sweep};
+use crate::call::Call;
+use crate::error::Result;
+use crate::stream::observe;
+use crate::sync::Mutex;
+use crate::thread::{Guest, run_guest};
+
+impl Event {
+    /// Calls `callback` once the event has completed or failed, with its status. Does not block.
+    ///
+    /// It is called exactly once if this returns `Ok`, unless the process exits first. Callbacks
+    /// run one at a time on a thread of the library's. They may call the library, but not wait.
+    pub fn on_complete(&self, callback: impl FnOnce(Result<()>) + Send + 'static) -> Result<()> {
+        Call::new("watch the event").on(&self.0.label, |_| {
+            self.refuse_captured()?;
+            monitor::start()?;
+            let (event, mut callback) = (self.clone(), Some(callback));
+            monitor::watch(move |sweep| {
+                let Poll::Ready(status) = event.status(sweep) else { return false };
+                let status =
+                    status.map_err(|e| e.during("complete the work").on(event.0.label.get()));
+                if let Some(callback) = callback.take() {
+                    run_guest(Guest::Callback, || callback(status));
+                }
+                true
+            });
+            Ok(())
+        })
+    }
+
+    /// A descriptor that becomes readable once the event has completed or failed, for `poll` or an
+    /// event loop. [`query`](Self::query) then gives the status. Does not block.
+    #[cfg(target_os = "linux")]
+    pub fn descriptor(&self) -> Result<std::os::fd::OwnedFd> {
+        use std::io::Write;
+        use std::os::fd::{FromRawFd, OwnedFd};
+
+        Call::new("make a descriptor for the event").on(&self.0.label, |_| {
+            let failed =
+                |why: std::io::Error| crate::Error::new(crate::ErrorKind::Io, why.to_string());
+            // SAFETY: takes plain integers.
+            let raw = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
+            if raw < 0 {
+                return Err(failed(std::io::Error::last_os_error()));
+            }
+            // SAFETY: the descriptor is new, and nobody else's.
+            let theirs = unsafe { OwnedFd::from_raw_fd(raw) };
+            // Our own copy, so that the caller may close theirs at any time.
+            let mut ours = std::fs::File::from(theirs.try_clone().map_err(failed)?);
+            self.on_complete(move |_| drop(ours.write(&1u64.to_ne_bytes())))?;
+            Ok(theirs)
+        })
+    }
+
+    fn status(&self, sweep: &Sweep) -> Poll<Result<()>> {
+        let Some(ticket) = self.ticket() else {
+            return match self.marker().is_done() {
+                Ok(false) => Poll::Pending,
+                done => Poll::Ready(done.map(drop)),
+            };
+        };
+        sweep.status(ticket).map_ok(|()| observe(ticket.stamp()))
+    }
+}
+
+/// The future of an [`Event`]. It works on any executor, and dropping it cancels nothing.
+#[must_use = "a future does nothing unless it is awaited"]
+pub struct Completion {
+    /// Until the first poll.
+    event: Option<Event>,
+    shared: Arc<Mutex<Progress>>,
+}
+
+#[derive(Default)]
+struct Progress {
+    status: Option<Result<()>>,
+    waker: Option<Waker>,
+}
+
+impl IntoFuture for Event {
+    type Output = Result<()>;
+    type IntoFuture = Completion;
+
+    fn into_future(self) -> Completion {
+        Completion { event: Some(self), shared: Arc::default() }
+    }
+}
+
+impl Future for Completion {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Result<()>> {
+        crate::os::refuse_after_fork()?;
+        if let Some(event) = self.event.take() {
+            let shared = self.shared.clone();
+            event.on_complete(move |status| {
+                let waker = {
+                    let mut progress = shared.lock();
+                    progress.status = Some(status);
+                    progress.waker.take()
+                };
+                waker.into_iter().for_each(Waker::wake);
+            })?;
+        }
+        let waker = task.waker().clone();
+        let mut progress = self.shared.lock();
+        let stale = progress.waker.replace(waker);
+        let status = progress.status.clone();
+        drop((progress, stale));
+        status.map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl std::fmt::Debug for Completion {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Completion").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,224 @@
+//! Who owns a raw stream or pointer, and whether they belong together.
+//!
+//! These calls need no other part of curail, create no context and never block. One added line
+//! finds a second context in a program that has not been ported:
+//!
+//! ```no_run
+//! # fn example(stream: curail::sys::CUstream, frame: u64, weights: u64) -> curail::Result<()> {
+//! // SAFETY: the stream is live.
+//! unsafe { curail::inspect::together(stream, &[frame, weights]) }?;
+//! # Ok(()) }
+//! ```
+
+use std::ffi::{c_uint, c_void};
+
+use crate::call::Call;
+use crate::context::Context;
+use crate::context::binding::identify;
+use crate::device::Device;
+use crate::error::{Error, ErrorKind, Result, check};
+use crate::memory::MemoryKind;
+use crate::sys::{self, CUcontext, CUdeviceptr, CUstream};
+
+/// The context and device that something belongs to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Owner {
+    /// Null for memory of a stream-ordered pool, which every context on the device reaches.
+    pub context: CUcontext,
+    /// The GPU.
+    pub device: Device,
+    /// Whether `context` is the device's primary context.
+    pub is_primary: bool,
+}
+
+/// What the driver knows of an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PointerInfo {
+    /// Device, pinned or managed.
+    pub kind: MemoryKind,
+    /// Who allocated or registered it.
+    pub owner: Owner,
+    /// Where its allocation starts.
+    pub start: CUdeviceptr,
+    /// The size of its allocation.
+    pub size: usize,
+}
+
+/// The owner of a raw stream. A default stream's is the current context.
+///
+/// # Safety
+/// `raw` must be a live stream, or a default one.
+pub unsafe fn stream(raw: CUstream) -> Result<Owner> {
+    Call::new("inspect the stream").run(|_| {
+        let driver = sys::driver()?;
+        let mut context = std::ptr::null_mut();
+        // SAFETY: the caller's promise, and the pointer is to a live local.
+        match unsafe { driver.cuStreamGetCtx(raw, &mut context) } {
+            sys::CUDA_ERROR_INVALID_CONTEXT if crate::stream::is_default(raw) => {
+                Err(Error::invalid(
+                    "a default stream belongs to the current context, and this thread has none",
+                ))
+            }
+            result => check(result).and_then(|()| owner_of(context)),
+        }
+    })
+}
+
+/// What kind of memory an address is in, and whose. `None` for ordinary memory, or none at all.
+pub fn pointer(address: CUdeviceptr) -> Result<Option<PointerInfo>> {
+    Call::new("inspect the pointer").run(|_| {
+        let found = locate(address)?;
+        let Some(kind) = found.kind else { return Ok(None) };
+        let owner = match found.context {
+            context if context.is_null() => {
+                Owner { context, device: Device::get(found.ordinal)?, is_primary: false }
+            }
+            context => owner_of(context)?,
+        };
+        Ok(Some(PointerInfo { kind, owner, start: found.start, size: found.size }))
+    })
+}
+
+/// Checks that kernels on a raw stream can reach each of `pointers`.
+///
+/// # Errors
+/// [`ErrorKind::WrongContext`] names the first pointer that another context or device owns, and
+/// both contexts. [`ErrorKind::InvalidArgument`] names one that is not CUDA memory.
+///
+/// # Safety
+/// As for [`stream`].
+pub unsafe fn together(raw: CUstream, pointers: &[CUdeviceptr]) -> Result<()> {
+    Call::new("use the stream and the pointers together").run(|_| {
+        // SAFETY: the caller's promise.
+        let ours = unsafe { stream(raw) }?;
+        for (index, &address) in pointers.iter().enumerate() {
+            let name = format!("pointer {index} ({address:#x})");
+            let Some(PointerInfo { kind, owner, .. }) = pointer(address)? else {
+                return Err(Error::invalid(format!(
+                    "{name} is ordinary memory, or has been freed"
+                )));
+            };
+            let pooled_here = owner.context.is_null() && owner.device == ours.device;
+            if kind == MemoryKind::Device && owner.context != ours.context && !pooled_here {
+                return Err(explain_mismatch(
+                    &name,
+                    &owner.to_string(),
+                    "the stream is in",
+                    &ours.to_string(),
+                ));
+            }
+        }
+        Ok(())
+    })
+}
+
+impl std::fmt::Display for Owner {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { context, device, is_primary } = *self;
+        match is_primary {
+            _ if context.is_null() => write!(f, "a memory pool")?,
+            true => write!(f, "the primary context {context:p}")?,
+            false => write!(f, "a separate context {context:p}")?,
+        }
+        write!(f, " of device {}", device.ordinal())
+    }
+}
+
+fn owner_of(context: CUcontext) -> Result<Owner> {
+    identify(context).map(|(device, is_primary)| Owner { context, device, is_primary })
+}
+
+/// The error for `thing`, which belongs to `theirs` but is used where `relation` `ours`.
+#[cold]
+pub(crate) fn mismatch(thing: &str, theirs: CUcontext, relation: &str, ours: CUcontext) -> Error {
+    let describe = |context| {
+        owner_of(context).map_or_else(|_| format!("context {context:p}"), |owner| owner.to_string())
+    };
+    explain_mismatch(thing, &describe(theirs), relation, &describe(ours))
+}
+
+fn explain_mismatch(thing: &str, theirs: &str, relation: &str, ours: &str) -> Error {
+    let detail = format!(
+        "{thing} belongs to {theirs}, but {relation} {ours}; give every library on a device the \
+         primary context, and copy between devices"
+    );
+    Error::new(ErrorKind::WrongContext, detail)
+}
+
+/// The driver's attributes of an address.
+pub(crate) struct Located {
+    pub(crate) kind: Option<MemoryKind>,
+    context: CUcontext,
+    ordinal: usize,
+    pub(crate) device_address: CUdeviceptr,
+    pub(crate) host_address: usize,
+    pub(crate) start: CUdeviceptr,
+    pub(crate) size: usize,
+}
+
+impl Located {
+    /// Whether the allocation holds all of these bytes. Reserved ranges may be mapped in pieces,
+    /// and some memory has no known range: that is given the benefit of the doubt.
+    pub(crate) fn holds(&self, address: CUdeviceptr, size: usize) -> bool {
+        let end = address.checked_add(size as u64);
+        end.is_some_and(|end| {
+            self.size == 0 || address >= self.start && end <= self.start + self.size as u64
+        })
+    }
+
+    /// The context whose kernels reach this device memory, exposed.
+    pub(crate) fn home_for(&self, context: &Context) -> Result<usize> {
+        if self.context.is_null() && self.ordinal != context.device().ordinal() {
+            let theirs = format!("a memory pool of device {}", self.ordinal);
+            return Err(explain_mismatch(
+                "the memory",
+                &theirs,
+                "this is",
+                &owner_of(context.as_raw())?.to_string(),
+            ));
+        }
+        Ok(if self.context.is_null() { context.as_raw() } else { self.context }.expose_provenance())
+    }
+}
+
+pub(crate) fn locate(address: CUdeviceptr) -> Result<Located> {
+    use sys::*;
+    let (mut context, mut host): (CUcontext, *mut c_void) =
+        (std::ptr::null_mut(), std::ptr::null_mut());
+    let (mut memory_type, mut managed, mut ordinal): (c_uint, c_uint, c_uint) = (0, 0, 0);
+    let (mut device_address, mut start, mut size) = (0u64, 0u64, 0usize);
+    let asked: [(c_uint, *mut c_void); 8] = [
+        (CU_POINTER_ATTRIBUTE_CONTEXT, (&raw mut context).cast()),
+        (CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (&raw mut memory_type).cast()),
+        (CU_POINTER_ATTRIBUTE_DEVICE_POINTER, (&raw mut device_address).cast()),
+        (CU_POINTER_ATTRIBUTE_HOST_POINTER, (&raw mut host).cast()),
+        (CU_POINTER_ATTRIBUTE_IS_MANAGED, (&raw mut managed).cast()),
+        (CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, (&raw mut ordinal).cast()),
+        (CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, (&raw mut start).cast()),
+        (CU_POINTER_ATTRIBUTE_RANGE_SIZE, (&raw mut size).cast()),
+    ];
+    let (mut attributes, mut values) = (asked.map(|pair| pair.0), asked.map(|pair| pair.1));
+    let driver = driver()?;
+    // SAFETY: each value has its attribute's type. An unknown address leaves them zero.
+    check(unsafe {
+        driver.cuPointerGetAttributes(8, attributes.as_mut_ptr(), values.as_mut_ptr(), address)
+    })?;
+    let kind = match memory_type {
+        _ if managed != 0 => Some(MemoryKind::Managed),
+        CU_MEMORYTYPE_DEVICE => Some(MemoryKind::Device),
+        CU_MEMORYTYPE_HOST => Some(MemoryKind::Pinned),
+        _ => None,
+    };
+    let on_device = kind == Some(MemoryKind::Device);
+    Ok(Located {
+        kind,
+        context,
+        ordinal: ordinal as usize,
+        device_address: if device_address == 0 { address } else { device_address },
+        host_address: if on_device { 0 } else { host.expose_provenance() },
+        start,
+        size,
+    })
+}

@@ -1,0 +1,252 @@
+//! Kernel launches, with the bytes that they read and write.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use bytemuck::NoUninit;
+use smallvec::SmallVec;
+
+use crate::call::Call;
+use crate::error::{Error, ErrorKind, Result};
+use crate::inspect;
+use crate::memory::{Buffer, Use};
+use crate::module::Kernel;
+use crate::stream::{Stream, Target, Work};
+use crate::sys::{self, CUdeviceptr};
+
+/// More dynamic shared memory than this must be asked for.
+const SHARED_BY_DEFAULT: u32 = 48 << 10;
+
+/// The shape of a launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct LaunchConfig {
+    pub(crate) grid: [u32; 3],
+    pub(crate) block: [u32; 3],
+    pub(crate) shared_bytes: u32,
+}
+
+impl LaunchConfig {
+    /// A grid of this many blocks, each of this many threads.
+    pub fn new(grid: [u32; 3], block: [u32; 3]) -> Self {
+        Self { grid, block, shared_bytes: 0 }
+    }
+
+    /// A row of blocks of 256, with a thread for each of `threads` items as far as a grid goes.
+    pub fn linear(threads: usize) -> Self {
+        Self::new([threads.div_ceil(256).clamp(1, i32::MAX as usize) as u32, 1, 1], [256, 1, 1])
+    }
+
+    /// Gives each block this much dynamic shared memory.
+    pub fn shared_bytes(self, shared_bytes: u32) -> Self {
+        Self { shared_bytes, ..self }
+    }
+}
+
+/// One argument of a launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Arg<'a>(ArgKind<'a>);
+
+#[derive(Clone, Copy, Debug)]
+enum ArgKind<'a> {
+    Pointer(Use<'a>),
+    Value(&'a [u8]),
+    Indirect(Use<'a>),
+}
+
+impl<'a> Arg<'a> {
+    /// The address of a buffer that the kernel only reads.
+    #[inline]
+    pub fn input<T>(buffer: &'a Buffer<T>) -> Self {
+        Self::pointer(Use::read(buffer))
+    }
+
+    /// The address of a buffer that the kernel writes, and may read too.
+    #[inline]
+    pub fn output<T>(buffer: &'a Buffer<T>) -> Self {
+        Self::pointer(Use::write(buffer))
+    }
+
+    /// A value, which is copied at the launch.
+    #[inline]
+    pub fn value<T: NoUninit>(value: &'a T) -> Self {
+        Self::bytes(bytemuck::bytes_of(value))
+    }
+
+    /// No parameter, but memory that the kernel reaches in another way: through a table of
+    /// pointers, a structure or a texture.
+    #[inline]
+    pub fn indirect(declared: Use<'a>) -> Self {
+        Self(ArgKind::Indirect(declared))
+    }
+
+    #[inline]
+    pub(crate) fn pointer(declared: Use<'a>) -> Self {
+        Self(ArgKind::Pointer(declared))
+    }
+
+    #[inline]
+    pub(crate) fn bytes(bytes: &'a [u8]) -> Self {
+        Self(ArgKind::Value(bytes))
+    }
+
+    #[inline]
+    fn size(&self) -> Option<usize> {
+        match self.0 {
+            ArgKind::Pointer(_) => Some(size_of::<CUdeviceptr>()),
+            ArgKind::Value(bytes) => Some(bytes.len()),
+            ArgKind::Indirect(_) => None,
+        }
+    }
+}
+
+impl Stream {
+    /// Queues `kernel` after all earlier work that conflicts with its arguments. Does not block.
+    ///
+    /// ```no_run
+    /// # use curail::{Arg, Buffer, Kernel, LaunchConfig, Stream};
+    /// # fn example(stream: &Stream, scale: &Kernel, x: &Buffer<f32>, y: &Buffer<f32>) -> curail::Result<()> {
+    /// let n = x.len() as u64;
+    /// let args = [Arg::input(x), Arg::output(y), Arg::value(&n)];
+    /// // SAFETY: `scale` reads n floats and writes n floats.
+    /// unsafe { stream.launch(scale, LaunchConfig::linear(x.len()), &args) }
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// From CUDA 12.4, the number and sizes of the arguments are checked against the kernel's.
+    ///
+    /// # Safety
+    /// The arguments must be what the kernel expects, and it must touch memory only as declared.
+    #[track_caller]
+    pub unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        config: LaunchConfig,
+        args: &[Arg<'_>],
+    ) -> Result<()> {
+        Call::new("launch").on(&kernel.0.label, |call| {
+            let core = self.core();
+            let home = kernel.0.context.core();
+            if !Arc::ptr_eq(home, core) {
+                home.check_alive()?;
+                core.check_alive()?;
+                return Err(inspect::mismatch(
+                    "the kernel",
+                    home.raw,
+                    "the stream is in",
+                    core.raw,
+                ));
+            }
+            check_arguments(kernel, args)?;
+
+            let mut uses: SmallVec<[Use; 8]> = SmallVec::new();
+            // Filled first, so that it does not move once `parameters` points into it.
+            let mut addresses: SmallVec<[CUdeviceptr; 16]> = SmallVec::new();
+            for arg in args {
+                match arg.0 {
+                    ArgKind::Pointer(declared) => {
+                        declared.check_reachable(core)?;
+                        addresses.push(declared.address());
+                        uses.push(declared);
+                    }
+                    ArgKind::Indirect(declared) => uses.push(declared),
+                    ArgKind::Value(_) => {}
+                }
+            }
+            let mut addresses = addresses.iter();
+            let mut parameters: SmallVec<[*mut c_void; 16]> = (args.iter())
+                .filter_map(|arg| match arg.0 {
+                    ArgKind::Pointer(_) => addresses.next().map(|at| std::ptr::from_ref(at).cast()),
+                    ArgKind::Value(bytes) => Some(bytes.as_ptr()),
+                    ArgKind::Indirect(_) => None,
+                })
+                .map(|pointer| pointer.cast_mut().cast())
+                .collect();
+
+            self.submit(call.to(Work::Launch(kernel, &config)).using(&uses), |on| {
+                uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));
+                // SAFETY: the caller vouches for the arguments, which outlive this call.
+                unsafe { enqueue(on, kernel, config, &mut parameters) }
+            })
+        })
+    }
+}
+
+#[inline]
+fn check_arguments(kernel: &Kernel, args: &[Arg]) -> Result<()> {
+    let given = || args.iter().filter_map(Arg::size);
+    match &kernel.0.parameters {
+        Some(expected) if !given().eq(expected.iter().copied()) => {
+            let wrong = given()
+                .zip(expected.iter())
+                .enumerate()
+                .find(|(_, (given, expected))| given != *expected);
+            Err(Error::invalid(match wrong {
+                Some((index, (given_size, expected_size))) if given().count() == expected.len() => {
+                    format!(
+                        "argument {index} has {given_size} bytes, but the kernel's parameter has {expected_size}"
+                    )
+                }
+                _ => format!(
+                    "{} arguments are given, but the kernel takes {}",
+                    given().count(),
+                    expected.len()
+                ),
+            }))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// # Safety
+/// `parameters` must point to valid arguments of the kernel.
+#[inline]
+unsafe fn enqueue(
+    on: &Target,
+    kernel: &Kernel,
+    config: LaunchConfig,
+    parameters: &mut [*mut c_void],
+) -> Result<()> {
+    let LaunchConfig { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = config;
+    let (gpu, function) = (on.gpu, kernel.as_raw());
+    let misshapen = |error: Error| match error.driver_code() {
+        Some(sys::CUDA_ERROR_INVALID_VALUE) => error.because(
+            ErrorKind::InvalidArgument,
+            format!(
+                "a grid of {gx}x{gy}x{gz} blocks of {bx}x{by}x{bz} threads with {shared_bytes} \
+                 shared bytes is empty, or more than the device or the kernel allows"
+            ),
+        ),
+        _ => error,
+    };
+    if shared_bytes > SHARED_BY_DEFAULT {
+        let attribute = sys::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        let (wanted, mut allowed) = (i32::try_from(shared_bytes).unwrap_or(i32::MAX), 0);
+        // SAFETY: the function is live, and the pointer is to a live local.
+        gpu.check(unsafe { gpu.cuFuncGetAttribute(&mut allowed, attribute, function) })?;
+        if wanted > allowed {
+            // SAFETY: the function is live.
+            gpu.check(unsafe { gpu.cuFuncSetAttribute(function, attribute, wanted) })
+                .map_err(misshapen)?;
+        }
+    }
+    let (parameters, extra) = (parameters.as_mut_ptr(), std::ptr::null_mut());
+    // SAFETY: the caller's promise; the function and the stream are live.
+    let result = unsafe {
+        gpu.cuLaunchKernel(
+            function,
+            gx,
+            gy,
+            gz,
+            bx,
+            by,
+            bz,
+            shared_bytes,
+            on.stream,
+            parameters,
+            extra,
+        )
+    };
+    gpu.check(result).map_err(misshapen)
+}

@@ -1,0 +1,91 @@
+//! What a buffer and all its sub-ranges share, and what happens when the last of them goes.
+
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::MemoryKind;
+use super::borrow::Loan;
+use super::managed::Managed;
+use super::pool::{Block, Release};
+use crate::context::Context;
+use crate::label::Label;
+use crate::order::{Attachment, ResourceId};
+use crate::os;
+use crate::stream::{LEDGER, Ticket};
+use crate::sync::Mutex;
+use crate::sys::CUdeviceptr;
+
+pub(super) enum Backing {
+    Pooled(Block),
+    Lent(Loan),
+}
+
+/// Where memory is.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub(crate) kind: MemoryKind,
+    pub(crate) address: CUdeviceptr,
+    /// The CPU's address, exposed; zero if the CPU cannot touch the memory.
+    pub(crate) host: usize,
+    pub(crate) size: usize,
+    /// The exposed address of the context whose kernels reach the memory; zero if those of all do.
+    pub(crate) home: usize,
+}
+
+pub(crate) struct Allocation {
+    pub(crate) context: Context,
+    pub(crate) resource: ResourceId,
+    pub(crate) place: Place,
+    pub(crate) label: Label,
+    pub(super) managed: Option<Managed>,
+    /// The fill that zeroes new memory. Even unordered work waits for it.
+    pub(super) zeroing: OnceLock<Ticket>,
+    // The lock only makes the release hook, which is `Send`, shareable.
+    backing: Mutex<Option<Backing>>,
+}
+
+impl Allocation {
+    /// `attachment` is given for managed memory that needs attaching.
+    pub(super) fn new(
+        context: &Context,
+        place: Place,
+        attachment: Option<Attachment>,
+        backing: Backing,
+    ) -> Self {
+        Self {
+            context: context.clone(),
+            resource: LEDGER.lock().add_resource(attachment),
+            place,
+            label: Label::new("buffer"),
+            managed: (place.kind == MemoryKind::Managed)
+                .then(|| Managed::new(attachment.is_some())),
+            zeroing: OnceLock::new(),
+            backing: Mutex::new(Some(backing)),
+        }
+    }
+
+    pub(crate) fn needs_attaching(&self) -> bool {
+        self.managed.as_ref().is_some_and(|managed| managed.needs_attaching)
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let Some(backing) = self.backing.get_mut().take() else { return };
+        if os::is_forked() {
+            return std::mem::forget(backing);
+        }
+        let uses = LEDGER.lock().remove_resource(self.resource);
+        let label = self.label.take();
+        match backing {
+            Backing::Lent(loan) => loan.end(self.context.core(), self.place, uses, label),
+            Backing::Pooled(block) => {
+                let reusable =
+                    !self.managed.as_ref().is_some_and(|managed| managed.tampered.load(Relaxed));
+                if let Ok(pool) = self.context.pools().of(self.place.kind) {
+                    pool.release(Release { block, uses, reusable, label });
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,323 @@
+//! Copies between buffers, and fills. None of them blocks.
+
+use bytemuck::Pod;
+use smallvec::SmallVec;
+
+use super::{Buffer, Use};
+use crate::call::Call;
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::stream::{Request, Stream, Target, Ticket, Work};
+use crate::sys::{self, CUdeviceptr};
+
+/// A gap between rows that is narrower than this, and than the rows, is taken for padding.
+const LARGEST_PADDING: usize = 512;
+/// The driver's limit for a 2D copy.
+const LARGEST_PITCH: usize = i32::MAX as usize;
+
+/// The shape of a 2D copy, in elements. Each side starts at its first element.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rect {
+    /// The length of a row.
+    pub width: usize,
+    /// The number of rows.
+    pub rows: usize,
+    /// The distance from one of the target's rows to the next.
+    pub target_pitch: usize,
+    /// The distance from one of the source's rows to the next.
+    pub source_pitch: usize,
+}
+
+impl Rect {
+    pub(crate) fn line(size: usize) -> Self {
+        Self { width: size, rows: 1, target_pitch: size, source_pitch: size }
+    }
+
+    /// The same in bytes, if it fits in a target and a source of these sizes. Rows without gaps
+    /// become one.
+    pub(crate) fn fit<T>(self, target_size: usize, source_size: usize) -> Result<Self> {
+        let Self { width, rows, .. } = self;
+        if width == 0 || rows == 0 {
+            return Ok(Self::line(0));
+        }
+        let sides = [
+            ("target", self.target_pitch, target_size),
+            ("source", self.source_pitch, source_size),
+        ];
+        for (side, pitch, size) in sides {
+            let len = size / size_of::<T>();
+            if pitch < width {
+                return Err(Error::invalid(format!(
+                    "the {side}'s pitch, {pitch}, is less than the width, {width}"
+                )));
+            }
+            if pitch
+                .checked_mul(rows - 1)
+                .and_then(|last| last.checked_add(width))
+                .is_none_or(|end| end > len)
+            {
+                return Err(Error::invalid(format!(
+                    "{rows} rows of {width} at a pitch of {pitch} do not fit in the {side}'s {len}"
+                )));
+            }
+        }
+        if rows == 1 || (self.target_pitch, self.source_pitch) == (width, width) {
+            return Ok(Self::line(width * rows * size_of::<T>()));
+        }
+        let [width, target_pitch, source_pitch] =
+            [width, self.target_pitch, self.source_pitch].map(|len| len * size_of::<T>());
+        Ok(Self { width, rows, target_pitch, source_pitch })
+    }
+
+    /// A line, if both sides have the same size.
+    pub(crate) fn whole(target_size: usize, source_size: usize) -> Result<Self> {
+        if target_size != source_size {
+            return Err(Error::invalid(format!(
+                "the target has {target_size} bytes and the source {source_size}; narrow the larger"
+            )));
+        }
+        Ok(Self::line(target_size))
+    }
+
+    pub(crate) fn shape(self) -> Shape {
+        Shape { width: self.width, rows: self.rows }
+    }
+}
+
+/// In bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Shape {
+    pub(crate) width: usize,
+    pub(crate) rows: usize,
+}
+
+impl Shape {
+    pub(crate) fn bytes(self) -> usize {
+        self.width * self.rows
+    }
+
+    /// The bytes of `side` that rows at `pitch` touch: one span if only padding lies between them,
+    /// and otherwise each row, so that tiles side by side are not ordered against each other.
+    pub(crate) fn uses<'a>(self, side: Use<'a>, pitch: usize) -> SmallVec<[Use<'a>; 2]> {
+        if self.rows == 1 || pitch - self.width < self.width.min(LARGEST_PADDING) {
+            return [side.part(0, pitch * (self.rows - 1) + self.width)].into_iter().collect();
+        }
+        (0..self.rows).map(|row| side.part(row * pitch, self.width)).collect()
+    }
+}
+
+/// Where one side of a copy starts.
+#[derive(Clone, Copy)]
+pub(crate) struct End {
+    pub(crate) address: CUdeviceptr,
+    pub(crate) pitch: usize,
+    pub(crate) on_host: bool,
+    /// As in `Place`.
+    pub(crate) home: usize,
+}
+
+impl End {
+    pub(crate) fn pinned(address: CUdeviceptr, pitch: usize) -> Self {
+        Self { address, pitch, on_host: true, home: 0 }
+    }
+
+    pub(crate) fn pitched(self, pitch: usize) -> Self {
+        Self { pitch, ..self }
+    }
+
+    pub(crate) fn at(self, row: usize, column: usize) -> Self {
+        Self { address: self.address + (row * self.pitch + column) as u64, ..self }
+    }
+}
+
+/// Queues a copy in the way that does not block for these kinds of memory.
+///
+/// # Safety
+/// Both ends must be of this shape, known to the driver, and live until the copy is done.
+pub(crate) unsafe fn enqueue_copy(
+    context: &Context,
+    on: &Target,
+    target: End,
+    source: End,
+    shape: Shape,
+) -> Result<()> {
+    let (gpu, size) = (on.gpu, shape.bytes());
+    if size == 0 {
+        return Ok(());
+    }
+    if target.on_host && source.on_host {
+        // SAFETY: the caller's promise. The driver would wait for the stream, and copy on the CPU.
+        return unsafe { context.builtins()?.copy_rows(on, target, source, shape) };
+    }
+    if shape.rows > 1 && target.pitch.max(source.pitch) > LARGEST_PITCH {
+        let row = Shape { rows: 1, ..shape };
+        // SAFETY: each row is part of what the caller vouches for.
+        return (0..shape.rows).try_for_each(|y| unsafe {
+            enqueue_copy(context, on, target.at(y, 0), source.at(y, 0), row)
+        });
+    }
+    if shape.rows > 1 {
+        let copy = sys::CUDA_MEMCPY2D {
+            srcMemoryType: sys::CU_MEMORYTYPE_UNIFIED,
+            srcDevice: source.address,
+            srcPitch: source.pitch,
+            dstMemoryType: sys::CU_MEMORYTYPE_UNIFIED,
+            dstDevice: target.address,
+            dstPitch: target.pitch,
+            WidthInBytes: shape.width,
+            Height: shape.rows,
+            ..Default::default()
+        };
+        // SAFETY: the caller's promise.
+        return gpu.check(unsafe { gpu.cuMemcpy2DAsync_v2(&copy, on.stream) });
+    }
+    if target.home != 0 && source.home != 0 && target.home != source.home && on.capture.is_none() {
+        let [to, from] = [target.home, source.home].map(std::ptr::with_exposed_provenance_mut);
+        // SAFETY: the caller's promise.
+        return gpu.check(unsafe {
+            gpu.cuMemcpyPeerAsync(target.address, to, source.address, from, size, on.stream)
+        });
+    }
+    // SAFETY: the caller's promise.
+    gpu.check(unsafe { gpu.cuMemcpyAsync(target.address, source.address, size, on.stream) })
+}
+
+impl Stream {
+    /// Copies `source` to `target`, which must be as long and not overlap it. They may be of any
+    /// kinds of memory, and on different devices. Does not block.
+    #[track_caller]
+    pub fn copy<T: Pod>(&self, target: &Buffer<T>, source: &Buffer<T>) -> Result<()> {
+        self.call(Call::new("copy"), |call| {
+            self.copy_rect(
+                call,
+                Use::write(target),
+                Use::read(source),
+                Rect::whole(target.size, source.size)?,
+            )
+        })
+    }
+
+    /// Copies rows from `source` to `target`. Otherwise as [`copy`](Self::copy).
+    ///
+    /// A gap between rows that is narrower than 512 bytes and than the rows is taken for padding,
+    /// and counts as touched.
+    #[track_caller]
+    pub fn copy_2d<T: Pod>(
+        &self,
+        target: &Buffer<T>,
+        source: &Buffer<T>,
+        rect: Rect,
+    ) -> Result<()> {
+        self.call(Call::new("copy"), |call| {
+            self.copy_rect(
+                call,
+                Use::write(target),
+                Use::read(source),
+                rect.fit::<T>(target.size, source.size)?,
+            )
+        })
+    }
+
+    /// Copies `source` as it is when the stream gets there, without waiting for its writers or
+    /// making later ones wait: to watch a long kernel's progress. `target` is ordered as usual.
+    /// Does not block.
+    #[track_caller]
+    pub fn snapshot<T: Pod>(&self, target: &Buffer<T>, source: &Buffer<T>) -> Result<()> {
+        self.call(Call::new("take a snapshot"), |call| {
+            let unordered = Use { ordered: false, ..Use::read(source) };
+            self.copy_rect(
+                call,
+                Use::write(target),
+                unordered,
+                Rect::whole(target.size, source.size)?,
+            )
+        })
+    }
+
+    /// Sets every element of `target` to `value`. Does not block.
+    ///
+    /// # Errors
+    /// The driver fills with patterns of up to four bytes, so a wider `value` must repeat one.
+    #[track_caller]
+    pub fn fill<T: Pod>(&self, target: &Buffer<T>, value: T) -> Result<()> {
+        self.call(Call::new("fill"), |call| {
+            self.fill_bytes(call, Use::write(target), bytemuck::bytes_of(&value)).map(drop)
+        })
+    }
+
+    /// `rect` is in bytes, and fits both.
+    pub(crate) fn copy_rect(&self, call: Call, target: Use, source: Use, rect: Rect) -> Result<()> {
+        target.check_memory(self.core())?;
+        source.check_memory(self.core())?;
+        let shape = rect.shape();
+        let (to, from) =
+            (target.end().pitched(rect.target_pitch), source.end().pitched(rect.source_pitch));
+        if target.overlaps(&source) && rows_overlap(to, from, shape) {
+            return Err(target.blame(Error::invalid(
+                "the source and the target overlap; copy through another buffer",
+            )));
+        }
+        let mut uses = shape.uses(source, rect.source_pitch);
+        uses.extend(shape.uses(target, rect.target_pitch));
+        let zeroing = source
+            .allocation
+            .zeroing
+            .get()
+            .filter(|zeroing| !source.ordered && !zeroing.is_finished());
+        let request =
+            Request { after: zeroing, ..call.to(Work::copy(to, from, shape.bytes())).using(&uses) };
+        // SAFETY: the rectangle fits in both buffers, which the uses keep alive.
+        self.submit(request, |on| unsafe { enqueue_copy(self.context(), on, to, from, shape) })
+    }
+
+    /// `target` must hold a whole number of `value`s.
+    pub(crate) fn fill_bytes(&self, call: Call, target: Use, value: &[u8]) -> Result<Ticket> {
+        target.check_reachable(self.core())?;
+        let (address, size) = (target.address(), target.size);
+        let repeats = |period: &usize| {
+            value.len().is_multiple_of(*period)
+                && value.chunks(*period).all(|part| part == &value[..*period])
+        };
+        let period = [1, 2, 4]
+            .into_iter()
+            .find(repeats)
+            .filter(|&period| address.is_multiple_of(period as u64));
+        let Some(period) = period else {
+            return Err(target.blame(Error::invalid(
+                "the driver fills only with a repeating, aligned pattern of 1, 2 or 4 bytes; upload the values, or use a kernel",
+            )));
+        };
+        self.submit_for_ticket(call.to(Work::Fill { bytes: size }).using(&[target]), |on| {
+            let (gpu, count) = (on.gpu, size / period);
+            // SAFETY: the bytes are of a live buffer, aligned to the pattern.
+            gpu.check(unsafe {
+                match value[..period] {
+                    _ if count == 0 => sys::CUDA_SUCCESS,
+                    [a, b] => {
+                        gpu.cuMemsetD16Async(address, u16::from_ne_bytes([a, b]), count, on.stream)
+                    }
+                    [a, b, c, d] => gpu.cuMemsetD32Async(
+                        address,
+                        u32::from_ne_bytes([a, b, c, d]),
+                        count,
+                        on.stream,
+                    ),
+                    _ => gpu.cuMemsetD8Async(address, value[0], count, on.stream),
+                }
+            })
+        })
+    }
+}
+
+/// Walks both sides' rows in address order.
+fn rows_overlap(a: End, b: End, shape: Shape) -> bool {
+    let (mut row_a, mut row_b) = (0, 0);
+    while row_a < shape.rows && row_b < shape.rows {
+        let (at_a, at_b) = (a.at(row_a, 0).address, b.at(row_b, 0).address);
+        if at_a.abs_diff(at_b) < shape.width as u64 {
+            return true;
+        }
+        *(if at_a < at_b { &mut row_a } else { &mut row_b }) += 1;
+    }
+    false
+}

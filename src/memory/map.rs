@@ -1,0 +1,208 @@
+//! The host's access to buffers.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+use super::{Buffer, OwnedUse, Use};
+use crate::call::Call;
+use crate::error::{Error, Result};
+use crate::order::{Access, HoldId, Holder, HostAccess, Origin, Refusal};
+use crate::stream::{LEDGER, Tickets, observe};
+use crate::wait::{Wait, Waiter};
+use crate::{check, graph, os, trace};
+
+/// Bytes that are the host's until this is dropped. It owns the memory, so forgetting it is safe.
+pub(crate) struct Mapping {
+    held: OwnedUse,
+    hold: HoldId,
+}
+
+impl Mapping {
+    pub(crate) fn new(call: Call, wanted: Use, wait: Wait) -> Result<Self> {
+        let allocation = wanted.allocation;
+        if allocation.place.host == 0 {
+            return Err(Error::invalid(format!(
+                "the host cannot touch {:?} memory; download it, or copy it to a pinned buffer",
+                allocation.place.kind
+            )));
+        }
+        graph::refuse_on_capturing_thread(
+            "captured work has not run, so there is nothing to wait for",
+        )?;
+        allocation.context.core().check_fault()?;
+        allocation.context.core().check_alive()?;
+
+        let mapping = Self { held: wanted.owned(), hold: LEDGER.lock().new_hold() };
+        let mut waiter = wait.start();
+        loop {
+            // A map that may give up must not turn others away meanwhile.
+            let answer = LEDGER.lock().map(&wanted.claim(), mapping.hold, wait.is_endless());
+            match answer {
+                Ok(HostAccess::After(work)) => wait_for(call, &work, &mut waiter)?,
+                Ok(HostAccess::Granted { must_attach, races }) => {
+                    if !races.is_empty() {
+                        let (operation, site) = (call.name, call.site());
+                        let origin =
+                            Arc::new(Origin { operation, kernel: None, stream: None, site });
+                        check::report(races, &[wanted], Some(&origin));
+                    }
+                    wanted.bring_to_host(call, must_attach.then_some(mapping.hold))?;
+                    return Ok(mapping);
+                }
+                Err(refusal) => wait_out(refusal, wanted, &mut waiter)?,
+            }
+        }
+    }
+
+    pub(crate) fn pointer(&self) -> *mut u8 {
+        let held = self.held.borrowed();
+        std::ptr::with_exposed_provenance_mut(held.allocation.place.host + held.offset)
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.held.borrowed().size
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if !os::is_forked() {
+            // Write-combined stores must land before a copy engine reads them.
+            std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+            LEDGER.lock().release_hold(self.hold, &[self.held.borrowed().claim()]);
+        }
+    }
+}
+
+fn wait_for(call: Call, work: &Tickets, waiter: &mut Waiter) -> Result<()> {
+    let _span = trace::host_waits(call, work);
+    work.iter().try_for_each(|ticket| waiter.until(|| ticket.poll()))
+}
+
+fn wait_out(refusal: Refusal, wanted: Use, waiter: &mut Waiter) -> Result<()> {
+    match refusal {
+        Refusal::Held { by: by @ (Holder::Map | Holder::Scope), range, .. } => {
+            Err(wanted.held(by, range))
+        }
+        _ => waiter.pause(),
+    }
+}
+
+impl Use<'_> {
+    /// Waits for the work that conflicts with this use.
+    pub(crate) fn synchronize(self, call: Call, wait: Wait) -> Result<()> {
+        self.allocation.context.core().check_alive()?;
+        let mut waiter = wait.start();
+        loop {
+            let answer = LEDGER.lock().conflicts(&self.claim());
+            match answer {
+                Ok((stamps, work)) => {
+                    wait_for(call, &work, &mut waiter)?;
+                    stamps.into_iter().for_each(observe);
+                    return Ok(());
+                }
+                Err(refusal) => wait_out(refusal, self, &mut waiter)?,
+            }
+        }
+    }
+}
+
+impl<T: Pod> Buffer<T> {
+    /// Lets the host read the buffer, once the work that writes it is done.
+    ///
+    /// Blocks on that work alone, for as long as `wait` allows. While the guard lives, work that
+    /// would write these bytes gets [`Busy`](crate::ErrorKind::Busy). Without concurrent managed
+    /// access, a map of managed memory takes all of its allocation, and waits for every use of it.
+    ///
+    /// ```no_run
+    /// # fn example(scores: &curail::Buffer<f32>) -> curail::Result<()> {
+    /// let total: f32 = scores.map(curail::Wait::FOREVER)?.iter().sum();
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// `Busy` at once if another map or an open scope conflicts. Device memory cannot be mapped.
+    #[track_caller]
+    pub fn map(&self, wait: impl Into<Wait>) -> Result<MapGuard<T>> {
+        self.guard(Call::new("map"), Access::Read, wait.into())
+    }
+
+    /// Lets the host write the buffer, once all work on it is done. Otherwise as [`map`](Self::map).
+    #[track_caller]
+    pub fn map_mut(&self, wait: impl Into<Wait>) -> Result<MapGuardMut<T>> {
+        self.guard(Call::new("map"), Access::Write, wait.into()).map(MapGuardMut)
+    }
+
+    /// Blocks until the work queued so far that conflicts with `access` is done, for as long as
+    /// `wait` allows: the buffer's writers for [`Access::Read`], and all its work for
+    /// [`Access::Write`]. It waits under either [`Policy`](crate::Policy).
+    #[track_caller]
+    pub fn synchronize(&self, access: Access, wait: impl Into<Wait>) -> Result<()> {
+        Call::new("wait for the buffer")
+            .on(&self.allocation.label, |call| self.all(access).synchronize(call, wait.into()))
+    }
+
+    fn guard(&self, call: Call, access: Access, wait: Wait) -> Result<MapGuard<T>> {
+        call.on(&self.allocation.label, |call| {
+            Ok(MapGuard {
+                mapping: Mapping::new(call, self.all(access), wait)?,
+                elements: PhantomData,
+            })
+        })
+    }
+}
+
+/// The host's view of a buffer, from [`Buffer::map`]. Dropping it ends the map.
+pub struct MapGuard<T> {
+    mapping: Mapping,
+    elements: PhantomData<T>,
+}
+
+/// The host's exclusive view of a buffer, from [`Buffer::map_mut`]. Dropping it ends the map.
+pub struct MapGuardMut<T>(MapGuard<T>);
+
+impl<T: Pod> MapGuard<T> {
+    fn elements(&self) -> *mut [T] {
+        let len = self.mapping.size() / size_of::<T>();
+        std::ptr::slice_from_raw_parts_mut(self.mapping.pointer().cast(), len)
+    }
+}
+
+impl<T: Pod> Deref for MapGuard<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: a buffer is aligned and initialised, and the mapping keeps every writer out.
+        unsafe { &*self.elements() }
+    }
+}
+
+impl<T: Pod> Deref for MapGuardMut<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T: Pod> DerefMut for MapGuardMut<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as for reading, and a mapping for writing keeps every reader out too.
+        unsafe { &mut *self.0.elements() }
+    }
+}
+
+impl<T: Pod + std::fmt::Debug> std::fmt::Debug for MapGuard<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        (**self).fmt(f)
+    }
+}
+
+impl<T: Pod + std::fmt::Debug> std::fmt::Debug for MapGuardMut<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}

@@ -1,0 +1,148 @@
+//! What the tracker is asked, and what it answers.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::attachment::Reach;
+use super::clock::Stamp;
+use super::timeline::{Queue, Ticket, Tickets};
+
+/// What a piece of work does to some bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// Only reads them. Readers run together.
+    Read,
+    /// Writes them, and may read them too.
+    Write,
+}
+
+/// Who orders the work on a buffer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Policy {
+    /// The library inserts the waits and attachments that are needed, and no others.
+    #[default]
+    Automatic,
+    /// The library inserts nothing, and a map does not wait. The [race check](crate::check)
+    /// reports what is missing. Releasing the buffer in flight is still safe.
+    Manual,
+}
+
+pub(crate) type ResourceId = usize;
+pub(crate) type HoldId = u64;
+
+/// Some bytes of a resource that an operation touches.
+#[derive(Clone, Debug)]
+pub(crate) struct Claim {
+    pub(crate) resource: ResourceId,
+    pub(crate) range: Range<usize>,
+    pub(crate) access: Access,
+    /// A snapshot is not ordered: it only keeps the resource alive.
+    pub(crate) ordered: bool,
+}
+
+/// What keeps conflicting work off some bytes while it is open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Holder {
+    Map,
+    Scope,
+    /// Ends by itself, so a conflicting call waits for it instead of failing.
+    Transfer,
+}
+
+/// How an operation relates to holds.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) enum Holding {
+    #[default]
+    No,
+    /// The claims stay held after the operation.
+    Opens(Holder),
+    /// The operation stands for all the work since the hold was opened, and ends it.
+    Closes(HoldId),
+    /// The operation is made by the owner of this hold.
+    Within(HoldId),
+}
+
+/// A line of the user's source.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Site {
+    pub(crate) file: &'static str,
+    pub(crate) line: u32,
+}
+
+/// What a race report says of an operation.
+#[derive(Debug)]
+pub(crate) struct Origin {
+    pub(crate) operation: &'static str,
+    pub(crate) kernel: Option<Arc<str>>,
+    /// `None` on the host.
+    pub(crate) stream: Option<Arc<str>>,
+    pub(crate) site: Site,
+}
+
+#[derive(Default)]
+pub(crate) struct Operation<'a> {
+    pub(crate) claims: &'a [Claim],
+    /// Operations to wait for, whatever the claims.
+    pub(crate) after: &'a [Stamp],
+    pub(crate) holding: Holding,
+    /// The operation changes the attachment of its one claim's resource to this.
+    pub(crate) attaches: Option<Reach>,
+    /// The work may run on other streams than the lane's, so memory must be attached globally.
+    pub(crate) roams: bool,
+    /// Given while the race check is on.
+    pub(crate) origin: Option<Arc<Origin>>,
+}
+
+/// Why an operation cannot begin yet. Nothing has been recorded.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Refusal {
+    Held {
+        claim: usize,
+        by: Holder,
+        range: Range<usize>,
+    },
+    /// The claim's resource must be attached first.
+    Unattached {
+        claim: usize,
+    },
+}
+
+/// A wait that the queue needs.
+pub(crate) struct Dependency<Q: Queue> {
+    pub(crate) ticket: Ticket<Q>,
+    /// The claim that conflicts, unless the wait was asked for.
+    pub(crate) claim: Option<usize>,
+}
+
+/// A conflict that nothing orders.
+#[derive(Debug)]
+pub(crate) struct Conflict {
+    pub(crate) claim: usize,
+    pub(crate) range: Range<usize>,
+    pub(crate) earlier: Arc<Origin>,
+    pub(crate) earlier_access: Access,
+}
+
+/// An operation that has its place in the serial order.
+pub(crate) struct Decision<Q: Queue> {
+    pub(crate) seq: u64,
+    pub(crate) waits: SmallVec<[Dependency<Q>; 2]>,
+    /// The hold that the operation opened, if it opens one.
+    pub(crate) hold: HoldId,
+    /// The attachment to make. [`Reach::Suitable`] has been settled.
+    pub(crate) attaches: Option<Reach>,
+    pub(crate) races: Vec<Conflict>,
+}
+
+/// The answer to a request to map.
+pub(crate) enum HostAccess<Q: Queue> {
+    /// Ask again once these are done.
+    After(Tickets<Q>),
+    Granted {
+        must_attach: bool,
+        races: Vec<Conflict>,
+    },
+}

@@ -1,0 +1,164 @@
+//! The last write, and the last read of each lane, for every byte of one resource.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::clock::Stamp;
+use super::operation::{Access, Claim, Origin};
+
+/// Finished segments are kept up to this number, as a program tends to use the same ranges again.
+const FIRST_SWEEP: usize = 4096;
+
+#[derive(Clone)]
+pub(super) struct Record {
+    pub(super) stamp: Stamp,
+    pub(super) origin: Option<Arc<Origin>>,
+}
+
+/// An earlier access that conflicts with a claim, over `range`.
+pub(super) struct Earlier<'a> {
+    pub(super) record: &'a Record,
+    pub(super) access: Access,
+    pub(super) range: Range<usize>,
+}
+
+#[derive(Clone)]
+struct Segment {
+    end: usize,
+    write: Option<Record>,
+    reads: SmallVec<[Record; 1]>,
+}
+
+impl Segment {
+    fn untouched(end: usize) -> Self {
+        Self { end, write: None, reads: SmallVec::new() }
+    }
+
+    #[inline]
+    fn conflicts(&self, range: Range<usize>, access: Access, found: &mut impl FnMut(Earlier)) {
+        if let Some(record) = &self.write {
+            found(Earlier { record, access: Access::Write, range: range.clone() });
+        }
+        if access == Access::Write {
+            for record in &self.reads {
+                found(Earlier { record, access: Access::Read, range: range.clone() });
+            }
+        }
+    }
+
+    #[inline]
+    fn touch(&mut self, access: Access, record: &Record) {
+        if access == Access::Write {
+            self.write = Some(record.clone());
+            self.reads.clear();
+        } else if let Some(read) = self.reads.iter_mut().find(|r| r.stamp.lane == record.stamp.lane)
+        {
+            *read = record.clone();
+        } else {
+            self.reads.push(record.clone());
+        }
+    }
+}
+
+/// Disjoint segments by their first byte. Bytes in no segment have no unfinished work.
+pub(super) struct Ranges {
+    segments: BTreeMap<usize, Segment>,
+    sweep_at: usize,
+}
+
+impl Ranges {
+    pub(super) fn new() -> Self {
+        Self { segments: BTreeMap::new(), sweep_at: FIRST_SWEEP }
+    }
+
+    /// Reports what `claim` conflicts with, and changes nothing.
+    pub(super) fn conflicts(&self, claim: &Claim, mut found: impl FnMut(Earlier)) {
+        let Range { start, end } = claim.range;
+        if start == end {
+            return;
+        }
+        for (&from, segment) in self.segments.range(..end).rev() {
+            if segment.end <= start {
+                break;
+            }
+            segment.conflicts(from.max(start)..segment.end.min(end), claim.access, &mut found);
+        }
+    }
+
+    /// Records the claims, and reports what each, by its index, conflicts with.
+    #[inline]
+    pub(super) fn record(
+        &mut self,
+        claims: &[Claim],
+        record: &Record,
+        mut found: impl FnMut(usize, Earlier),
+    ) {
+        let mut next = 0;
+        while let Some(first) = claims.get(next) {
+            // Claims that repeat earlier ones, in order, are served by one walk along the tree.
+            let before = next;
+            for (&start, segment) in self.segments.range_mut(first.range.start..) {
+                let claim = &claims[next];
+                if claim.range != (start..segment.end) {
+                    break;
+                }
+                segment.conflicts(start..segment.end, claim.access, &mut |e| found(next, e));
+                segment.touch(claim.access, record);
+                next += 1;
+                if next == claims.len() {
+                    return;
+                }
+            }
+            if next == before {
+                self.conflicts(first, |earlier| found(next, earlier));
+                self.reshape(first, record);
+                next += 1;
+            }
+        }
+    }
+
+    /// Forgets settled work whenever the segments have doubled, at a constant cost per claim.
+    #[inline]
+    pub(super) fn sweep(&mut self, is_settled: impl Fn(Stamp) -> bool) {
+        if self.segments.len() >= self.sweep_at {
+            self.segments.retain(|_, segment| {
+                segment.write.iter().chain(&segment.reads).any(|record| !is_settled(record.stamp))
+            });
+            self.sweep_at = FIRST_SWEEP.max(2 * self.segments.len());
+        }
+    }
+
+    fn reshape(&mut self, claim: &Claim, record: &Record) {
+        let Range { start, end } = claim.range;
+        if start == end {
+            return;
+        }
+        self.split_at(start);
+        self.split_at(end);
+        if claim.access == Access::Write {
+            while let Some((&inner, _)) = self.segments.range(start..end).next() {
+                self.segments.remove(&inner);
+            }
+        }
+        let mut at = start;
+        while at < end {
+            let gap_end = self.segments.range(at..end).next().map_or(end, |(&next, _)| next);
+            let segment = self.segments.entry(at).or_insert_with(|| Segment::untouched(gap_end));
+            segment.touch(claim.access, record);
+            at = segment.end;
+        }
+    }
+
+    fn split_at(&mut self, at: usize) {
+        if let Some((_, segment)) = self.segments.range_mut(..at).next_back()
+            && segment.end > at
+        {
+            let upper = segment.clone();
+            segment.end = at;
+            self.segments.insert(at, upper);
+        }
+    }
+}

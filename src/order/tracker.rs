@@ -1,0 +1,332 @@
+//! Decides, for each operation, what it must wait for.
+
+use std::ops::Range;
+
+use slab::Slab;
+
+use super::attachment::{Attachment, Reach};
+use super::clock::{Clock, LaneId, Stamp};
+use super::lanes::{Lanes, Needs, Role};
+use super::operation::*;
+use super::ranges::{Earlier, Ranges, Record};
+use super::timeline::{Pen, Queue, Tickets};
+
+struct Hold {
+    id: HoldId,
+    by: Holder,
+    range: Range<usize>,
+    access: Access,
+}
+
+struct Resource {
+    ranges: Ranges,
+    /// The last use on each lane. Unlike `ranges` it is complete under either policy.
+    uses: Clock<2>,
+    holds: Vec<Hold>,
+    policy: Policy,
+    /// For managed memory that needs attaching.
+    attachment: Option<Attachment>,
+    attached_by: Option<Stamp>,
+}
+
+impl Resource {
+    /// The attachment, if it is the library's to look after.
+    #[inline]
+    fn tended_attachment(&self) -> Option<Attachment> {
+        self.attachment.filter(|_| self.policy == Policy::Automatic)
+    }
+
+    /// Fails if another's hold keeps `claim` out. An `exclusive` claim gets on with none.
+    #[inline]
+    fn admit(
+        &self,
+        index: usize,
+        claim: &Claim,
+        own: HoldId,
+        exclusive: bool,
+    ) -> Result<(), Refusal> {
+        let blocks = |hold: &&Hold| {
+            let overlaps =
+                claim.range.start.max(hold.range.start) < claim.range.end.min(hold.range.end);
+            let writes = claim.access == Access::Write || hold.access == Access::Write;
+            let host_owns_all = hold.by == Holder::Map && self.tended_attachment().is_some();
+            hold.id != own && (exclusive || host_owns_all || claim.ordered && overlaps && writes)
+        };
+        match self.holds.iter().find(blocks) {
+            Some(hold) => {
+                Err(Refusal::Held { claim: index, by: hold.by, range: hold.range.clone() })
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn hold(&mut self, id: HoldId, by: Holder, claim: &Claim) {
+        self.holds.push(Hold { id, by, range: claim.range.clone(), access: claim.access });
+    }
+}
+
+pub(crate) struct Tracker<Q: Queue> {
+    lanes: Lanes<Q>,
+    resources: Slab<Resource>,
+    last_hold: HoldId,
+}
+
+impl<Q: Queue> Tracker<Q> {
+    pub(crate) const fn new() -> Self {
+        Self { lanes: Lanes::new(), resources: Slab::new(), last_hold: 0 }
+    }
+
+    pub(crate) fn open_lane(&mut self, queue: Q, role: Role) -> Pen<Q> {
+        self.lanes.open(queue, role)
+    }
+
+    /// The lane's work must be over.
+    pub(crate) fn close_lane(&mut self, lane: LaneId) {
+        self.lanes.close(lane);
+    }
+
+    /// The last operation of each lane that is not known to be idle.
+    pub(crate) fn busy_lanes(&self) -> Tickets<Q> {
+        self.lanes.busy().collect()
+    }
+
+    pub(crate) fn set_checking(&mut self, checking: bool) {
+        self.lanes.set_checking(checking);
+    }
+
+    /// Notes that the user has seen `stamp` finish.
+    pub(crate) fn observe(&mut self, stamp: Stamp) {
+        self.lanes.observe(stamp);
+    }
+
+    pub(crate) fn add_resource(&mut self, attachment: Option<Attachment>) -> ResourceId {
+        self.resources.insert(Resource {
+            ranges: Ranges::new(),
+            uses: Clock::default(),
+            holds: Vec::new(),
+            policy: Policy::Automatic,
+            attachment,
+            attached_by: None,
+        })
+    }
+
+    /// Returns the work that may still be using the resource.
+    pub(crate) fn remove_resource(&mut self, id: ResourceId) -> Tickets<Q> {
+        let resource = self.resources.remove(id);
+        resource.uses.stamps().filter_map(|stamp| self.lanes.ticket(stamp)).collect()
+    }
+
+    pub(crate) fn policy(&self, id: ResourceId) -> Policy {
+        self.resources[id].policy
+    }
+
+    pub(crate) fn set_policy(&mut self, id: ResourceId, policy: Policy) {
+        self.resources[id].policy = policy;
+    }
+
+    /// Notes that the last attachment may not have been made.
+    pub(crate) fn doubt_attachment(&mut self, id: ResourceId) {
+        if let Some(attachment) = &mut self.resources[id].attachment {
+            *attachment = Attachment::Unknown;
+        }
+    }
+
+    pub(crate) fn new_hold(&mut self) -> HoldId {
+        self.last_hold += 1;
+        self.last_hold
+    }
+
+    pub(crate) fn release_hold(&mut self, id: HoldId, claims: &[Claim]) {
+        for claims in claims.chunk_by(|a, b| a.resource == b.resource) {
+            self.resources[claims[0].resource].holds.retain(|hold| hold.id != id);
+        }
+    }
+
+    /// Gives `operation` its place on `lane`, after everything that conflicts with it.
+    #[inline]
+    pub(super) fn decide(
+        &mut self,
+        lane: LaneId,
+        operation: &Operation,
+    ) -> Result<Decision<Q>, Refusal> {
+        let attaches = operation.attaches.map(|reach| self.settle(reach, lane, operation));
+        let mut needs = Needs::default();
+        match operation.holding {
+            Holding::Closes(hold) => self.release_hold(hold, operation.claims),
+            _ => self.admit(lane, operation, attaches, &mut needs)?,
+        }
+        operation.after.iter().for_each(|&stamp| needs.add(stamp, None));
+
+        let stamp = self.lanes.issue(lane);
+        let mut suspects = Vec::new();
+        self.record(stamp, operation, &mut needs, &mut suspects);
+        if let Some(reach) = attaches {
+            let resource = &mut self.resources[operation.claims[0].resource];
+            let serial = self.lanes.serial(lane);
+            resource.attachment = resource.attachment.map(|was| was.changed(reach, serial));
+            resource.attached_by = Some(stamp);
+        }
+        let mut hold = 0;
+        if let Holding::Opens(by) = operation.holding {
+            hold = self.new_hold();
+            operation.claims.iter().for_each(|c| self.resources[c.resource].hold(hold, by, c));
+        }
+
+        let waits = self.lanes.order(stamp, needs);
+        let races = self.unordered(suspects, |lanes, earlier| lanes.precedes(earlier, stamp));
+        Ok(Decision { seq: stamp.seq, waits, hold, attaches, races })
+    }
+
+    /// Asks for the host to have `claim` under `hold`. With `reserve`, the hold is taken even if
+    /// there is work to wait for, so that newer work cannot starve the caller.
+    pub(crate) fn map(
+        &mut self,
+        claim: &Claim,
+        hold: HoldId,
+        reserve: bool,
+    ) -> Result<HostAccess<Q>, Refusal> {
+        let resource = &self.resources[claim.resource];
+        let attachment = resource.tended_attachment();
+        resource.admit(0, claim, hold, attachment.is_some())?;
+
+        let mut needs = Needs::default();
+        let mut suspects = Vec::new();
+        if attachment.is_some() {
+            resource.uses.stamps().for_each(|stamp| needs.add(stamp, None));
+        } else {
+            resource.ranges.conflicts(claim, |earlier| match resource.policy {
+                Policy::Automatic => needs.add(earlier.record.stamp, None),
+                Policy::Manual => suspect(&mut suspects, 0, earlier),
+            });
+        }
+        let pending: Tickets<Q> = needs.stamps().filter_map(|s| self.lanes.ticket(s)).collect();
+        let resource = &mut self.resources[claim.resource];
+        if (reserve || pending.is_empty()) && resource.holds.iter().all(|held| held.id != hold) {
+            resource.hold(hold, Holder::Map, claim);
+        }
+        if !pending.is_empty() {
+            return Ok(HostAccess::After(pending));
+        }
+        needs.stamps().for_each(|stamp| self.lanes.observe(stamp));
+        Ok(HostAccess::Granted {
+            must_attach: attachment.is_some_and(|attachment| attachment != Attachment::Host),
+            races: self.unordered(suspects, Lanes::is_settled),
+        })
+    }
+
+    /// The operations that `claim` conflicts with under either policy, each with a ticket unless
+    /// it has finished.
+    pub(crate) fn conflicts(&self, claim: &Claim) -> Result<(Vec<Stamp>, Tickets<Q>), Refusal> {
+        let resource = &self.resources[claim.resource];
+        // A map is no work to wait for, whereas the work of a scope or transfer is not known yet.
+        match resource.admit(0, claim, 0, false) {
+            Ok(()) | Err(Refusal::Held { by: Holder::Map, .. }) => {}
+            Err(refusal) => return Err(refusal),
+        }
+        let mut needs = Needs::default();
+        resource.ranges.conflicts(claim, |earlier| needs.add(earlier.record.stamp, None));
+        let pending = needs.stamps().filter_map(|stamp| self.lanes.ticket(stamp)).collect();
+        Ok((needs.stamps().collect(), pending))
+    }
+
+    fn settle(&self, reach: Reach, lane: LaneId, operation: &Operation) -> Reach {
+        if reach != Reach::Suitable {
+            return reach;
+        }
+        let resource = &self.resources[operation.claims[0].resource];
+        let in_use_elsewhere = !resource.holds.is_empty()
+            || resource.uses.stamps().any(|s| s.lane != lane && !self.lanes.is_finished(s));
+        if operation.roams || in_use_elsewhere { Reach::Global } else { Reach::Stream }
+    }
+
+    /// Checks holds and attachments, and adds what attachments make the operation wait for.
+    #[inline]
+    fn admit(
+        &self,
+        lane: LaneId,
+        operation: &Operation,
+        attaches: Option<Reach>,
+        needs: &mut Needs,
+    ) -> Result<(), Refusal> {
+        let own = if let Holding::Within(hold) = operation.holding { hold } else { 0 };
+        let narrows = attaches.is_some_and(|reach| reach != Reach::Global);
+        for (index, claim) in operation.claims.iter().enumerate() {
+            let resource = &self.resources[claim.resource];
+            resource.admit(index, claim, own, narrows)?;
+            let Some(attachment) = resource.tended_attachment() else { continue };
+            let serial = self.lanes.serial(lane);
+            if attaches.is_none() && !attachment.admits(serial, operation.roams) {
+                return Err(Refusal::Unattached { claim: index });
+            }
+            if narrows {
+                resource.uses.stamps().for_each(|stamp| needs.add(stamp, Some(index)));
+            } else if attaches.is_some() || attachment.is_news_to(serial, operation.roams) {
+                resource.attached_by.into_iter().for_each(|stamp| needs.add(stamp, Some(index)));
+            }
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn record(
+        &mut self,
+        stamp: Stamp,
+        operation: &Operation,
+        needs: &mut Needs,
+        suspects: &mut Vec<(Stamp, Conflict)>,
+    ) {
+        let record = Record { stamp, origin: operation.origin.clone() };
+        // The operation that opened the hold has waited already, and nothing has come between.
+        let closes = matches!(operation.holding, Holding::Closes(_));
+        let mut first = 0;
+        for claims in
+            operation.claims.chunk_by(|a, b| (a.resource, a.ordered) == (b.resource, b.ordered))
+        {
+            let Resource { ranges, uses, policy, .. } = &mut self.resources[claims[0].resource];
+            uses.advance(stamp);
+            if claims[0].ordered {
+                ranges.record(claims, &record, |index, earlier| match policy {
+                    _ if closes || earlier.record.stamp.lane == stamp.lane => {}
+                    Policy::Automatic => needs.add(earlier.record.stamp, Some(first + index)),
+                    Policy::Manual => suspect(suspects, first + index, earlier),
+                });
+                ranges.sweep(|stamp| self.lanes.is_settled(stamp));
+            }
+            first += claims.len();
+        }
+    }
+
+    #[inline]
+    fn unordered(
+        &self,
+        suspects: Vec<(Stamp, Conflict)>,
+        is_ordered: impl Fn(&Lanes<Q>, Stamp) -> bool,
+    ) -> Vec<Conflict> {
+        if suspects.is_empty() || !self.lanes.is_checking() {
+            return Vec::new();
+        }
+        let unordered = suspects.into_iter().filter(|&(stamp, _)| !is_ordered(&self.lanes, stamp));
+        unordered.map(|(_, conflict)| conflict).collect()
+    }
+}
+
+/// Notes a conflict that is a race unless something orders it. Neighbouring segments of one
+/// earlier operation make one conflict.
+fn suspect(suspects: &mut Vec<(Stamp, Conflict)>, claim: usize, earlier: Earlier) {
+    let Earlier { record: Record { stamp, origin: Some(origin) }, access, range } = earlier else {
+        return;
+    };
+    let same = suspects.iter_mut().find(|(known, conflict)| {
+        (*known, conflict.claim, conflict.earlier_access) == (*stamp, claim, access)
+    });
+    match same {
+        Some((_, Conflict { range: known, .. })) => {
+            *known = known.start.min(range.start)..known.end.max(range.end);
+        }
+        None => {
+            let conflict =
+                Conflict { claim, range, earlier: origin.clone(), earlier_access: access };
+            suspects.push((*stamp, conflict));
+        }
+    }
+}

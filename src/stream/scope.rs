@@ -1,0 +1,67 @@
+//! How other libraries' work joins in the ordering.
+
+use super::{Open, Stream, Work};
+use crate::call::Call;
+use crate::context::Current;
+use crate::error::Result;
+use crate::memory::Use;
+use crate::order::Holder;
+use crate::sys::CUstream;
+
+/// A scope between its beginning and its end.
+pub(crate) struct Scope {
+    // The end is queued first, and the caller's context restored after.
+    open: Open,
+    pub(crate) current: Current,
+}
+
+impl Scope {
+    pub(crate) fn end(self) -> Result<()> {
+        let Self { open, current: _current } = self;
+        Call::new("end the scope").run(|_| open.close().map(drop))
+    }
+}
+
+impl Stream {
+    /// Orders the work that `enqueue` puts on the raw stream, such as TensorRT's, cuBLAS's or a
+    /// runtime-API launch, by the `uses` that it declares. Does not block.
+    ///
+    /// The context is current inside. Until `enqueue` returns, conflicting calls get
+    /// [`Busy`](crate::ErrorKind::Busy). In a [capture](crate::Capture) the work is captured.
+    ///
+    /// ```no_run
+    /// # use curail::{Buffer, Stream, Use};
+    /// # fn infer(_: curail::sys::CUstream, _: u64, _: u64) {}
+    /// # fn example(stream: &Stream, image: &Buffer, scores: &Buffer<f32>) -> curail::Result<()> {
+    /// // SAFETY: the inference touches these two buffers only.
+    /// unsafe {
+    ///     stream.scope(&[Use::read(image), Use::write(scores)], |raw| {
+    ///         infer(raw, image.as_raw(), scores.as_raw())
+    ///     })
+    /// }
+    /// # }
+    /// ```
+    ///
+    /// # Safety
+    /// The work must touch curail's buffers only as declared, and be queued on this stream or
+    /// joined back to it before `enqueue` returns.
+    #[track_caller]
+    pub unsafe fn scope<R>(
+        &self,
+        uses: &[Use<'_>],
+        enqueue: impl FnOnce(CUstream) -> R,
+    ) -> Result<R> {
+        let scope = self.begin_scope(uses)?;
+        let result = enqueue(self.as_raw());
+        scope.end().map(|()| result)
+    }
+
+    #[track_caller]
+    pub(crate) fn begin_scope(&self, uses: &[Use<'_>]) -> Result<Scope> {
+        self.call(Call::new("run a scope"), |call| {
+            let current = Current::new(self.core())?;
+            let (open, _) = self.open(call.to(Work::Order).using(uses), Holder::Scope)?;
+            Ok(Scope { open, current })
+        })
+    }
+}

@@ -1,0 +1,236 @@
+//! The one path by which work reaches a stream.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::lane::is_default;
+use super::queue::{Decision, LEDGER, Ticket};
+use super::{Stream, raw};
+use crate::call::Call;
+use crate::context::Entered;
+use crate::error::{Error, ErrorKind, Result};
+use crate::launch::LaunchConfig;
+use crate::memory::{End, Use};
+use crate::module::Kernel;
+use crate::order::{Claim, Holder, Holding, Operation, Origin, Reach, Refusal, Stamp};
+use crate::sys::CUstream;
+use crate::wait::Backoff;
+use crate::{check, trace};
+
+/// What an operation is, for those who report on it.
+#[derive(Clone, Copy)]
+#[allow(dead_code)]
+pub(crate) enum Work<'a> {
+    /// Only waits, events, attachments, or the start of a scope or transfer.
+    Order,
+    /// The end of a transfer, whose chunks were operations of their own.
+    TransferEnd,
+    /// The end of a scope, which stands for all the foreign work since its start.
+    ScopeEnd,
+    Launch(&'a Kernel, &'a LaunchConfig),
+    Copy {
+        from_host: bool,
+        to_host: bool,
+        bytes: usize,
+    },
+    Fill {
+        bytes: usize,
+    },
+    Prefetch {
+        bytes: usize,
+    },
+    HostFunction,
+    Graph,
+}
+
+impl Work<'_> {
+    pub(crate) fn copy(target: End, source: End, bytes: usize) -> Self {
+        Self::Copy { from_host: source.on_host, to_host: target.on_host, bytes }
+    }
+}
+
+/// An operation to queue.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub(crate) call: Call,
+    pub(crate) work: Work<'a>,
+    pub(crate) uses: &'a [Use<'a>],
+    /// An operation to wait for. In a capture it must be one of the same capture.
+    pub(crate) after: Option<&'a Ticket>,
+    pub(crate) holding: Holding,
+    pub(crate) attaches: Option<Reach>,
+    /// Why the operation cannot be captured, if it cannot.
+    pub(crate) uncapturable: Option<&'static str>,
+}
+
+impl Call {
+    #[inline]
+    pub(crate) fn to(self, work: Work<'_>) -> Request<'_> {
+        let holding = Holding::No;
+        Request {
+            call: self,
+            work,
+            uses: &[],
+            after: None,
+            holding,
+            attaches: None,
+            uncapturable: None,
+        }
+    }
+}
+
+impl<'a> Request<'a> {
+    #[inline]
+    pub(crate) fn using(self, uses: &'a [Use<'a>]) -> Self {
+        Self { uses, ..self }
+    }
+
+    pub(crate) fn uncapturable(self, why: &'static str) -> Self {
+        Self { uncapturable: Some(why), ..self }
+    }
+
+    /// What a race report would say of this operation.
+    pub(crate) fn origin(&self, stream: &Stream) -> Option<Arc<Origin>> {
+        (check::is_on() && !self.uses.is_empty()).then(|| {
+            let kernel = if let Work::Launch(kernel, _) = self.work {
+                Some(kernel.shared_label())
+            } else {
+                None
+            };
+            let stream = Some(stream.queue().label.get());
+            Arc::new(Origin { operation: self.call.name, kernel, stream, site: self.call.site() })
+        })
+    }
+}
+
+/// Where an operation's work goes: its waits are queued, and its context is current.
+pub(crate) struct Target<'a> {
+    pub(crate) gpu: &'a Entered<'a>,
+    pub(crate) stream: CUstream,
+    pub(crate) decision: &'a Decision,
+    pub(crate) capture: Option<&'a crate::graph::Recording>,
+}
+
+impl Stream {
+    /// Queues `work` after all that conflicts with the request's uses.
+    #[inline]
+    pub(crate) fn submit(
+        &self,
+        request: Request,
+        work: impl FnMut(&Target) -> Result<()>,
+    ) -> Result<()> {
+        self.submit_and(request, work, |_, _| ())
+    }
+
+    pub(crate) fn submit_for_ticket(
+        &self,
+        request: Request,
+        work: impl FnMut(&Target) -> Result<()>,
+    ) -> Result<Ticket> {
+        self.submit_and(request, work, |pen, seq| pen.timeline().ticket(seq))
+    }
+
+    #[inline]
+    fn submit_and<T>(
+        &self,
+        request: Request,
+        mut work: impl FnMut(&Target) -> Result<()>,
+        result: impl FnOnce(&super::Pen, u64) -> T,
+    ) -> Result<T> {
+        self.lane.check_thread()?;
+        let gpu = self.core().enter()?;
+        let stream = self.queue().handle.0;
+        let claims: SmallVec<[Claim; 4]> = request.uses.iter().map(Use::claim).collect();
+        let after: Option<Stamp> = request.after.map(Ticket::stamp);
+        let operation = Operation {
+            claims: &claims,
+            after: after.as_slice(),
+            holding: request.holding,
+            attaches: request.attaches,
+            roams: matches!(request.work, Work::Graph) || is_default(stream),
+            origin: request.origin(self),
+        };
+        let mut backoff = Backoff::new();
+        loop {
+            let mut turn = self.lane.turn.lock();
+            let turn_state = &mut *turn;
+            let submitted = if let Some((recording, pen)) = &mut turn_state.capture {
+                let submitted = recording.submit(pen, &request, &operation, |decision| {
+                    work(&Target { gpu: &gpu, stream, decision, capture: Some(recording) })
+                })?;
+                submitted.map(|submitted| (submitted, &*pen))
+            } else {
+                self.refuse_foreign_capture(&gpu, &request)?;
+                let submitted = turn_state.pen.submit(&LEDGER, &operation, |decision| {
+                    let target = Target { gpu: &gpu, stream, decision, capture: None };
+                    let span = trace::operation_begins(self, &request, &target);
+                    let outcome = work(&target);
+                    trace::operation_ends(span, &target);
+                    outcome
+                });
+                submitted.map(|submitted| (submitted, &turn_state.pen))
+            };
+            let refusal = match submitted {
+                Ok(((decision, outcome), pen)) => {
+                    let value = outcome.map(|()| result(pen, decision.seq));
+                    if value.is_ok() && matches!(request.holding, Holding::Opens(_)) {
+                        turn_state.open += 1;
+                    }
+                    drop(turn);
+                    if !decision.races.is_empty() {
+                        check::report(decision.races, request.uses, operation.origin.as_ref());
+                    }
+                    return value;
+                }
+                Err(refusal) => refusal,
+            };
+            drop(turn);
+            self.clear(refusal, &request, operation.roams, &mut backoff)?;
+        }
+    }
+
+    #[inline]
+    fn refuse_foreign_capture(&self, gpu: &Entered, request: &Request) -> Result<()> {
+        if request.after.is_some_and(|ticket| ticket.timeline.queue.capture.is_some()) {
+            let detail = "what is waited for was captured, and this stream is not in that capture";
+            return Err(Error::new(ErrorKind::Capture, detail));
+        }
+        if self.lane.is_exposed() && raw::is_capturing(gpu, self.queue().handle.0)? {
+            return Err(Error::new(
+                ErrorKind::Capture,
+                "the stream's owner is capturing it, and curail could not order that graph's \
+                 replays; use another stream, or capture through curail",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Removes the reason for a refusal, where that is the library's to do.
+    #[cold]
+    fn clear(
+        &self,
+        refusal: Refusal,
+        request: &Request,
+        roams: bool,
+        backoff: &mut Backoff,
+    ) -> Result<()> {
+        match refusal {
+            Refusal::Held { by: Holder::Transfer, .. } => {
+                backoff.pause();
+                Ok(())
+            }
+            Refusal::Held { claim, by, range } => Err(request.uses[claim].held(by, range)),
+            Refusal::Unattached { claim } => {
+                let reach = if roams { Reach::Global } else { Reach::Suitable };
+                self.attach_allocation(
+                    request.call,
+                    request.uses[claim].allocation,
+                    reach,
+                    Holding::No,
+                )
+                .map(drop)
+            }
+        }
+    }
+}

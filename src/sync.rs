@@ -1,0 +1,59 @@
+//! Locks that do not poison, and that the model checker can take over.
+
+#[cfg(not(curail_shuttle))]
+use std::sync as native;
+use std::sync::PoisonError;
+
+#[cfg(curail_shuttle)]
+use shuttle::sync as native;
+
+pub(crate) use native::{MutexGuard, atomic};
+
+/// No user code runs under these locks, so a panic elsewhere cannot have broken what they guard.
+#[derive(Default)]
+pub(crate) struct Mutex<T>(native::Mutex<T>);
+
+impl<T> Mutex<T> {
+    pub(crate) const fn new(value: T) -> Self {
+        Self(native::Mutex::new(value))
+    }
+
+    #[inline]
+    pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn get_mut(&mut self) -> &mut T {
+        self.0.get_mut().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) struct Condvar(native::Condvar);
+
+impl Condvar {
+    pub(crate) const fn new() -> Self {
+        Self(native::Condvar::new())
+    }
+
+    /// Sleeps until notified, or for `limit` if there is one.
+    pub(crate) fn wait<'a, T>(
+        &self,
+        guard: MutexGuard<'a, T>,
+        limit: Option<std::time::Duration>,
+    ) -> MutexGuard<'a, T> {
+        match limit {
+            None => self.0.wait(guard).unwrap_or_else(PoisonError::into_inner),
+            Some(limit) => {
+                self.0.wait_timeout(guard, limit).unwrap_or_else(PoisonError::into_inner).0
+            }
+        }
+    }
+
+    pub(crate) fn notify_one(&self) {
+        self.0.notify_one();
+    }
+
+    pub(crate) fn notify_all(&self) {
+        self.0.notify_all();
+    }
+}

@@ -1,0 +1,68 @@
+//! What the current thread is, and so what it may do.
+//!
+//! These thread-locals have no destructors, so they still work in a program's static destructors.
+
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::error::{Error, ErrorKind, Result};
+
+/// The kind of user code that a thread is running on the library's behalf.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Guest {
+    /// A completion callback or a release hook: it may call the library, but not wait.
+    Callback,
+    /// A stream-ordered host function: the driver forbids every CUDA call.
+    HostFunction,
+}
+
+thread_local! {
+    static GUEST: Cell<Option<Guest>> = const { Cell::new(None) };
+    static ID: Cell<u64> = const { Cell::new(0) };
+}
+
+/// A number that no other thread of the process has had.
+pub(crate) fn id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    if ID.get() == 0 {
+        ID.set(NEXT.fetch_add(1, Ordering::Relaxed));
+    }
+    ID.get()
+}
+
+/// Runs user code. A panic in it has been printed by the panic hook, and goes no further.
+pub(crate) fn run_guest(guest: Guest, code: impl FnOnce()) {
+    let outer = GUEST.replace(Some(guest));
+    drop(catch_unwind(AssertUnwindSafe(code)));
+    GUEST.set(outer);
+}
+
+#[inline]
+pub(crate) fn refuse_in_host_function() -> Result<()> {
+    if GUEST.get() == Some(Guest::HostFunction) {
+        return Err(Error::new(
+            ErrorKind::WrongThread,
+            "a stream-ordered host function must not call CUDA; use a completion callback",
+        ));
+    }
+    Ok(())
+}
+
+pub(crate) fn refuse_waiting_in_callback() -> Result<()> {
+    if GUEST.get().is_some() {
+        return Err(Error::new(
+            ErrorKind::WrongThread,
+            "a callback must not wait, as that would hold up every other; register another \
+             callback, or hand the work to a thread of your own",
+        ));
+    }
+    Ok(())
+}
+
+pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
+    match std::thread::Builder::new().name(name.into()).spawn(body) {
+        Ok(_) => Ok(()),
+        Err(error) => Err(Error::new(ErrorKind::Io, format!("no thread can be started: {error}"))),
+    }
+}

@@ -1,0 +1,203 @@
+//! Many scattered copies in one call.
+
+mod plan;
+
+use bytemuck::Pod;
+
+use self::plan::{BatchPlan, Entry};
+use super::Direction;
+use super::engine::{Plan, Transfer};
+use crate::call::Call;
+use crate::error::{Error, Result};
+use crate::memory::{Buffer, Rect, Shape, Use, enqueue_copy};
+use crate::stream::{Stream, Work};
+
+/// A buffer's bytes, and as many bytes of ordinary memory.
+#[derive(Clone, Copy)]
+pub(crate) struct HostItem<'a> {
+    pub(crate) buffer: Use<'a>,
+    pub(crate) host: *mut u8,
+}
+
+impl<'a> HostItem<'a> {
+    /// Item `index` of a batch, if both of its sides have the same size.
+    pub(crate) fn new(index: usize, buffer: Use<'a>, host: *mut u8, size: usize) -> Result<Self> {
+        check_sizes(index, buffer.size, size).map(|()| Self { buffer, host })
+    }
+}
+
+#[inline]
+fn check_sizes(index: usize, a: usize, b: usize) -> Result<()> {
+    if a != b {
+        return Err(Error::invalid(format!(
+            "the two sides of item {index} have {a} and {b} bytes"
+        )));
+    }
+    Ok(())
+}
+
+impl Stream {
+    /// Uploads each source to its target, much faster than one by one: small items are packed
+    /// together and scattered by a kernel. Blocks as [`upload`](Self::upload) does.
+    ///
+    /// # Errors
+    /// If two targets overlap, nothing is copied.
+    #[track_caller]
+    pub fn upload_batch<T: Pod>(&self, items: &[(&Buffer<T>, &[T])]) -> Result<()> {
+        self.call(Call::new("upload"), |call| {
+            let mut checked = Vec::with_capacity(items.len());
+            for (index, &(target, source)) in items.iter().enumerate() {
+                let host = source.as_ptr().cast_mut().cast();
+                checked.push(HostItem::new(index, Use::write(target), host, size_of_val(source))?);
+            }
+            // SAFETY: each source is as long as its target, and an upload only reads it.
+            unsafe { self.transfer_batch(call, Direction::Up, &checked) }
+        })
+    }
+
+    /// Downloads each source to its target. Blocks until all the bytes have landed.
+    #[track_caller]
+    pub fn download_batch<T: Pod>(&self, items: &mut [(&mut [T], &Buffer<T>)]) -> Result<()> {
+        self.call(Call::new("download"), |call| {
+            let items = items.iter_mut().enumerate().map(|(index, (target, source))| {
+                HostItem::new(
+                    index,
+                    Use::read(source),
+                    target.as_mut_ptr().cast(),
+                    size_of_val(*target),
+                )
+            });
+            // SAFETY: each target is as long as its source, and any bytes make a `T`.
+            unsafe {
+                self.transfer_batch(call, Direction::Down, &items.collect::<Result<Vec<_>>>()?)
+            }
+        })
+    }
+
+    /// Copies each source to its target: `(target, source)`. Blocks only while staging, which holds
+    /// the table of copies, is full. In a capture each item becomes a node.
+    ///
+    /// # Errors
+    /// If a target overlaps another target or any source, nothing is copied.
+    #[track_caller]
+    pub fn copy_batch<T: Pod>(&self, items: &[(&Buffer<T>, &Buffer<T>)]) -> Result<()> {
+        self.call(Call::new("copy"), |call| {
+            let items: Vec<_> = items
+                .iter()
+                .map(|&(target, source)| (Use::write(target), Use::read(source)))
+                .collect();
+            self.copy_items(call, &items)
+        })
+    }
+
+    /// # Safety
+    /// Each item's host memory must be readable for an upload, and the caller's alone to write for
+    /// a download.
+    pub(crate) unsafe fn transfer_batch(
+        &self,
+        call: Call,
+        direction: Direction,
+        items: &[HostItem],
+    ) -> Result<()> {
+        items.iter().try_for_each(|item| item.buffer.check_memory(self.core()))?;
+        let entries = items.iter().map(|item| Entry::Staged {
+            device: item.buffer.end(),
+            host: item.host,
+            size: item.buffer.size,
+        });
+        let plan = BatchPlan::new(self.context(), direction, entries)?;
+        let uses = in_order(items.iter().map(|item| item.buffer));
+        match direction {
+            Direction::Up => refuse_overlap(&uses)?,
+            Direction::Down => refuse_host_overlap(items)?,
+        }
+        if plan.chunks() > 0 {
+            let transfer = Transfer { stream: self, call, uses: &joined(uses), plan: &plan };
+            if direction == Direction::Up { transfer.upload() } else { transfer.download() }?;
+            self.context().staging().count(plan.total, 0);
+        }
+        Ok(())
+    }
+
+    /// `items` are targets and sources.
+    pub(crate) fn copy_items(&self, call: Call, items: &[(Use, Use)]) -> Result<()> {
+        for (index, (target, source)) in items.iter().enumerate() {
+            check_sizes(index, target.size, source.size)?;
+            target.check_memory(self.core())?;
+            source.check_memory(self.core())?;
+        }
+        let uses = in_order(items.iter().flat_map(|&(target, source)| [target, source]));
+        refuse_overlap(&uses)?;
+        let uses = joined(uses);
+
+        // A table in staging would not last until a replay.
+        if self.lane.turn.lock().capture.is_some() {
+            let bytes = items.iter().map(|(target, _)| target.size).sum();
+            let work = Work::Copy { from_host: false, to_host: false, bytes };
+            return self.submit(call.to(work).using(&uses), |on| {
+                items.iter().try_for_each(|(target, source)| {
+                    let shape: Shape = Rect::line(target.size).shape();
+                    // SAFETY: both sides are of this size, and the uses keep them alive.
+                    unsafe { enqueue_copy(self.context(), on, target.end(), source.end(), shape) }
+                })
+            });
+        }
+        let entry = |(target, source): &(Use, Use)| Entry::Direct {
+            target: target.end(),
+            source: source.end(),
+            size: target.size,
+        };
+        let plan = BatchPlan::new(self.context(), Direction::Up, items.iter().map(entry))?;
+        if plan.chunks() == 0 {
+            Ok(())
+        } else {
+            Transfer { stream: self, call, uses: &uses, plan: &plan }.upload()
+        }
+    }
+}
+
+/// The uses that are not empty, by buffer and then offset, as the tracker is quickest with them.
+fn in_order<'a>(uses: impl Iterator<Item = Use<'a>>) -> Vec<Use<'a>> {
+    let mut uses: Vec<Use> = uses.collect();
+    uses.retain(|declared| declared.size > 0);
+    uses.sort_unstable_by_key(|declared| (declared.allocation.resource, declared.offset));
+    uses
+}
+
+/// Makes one use of neighbours that touch.
+fn joined(mut uses: Vec<Use>) -> Vec<Use> {
+    uses.dedup_by(|next, kept| kept.absorb(next));
+    uses
+}
+
+fn refuse_overlap(sorted: &[Use]) -> Result<()> {
+    for uses in sorted.chunk_by(|a, b| a.allocation.resource == b.allocation.resource) {
+        let (mut touched_to, mut written_to) = (0, 0);
+        for declared in uses {
+            let writes = declared.access == crate::Access::Write;
+            if declared.offset < if writes { touched_to } else { written_to } {
+                let detail = format!(
+                    "a target overlaps another item at byte {}; split the batch",
+                    declared.offset
+                );
+                return Err(declared.blame(Error::invalid(detail)));
+            }
+            touched_to = touched_to.max(declared.range().end);
+            written_to = if writes { declared.range().end } else { written_to };
+        }
+    }
+    Ok(())
+}
+
+fn refuse_host_overlap(items: &[HostItem]) -> Result<()> {
+    let spans = items.iter().filter(|item| item.buffer.size > 0);
+    let mut spans: Vec<(usize, usize)> =
+        spans.map(|item| (item.host.addr(), item.buffer.size)).collect();
+    spans.sort_unstable();
+    match spans.windows(2).find(|pair| pair[1].0 - pair[0].0 < pair[0].1) {
+        Some(pair) => {
+            Err(Error::invalid(format!("two targets overlap at {:#x}; split the batch", pair[1].0)))
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,228 @@
+//! Moves a plan's chunks through staging, with the CPU's copies and the GPU's overlapped.
+
+use super::staging::Lease;
+use super::workers::{self, Job};
+use crate::call::Call;
+use crate::error::{ErrorKind, Result};
+use crate::memory::Use;
+use crate::order::Holder;
+use crate::stream::{Request, Stream, Target, Ticket, Work, observe};
+use crate::wait::Backoff;
+use crate::{thread, trace};
+
+/// The chunks that one transfer has under way, which also bounds its share of staging.
+const WINDOW: usize = 8;
+/// The chunks being filled at once: enough that no worker idles while a copy is queued.
+const FILLING: usize = 3;
+pub(super) const LARGEST_CHUNK: usize = 4 << 20;
+
+const PAGEABLE: &str =
+    "a replay could not read or write ordinary memory again; copy a pinned buffer instead";
+
+/// The size of chunk for a transfer. Small chunks overlap sooner, and large ones cost less each.
+pub(super) fn chunk_size(total: usize) -> usize {
+    let smallest = super::tuned("MINCHUNK", 128 << 10);
+    (total / super::tuned("CHUNKS", 8))
+        .next_power_of_two()
+        .clamp(smallest, super::tuned("MAXCHUNK", LARGEST_CHUNK))
+}
+
+/// A transfer, cut into chunks. Whoever makes a plan vouches for the memory that it names.
+pub(super) trait Plan {
+    fn chunks(&self) -> usize;
+    fn staging_size(&self, chunk: usize) -> usize;
+    fn work(&self, chunk: usize) -> Work<'static>;
+    /// Has the CPU copy the chunk into `lease`, or out of it.
+    ///
+    /// # Safety
+    /// The lease must be the chunk's, and outlive the job's work. The job must not move meanwhile.
+    unsafe fn post(&self, chunk: usize, lease: &Lease, job: &Job);
+    /// Has the GPU copy the chunk out of `lease`, or into it.
+    ///
+    /// # Safety
+    /// The lease must be the chunk's, and not be reused before that work is over.
+    unsafe fn enqueue(&self, chunk: usize, lease: &Lease, on: &Target) -> Result<()>;
+}
+
+#[derive(Default)]
+struct Stage<'a> {
+    // Dropped first, which waits for the workers to let go of the lease.
+    job: Job,
+    lease: Option<Lease<'a>>,
+}
+
+pub(super) struct Transfer<'a, P> {
+    pub(super) stream: &'a Stream,
+    pub(super) call: Call,
+    pub(super) uses: &'a [Use<'a>],
+    pub(super) plan: &'a P,
+}
+
+impl<'a, P: Plan> Transfer<'a, P> {
+    /// Returns once the source has been read and every chunk is queued.
+    pub(super) fn upload(&self) -> Result<()> {
+        let total = self.plan.chunks();
+        if total == 1 {
+            let mut stage = Stage { job: Job::default(), lease: Some(self.lease_alone()?) };
+            self.post(0, &stage);
+            // The ordering is worked out while the workers fill the chunk.
+            return self.enqueue(0, &mut stage, self.uses);
+        }
+        let (open, start) =
+            self.stream.open(self.request(Work::Order, self.uses), Holder::Transfer)?;
+        let mut stages: [Stage; WINDOW] = Default::default();
+        let (mut filling, mut queued) = (0, 0);
+        let mut backoff = Backoff::new();
+        while queued < total {
+            if queued < filling && stages[queued % WINDOW].job.is_done() {
+                self.enqueue(queued, &mut stages[queued % WINDOW], &[])?;
+                queued += 1;
+            } else if filling < total.min(queued + FILLING)
+                && self.refill(filling, &mut stages[filling % WINDOW], &start)?
+            {
+                self.post(filling, &stages[filling % WINDOW]);
+                filling += 1;
+            } else {
+                workers::help_or_pause(&mut backoff);
+                continue;
+            }
+            backoff = Backoff::new();
+        }
+        open.close().map(drop)
+    }
+
+    /// Returns once the bytes have landed.
+    pub(super) fn download(&self) -> Result<()> {
+        thread::refuse_waiting_in_callback()?;
+        let total = self.plan.chunks();
+        if total == 1 {
+            let mut stage = Stage { job: Job::default(), lease: Some(self.lease_alone()?) };
+            self.enqueue(0, &mut stage, self.uses)?;
+            if let Some(ticket) = stage.ticket() {
+                wait_until_over(self.call, ticket)?;
+                observe(ticket.stamp());
+            }
+            self.post(0, &stage);
+            stage.job.finish();
+            return Ok(());
+        }
+        let (open, start) =
+            self.stream.open(self.request(Work::Order, self.uses), Holder::Transfer)?;
+        let _span = trace::host_waits(self.call, std::slice::from_ref(&start));
+        let (mut open, mut end) = (Some(open), None);
+        let mut stages: [Stage; WINDOW] = Default::default();
+        let (mut queued, mut landed) = (0, 0);
+        let mut backoff = Backoff::new();
+        while landed < total {
+            let has_room =
+                queued < total.min(landed + WINDOW) && stages[queued % WINDOW].job.is_done();
+            if landed < queued && stages[landed % WINDOW].is_gpu_done()? {
+                self.post(landed, &stages[landed % WINDOW]);
+                landed += 1;
+            } else if has_room && self.refill(queued, &mut stages[queued % WINDOW], &start)? {
+                self.enqueue(queued, &mut stages[queued % WINDOW], &[])?;
+                queued += 1;
+                if let Some(open) = open.take_if(|_| queued == total) {
+                    end = open.close()?;
+                }
+            } else {
+                // Staging that has been copied out of may be what this transfer is waiting for.
+                let copied = (queued.saturating_sub(WINDOW)..landed).map(|chunk| chunk % WINDOW);
+                copied.for_each(|at| stages[at].release_if_copied());
+                workers::help_or_pause(&mut backoff);
+                continue;
+            }
+            backoff = Backoff::new();
+        }
+        stages.iter().for_each(|stage| stage.job.finish());
+        // The end stands for the whole transfer, so it must be seen to be over too.
+        end.map_or(Ok(()), |end| wait_until_over(self.call, &end).map(|()| observe(end.stamp())))
+    }
+
+    fn request<'r>(&self, work: Work<'r>, uses: &'r [Use<'r>]) -> Request<'r> {
+        self.call.to(work).using(uses).uncapturable(PAGEABLE)
+    }
+
+    /// Staging for a transfer of one chunk.
+    fn lease_alone(&self) -> Result<Lease<'a>> {
+        let (staging, size) = (self.stream.context().staging(), self.plan.staging_size(0));
+        let mut moving = false;
+        let mut backoff = Backoff::new();
+        loop {
+            if let Some(lease) = staging.lease(size, moving)? {
+                return Ok(lease);
+            }
+            moving = self.stream.lane.timeline.latest().poll()?;
+            backoff.pause();
+        }
+    }
+
+    /// Gives a stage fresh staging for `chunk`, if its last chunk is done and there is some.
+    fn refill(&self, chunk: usize, stage: &mut Stage<'a>, start: &Ticket) -> Result<bool> {
+        if !stage.is_gpu_done()? {
+            return Ok(false);
+        }
+        stage.lease = None;
+        let (staging, size) = (self.stream.context().staging(), self.plan.staging_size(chunk));
+        stage.lease = staging.lease(size, start.is_finished())?;
+        if stage.lease.is_none() {
+            start.poll()?;
+        }
+        Ok(stage.lease.is_some())
+    }
+
+    fn post(&self, chunk: usize, stage: &Stage) {
+        if let Some(lease) = &stage.lease {
+            // SAFETY: a stage stays in place, and keeps its lease until its job is done.
+            unsafe { self.plan.post(chunk, lease, &stage.job) };
+        }
+    }
+
+    fn enqueue(&self, chunk: usize, stage: &mut Stage, uses: &[Use]) -> Result<()> {
+        let Stage { job, lease: Some(lease) } = stage else { return Ok(()) };
+        let queued =
+            self.stream.submit_for_ticket(self.request(self.plan.work(chunk), uses), |on| {
+                job.finish();
+                // SAFETY: the lease gets a ticket for this work, below.
+                unsafe { self.plan.enqueue(chunk, lease, on) }
+            });
+        // Even a failure may have queued a part.
+        lease.user = Some(queued.clone().unwrap_or_else(|_| self.stream.lane.timeline.latest()));
+        queued.map(drop)
+    }
+}
+
+impl Stage<'_> {
+    fn ticket(&self) -> Option<&Ticket> {
+        self.lease.as_ref()?.user.as_ref()
+    }
+
+    fn is_gpu_done(&self) -> Result<bool> {
+        self.ticket().map_or(Ok(true), Ticket::poll)
+    }
+
+    fn release_if_copied(&mut self) {
+        if self.job.is_done() {
+            self.lease = None;
+        }
+    }
+}
+
+/// Waits for work on the caller's own memory. A failed poll is no reason to return under it.
+pub(super) fn wait_until_over(call: Call, ticket: &Ticket) -> Result<()> {
+    const PATIENCE: usize = 8;
+    let _span = trace::host_waits(call, std::slice::from_ref(ticket));
+    let (mut backoff, mut failures) = (Backoff::new(), 0);
+    loop {
+        match ticket.poll() {
+            Ok(true) => return Ok(()),
+            Ok(false) => failures = 0,
+            Err(error) if matches!(error.kind(), ErrorKind::Fatal | ErrorKind::ContextLost) => {
+                return Err(error);
+            }
+            Err(error) if failures == PATIENCE => return Err(error),
+            Err(_) => failures += 1,
+        }
+        backoff.pause();
+    }
+}

@@ -1,0 +1,209 @@
+//! Copies on the CPU, with stores that bypass its cache where that pays.
+//!
+//! An ordinary store first reads its cache line from memory. For data that this core will not
+//! read again, a streaming store saves that read, and so nearly doubles the rate.
+
+/// Below this, setting up the streaming loop costs more than it saves.
+const WORTH_STREAMING: usize = 1 << 10;
+const LINE: usize = 64;
+
+/// Copies `size` bytes. After streaming copies, call [`fence`] before telling anyone.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline]
+pub(super) unsafe fn copy(target: *mut u8, source: *const u8, size: usize, streaming: bool) {
+    if !streaming || size < WORTH_STREAMING {
+        // SAFETY: the caller's promise.
+        return unsafe { std::ptr::copy_nonoverlapping(source, target, size) };
+    }
+    let head = target.addr().wrapping_neg() % LINE;
+    let tail = size - (size - head) % LINE;
+    // SAFETY: the three parts tile the caller's bytes, and the middle one is whole aligned lines.
+    unsafe {
+        std::ptr::copy_nonoverlapping(source, target, head);
+        arch::stream_lines(target.add(head), source.add(head), tail - head);
+        std::ptr::copy_nonoverlapping(source.add(tail), target.add(tail), size - tail);
+    }
+}
+
+pub(super) use arch::{fence, prefetch};
+
+#[cfg(target_arch = "x86_64")]
+mod arch {
+    use std::arch::asm;
+    use std::arch::x86_64::*;
+
+    use super::LINE;
+
+    /// The CPU's own prefetcher stops at each page's end, so the loops look a page ahead.
+    const AHEAD: usize = 4096;
+
+    pub(in super::super) fn fence() {
+        // SAFETY: every x86-64 CPU has SSE.
+        unsafe { _mm_sfence() }
+    }
+
+    #[inline]
+    pub(in super::super) fn prefetch(address: *const u8) {
+        // SAFETY: every x86-64 CPU has SSE, and a prefetch takes any address.
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
+    /// # Safety
+    /// As for `copy`; `target` and `size` must be multiples of a line.
+    pub(super) unsafe fn stream_lines(target: *mut u8, source: *const u8, size: usize) {
+        // SAFETY: the caller's promise, and the CPU has what the chosen loop needs.
+        unsafe {
+            if is_x86_feature_detected!("avx512f") {
+                each_line(target, source, size, line_avx512);
+                asm!("vzeroupper", clobber_abi("C"), options(nomem, nostack));
+            } else if is_x86_feature_detected!("avx") {
+                each_line(target, source, size, line_avx);
+                asm!("vzeroupper", clobber_abi("C"), options(nomem, nostack));
+            } else {
+                each_line(target, source, size, line_sse2);
+            }
+        }
+    }
+
+    pub(super) type CopyLine = unsafe fn(*mut u8, *const u8);
+
+    #[inline(always)]
+    pub(super) unsafe fn each_line(
+        target: *mut u8,
+        source: *const u8,
+        size: usize,
+        line: CopyLine,
+    ) {
+        for at in (0..size).step_by(LINE) {
+            prefetch(source.wrapping_add(at + AHEAD));
+            // SAFETY: the line is within the bytes that the caller of `stream_lines` vouches for.
+            unsafe { line(target.add(at), source.add(at)) };
+        }
+    }
+
+    // Assembly, because a C caller's bytes may be padding, which a vector value must not hold.
+
+    #[inline(always)]
+    pub(super) unsafe fn line_avx512(target: *mut u8, source: *const u8) {
+        // SAFETY: moves one line, to an aligned target.
+        unsafe {
+            asm!("vmovdqu64 zmm0, [{from}]", "vmovntdq [{to}], zmm0",
+                from = in(reg) source, to = in(reg) target, out("xmm0") _, options(nostack, preserves_flags));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn line_avx(target: *mut u8, source: *const u8) {
+        // SAFETY: moves one line, to an aligned target.
+        unsafe {
+            asm!("vmovdqu ymm0, [{from}]", "vmovdqu ymm1, [{from} + 32]",
+                "vmovntdq [{to}], ymm0", "vmovntdq [{to} + 32], ymm1",
+                from = in(reg) source, to = in(reg) target, out("xmm0") _, out("xmm1") _,
+                options(nostack, preserves_flags));
+        }
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn line_sse2(target: *mut u8, source: *const u8) {
+        for at in (0..LINE).step_by(16) {
+            // SAFETY: moves a quarter of one line, to an aligned target.
+            unsafe {
+                asm!("movdqu xmm0, [{from}]", "movntdq [{to}], xmm0",
+                    from = in(reg) source.add(at), to = in(reg) target.add(at), out("xmm0") _,
+                    options(nostack, preserves_flags));
+            }
+        }
+    }
+}
+
+#[cfg(target_arch = "aarch64")]
+mod arch {
+    use std::arch::asm;
+
+    /// A copy engine is outside the CPUs' own domain, so this orders stores for the whole system.
+    pub(in super::super) fn fence() {
+        // SAFETY: a barrier has no preconditions.
+        unsafe { asm!("dsb st", options(nostack, preserves_flags)) }
+    }
+
+    #[inline]
+    pub(in super::super) fn prefetch(address: *const u8) {
+        // SAFETY: a prefetch takes any address.
+        unsafe {
+            asm!("prfm pldl2strm, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags))
+        }
+    }
+
+    /// # Safety
+    /// As for `copy`; `target` and `size` must be multiples of a line.
+    pub(super) unsafe fn stream_lines(target: *mut u8, source: *const u8, size: usize) {
+        for at in (0..size).step_by(super::LINE) {
+            // SAFETY: moves one line of the caller's bytes.
+            unsafe {
+                asm!("ldp q0, q1, [{from}]", "ldp q2, q3, [{from}, #32]",
+                    "stnp q0, q1, [{to}]", "stnp q2, q3, [{to}, #32]",
+                    from = in(reg) source.add(at), to = in(reg) target.add(at),
+                    out("v0") _, out("v1") _, out("v2") _, out("v3") _, options(nostack, preserves_flags));
+            }
+        }
+    }
+}
+
+#[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+mod arch {
+    pub(in super::super) fn fence() {
+        std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+    }
+
+    pub(in super::super) fn prefetch(_address: *const u8) {}
+
+    pub(super) unsafe fn stream_lines(target: *mut u8, source: *const u8, size: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { std::ptr::copy_nonoverlapping(source, target, size) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pattern(size: usize) -> Vec<u8> {
+        (0..size).map(|at| (at % 251) as u8 + 1).collect()
+    }
+
+    #[test]
+    fn streaming_copies_exactly_its_bytes_at_every_alignment() {
+        let source = pattern(4000);
+        for (to, from, size) in (0..130).map(|step| (step % 65, step % 7, 1000 + 17 * step)) {
+            let mut target = vec![0; 4000];
+            // SAFETY: both ranges are within their vectors.
+            unsafe { copy(target[to..].as_mut_ptr(), source[from..].as_ptr(), size, true) };
+            fence();
+            assert_eq!(target[to..to + size], source[from..from + size]);
+            assert!(target[..to].iter().chain(&target[to + size..]).all(|&byte| byte == 0));
+        }
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    #[test]
+    fn every_vector_width_that_this_cpu_has_copies_lines() {
+        let loops: [(bool, arch::CopyLine); 3] = [
+            (true, arch::line_sse2),
+            (is_x86_feature_detected!("avx"), arch::line_avx),
+            (is_x86_feature_detected!("avx512f"), arch::line_avx512),
+        ];
+        let source = pattern(4 * LINE + 1);
+        for (_, line) in loops.into_iter().filter(|&(available, _)| available) {
+            let mut target = vec![0u8; 5 * LINE];
+            let start = target.as_ptr().align_offset(LINE);
+            // SAFETY: four aligned lines fit in the target, and the CPU has the instructions.
+            unsafe {
+                arch::each_line(target[start..].as_mut_ptr(), source[1..].as_ptr(), 4 * LINE, line)
+            };
+            fence();
+            assert_eq!(target[start..start + 4 * LINE], source[1..]);
+        }
+    }
+}

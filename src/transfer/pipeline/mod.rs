@@ -1,0 +1,370 @@
+//! Frames in from ordinary memory, through the user's work, and out again, all overlapped.
+
+mod array;
+mod ring;
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+
+pub use self::array::{Chunk, process};
+use self::ring::Ring;
+use super::Direction;
+use super::workers::{Job, Rows, Style};
+use crate::call::Call;
+use crate::context::Context;
+use crate::error::{Error, ErrorKind, Result};
+use crate::label::{Label, labelled};
+use crate::memory::{Buffer, BufferOptions, Mapping, MemoryKind, Purpose, Rect, Use};
+use crate::order::Access;
+use crate::stream::Stream;
+use crate::sync::Mutex;
+use crate::wait::{Wait, Waiter};
+
+const DEFAULT_DEPTH: usize = 3;
+const MOST_DEPTH: usize = 1024;
+/// The most host memory that a pipeline holds for results. Larger ones leave through staging.
+const READBACK_LIMIT: usize = 56 << 20;
+
+/// The shape of a [`Pipeline`].
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct PipelineOptions {
+    input_len: usize,
+    output_len: usize,
+    depth: usize,
+}
+
+impl PipelineOptions {
+    /// Slots for frames of at most these many elements, going in and coming out.
+    pub fn new(input_len: usize, output_len: usize) -> Self {
+        Self { input_len, output_len, depth: DEFAULT_DEPTH }
+    }
+
+    /// The number of slots, from 1 to 1024. The default of 3 overlaps upload, work and download;
+    /// more absorb jitter, and add latency.
+    pub fn depth(self, depth: usize) -> Self {
+        Self { depth, ..self }
+    }
+}
+
+/// One stream for each engine, so that each takes its frames in order.
+struct Streams {
+    up: Stream,
+    work: Stream,
+    down: Stream,
+    /// With one copy engine, a download that waits for its kernel blocks every upload behind it.
+    /// So there it is queued after the next frame's upload.
+    downloads_wait: bool,
+}
+
+impl Streams {
+    #[track_caller]
+    fn new(context: &Context) -> Result<Self> {
+        let (up, work, down) =
+            (Stream::new(context)?, Stream::new(context)?, Stream::new(context)?);
+        up.set_label("pipeline upload");
+        work.set_label("pipeline work");
+        down.set_label("pipeline download");
+        Ok(Self { up, work, down, downloads_wait: context.core().info.copy_engines < 2 })
+    }
+}
+
+struct Frame<I, O> {
+    input: Buffer<I>,
+    output: Buffer<O>,
+    readback: Option<Buffer<O>>,
+    /// The size of a result that is yet to be copied to `readback`.
+    owed: Mutex<Option<usize>>,
+}
+
+struct Inner<I, O> {
+    streams: Streams,
+    frames: Box<[Frame<I, O>]>,
+    ring: Ring,
+    label: Label,
+}
+
+/// A bounded ring of slots that overlaps the upload, the work and the download of frames.
+///
+/// [`acquire`](Self::acquire) a slot, upload a frame to it, queue work on its buffers, and submit
+/// it; [`receive`](Self::receive) gives the results in the order of acquiring. One thread may do
+/// both, or each have its own clone. In steady state nothing is allocated.
+///
+/// ```no_run
+/// # use curail::{Context, Pipeline, PipelineOptions, Wait};
+/// # fn example(context: &Context, frame: &[u8], result: &mut [u8]) -> curail::Result<()> {
+/// let pipeline: Pipeline = Pipeline::new(context, PipelineOptions::new(frame.len(), result.len()))?;
+/// let slot = pipeline.acquire(Wait::FOREVER)?;
+/// slot.upload(frame)?;
+/// slot.stream().copy(slot.output(), slot.input())?;
+/// slot.submit(result.len())?;
+/// pipeline.receive(result, Wait::FOREVER)?;
+/// # Ok(()) }
+/// ```
+pub struct Pipeline<I = u8, O = u8>(Arc<Inner<I, O>>);
+
+labelled!(Pipeline<I, O>, 0.label);
+
+impl<I, O> Clone for Pipeline<I, O> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<I: Pod, O: Pod> Pipeline<I, O> {
+    /// Allocates the slots. Blocks as [`Buffer::new`] does.
+    #[track_caller]
+    pub fn new(context: &Context, options: PipelineOptions) -> Result<Self> {
+        Call::new("create a pipeline").run(|_| {
+            let PipelineOptions { input_len, output_len, depth } = options;
+            if !(1..=MOST_DEPTH).contains(&depth) {
+                return Err(Error::invalid(format!(
+                    "a depth of {depth} is not from 1 to {MOST_DEPTH}"
+                )));
+            }
+            let keeps_results = output_len <= READBACK_LIMIT / depth / size_of::<O>().max(1);
+            let frame = |slot| {
+                let readback = || named(context, Purpose::Readback, output_len, "result", slot);
+                Ok(Frame {
+                    input: named(context, MemoryKind::Device, input_len, "input", slot)?,
+                    output: named(context, MemoryKind::Device, output_len, "output", slot)?,
+                    readback: keeps_results.then(readback).transpose()?,
+                    owed: Mutex::new(None),
+                })
+            };
+            let frames = (0..depth).map(frame).collect::<Result<_>>()?;
+            let (streams, label) = (Streams::new(context)?, Label::new("pipeline"));
+            Ok(Self(Arc::new(Inner { streams, frames, ring: Ring::new(depth), label })))
+        })
+    }
+
+    /// Takes a free slot, blocking for as long as `wait` allows. Slots are freed by
+    /// [`receive`](Self::receive), so a thread that does both must only try; live video tries too,
+    /// and drops the frame.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Busy`] or [`ErrorKind::Timeout`] if there is none; [`ErrorKind::Closed`] after
+    /// [`close`](Self::close).
+    pub fn acquire(&self, wait: impl Into<Wait>) -> Result<Slot<I, O>> {
+        Call::new("acquire a slot").on(&self.0.label, |_| {
+            let index = self.0.ring.acquire(&mut wait.into().start())?;
+            Ok(Slot { pipeline: self.clone(), index, submitted: false })
+        })
+    }
+
+    /// Copies the oldest result to the start of `target`, frees its slot, and returns its length.
+    /// Blocks until there is one, for as long as `wait` allows.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Closed`] once the pipeline is closed and empty. After any other error the
+    /// result is still there.
+    #[track_caller]
+    pub fn receive(&self, target: &mut [O], wait: impl Into<Wait>) -> Result<usize> {
+        // SAFETY: the slice is ours to write, and any bytes make an `O`.
+        let size = unsafe {
+            self.receive_bytes(target.as_mut_ptr().cast(), size_of_val(target), wait.into())
+        }?;
+        Ok(size / size_of::<O>())
+    }
+
+    /// Says that no more frames will come. Slots already acquired can still be submitted and
+    /// received. Does not block.
+    pub fn close(&self) {
+        self.0.ring.close();
+    }
+
+    /// # Safety
+    /// `room` bytes at `target` must be the caller's alone to write.
+    #[track_caller]
+    pub(crate) unsafe fn receive_bytes(
+        &self,
+        target: *mut u8,
+        room: usize,
+        wait: Wait,
+    ) -> Result<usize> {
+        Call::new("receive").on(&self.0.label, |call| {
+            let mut waiter = wait.start();
+            let (index, size) = self.0.ring.begin_receive(&mut waiter)?;
+            let received = if size > room {
+                Err(Error::invalid(format!(
+                    "the result has {size} bytes, but there is room for {room}"
+                )))
+            } else {
+                // SAFETY: the caller's promise, and the result fits.
+                unsafe { self.fetch(call, &self.0.frames[index], target, size, &mut waiter) }
+            };
+            self.0.ring.end_receive(received.is_ok());
+            received.map(|()| size)
+        })
+    }
+
+    /// # Safety
+    /// `size` bytes at `target` must be the caller's alone to write.
+    unsafe fn fetch(
+        &self,
+        call: Call,
+        frame: &Frame<I, O>,
+        target: *mut u8,
+        size: usize,
+        waiter: &mut Waiter,
+    ) -> Result<()> {
+        let result = frame.output.bytes(0, size, Access::Read)?;
+        if frame.readback.is_none() || frame.owed.lock().is_some() {
+            result.synchronize(call, waiter.rest())?;
+            self.pay(call, frame)?;
+        }
+        let Some(readback) = &frame.readback else {
+            // SAFETY: the caller's promise.
+            return unsafe {
+                self.0.streams.down.transfer(
+                    call,
+                    Direction::Down,
+                    result,
+                    target,
+                    Rect::line(size),
+                )
+            };
+        };
+        let mapping = Mapping::new(call, readback.bytes(0, size, Access::Read)?, waiter.rest())?;
+        let job = Job::default();
+        // SAFETY: the caller's promise, and the mapping outlives the job.
+        unsafe {
+            job.post_rows(Rows::line(target, mapping.pointer(), size), Style::of(size, size)?)
+        };
+        job.finish();
+        Ok(())
+    }
+
+    /// Queues the download that a frame is owed, if any.
+    fn pay(&self, call: Call, frame: &Frame<I, O>) -> Result<()> {
+        let mut owed = frame.owed.lock();
+        if let (Some(size), Some(readback)) = (*owed, &frame.readback) {
+            let (target, source) = (
+                readback.bytes(0, size, Access::Write)?,
+                frame.output.bytes(0, size, Access::Read)?,
+            );
+            self.0.streams.down.copy_rect(call, target, source, Rect::line(size))?;
+        }
+        *owed = None;
+        Ok(())
+    }
+}
+
+#[track_caller]
+fn named<T: Pod>(
+    context: &Context,
+    options: impl Into<BufferOptions>,
+    len: usize,
+    role: &str,
+    slot: usize,
+) -> Result<Buffer<T>> {
+    Buffer::new(context, options, len)
+        .inspect(|buffer| buffer.set_label(&format!("slot {slot} {role}")))
+}
+
+/// One frame's place in a [`Pipeline`]. Dropping it unsubmitted drops the frame.
+pub struct Slot<I = u8, O = u8> {
+    pipeline: Pipeline<I, O>,
+    index: usize,
+    submitted: bool,
+}
+
+impl<I: Pod, O: Pod> Slot<I, O> {
+    /// Which of the pipeline's slots this is, for the user's own state of each.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// The stream for the frame's work, the same for all slots. Any other will do as well.
+    pub fn stream(&self) -> &Stream {
+        &self.pipeline.0.streams.work
+    }
+
+    /// The device buffer that the frame is uploaded to.
+    pub fn input(&self) -> &Buffer<I> {
+        &self.frame().input
+    }
+
+    /// The device buffer that the result is downloaded from.
+    pub fn output(&self) -> &Buffer<O> {
+        &self.frame().output
+    }
+
+    /// Uploads `frame` to the start of the input. Blocks as [`Stream::upload`] does.
+    #[track_caller]
+    pub fn upload(&self, frame: &[I]) -> Result<()> {
+        // SAFETY: the slice is readable.
+        unsafe { self.upload_bytes(frame.as_ptr().cast(), size_of_val(frame)) }
+    }
+
+    /// Says that the frame's work is queued, and that its result is the first `len` elements of
+    /// the output. Does not block. On failure the frame is dropped.
+    #[track_caller]
+    pub fn submit(mut self, len: usize) -> Result<()> {
+        self.submit_bytes(len.saturating_mul(size_of::<O>()))
+    }
+
+    /// # Safety
+    /// `size` bytes at `source` must be readable.
+    #[track_caller]
+    pub(crate) unsafe fn upload_bytes(&self, source: *const u8, size: usize) -> Result<()> {
+        let Inner { streams, frames, label, .. } = &*self.pipeline.0;
+        Call::new("upload").on(label, |call| {
+            let target: Use = self.input().bytes(0, size, Access::Write)?;
+            // SAFETY: the caller's promise; an upload only reads.
+            unsafe {
+                streams.up.transfer(
+                    call,
+                    Direction::Up,
+                    target,
+                    source.cast_mut(),
+                    Rect::line(size),
+                )
+            }?;
+            let oldest_first = frames.iter().cycle().skip(self.index + 1).take(frames.len() - 1);
+            oldest_first
+                .filter(|_| streams.downloads_wait)
+                .try_for_each(|frame| self.pipeline.pay(call, frame))
+        })
+    }
+
+    /// On failure the slot is still the caller's.
+    #[track_caller]
+    pub(crate) fn submit_bytes(&mut self, size: usize) -> Result<()> {
+        let Inner { streams, ring, label, .. } = &*self.pipeline.0;
+        Call::new("submit the slot").on(label, |call| {
+            let frame = self.frame();
+            frame.output.bytes(0, size, Access::Read)?;
+            if self.submitted {
+                return Err(Error::new(ErrorKind::InvalidHandle, "it has been submitted already"));
+            }
+            *frame.owed.lock() = Some(size);
+            if !streams.downloads_wait {
+                self.pipeline.pay(call, frame).inspect_err(|_| *frame.owed.lock() = None)?;
+            }
+            ring.submit(self.index, size);
+            Ok(())
+        })?;
+        self.submitted = true;
+        Ok(())
+    }
+
+    fn frame(&self) -> &Frame<I, O> {
+        &self.pipeline.0.frames[self.index]
+    }
+}
+
+impl<I, O> Drop for Slot<I, O> {
+    fn drop(&mut self) {
+        if !self.submitted {
+            self.pipeline.0.ring.cancel(self.index);
+        }
+    }
+}
+
+impl<I, O> std::fmt::Debug for Slot<I, O> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Slot").field(&self.pipeline).field(&self.index).finish()
+    }
+}

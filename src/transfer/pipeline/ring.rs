@@ -1,0 +1,113 @@
+//! Which of a pipeline's slots are free, and in what order the others come out.
+
+use std::collections::VecDeque;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::os;
+use crate::sync::{Condvar, Mutex, MutexGuard};
+use crate::wait::Waiter;
+
+struct State {
+    free: VecDeque<usize>,
+    /// In the order of acquiring, each with its result's size once it is submitted.
+    taken: VecDeque<(usize, Option<usize>)>,
+    /// Whether a thread is fetching the oldest result.
+    receiving: bool,
+    closed: bool,
+}
+
+pub(super) struct Ring {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Ring {
+    pub(super) fn new(depth: usize) -> Self {
+        let (free, taken) = ((0..depth).collect(), VecDeque::with_capacity(depth));
+        Self {
+            state: Mutex::new(State { free, taken, receiving: false, closed: false }),
+            changed: Condvar::new(),
+        }
+    }
+
+    pub(super) fn acquire(&self, waiter: &mut Waiter) -> Result<usize> {
+        let mut state = self.state.lock();
+        loop {
+            if state.closed {
+                return Err(Error::new(ErrorKind::Closed, "the pipeline is closed"));
+            }
+            if let Some(index) = state.free.pop_front() {
+                state.taken.push_back((index, None));
+                return Ok(index);
+            }
+            state = self.sleep(state, waiter, "every slot is in use; receive a result first")?;
+        }
+    }
+
+    pub(super) fn submit(&self, index: usize, size: usize) {
+        self.change(|state| {
+            state
+                .taken
+                .iter_mut()
+                .filter(|slot| slot.0 == index)
+                .for_each(|slot| slot.1 = Some(size))
+        });
+    }
+
+    pub(super) fn cancel(&self, index: usize) {
+        self.change(|state| {
+            state.taken.retain(|slot| slot.0 != index);
+            state.free.push_back(index);
+        });
+    }
+
+    pub(super) fn close(&self) {
+        self.change(|state| state.closed = true);
+    }
+
+    /// The oldest slot and its result's size. Call `end_receive` after.
+    pub(super) fn begin_receive(&self, waiter: &mut Waiter) -> Result<(usize, usize)> {
+        let mut state = self.state.lock();
+        loop {
+            match state.taken.front() {
+                Some(&(index, Some(size))) if !state.receiving => {
+                    state.receiving = true;
+                    return Ok((index, size));
+                }
+                None if state.closed => {
+                    return Err(Error::new(
+                        ErrorKind::Closed,
+                        "the pipeline is closed, and has given all its results",
+                    ));
+                }
+                _ => state = self.sleep(state, waiter, "the next frame has not been submitted")?,
+            }
+        }
+    }
+
+    pub(super) fn end_receive(&self, received: bool) {
+        self.change(|state| {
+            state.receiving = false;
+            if received && let Some((index, _)) = state.taken.pop_front() {
+                state.free.push_back(index);
+            }
+        });
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        if !os::is_forked() {
+            change(&mut self.state.lock());
+            self.changed.notify_all();
+        }
+    }
+
+    fn sleep<'a>(
+        &self,
+        state: MutexGuard<'a, State>,
+        waiter: &mut Waiter,
+        why: &'static str,
+    ) -> Result<MutexGuard<'a, State>> {
+        let left = waiter.time_left().map_err(|error| error.if_out_of_time(why))?;
+        Ok(self.changed.wait(state, left))
+    }
+}

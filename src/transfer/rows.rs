@@ -1,0 +1,285 @@
+//! Uploads and downloads of one line or rectangle of ordinary memory.
+
+use bytemuck::Pod;
+
+use super::Direction;
+use super::engine::{Plan, Transfer, chunk_size, wait_until_over};
+use super::staging::Lease;
+use super::workers::{Job, Rows, Style};
+use crate::call::Call;
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::memory::{Buffer, End, MemoryKind, Rect, Shape, Use, enqueue_copy};
+use crate::order::Holder;
+use crate::stream::{Stream, Target, Work, observe};
+use crate::{inspect, thread};
+
+/// Below this, staging costs less than waiting for the GPU to read the caller's memory.
+const WORTH_INSPECTING: usize = 64 << 10;
+
+/// A rectangle, in chunks of whole rows, or of parts of one row where rows are long.
+struct RowPlan<'a> {
+    context: &'a Context,
+    direction: Direction,
+    host: *mut u8,
+    host_pitch: usize,
+    device: End,
+    shape: Shape,
+    /// The shape of a whole chunk.
+    chunk: Shape,
+    style: Style,
+}
+
+impl RowPlan<'_> {
+    fn columns(&self) -> usize {
+        self.shape.width.div_ceil(self.chunk.width)
+    }
+
+    /// The chunk's first row, first column and shape.
+    fn locate(&self, chunk: usize) -> (usize, usize, Shape) {
+        let (row, column) =
+            (chunk / self.columns() * self.chunk.rows, chunk % self.columns() * self.chunk.width);
+        let width = self.chunk.width.min(self.shape.width - column);
+        (row, column, Shape { width, rows: self.chunk.rows.min(self.shape.rows - row) })
+    }
+
+    /// The target and the source, given the host's side.
+    fn ends(&self, host: End, device: End) -> (End, End) {
+        if self.direction == Direction::Up { (device, host) } else { (host, device) }
+    }
+}
+
+impl Plan for RowPlan<'_> {
+    fn chunks(&self) -> usize {
+        self.columns() * self.shape.rows.div_ceil(self.chunk.rows)
+    }
+
+    fn staging_size(&self, chunk: usize) -> usize {
+        self.locate(chunk).2.bytes()
+    }
+
+    fn work(&self, chunk: usize) -> Work<'static> {
+        let (target, source) = self.ends(End::pinned(0, 0), self.device);
+        Work::copy(target, source, self.staging_size(chunk))
+    }
+
+    unsafe fn post(&self, chunk: usize, lease: &Lease, job: &Job) {
+        let (row, column, Shape { width, rows: count }) = self.locate(chunk);
+        let host = (self.host.wrapping_add(row * self.host_pitch + column), self.host_pitch);
+        let staged = (lease.host, width);
+        let ((target, target_pitch), (source, source_pitch)) =
+            if self.direction == Direction::Up { (staged, host) } else { (host, staged) };
+        let rows = Rows { target, target_pitch, source, source_pitch, width, count };
+        // SAFETY: the chunk lies within the host's rectangle, and fits the lease.
+        unsafe { job.post_rows(rows, self.style) };
+    }
+
+    unsafe fn enqueue(&self, chunk: usize, lease: &Lease, on: &Target) -> Result<()> {
+        let (row, column, mut shape) = self.locate(chunk);
+        let (target, source) =
+            self.ends(End::pinned(lease.address, shape.width), self.device.at(row, column));
+        if self.device.pitch == shape.width {
+            shape = Shape { width: shape.bytes(), rows: 1 };
+        }
+        // SAFETY: the chunk lies within the buffer's rectangle, and fits the lease.
+        unsafe { enqueue_copy(self.context, on, target, source, shape) }
+    }
+}
+
+impl Stream {
+    /// Copies ordinary memory into `target`, which must be as long, in stream order.
+    ///
+    /// When it returns, `source` has been read and all of the copy is queued. It blocks while
+    /// staging is full; or, if `source` is pinned already and so skips staging, until the copy is
+    /// done.
+    ///
+    /// ```no_run
+    /// # fn example(stream: &curail::Stream, frame: &curail::Buffer) -> curail::Result<()> {
+    /// let pixels = vec![0; frame.len()];
+    /// stream.upload(frame, &pixels)?;
+    /// drop(pixels);
+    /// # Ok(()) }
+    /// ```
+    #[track_caller]
+    pub fn upload<T: Pod>(&self, target: &Buffer<T>, source: &[T]) -> Result<()> {
+        self.call(Call::new("upload"), |call| {
+            let rect = Rect::whole(target.size, size_of_val(source))?;
+            // SAFETY: the rectangle is all of `source`, which an upload only reads.
+            unsafe {
+                self.transfer(
+                    call,
+                    Direction::Up,
+                    Use::write(target),
+                    source.as_ptr().cast_mut().cast(),
+                    rect,
+                )
+            }
+        })
+    }
+
+    /// Copies `source` into ordinary memory, which must be as long, in stream order. Blocks until
+    /// the bytes have landed.
+    #[track_caller]
+    pub fn download<T: Pod>(&self, target: &mut [T], source: &Buffer<T>) -> Result<()> {
+        self.call(Call::new("download"), |call| {
+            let rect = Rect::whole(size_of_val(target), source.size)?;
+            // SAFETY: the rectangle is all of `target`, and any bytes make a `T`.
+            unsafe {
+                self.transfer(
+                    call,
+                    Direction::Down,
+                    Use::read(source),
+                    target.as_mut_ptr().cast(),
+                    rect,
+                )
+            }
+        })
+    }
+
+    /// Uploads rows. Otherwise as [`upload`](Self::upload); see also [`copy_2d`](Self::copy_2d).
+    #[track_caller]
+    pub fn upload_2d<T: Pod>(&self, target: &Buffer<T>, source: &[T], rect: Rect) -> Result<()> {
+        self.call(Call::new("upload"), |call| {
+            let rect = rect.fit::<T>(target.size, size_of_val(source))?;
+            // SAFETY: the rectangle fits `source`, which an upload only reads.
+            unsafe {
+                self.transfer(
+                    call,
+                    Direction::Up,
+                    Use::write(target),
+                    source.as_ptr().cast_mut().cast(),
+                    rect,
+                )
+            }
+        })
+    }
+
+    /// Downloads rows, and leaves the bytes between them alone. Otherwise as
+    /// [`download`](Self::download).
+    #[track_caller]
+    pub fn download_2d<T: Pod>(
+        &self,
+        target: &mut [T],
+        source: &Buffer<T>,
+        rect: Rect,
+    ) -> Result<()> {
+        self.call(Call::new("download"), |call| {
+            let rect = rect.fit::<T>(size_of_val(target), source.size)?;
+            // SAFETY: the rectangle fits `target`, and any bytes make a `T`.
+            unsafe {
+                self.transfer(
+                    call,
+                    Direction::Down,
+                    Use::read(source),
+                    target.as_mut_ptr().cast(),
+                    rect,
+                )
+            }
+        })
+    }
+
+    /// # Safety
+    /// `rect`, in bytes, must fit both `buffer` and the memory at `host`, which must be readable
+    /// for an upload, and the caller's alone to write for a download.
+    pub(crate) unsafe fn transfer(
+        &self,
+        call: Call,
+        direction: Direction,
+        buffer: Use,
+        host: *mut u8,
+        rect: Rect,
+    ) -> Result<()> {
+        buffer.check_memory(self.core())?;
+        let (shape, context) = (rect.shape(), self.context());
+        let total = shape.bytes();
+        if total == 0 {
+            return Ok(());
+        }
+        let (device_pitch, host_pitch) = match direction {
+            Direction::Up => (rect.target_pitch, rect.source_pitch),
+            Direction::Down => (rect.source_pitch, rect.target_pitch),
+        };
+        let uses = shape.uses(buffer, device_pitch);
+        let chunk = chunk_size(total);
+        let plan = RowPlan {
+            context,
+            direction,
+            host,
+            host_pitch,
+            device: buffer.end().pitched(device_pitch),
+            shape,
+            chunk: Shape { width: shape.width.min(chunk), rows: (chunk / shape.width).max(1) },
+            style: Style { piece: None, streaming: false },
+        };
+        if total >= WORTH_INSPECTING && self.transfer_directly(call, &plan, &uses)? {
+            context.staging().count(0, total);
+            return Ok(());
+        }
+        let plan = RowPlan { style: Style::of(total, chunk)?, ..plan };
+        let transfer = Transfer { stream: self, call, uses: &uses, plan: &plan };
+        if direction == Direction::Up { transfer.upload() } else { transfer.download() }?;
+        context.staging().count(total, 0);
+        Ok(())
+    }
+
+    /// Does the whole transfer without staging, if that is the quicker way.
+    fn transfer_directly(&self, call: Call, plan: &RowPlan, uses: &[Use]) -> Result<bool> {
+        let RowPlan { shape, direction, device, .. } = *plan;
+        let address = plan.host.expose_provenance() as u64;
+        let found = {
+            let _gpu = self.core().enter()?;
+            inspect::locate(address)?
+        };
+        let extent = plan.host_pitch * (shape.rows - 1) + shape.width;
+        let is_pinned = found.kind == Some(MemoryKind::Pinned)
+            && found.size > 0
+            && found.holds(address, extent);
+        // Where the CPU does not cache pinned memory, reading our staging would be the slow part.
+        let suits_the_driver = direction == Direction::Down
+            && !self.core().info.pinned_memory_cached
+            && (found.kind, shape.rows, device.on_host) == (None, 1, false);
+        if found.kind == Some(MemoryKind::Device) {
+            return Err(Error::invalid(
+                "the host pointer is to device memory; borrow it, and copy between buffers",
+            ));
+        }
+        if !(is_pinned || suits_the_driver) || thread::refuse_waiting_in_callback().is_err() {
+            return Ok(false);
+        }
+
+        let (target, source) =
+            plan.ends(End::pinned(found.device_address, plan.host_pitch), device);
+        let why = "a replay could not use the caller's memory again; borrow it, and copy";
+        let request = call.to(Work::copy(target, source, shape.bytes())).uncapturable(why);
+        let done = if is_pinned {
+            // SAFETY: both ends hold the rectangle, and this call outlasts the copy.
+            self.submit_for_ticket(request.using(uses), |on| unsafe {
+                enqueue_copy(plan.context, on, target, source, shape)
+            })?
+        } else {
+            // The driver blocks until the stream gets here, which must not be in our turn.
+            let (open, start) =
+                self.open(call.to(Work::Order).using(uses).uncapturable(why), Holder::Transfer)?;
+            wait_until_over(call, &start)?;
+            let copied = self.submit_for_ticket(request, |on| {
+                // SAFETY: as above.
+                on.gpu.check(unsafe {
+                    on.gpu.cuMemcpyDtoHAsync_v2(
+                        plan.host.cast(),
+                        source.address,
+                        shape.width,
+                        on.stream,
+                    )
+                })
+            })?;
+            wait_until_over(call, &copied)?;
+            open.close()?.unwrap_or(copied)
+        };
+        wait_until_over(call, &done)?;
+        // An upload promises no wait, so the race check must not count on this one.
+        if direction == Direction::Down {
+            observe(done.stamp());
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,265 @@
+//! The bounded pinned memory through which ordinary memory travels.
+//!
+//! A transfer that is stuck behind other work on its stream may use only the lower half. The upper
+//! half is for transfers that are moving, which give it back soon; so a busy stream never holds up
+//! an idle one.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use crate::background::monitor::Sweep;
+use crate::call::Call;
+use crate::context::{Context, Core};
+use crate::error::{Error, ErrorKind, Result};
+use crate::memory::{Slab, Source};
+use crate::stream::Ticket;
+use crate::sync::Mutex;
+use crate::sys::CUdeviceptr;
+
+/// Pinned a segment at a time, as needed.
+const SEGMENT: usize = 8 << 20;
+const DEFAULT_SEGMENTS: usize = 8;
+const MOST_SEGMENTS: usize = 512;
+const GRAIN: usize = 256;
+
+/// How a context has moved ordinary memory. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StagingStats {
+    /// The pinned memory that is held now.
+    pub held: usize,
+    /// The most that will be held.
+    pub limit: usize,
+    /// Moved through it so far.
+    pub staged: u64,
+    /// Moved without it: memory that was pinned already, and downloads on a device whose pinned
+    /// memory the CPU does not cache.
+    pub direct: u64,
+}
+
+struct Segment {
+    slab: Slab,
+    /// In order, and not touching.
+    free: Vec<Range<usize>>,
+}
+
+impl Segment {
+    fn take(&mut self, size: usize) -> Option<Range<usize>> {
+        let index = self.free.iter().position(|gap| gap.len() >= size)?;
+        let start = self.free[index].start;
+        self.free[index].start += size;
+        if self.free[index].is_empty() {
+            self.free.remove(index);
+        }
+        Some(start..start + size)
+    }
+
+    fn give_back(&mut self, mut range: Range<usize>) {
+        let index = self.free.partition_point(|gap| gap.start < range.start);
+        if self.free.get(index).is_some_and(|next| next.start == range.end) {
+            range.end = self.free.remove(index).end;
+        }
+        match index.checked_sub(1).map(|before| &mut self.free[before]) {
+            Some(before) if before.end == range.start => before.end = range.end,
+            _ => self.free.insert(index, range),
+        }
+    }
+
+    fn is_unused(&self) -> bool {
+        self.free.first() == Some(&(0..SEGMENT))
+    }
+}
+
+#[derive(Clone)]
+struct Area {
+    segment: usize,
+    range: Range<usize>,
+}
+
+struct State {
+    segments: Vec<Option<Segment>>,
+    limit: usize,
+    /// Areas that the GPU is still to read or write, oldest first.
+    parked: VecDeque<(Area, Ticket)>,
+    growing: bool,
+    stats: StagingStats,
+}
+
+impl State {
+    fn reach(&self, moving: bool) -> usize {
+        if moving { self.limit } else { self.limit / 2 }
+    }
+
+    fn give_back(&mut self, area: Area) {
+        if let Some(segment) = &mut self.segments[area.segment] {
+            segment.give_back(area.range);
+        }
+    }
+
+    fn collect(&mut self, sweep: &Sweep) {
+        for _ in 0..self.parked.len() {
+            match self.parked.pop_front() {
+                Some((area, ticket)) if sweep.is_over(&ticket) => self.give_back(area),
+                waiting => self.parked.extend(waiting),
+            }
+        }
+    }
+}
+
+pub(crate) struct Staging {
+    core: Arc<Core>,
+    state: Mutex<State>,
+}
+
+impl Staging {
+    pub(crate) fn new(core: &Arc<Core>) -> Self {
+        let state = State {
+            segments: Vec::new(),
+            limit: DEFAULT_SEGMENTS,
+            parked: VecDeque::new(),
+            growing: false,
+            stats: StagingStats::default(),
+        };
+        Self { core: core.clone(), state: Mutex::new(state) }
+    }
+
+    /// Some staging memory, or `None` if there is none to spare yet. `moving` says whether the
+    /// stream will get to it at once. `size` must be at most a segment.
+    pub(super) fn lease(&self, size: usize, moving: bool) -> Result<Option<Lease<'_>>> {
+        let size = size.next_multiple_of(GRAIN).max(GRAIN);
+        if let Some(lease) = self.take(size, moving) {
+            return Ok(Some(lease));
+        }
+        let sweep = Sweep::new();
+        self.state.lock().collect(&sweep);
+        if let Some(lease) = self.take(size, moving) {
+            return Ok(Some(lease));
+        }
+        self.grow(moving)?;
+        Ok(self.take(size, moving))
+    }
+
+    fn take(&self, size: usize, moving: bool) -> Option<Lease<'_>> {
+        let mut state = self.state.lock();
+        while state.parked.front().is_some_and(|(_, ticket)| ticket.is_finished()) {
+            let (area, _) = state.parked.pop_front()?;
+            state.give_back(area);
+        }
+        let reach = state.reach(moving);
+        state.segments.iter_mut().take(reach).enumerate().find_map(|(index, segment)| {
+            let segment = segment.as_mut()?;
+            let range = segment.take(size)?;
+            Some(Lease {
+                staging: self,
+                host: std::ptr::with_exposed_provenance_mut(segment.slab.host + range.start),
+                address: segment.slab.address + range.start as u64,
+                area: Area { segment: index, range },
+                user: None,
+            })
+        })
+    }
+
+    fn grow(&self, moving: bool) -> Result<()> {
+        let index = {
+            let mut state = self.state.lock();
+            let vacant = |&index: &usize| state.segments.get(index).is_none_or(Option::is_none);
+            match (0..state.reach(moving)).find(vacant) {
+                Some(index) if !std::mem::replace(&mut state.growing, true) => index,
+                _ => return Ok(()),
+            }
+        };
+        let pinned = Source::Pinned { write_combined: false };
+        let source = if self.core.info.host_registration { Source::HugePages } else { pinned };
+        let slab = Slab::new(&self.core, source, SEGMENT);
+        let mut state = self.state.lock();
+        state.growing = false;
+        match slab {
+            Ok(slab) => {
+                let count = state.segments.len().max(index + 1);
+                state.segments.resize_with(count, || None);
+                state.segments[index] =
+                    Some(Segment { slab, free: std::iter::once(0..SEGMENT).collect() });
+                Ok(())
+            }
+            // What there is will do, more slowly.
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && index > 0 => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub(super) fn count(&self, staged: usize, direct: usize) {
+        let stats = &mut self.state.lock().stats;
+        stats.staged += staged as u64;
+        stats.direct += direct as u64;
+    }
+
+    /// Frees the segments that are not in use.
+    pub(crate) fn trim(&self, sweep: &Sweep) {
+        self.free_unused_from(0, sweep);
+    }
+
+    fn free_unused_from(&self, first: usize, sweep: &Sweep) {
+        let mut state = self.state.lock();
+        state.collect(sweep);
+        for segment in state.segments.iter_mut().skip(first) {
+            segment.take_if(|segment| segment.is_unused());
+        }
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        let State { segments, parked, .. } = self.state.get_mut();
+        let (segments, parked) = (std::mem::take(segments), std::mem::take(parked));
+        if parked.iter().any(|(_, ticket)| !ticket.is_finished()) {
+            let uploads = parked.into_iter().map(|(_, ticket)| ticket).collect();
+            crate::background::monitor::after(uploads, move |_| drop(segments));
+        }
+    }
+}
+
+/// Staging memory that is one transfer's own, until dropped.
+pub(super) struct Lease<'a> {
+    staging: &'a Staging,
+    area: Area,
+    pub(super) host: *mut u8,
+    pub(super) address: CUdeviceptr,
+    /// The GPU's work on it. The memory is not reused before that is over.
+    pub(super) user: Option<Ticket>,
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        let mut state = self.staging.state.lock();
+        match self.user.take().filter(|ticket| !ticket.is_finished()) {
+            Some(ticket) => state.parked.push_back((self.area.clone(), ticket)),
+            None => state.give_back(self.area.clone()),
+        }
+    }
+}
+
+impl Context {
+    /// How much staging memory the context holds, and what it has moved.
+    pub fn staging_stats(&self) -> Result<StagingStats> {
+        Call::new("read the staging statistics").on(&self.core().label, |_| {
+            let state = self.staging().state.lock();
+            let held = state.segments.iter().flatten().count() * SEGMENT;
+            Ok(StagingStats { held, limit: state.limit * SEGMENT, ..state.stats })
+        })
+    }
+
+    /// Sets the most pinned memory that staging holds: from 16 MiB to 4 GiB, in steps of 8 MiB,
+    /// rounded down. The default is 64 MiB. Does not block.
+    pub fn set_staging_limit(&self, bytes: usize) -> Result<()> {
+        Call::new("set the staging limit").on(&self.core().label, |_| {
+            let limit = bytes / SEGMENT;
+            if !(2..=MOST_SEGMENTS).contains(&limit) {
+                return Err(Error::invalid(format!("{bytes} bytes is not from 16 MiB to 4 GiB")));
+            }
+            self.staging().state.lock().limit = limit;
+            self.staging().free_unused_from(limit, &Sweep::new());
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,323 @@
+//! The threads that copy between ordinary and pinned memory. They never call the driver.
+//!
+//! All transfers feed one queue, each a bounded number of pieces at a time, so they share the
+//! threads fairly. A transfer's own thread works on the queue too, and so never waits for a worker
+//! to wake.
+
+use std::sync::atomic::{AtomicUsize, Ordering::*, fence};
+use std::time::{Duration, Instant};
+
+use crossbeam_queue::ArrayQueue;
+use once_cell::sync::Lazy;
+
+use super::host_copy;
+use crate::call::Call;
+use crate::error::{Error, Result};
+use crate::sync::{Condvar, Mutex};
+use crate::wait::Backoff;
+use crate::{os, thread};
+
+const MOST_THREADS: usize = 64;
+/// With the caller, enough to outrun a PCIe 5 link in both directions.
+const MOST_BY_DEFAULT: usize = 11;
+/// Bridges the gap between two chunks of a transfer; waking takes about as long.
+const LINGER: Duration = Duration::from_micros(200);
+const UNSET: usize = usize::MAX;
+
+static QUEUE: Lazy<ArrayQueue<Piece>> = Lazy::new(|| ArrayQueue::new(1024));
+static WANTED: AtomicUsize = AtomicUsize::new(UNSET);
+static RUNNING: AtomicUsize = AtomicUsize::new(0);
+static ASLEEP: AtomicUsize = AtomicUsize::new(0);
+static BED: Mutex<()> = Mutex::new(());
+static ALARM: Condvar = Condvar::new();
+
+/// Sets how many threads help with uploads and downloads of ordinary memory, up to 64.
+///
+/// They start on first use and sleep when idle. With zero, each transfer's own thread copies. The
+/// default is `CURAIL_THREADS`, or else one less than three quarters of the cores, from 1 to 11.
+pub fn set_transfer_threads(count: usize) -> Result<()> {
+    Call::new("set the transfer threads").run(|_| {
+        if count > MOST_THREADS {
+            return Err(Error::invalid(format!(
+                "{count} is more than the limit of {MOST_THREADS}"
+            )));
+        }
+        let _bed = BED.lock();
+        WANTED.store(count, Relaxed);
+        ALARM.notify_all();
+        Ok(())
+    })
+}
+
+/// How many threads help with uploads and downloads.
+///
+/// # Errors
+/// If `CURAIL_THREADS` is not a number from 0 to 64.
+pub fn transfer_threads() -> Result<usize> {
+    if WANTED.load(Relaxed) == UNSET {
+        let _ = WANTED.compare_exchange(UNSET, default_count()?, Relaxed, Relaxed);
+    }
+    Ok(WANTED.load(Relaxed))
+}
+
+fn default_count() -> Result<usize> {
+    let Some(setting) = os::setting("CURAIL_THREADS") else {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        return Ok(if cores == 1 { 0 } else { (cores * 3 / 4 - 1).clamp(1, MOST_BY_DEFAULT) });
+    };
+    let count = setting.to_str().and_then(|text| text.trim().parse().ok());
+    count.filter(|&count| count <= MOST_THREADS).ok_or_else(|| {
+        Error::invalid(format!(
+            "CURAIL_THREADS is {setting:?}, but must be a number from 0 to {MOST_THREADS}"
+        ))
+    })
+}
+
+/// Rows to copy.
+#[derive(Clone, Copy)]
+pub(super) struct Rows {
+    pub(super) target: *mut u8,
+    pub(super) target_pitch: usize,
+    pub(super) source: *const u8,
+    pub(super) source_pitch: usize,
+    pub(super) width: usize,
+    pub(super) count: usize,
+}
+
+impl Rows {
+    pub(super) fn line(target: *mut u8, source: *const u8, size: usize) -> Self {
+        Self { target, target_pitch: size, source, source_pitch: size, width: size, count: 1 }
+    }
+}
+
+/// One item of a batch: where it is in ordinary memory, and where in its chunk of staging.
+#[derive(Clone, Copy)]
+pub(super) struct Packed {
+    pub(super) host: *mut u8,
+    pub(super) offset: usize,
+    pub(super) size: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Task {
+    Rows(Rows),
+    Pack(*const [Packed], *mut u8),
+    Unpack(*const [Packed], *const u8),
+}
+
+impl Task {
+    /// # Safety
+    /// All the memory that the task names must be valid, and nobody else's to write or read.
+    unsafe fn run(self, streaming: bool) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Rows(rows) => (0..rows.count).for_each(|row| {
+                    let (to, from) = (row * rows.target_pitch, row * rows.source_pitch);
+                    host_copy::copy(
+                        rows.target.add(to),
+                        rows.source.add(from),
+                        rows.width,
+                        streaming,
+                    );
+                }),
+                Self::Pack(items, staging) => prefetching(&*items, |item| {
+                    host_copy::copy(staging.add(item.offset), item.host, item.size, streaming);
+                }),
+                Self::Unpack(items, staging) => prefetching(&*items, |item| {
+                    host_copy::copy(item.host, staging.add(item.offset), item.size, streaming);
+                }),
+            }
+        }
+        host_copy::fence();
+    }
+}
+
+/// Scattered items each start with a cache miss, unless it was taken ahead.
+fn prefetching(items: &[Packed], mut copy: impl FnMut(&Packed)) {
+    const AHEAD: usize = 8;
+    for (index, item) in items.iter().enumerate() {
+        if let Some(later) = items.get(index + AHEAD) {
+            (0..later.size.min(256))
+                .step_by(64)
+                .for_each(|at| host_copy::prefetch(later.host.wrapping_add(at)));
+        }
+        copy(item);
+    }
+}
+
+struct Piece {
+    task: Task,
+    streaming: bool,
+    unfinished: *const AtomicUsize,
+}
+
+// SAFETY: whoever posts a piece keeps its memory, and its counter, valid until it is done.
+unsafe impl Send for Piece {}
+
+impl Piece {
+    fn run(self) {
+        // SAFETY: the promise of `Job::post`. The counter is not touched after its decrement.
+        unsafe {
+            self.task.run(self.streaming);
+            (*self.unfinished).fetch_sub(1, Release);
+        }
+    }
+}
+
+/// How a transfer's copies are cut up and made.
+#[derive(Clone, Copy)]
+pub(super) struct Style {
+    /// The size of a piece; `None` keeps the work on the calling thread.
+    pub(super) piece: Option<usize>,
+    pub(super) streaming: bool,
+}
+
+impl Style {
+    /// For a transfer of `total` bytes, in chunks of `chunk`. Starts the threads if it needs them.
+    pub(super) fn of(total: usize, chunk: usize) -> Result<Self> {
+        let threads = if total >= super::tuned("SHARE", 128 << 10) { start()? } else { 0 };
+        let piece = (chunk / (threads + 1))
+            .next_power_of_two()
+            .clamp(16 << 10, super::tuned("PIECE", 128 << 10));
+        Ok(Self {
+            piece: (threads > 0).then_some(piece),
+            streaming: total >= super::tuned("STREAM", 32 << 10),
+        })
+    }
+}
+
+/// Copies in progress. Dropping it waits for them.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct Job {
+    unfinished: AtomicUsize,
+}
+
+impl Job {
+    /// Has the task done, by any thread. Call [`wake`] after the last.
+    ///
+    /// # Safety
+    /// As for `Task::run`, until the job is done. The job must not move meanwhile.
+    pub(super) unsafe fn post(&self, task: Task, style: Style) {
+        if style.piece.is_none() {
+            // SAFETY: the caller's promise.
+            return unsafe { task.run(style.streaming) };
+        }
+        self.unfinished.fetch_add(1, Relaxed);
+        let piece = Piece { task, streaming: style.streaming, unfinished: &self.unfinished };
+        QUEUE.push(piece).unwrap_or_else(Piece::run);
+    }
+
+    /// Cuts `rows` into pieces, and has them done.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    pub(super) unsafe fn post_rows(&self, rows: Rows, style: Style) {
+        let piece = style.piece.unwrap_or(usize::MAX);
+        let together = (piece / rows.width.max(1)).max(1);
+        for row in (0..rows.count).step_by(together) {
+            for column in (0..rows.width).step_by(piece) {
+                let part = Rows {
+                    target: rows.target.wrapping_add(row * rows.target_pitch + column),
+                    source: rows.source.wrapping_add(row * rows.source_pitch + column),
+                    width: piece.min(rows.width - column),
+                    count: together.min(rows.count - row),
+                    ..rows
+                };
+                // SAFETY: the parts tile what the caller vouches for.
+                unsafe { self.post(Task::Rows(part), style) };
+            }
+        }
+        if style.piece.is_some() {
+            wake();
+        }
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.unfinished.load(Acquire) == 0
+    }
+
+    pub(super) fn finish(&self) {
+        let mut backoff = Backoff::new();
+        while !self.is_done() {
+            help_or_pause(&mut backoff);
+        }
+    }
+}
+
+impl Drop for Job {
+    fn drop(&mut self) {
+        self.finish();
+    }
+}
+
+/// Does one piece of anyone's, if there is one.
+pub(super) fn help_or_pause(backoff: &mut Backoff) {
+    match QUEUE.pop() {
+        Some(piece) => {
+            piece.run();
+            *backoff = Backoff::new();
+        }
+        None => backoff.pause(),
+    }
+}
+
+/// Wakes one worker, who wakes more while there is work: a wake-up costs the waker microseconds.
+pub(super) fn wake() {
+    // Pairs with the fence in `sleep`: either it sees the piece, or this sees the sleeper.
+    fence(SeqCst);
+    if ASLEEP.load(Relaxed) > 0 {
+        drop(BED.lock());
+        ALARM.notify_one();
+    }
+}
+
+/// Brings the threads up to the number wanted, as far as the system allows.
+fn start() -> Result<usize> {
+    let wanted = transfer_threads()?;
+    while RUNNING
+        .fetch_update(Relaxed, Relaxed, |running| (running < wanted).then_some(running + 1))
+        .is_ok()
+    {
+        if thread::spawn("curail-copy", serve).is_err() {
+            RUNNING.fetch_sub(1, Relaxed);
+            break;
+        }
+    }
+    Ok(RUNNING.load(Relaxed).min(wanted))
+}
+
+fn serve() {
+    let surplus = |running| (running > WANTED.load(Relaxed)).then(|| running - 1);
+    while RUNNING.fetch_update(Relaxed, Relaxed, surplus).is_err() {
+        let mut last_work = Instant::now();
+        while last_work.elapsed() < LINGER {
+            match QUEUE.pop() {
+                Some(piece) => {
+                    if ASLEEP.load(Relaxed) > 0 && !QUEUE.is_empty() {
+                        wake();
+                        wake();
+                    }
+                    piece.run();
+                    last_work = Instant::now();
+                }
+                None => (0..16).for_each(|_| std::hint::spin_loop()),
+            }
+            if RUNNING.load(Relaxed) > WANTED.load(Relaxed) {
+                break;
+            }
+        }
+        sleep();
+    }
+}
+
+fn sleep() {
+    let bed = BED.lock();
+    ASLEEP.fetch_add(1, Relaxed);
+    fence(SeqCst);
+    if QUEUE.is_empty() && RUNNING.load(Relaxed) <= WANTED.load(Relaxed) {
+        drop(ALARM.wait(bed, None));
+    }
+    ASLEEP.fetch_sub(1, Relaxed);
+}

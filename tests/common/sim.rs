@@ -1,0 +1,63 @@
+//! The simulator's controls, as `include/curail_sim.h` declares them. They act on the whole
+//! process, so tests use them inside [`on_simulator`].
+
+use std::ffi::{CString, c_char, c_int};
+
+/// Runs `body` in a process of its own, on the simulator with this profile, even beside a real GPU.
+pub fn on_simulator(profile: &str, body: impl FnOnce()) {
+    super::in_own_process_with(&[("CURAIL_DRIVER", "sim"), ("CURAIL_SIM_PROFILE", profile)], body);
+}
+
+pub const PROFILES: [&str; 4] = ["discrete", "two-gpus", "jetson-nano", "jetson-orin"];
+
+pub fn is_simulator() -> bool {
+    curail::sys::driver().unwrap().is_simulator()
+}
+
+/// The control called `name`, as the function type `F`.
+///
+/// # Safety
+/// `F` must be its type.
+pub unsafe fn control<F: Copy>(name: &str) -> F {
+    let address = curail::sys::driver().unwrap().symbol(name).expect("a control of the simulator");
+    // SAFETY: the caller's promise.
+    unsafe { std::mem::transmute_copy(&address) }
+}
+
+fn with_name<R>(name: Option<&str>, call: impl FnOnce(*const c_char) -> R) -> R {
+    let name = name.map(|name| CString::new(name).unwrap());
+    call(name.as_ref().map_or(std::ptr::null(), |name| name.as_ptr()))
+}
+
+/// Makes the `nth` call from now of `function`, or of any, fail with `code`.
+pub fn fail(function: Option<&str>, nth: u64, code: u32) {
+    // SAFETY: the type is the header's.
+    let fail: extern "C" fn(*const c_char, u64, u32) -> c_int =
+        unsafe { control("curail_sim_fail") };
+    assert_eq!(with_name(function, |name| fail(name, nth, code)), 0);
+}
+
+/// Whether the failure that was last asked for has happened.
+pub fn failed() -> bool {
+    // SAFETY: the type is the header's.
+    unsafe { control::<extern "C" fn() -> c_int>("curail_sim_failed")() != 0 }
+}
+
+pub fn limit(what: &str, bytes: u64) {
+    // SAFETY: the type is the header's.
+    let limit: extern "C" fn(*const c_char, u64) -> c_int = unsafe { control("curail_sim_limit") };
+    assert_eq!(with_name(Some(what), |what| limit(what, bytes)), 0);
+}
+
+/// How often `function`, or any, has been called.
+pub fn calls(function: Option<&str>) -> u64 {
+    // SAFETY: the type is the header's.
+    let calls: extern "C" fn(*const c_char) -> i64 = unsafe { control("curail_sim_calls") };
+    with_name(function, |name| calls(name)).try_into().expect("a function of the driver")
+}
+
+pub fn count(what: &str, device: c_int) -> u64 {
+    // SAFETY: the type is the header's.
+    let count: extern "C" fn(*const c_char, c_int) -> i64 = unsafe { control("curail_sim_count") };
+    with_name(Some(what), |what| count(what, device)).try_into().expect("something that it counts")
+}
