@@ -1,0 +1,46 @@
+//! The `curail` command: what this machine can do, and why a run did not overlap.
+
+mod explain;
+mod text;
+
+use std::io::{ErrorKind, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Diagnoses CUDA machines and programs that use curail.
+#[derive(Parser)]
+#[command(name = "curail", version)]
+enum Command {
+    /// Say why the streams in a trace did not overlap
+    Explain(explain::Options),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Command::parse() {
+        Command::Explain(options) => explain::run(&options),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(message) => {
+            eprintln!("curail: {}", text::plain(&message));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Writes a report to standard output, as text or as JSON.
+fn print(report: &(impl std::fmt::Display + serde::Serialize), json: bool) -> Result<(), String> {
+    let text = if json {
+        serde_json::to_string_pretty(report).map_err(|error| error.to_string())?
+    } else {
+        report.to_string()
+    };
+    match writeln!(std::io::stdout(), "{}", text.trim_end()) {
+        // A reader such as `head` may leave early.
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(format!("cannot write the report: {error}"))
+        }
+        _ => Ok(()),
+    }
+}
