@@ -9,7 +9,7 @@ use super::host::Host;
 use super::load::{Bottleneck, Load};
 use super::schedule::{Link, Reason, is_handover};
 use super::spans::{Cover, Span, crowding};
-use super::trace::{CallKind, StreamKind};
+use super::trace::{CallKind, StreamKind, Wait};
 
 /// A GPU takes up to this many microseconds to go from one operation to the next.
 const LATENCY: f64 = 25.0;
@@ -194,13 +194,11 @@ impl<'a> Blamer<'a> {
             Reason::SameEngine => (Rank::Queue, Cause::KernelFillsGpu),
             Reason::OtherDirection => (Rank::Hardware, Cause::OneCopyEngine),
             Reason::LegacyStream => (Rank::Imposed, Cause::LegacyStream),
-            Reason::Wait(wait) if is_handover(operation, wait) => {
-                (Rank::Handover, Cause::SharedBuffer)
-            }
-            Reason::Wait(wait) if operation.waits[wait].conflict.is_some() => {
-                (Rank::Imposed, Cause::SharedBuffer)
-            }
-            Reason::Wait(_) => (Rank::Handover, Cause::EventWait),
+            Reason::Wait(wait) => match &operation.waits[wait] {
+                Wait { conflict: None, .. } => (Rank::Handover, Cause::EventWait),
+                wait if is_handover(trace, wait) => (Rank::Handover, Cause::SharedBuffer),
+                _ => (Rank::Imposed, Cause::SharedBuffer),
+            },
         })
     }
 }

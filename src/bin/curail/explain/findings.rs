@@ -9,7 +9,7 @@ use super::cause::{Advice, Cause};
 use super::host::Host;
 use super::load::{Bottleneck, Load};
 use super::schedule::{FILLS_GPU, Reason};
-use super::trace::{CallKind, Engine, Hazard, Operation};
+use super::trace::{Access, CallKind, Engine, Operation};
 use crate::text::{count, duration, percent, size};
 
 /// A cause is worth reporting if it cost this share of the run.
@@ -141,13 +141,10 @@ impl Witness<'_> {
         let (buffer, waits, _) = heaviest(costs).expect("a shared buffer is blamed for a wait");
         let on_buffer = |blame: &&Blame| conflict(blame).is_some_and(|(name, _)| name == buffer);
         let worst = costliest(self.blames.iter().filter(on_buffer)).expect("the buffer has a wait");
-        let (wanted, done) = match conflict(worst) {
-            Some((_, Hazard::ReadAfterWrite)) => ("read", "written"),
-            Some((_, Hazard::WriteAfterRead)) => ("write", "read"),
-            _ => ("write", "written"),
-        };
+        let reads = matches!(conflict(worst), Some((_, Access::Read)));
+        let wanted = if reads { "read" } else { "write" };
         format!(
-            "Buffer \"{buffer}\" caused {}: {} could not {wanted} it until {} had {done} it.",
+            "Buffer \"{buffer}\" caused {}: {} could not {wanted} it until {} was done with it.",
             count(waits, "costly wait"),
             trace.describe(worst.operation),
             worst.behind.map(|link| trace.describe(link.operation)).unwrap_or_default(),

@@ -161,7 +161,7 @@ struct Arguments {
 struct WaitFacts {
     id: u64,
     buffer: Option<String>,
-    hazard: Option<Hazard>,
+    access: Option<Access>,
 }
 
 /// Turns ids into indices.
@@ -222,7 +222,7 @@ fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String> {
     for (_, mut operation, waits) in numbered {
         // What was waited for may lie outside the window.
         operation.waits.extend(waits.into_iter().filter_map(|wait| {
-            let conflict = wait.buffer.map(|buffer| labels.get(&buffer)).zip(wait.hazard);
+            let conflict = wait.buffer.map(|buffer| labels.get(&buffer)).zip(wait.access);
             Some(Wait { operation: *operation_ids.indices.get(&wait.id)?, conflict })
         }));
         trace.operations.push(operation);

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 
 use super::spans::Span;
-use super::trace::{Engine, Hazard, Kind, Operation, StreamKind, Trace};
+use super::trace::{Access, Engine, Kind, Operation, StreamKind, Trace, Wait};
 
 /// A kernel that takes this share of the GPU leaves no useful room for another.
 pub const FILLS_GPU: f64 = 0.9;
@@ -84,8 +84,9 @@ pub fn schedule(trace: &Trace) -> Vec<Step> {
 }
 
 /// Whether the wait hands over a result, rather than guarding a buffer that is being reused.
-pub fn is_handover(operation: &Operation, wait: usize) -> bool {
-    matches!(operation.waits[wait].conflict, Some((_, Hazard::ReadAfterWrite)))
+pub fn is_handover(trace: &Trace, wait: &Wait) -> bool {
+    matches!(wait.conflict, Some((_, Access::Read)))
+        || trace.operations[wait.operation].kind == Kind::Upload
 }
 
 /// A kernel is handed over in one piece at the end of its call; other work may be in many.

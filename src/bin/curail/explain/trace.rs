@@ -93,17 +93,15 @@ pub struct Grid {
 /// An operation on another stream that had to end first.
 pub struct Wait {
     pub operation: usize,
-    /// The reason, unless the program asked for the wait itself.
-    pub conflict: Option<(Rc<str>, Hazard)>,
+    /// The buffer and what the waiting operation does to it, unless the program asked to wait.
+    pub conflict: Option<(Rc<str>, Access)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[allow(clippy::enum_variant_names)]
-pub enum Hazard {
-    ReadAfterWrite,
-    WriteAfterRead,
-    WriteAfterWrite,
+pub enum Access {
+    Read,
+    Write,
 }
 
 /// Time that a host thread spent inside the library.
