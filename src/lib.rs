@@ -49,7 +49,7 @@ mod stream;
 mod sync;
 pub mod sys;
 mod thread;
-mod trace;
+pub mod trace;
 mod transfer;
 mod wait;
 

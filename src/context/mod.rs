@@ -49,6 +49,12 @@ pub(crate) struct Shared {
     attacher: OnceCell<Arc<Lane>>,
 }
 
+impl Drop for Shared {
+    fn drop(&mut self) {
+        trace::context_closes(&self.core);
+    }
+}
+
 labelled!(Context, 0.core.label);
 
 impl Context {
@@ -135,7 +141,6 @@ impl Context {
     pub fn close(self, wait: impl Into<Wait>) -> Result<()> {
         Call::new("close the context").run(|_| {
             let (serial, remains) = (self.core().serial(), Arc::downgrade(&self.core().remains));
-            trace::context_closes(self.core());
             drop((registry::unpark(&self), self));
             let closed = wait.into().start().until(|| {
                 reaper::run_now(serial);

@@ -100,9 +100,10 @@ impl Event {
     }
 
     /// Blocks until the event has completed, for as long as `wait` allows.
+    #[track_caller]
     pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
         Call::new("wait for the event").on(&self.0.label, |call| {
-            let _span = trace::host_waits(call, self.0.ticket.as_slice());
+            let _span = trace::host(trace::Activity::Wait, call);
             wait.into().start().until(|| self.poll())
         })
     }

@@ -259,7 +259,7 @@ impl<T: Pod> Buffer<T> {
         )?;
         core.check_fault()?;
         core.check_alive()?;
-        let _span = trace::host_allocates(call, context, kind, size);
+        let _span = trace::host(trace::Activity::Allocate, call);
         let block = context.allocate_block(kind, size)?;
 
         let needs_attaching = kind == MemoryKind::Managed

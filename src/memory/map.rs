@@ -78,7 +78,7 @@ impl Drop for Mapping {
 }
 
 fn wait_for(call: Call, work: &Tickets, waiter: &mut Waiter) -> Result<()> {
-    let _span = trace::host_waits(call, work);
+    let _span = trace::host(trace::Activity::Wait, call);
     work.iter().try_for_each(|ticket| waiter.until(|| ticket.poll()))
 }
 

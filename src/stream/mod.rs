@@ -79,7 +79,7 @@ impl Stream {
     #[track_caller]
     pub fn with_options(context: &Context, options: StreamOptions) -> Result<Self> {
         Call::new("create a stream").run(|call| {
-            let _span = trace::host_creates_stream(call, context);
+            let _span = trace::host(trace::Activity::CreateStream, call);
             let shape = raw::Shape { blocking: options.blocking, priority: options.priority };
             Ok(Self::over(context, Lane::create(context.core(), shape)?))
         })
@@ -148,11 +148,12 @@ impl Stream {
     }
 
     /// Blocks until all that is queued so far, by anyone, is done, for as long as `wait` allows.
+    #[track_caller]
     pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
         self.call(Call::new("wait for the stream"), |call| {
             let wait = wait.into();
             let mut last = self.lane.timeline.latest();
-            let _span = trace::host_waits(call, std::slice::from_ref(&last));
+            let _span = trace::host(trace::Activity::Wait, call);
             if !self.is_idle(&last)? {
                 let mut waiter = wait.start();
                 waiter.time_left()?;

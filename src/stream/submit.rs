@@ -164,10 +164,7 @@ impl Stream {
                 self.refuse_foreign_capture(&gpu, &request)?;
                 let submitted = turn_state.pen.submit(&LEDGER, &operation, |decision| {
                     let target = Target { gpu: &gpu, stream, decision, capture: None };
-                    let span = trace::operation_begins(self, &request, &target);
-                    let outcome = work(&target);
-                    trace::operation_ends(span, &target);
-                    outcome
+                    trace::operation(self, &request, &target, &mut work)
                 });
                 submitted.map(|submitted| (submitted, &turn_state.pen))
             };

@@ -61,6 +61,7 @@ pub(super) struct Transfer<'a, P> {
 impl<'a, P: Plan> Transfer<'a, P> {
     /// Returns once the source has been read and every chunk is queued.
     pub(super) fn upload(&self) -> Result<()> {
+        let _span = trace::host(trace::Activity::Stage, self.call);
         let total = self.plan.chunks();
         if total == 1 {
             let mut stage = Stage { job: Job::default(), lease: Some(self.lease_alone()?) };
@@ -108,7 +109,7 @@ impl<'a, P: Plan> Transfer<'a, P> {
         }
         let (open, start) =
             self.stream.open(self.request(Work::Order, self.uses), Holder::Transfer)?;
-        let _span = trace::host_waits(self.call, std::slice::from_ref(&start));
+        let _span = trace::host(trace::Activity::Wait, self.call);
         let (mut open, mut end) = (Some(open), None);
         let mut stages: [Stage; WINDOW] = Default::default();
         let (mut queued, mut landed) = (0, 0);
@@ -211,7 +212,7 @@ impl Stage<'_> {
 /// Waits for work on the caller's own memory. A failed poll is no reason to return under it.
 pub(super) fn wait_until_over(call: Call, ticket: &Ticket) -> Result<()> {
     const PATIENCE: usize = 8;
-    let _span = trace::host_waits(call, std::slice::from_ref(ticket));
+    let _span = trace::host(trace::Activity::Wait, call);
     let (mut backoff, mut failures) = (Backoff::new(), 0);
     loop {
         match ticket.poll() {

@@ -1,5 +1,6 @@
 //! The `curail` command: what this machine can do, and why a run did not overlap.
 
+mod doctor;
 mod explain;
 mod text;
 
@@ -12,12 +13,15 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(name = "curail", version)]
 enum Command {
+    /// Check the driver, and say what each GPU can overlap
+    Doctor(doctor::Options),
     /// Say why the streams in a trace did not overlap
     Explain(explain::Options),
 }
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::Doctor(options) => doctor::run(&options),
         Command::Explain(options) => explain::run(&options),
     };
     match outcome {

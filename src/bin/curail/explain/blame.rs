@@ -113,6 +113,7 @@ impl<'a> Blamer<'a> {
         for (call, share) in self.host.shares(self.load.trace, obstacle.operation, late) {
             let cause = match call {
                 Some(CallKind::Wait) => Cause::HostWait,
+                Some(CallKind::Stage) => Cause::Staging,
                 Some(CallKind::Allocate) => Cause::Allocation,
                 Some(CallKind::CreateStream) => Cause::StreamCreation,
                 None => Cause::SlowHost,

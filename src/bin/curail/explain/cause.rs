@@ -8,6 +8,7 @@ pub enum Cause {
     KernelFillsGpu,
     CopyBound,
     HostWait,
+    Staging,
     SharedBuffer,
     EventWait,
     StreamOrder,
@@ -61,6 +62,12 @@ impl Cause {
                 "The host waits inside the loop",
                 "Queue the next item before waiting for this one, or wait once after the loop. \
                  The pipeline does so for you.",
+            ),
+            Self::Staging => (
+                "pageable-memory",
+                "The host is busy staging uploads of ordinary memory",
+                "Produce the data in a pinned buffer, or register its memory, and copy from \
+                 there; or use the pipeline, which stages while the GPU works.",
             ),
             Self::SharedBuffer => (
                 "shared-buffer",

@@ -95,10 +95,11 @@ impl Witness<'_> {
             Cause::CopyBound => self.copies(),
             Cause::SharedBuffer => self.buffer(),
             Cause::HostWait => self.calls(CallKind::Wait, "wait"),
+            Cause::Staging => self.calls(CallKind::Stage, "upload"),
             Cause::Allocation => self.calls(CallKind::Allocate, "allocation"),
             Cause::StreamCreation => self.calls(CallKind::CreateStream, "stream creation"),
             Cause::LegacyStream | Cause::EventWait | Cause::StreamOrder => self.worst("held up"),
-            Cause::SlowHost => self.worst("submitted late, with no wait to account for it"),
+            Cause::SlowHost => self.worst("submitted late by a thread that was not waiting"),
             Cause::Unknown => self.worst("held up by nothing that the trace shows"),
             Cause::OneCopyEngine => format!(
                 "{} has one copy engine, which serves copies in the order queued: {} of uploads \
@@ -119,15 +120,12 @@ impl Witness<'_> {
     fn worst(&self, how: &str) -> String {
         let trace = self.load.trace;
         let Some(worst) = costliest(self.blames.iter()) else { return String::new() };
-        let held: BTreeSet<_> = self.blames.iter().map(|blame| blame.operation).collect();
         let behind = worst.behind.map(|link| format!(" behind {}", trace.describe(link.operation)));
         format!(
-            "{} {} {how}. The worst, {}, cost {}{}.",
-            count(held.len(), "operation"),
-            if held.len() == 1 { "was" } else { "were" },
+            "At worst, {} was {how}{}, which cost {}.",
             trace.describe(worst.operation),
-            duration(worst.time),
             behind.unwrap_or_default(),
+            duration(worst.time),
         )
     }
 
@@ -138,14 +136,14 @@ impl Witness<'_> {
             _ => None,
         };
         let costs = self.blames.iter().filter_map(|blame| Some((&conflict(blame)?.0, blame.time)));
-        let (buffer, waits, _) = heaviest(costs).expect("a shared buffer is blamed for a wait");
+        let (buffer, cost) = heaviest(costs).expect("a shared buffer is blamed for a wait");
         let on_buffer = |blame: &&Blame| conflict(blame).is_some_and(|(name, _)| name == buffer);
         let worst = costliest(self.blames.iter().filter(on_buffer)).expect("the buffer has a wait");
         let reads = matches!(conflict(worst), Some((_, Access::Read)));
         let wanted = if reads { "read" } else { "write" };
         format!(
-            "Buffer \"{buffer}\" caused {}: {} could not {wanted} it until {} was done with it.",
-            count(waits, "costly wait"),
+            "Buffer \"{buffer}\" cost {} in all: {} could not {wanted} it until {} was done with it.",
+            duration(cost),
             trace.describe(worst.operation),
             worst.behind.map(|link| trace.describe(link.operation)).unwrap_or_default(),
         )
@@ -158,11 +156,13 @@ impl Witness<'_> {
             let of_kind = trace.calls.iter().filter(|call| call.kind == kind);
             let in_loop =
                 of_kind.filter(|call| call.end > run.start && call.start < last_submission);
-            in_loop.map(|call| (&call.name, call.end - call.start))
+            in_loop.map(|call| ((&call.name, &call.site), call.end - call.start))
         };
-        let Some((name, _, time)) = heaviest(calls()) else { return self.worst("submitted late") };
+        let Some(((name, site), time)) = heaviest(calls()) else {
+            return self.worst("submitted late");
+        };
         format!(
-            "Between submissions the host spent {} in {}; \"{name}\" took {} of that.",
+            "Between submissions the host spent {} in {}; \"{name}\" at {site} took {} of that.",
             duration(calls().map(|call| call.1).sum()),
             count(calls().count(), noun),
             duration(time),
@@ -191,7 +191,7 @@ impl Witness<'_> {
         let weights = kernels().map(|(_, op, step)| {
             ((fills(op), &op.name), step.running.length() * trace.share_of(op))
         });
-        let name = heaviest(weights).map(|(key, ..)| key);
+        let name = heaviest(weights).map(|(key, _)| key);
         let kernel = kernels().find(|(_, op, _)| Some((fills(op), &op.name)) == name);
         let Some((_, kernel, _)) = kernel else { return String::new() };
         let room = count(device.multiprocessors as usize, "multiprocessor");
@@ -232,13 +232,9 @@ fn costliest<'a>(blames: impl Iterator<Item = &'a Blame>) -> Option<&'a Blame> {
     blames.max_by(|a, b| a.time.total_cmp(&b.time))
 }
 
-/// The key with the most time, how often it occurs, and that time.
-fn heaviest<K: Ord>(items: impl Iterator<Item = (K, f64)>) -> Option<(K, usize, f64)> {
-    let mut totals = BTreeMap::<K, (usize, f64)>::new();
-    for (key, time) in items {
-        let total = totals.entry(key).or_default();
-        *total = (total.0 + 1, total.1 + time);
-    }
-    let totals = totals.into_iter().map(|(key, (number, time))| (key, number, time));
-    totals.max_by(|a, b| a.2.total_cmp(&b.2))
+/// The key with the most time in all, and that time.
+fn heaviest<K: Ord>(items: impl Iterator<Item = (K, f64)>) -> Option<(K, f64)> {
+    let mut totals = BTreeMap::<K, f64>::new();
+    items.for_each(|(key, time)| *totals.entry(key).or_default() += time);
+    totals.into_iter().max_by(|a, b| a.1.total_cmp(&b.1))
 }

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use super::spans::{Cover, Span};
-use super::trace::{CallKind, Trace};
+use super::trace::CallKind::{self, *};
+use super::trace::Trace;
 
 pub struct Host {
     inside: HashMap<(u64, CallKind), Cover>,
@@ -37,13 +38,12 @@ impl Host {
         trace: &Trace,
         operation: usize,
         late: Span,
-    ) -> [(Option<CallKind>, f64); 4] {
+    ) -> [(Option<CallKind>, f64); 5] {
         // A wait is to blame for the work that follows it too, which could have gone on during it.
         let window = Span::new(late.start.min(self.previous_submission[operation]), late.end);
         let thread = trace.operations[operation].thread;
         let mut rest = window.length();
-        let kinds =
-            [Some(CallKind::Allocate), Some(CallKind::CreateStream), Some(CallKind::Wait), None];
+        let kinds = [Some(Allocate), Some(CreateStream), Some(Wait), Some(Stage), None];
         kinds.map(|kind| {
             let time = kind.map_or(rest, |kind| {
                 self.inside.get(&(thread, kind)).map_or(0.0, |calls| calls.within(window).min(rest))

@@ -147,6 +147,7 @@ struct Event<'a> {
 #[derive(Deserialize)]
 struct Arguments {
     id: Option<u64>,
+    site: Option<String>,
     thread: Option<u64>,
     submitted: Option<f64>,
     enqueued: Option<f64>,
@@ -196,7 +197,8 @@ fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String> {
         let row = required("tid", event.tid)?;
         let name = labels.get(&event.name);
         if let Some(kind) = call_kind(&event.cat) {
-            trace.calls.push(Call { kind, name, thread: row, start, end });
+            let site = labels.get(&required("site", event.args.and_then(|args| args.site))?);
+            trace.calls.push(Call { kind, name, site, thread: row, start, end });
         } else if window.contains(&start) {
             let arguments = required("args", event.args)?;
             let grid = arguments.blocks.zip(arguments.capacity.filter(|&blocks| blocks > 0));
@@ -233,6 +235,7 @@ fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String> {
 fn call_kind(category: &str) -> Option<CallKind> {
     match category {
         "wait" => Some(CallKind::Wait),
+        "stage" => Some(CallKind::Stage),
         "allocate" => Some(CallKind::Allocate),
         "create-stream" => Some(CallKind::CreateStream),
         _ => None,

@@ -34,7 +34,7 @@ const DOWNLOAD: Paint = ("#c85500", "download");
 const OTHER: Paint = ("#8a5fb0", "other work");
 const QUEUED: Paint = ("#dde2e8", "queued for its engine");
 const WAIT: Paint = ("#6e7781", "host waits");
-const SET_UP: Paint = ("#b8336a", "allocation, new stream");
+const HOST: Paint = ("#b8336a", "host works");
 
 pub fn draw(trace: &Trace, loads: &[Load], report: &Report) -> String {
     let mut canvas = Canvas { body: String::new(), y: MARGIN, run: Span::new(0.0, 1.0) };
@@ -102,7 +102,7 @@ impl Canvas {
         let mut threads = BTreeMap::<_, Vec<_>>::new();
         for call in &load.trace.calls {
             if call.end > load.run.start && call.start < load.run.end {
-                let paint = if call.kind == CallKind::Wait { WAIT } else { SET_UP };
+                let paint = if call.kind == CallKind::Wait { WAIT } else { HOST };
                 let span = Span::new(call.start, call.end);
                 threads.entry(call.thread).or_default().push((span, paint, &*call.name));
             }
@@ -129,7 +129,9 @@ impl Canvas {
             if self.x(queued.end) - self.x(queued.start) >= 2.0 {
                 boxes.push((queued, QUEUED, ""));
             }
-            boxes.push((step.running, paint, &*operation.name));
+            // The colour tells a copy's direction, which leaves the room to its buffer.
+            let buffer = operation.name.strip_prefix(paint.1).filter(|_| operation.is_transfer());
+            boxes.push((step.running, paint, buffer.map_or(&*operation.name, str::trim_start)));
         }
         let hidden = streams.len().saturating_sub(MOST_STREAMS);
         let mut middles = HashMap::new();
@@ -209,7 +211,7 @@ impl Canvas {
 
     fn legend(&mut self) {
         let mut x = MARGIN;
-        for (colour, meaning) in [UPLOAD, KERNEL, DOWNLOAD, OTHER, QUEUED, WAIT, SET_UP] {
+        for (colour, meaning) in [UPLOAD, KERNEL, DOWNLOAD, OTHER, QUEUED, WAIT, HOST] {
             if self.body.contains(&format!("fill='{colour}'")) {
                 self.rectangle(x, self.y + 3.0, 11.0, 11.0, colour);
                 self.text(x + 16.0, self.y + 13.0, "faint", meaning);

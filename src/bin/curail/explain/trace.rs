@@ -108,6 +108,8 @@ pub enum Access {
 pub struct Call {
     pub kind: CallKind,
     pub name: Rc<str>,
+    /// The file and line of the call.
+    pub site: Rc<str>,
     pub thread: u64,
     pub start: f64,
     pub end: f64,
@@ -116,6 +118,7 @@ pub struct Call {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum CallKind {
     Wait,
+    Stage,
     Allocate,
     CreateStream,
 }

@@ -1,0 +1,123 @@
+//! A timeline of the GPU's work, for Perfetto and for `curail explain`.
+//!
+//! `CURAIL_TRACE=file.json` traces a whole run with no call at all. These functions are for tracing
+//! part of one, or a program that never exits.
+//!
+//! ```no_run
+//! curail::trace::start("trace.json")?;
+//! // Queue some work, and wait for it.
+//! curail::trace::stop()?;
+//! # Ok::<(), curail::Error>(())
+//! ```
+
+mod align;
+mod chrome;
+mod hooks;
+mod inbox;
+mod nvtx;
+mod record;
+mod session;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::sync::Once;
+
+pub(crate) use self::hooks::*;
+use self::inbox::Inbox;
+use self::session::Session;
+use crate::call::Call;
+use crate::error::{Error, Result};
+use crate::sync::Mutex;
+use crate::{os, sys, thread};
+
+const DEFAULT_RECORDS: u64 = 500_000;
+
+/// Never taken by a thread that queues work.
+static SESSION: Mutex<Option<Session>> = Mutex::new(None);
+
+/// Begins a trace, which is written to `path` by [`flush`], by [`stop`] and when the process exits.
+/// A trace that is under way is stopped first.
+///
+/// It keeps the first 500,000 records, or as many as `CURAIL_TRACE_RECORDS` says, and counts the
+/// rest. Blocks while the driver starts, and on the file system.
+///
+/// # Errors
+/// [`Io`](crate::ErrorKind::Io) if the file cannot be created; a trace under way then goes on.
+pub fn start(path: impl AsRef<Path>) -> Result<()> {
+    Call::new("start a trace").run(|_| {
+        let driver = sys::driver()?;
+        let limit = record_limit()?;
+        let mut session = SESSION.lock();
+        serve_until_exit()?;
+        session.as_mut().map_or(Ok(()), Session::write)?;
+        let begun = session.insert(Session::new(path.as_ref(), driver)?);
+        Inbox::open(begun.origin(), limit);
+        Ok(())
+    })
+}
+
+/// Writes the file afresh, with all that has finished so far, and goes on tracing. Does nothing
+/// if there is no trace. Blocks on the file system, but never waits for the GPU.
+pub fn flush() -> Result<()> {
+    Call::new("write the trace").run(|_| SESSION.lock().as_mut().map_or(Ok(()), Session::write))
+}
+
+/// The same, and ends the trace. If the file cannot be written, the trace goes on.
+pub fn stop() -> Result<()> {
+    Call::new("write the trace").run(|_| {
+        let mut session = SESSION.lock();
+        session.as_mut().map_or(Ok(()), Session::write)?;
+        Inbox::close();
+        *session = None;
+        Ok(())
+    })
+}
+
+/// Acts on the environment, before there is any work to see.
+pub(crate) fn start_if_asked() {
+    static FIRST: Once = Once::new();
+    FIRST.call_once(|| {
+        if nvtx::attach() {
+            hooks::watch(hooks::NVTX, true);
+        }
+        let Some(path) = os::setting("CURAIL_TRACE") else { return };
+        let with_id = |text: &str| text.replace("%p", &std::process::id().to_string()).into();
+        let path: PathBuf = path.to_str().map_or_else(|| path.clone().into(), with_id);
+        if SESSION.lock().is_none() {
+            start(path).unwrap_or_else(complain);
+        }
+    });
+}
+
+fn record_limit() -> Result<u64> {
+    let Some(text) = os::setting("CURAIL_TRACE_RECORDS") else { return Ok(DEFAULT_RECORDS) };
+    let limit = text.to_str().and_then(|text| text.parse().ok());
+    limit.ok_or_else(|| Error::invalid(format!("CURAIL_TRACE_RECORDS is {text:?}, not a number")))
+}
+
+/// Call once the driver has started, so that the exit handler runs before the driver's.
+fn serve_until_exit() -> Result<()> {
+    extern "C" fn at_exit() {
+        if !os::is_forked() {
+            drop(std::panic::catch_unwind(|| stop().unwrap_or_else(complain)));
+        }
+    }
+    fn serve() {
+        let collect = || match &mut *SESSION.lock() {
+            Some(session) => session.collect(),
+            None => Inbox::close(),
+        };
+        Inbox::wait_for_batch();
+        while os::unless_exiting(collect) {
+            Inbox::wait_for_batch();
+        }
+    }
+    static SERVING: once_cell::sync::OnceCell<()> = once_cell::sync::OnceCell::new();
+    let begin = || thread::spawn("curail-trace", serve).map(|()| os::on_exit(at_exit));
+    SERVING.get_or_try_init(begin).copied()
+}
+
+/// The user asked for a file, and there is no call to fail instead.
+fn complain(error: Error) {
+    let _ = writeln!(std::io::stderr(), "curail: {error}");
+}
