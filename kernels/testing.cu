@@ -55,3 +55,26 @@ KERNEL count_atomically(u32 *counter, u32 times) {
 KERNEL fault(void) {
     access_illegal_address();
 }
+
+/* out[i] is the sum of planes[0][i] to planes[count - 1][i]. */
+KERNEL sum_planes(const u32 *const *planes, u32 count, u32 *out, u64 n) {
+    TAKES(n * count / 64);
+    FOLLOWS_POINTERS;
+    FOR_EACH(i, n) {
+        u32 sum = 0;
+        for (u32 plane = 0; plane < count; plane++) sum += planes[plane][i];
+        out[i] = sum;
+    }
+}
+
+/* A decoder's pitched NV12 surface to three packed planes. The width and height must be even. */
+KERNEL nv12_to_planar(const u8 *surface, u32 pitch, u8 *planar, u32 width, u32 height) {
+    TAKES((u64)width * height / 32);
+    u64 luma = (u64)width * height;
+    FOR_EACH(i, luma) planar[i] = surface[i / width * pitch + i % width];
+    FOR_EACH(i, luma / 4) {
+        const u8 *pair = surface + (height + i / (width / 2)) * pitch + i % (width / 2) * 2;
+        planar[luma + i] = pair[0];
+        planar[luma + luma / 4 + i] = pair[1];
+    }
+}
