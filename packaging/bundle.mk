@@ -1,0 +1,3 @@
+.PHONY: gpu-bundle
+gpu-bundle:
+	PROFILE=$(PROFILE) packaging/gpu-bundle
