@@ -4,6 +4,7 @@
 
 #![cfg(feature = "cli")]
 
+mod common;
 mod diagnostics;
 
 use std::time::Duration;
@@ -75,6 +76,22 @@ fn a_well_overlapped_run_has_no_findings() {
     assert_eq!(codes(&report), [""; 0], "{report:#}");
     assert!(device["verdict"].as_str().unwrap().starts_with("Well overlapped"), "{report:#}");
     assert!(device["best_speed_up"].as_f64().unwrap() < 1.25, "{report:#}");
+}
+
+#[test]
+fn a_whole_program_is_not_blamed_for_its_set_up() {
+    let program = |lab: &Lab| {
+        let [first, second] = lab.streams();
+        let _zeroed = lab.device("early", MIB);
+        lab.keep_host_busy(50 * MILLISECOND);
+        for stream in [&first, &second].repeat(8) {
+            lab.spin(stream, 1, MILLISECOND);
+        }
+        first.wait_stream(&second).and_then(|()| first.synchronize(curail::Wait::FOREVER)).unwrap();
+    };
+    let Some(run) = Traced::run("whole", &[("CURAIL_TRACE", "{}")], program) else { return };
+    let report = explain(&run.path);
+    assert_eq!(codes(&report), [""; 0], "{report:#}");
 }
 
 #[test]

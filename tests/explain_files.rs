@@ -2,6 +2,7 @@
 
 #![cfg(feature = "cli")]
 
+mod common;
 mod diagnostics;
 
 use std::fs;

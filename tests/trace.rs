@@ -1,5 +1,6 @@
 //! The timeline: what it records, when it is written, and what it leaves alone.
 
+mod common;
 mod diagnostics;
 
 use std::path::Path;
@@ -193,6 +194,26 @@ fn a_scope_is_one_box_and_a_capture_is_none() {
 }
 
 #[test]
+fn a_transfer_of_ordinary_memory_shows_its_chunks_and_the_hosts_part() {
+    let program = |lab: &Lab| {
+        let ([stream], frame) = (lab.streams(), lab.device("frame", 8 * MIB));
+        let mut ordinary = vec![1; 8 * MIB];
+        lab.trace(&[&stream], || {
+            stream.upload(&frame, &ordinary).unwrap();
+            stream.download(&mut ordinary, &frame).unwrap();
+        });
+    };
+    let Some(run) = Traced::run("pageable", &[], program) else { return };
+    let trace = read(&run.path);
+    for (direction, activity) in [("upload", "stage"), ("download", "wait")] {
+        let chunks = events(&trace, "X", direction);
+        let bytes: u64 = chunks.iter().filter_map(|chunk| chunk["args"]["bytes"].as_u64()).sum();
+        assert_eq!(bytes, 8 * MIB as u64);
+        assert!(events(&trace, "X", activity).iter().any(|call| call["name"] == direction));
+    }
+}
+
+#[test]
 fn a_closed_context_is_let_go_and_its_work_is_kept() {
     let program = |_: &Lab| {
         let other = Lab::in_context(Context::separate(0, 0).unwrap());
@@ -212,9 +233,9 @@ fn a_fault_leaves_a_trace_that_counts_what_it_lost() {
         kernels(lab, 2);
         trace::flush().unwrap();
         let [stream] = lab.streams();
-        let fault = lab.module.kernel("fault").unwrap();
+        let fault = lab.gpu.kernel("fault");
         // SAFETY: the kernel takes no argument, and ends this process's context.
-        unsafe { stream.launch(&fault, curail::LaunchConfig::linear(1), &[]) }.unwrap();
+        unsafe { stream.launch(fault, curail::LaunchConfig::linear(1), &[]) }.unwrap();
         assert_eq!(stream.synchronize(Wait::FOREVER).unwrap_err().kind(), ErrorKind::Fatal);
     };
     let Some(run) = Traced::run("fault", &[FROM_THE_START], program) else { return };
@@ -227,8 +248,12 @@ fn a_fault_leaves_a_trace_that_counts_what_it_lost() {
 fn labels_stay_text() {
     let label = "\"}],\\ \u{1b}[2J\u{9b}\n\0 é 😀";
     let program = |lab: &Lab| {
-        lab.spin.set_label(label);
-        kernels(lab, 1);
+        let ([stream], kernel) = (lab.streams(), lab.gpu.kernel("spin"));
+        kernel.set_label(label);
+        // SAFETY: `spin` takes one integer, and touches no memory.
+        unsafe { stream.launch(kernel, common::one_thread(), &[curail::Arg::value(&0u64)]) }
+            .unwrap();
+        finish(&stream);
     };
     let Some(run) = Traced::run("labels", &[FROM_THE_START], program) else { return };
     assert_eq!(events(&read(&run.path), "X", "kernel")[0]["name"], label);
@@ -282,6 +307,9 @@ fn the_child_of_a_fork_leaves_the_file_alone() {
 #[test]
 #[cfg(unix)]
 fn labels_reach_an_nvtx_tool() {
+    if common::this_program().get_args().len() > 0 {
+        return common::skip("the tool would be compiled for the emulator's host");
+    }
     let folder = Scratch::new("nvtx");
     let (source, tool) = (folder.join("tool.c"), folder.join("tool.so"));
     fs::write(&source, include_str!("diagnostics/nvtx_tool.c")).unwrap();

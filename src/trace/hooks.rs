@@ -191,7 +191,7 @@ fn grid(target: &Target, kernel: &Kernel, config: &LaunchConfig) -> Option<(u64,
 #[derive(Clone, Copy)]
 pub(crate) enum Activity {
     Wait,
-    /// Copying from ordinary memory into pinned.
+    /// Copying between ordinary and pinned memory.
     Stage,
     Allocate,
     CreateStream,

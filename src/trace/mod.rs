@@ -62,14 +62,13 @@ pub fn flush() -> Result<()> {
     Call::new("write the trace").run(|_| SESSION.lock().as_mut().map_or(Ok(()), Session::write))
 }
 
-/// The same, and ends the trace. If the file cannot be written, the trace goes on.
+/// The same, and ends the trace, even if the file cannot be written.
 pub fn stop() -> Result<()> {
     Call::new("write the trace").run(|_| {
         let mut session = SESSION.lock();
-        session.as_mut().map_or(Ok(()), Session::write)?;
+        let written = session.take().map_or(Ok(()), |mut session| session.write());
         Inbox::close();
-        *session = None;
-        Ok(())
+        written
     })
 }
 

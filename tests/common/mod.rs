@@ -12,7 +12,7 @@ use curail::{
     Arg, Buffer, Context, ErrorKind, Kernel, LaunchConfig, MemoryKind, Module, Pod, Stream, Wait,
 };
 #[allow(unused_imports)]
-pub use process::{in_own_process, in_own_process_with, skip, this_program};
+pub use process::{in_own_process, in_own_process_with, program, skip, this_program};
 
 /// Far longer than anything should take, on however busy a machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);

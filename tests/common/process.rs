@@ -46,7 +46,11 @@ pub fn in_own_process_with(settings: &[(&str, &str)], body: impl FnOnce()) {
 
 /// Under an emulator, a child needs the emulator too.
 pub fn this_program() -> Command {
-    let program = std::env::current_exe().unwrap();
+    program(std::env::current_exe().unwrap())
+}
+
+/// The same, for any program that was built with the tests.
+pub fn program(program: std::path::PathBuf) -> Command {
     let runner = std::env::var("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER").ok();
     let Some(runner) = runner.filter(|_| cfg!(target_arch = "aarch64")) else {
         return Command::new(program);

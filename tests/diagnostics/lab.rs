@@ -1,34 +1,22 @@
 //! The parts from which the traced programs are made.
 
-use std::ffi::c_void;
 use std::time::Duration;
 
-use curail::{
-    Access, Arg, Buffer, Context, Kernel, LaunchConfig, MemoryKind, Module, Stream, Wait,
-};
+use curail::{Access, Arg, Buffer, Context, LaunchConfig, MemoryKind, Stream, Wait};
 
 use super::Traced;
+use crate::common::{Gpu, sim};
 
 pub const MIB: usize = 1 << 20;
 
 pub struct Lab {
     pub context: Context,
-    pub module: Module,
-    pub spin: Kernel,
-    mix: Kernel,
+    pub gpu: Gpu,
 }
 
 impl Lab {
     pub fn in_context(context: Context) -> Self {
-        // SAFETY: the project's own kernels.
-        let module = unsafe { Module::load(&context, include_bytes!("../../kernels/testing.ptx")) };
-        let module = module.unwrap();
-        Self {
-            spin: module.kernel("spin").unwrap(),
-            mix: module.kernel("mix").unwrap(),
-            module,
-            context,
-        }
+        Self { gpu: Gpu::new(context.clone()), context }
     }
 
     pub fn streams<const N: usize>(&self) -> [Stream; N] {
@@ -52,7 +40,7 @@ impl Lab {
         let (config, ns) =
             (LaunchConfig::new([blocks, 1, 1], [1024, 1, 1]), time.as_nanos() as u64);
         // SAFETY: `spin` takes one integer, and touches no memory.
-        unsafe { stream.launch(&self.spin, config, &[Arg::value(&ns)]) }.unwrap();
+        unsafe { stream.launch(self.gpu.kernel("spin"), config, &[Arg::value(&ns)]) }.unwrap();
     }
 
     /// A small kernel that declares its buffers, and takes `time`.
@@ -67,18 +55,17 @@ impl Lab {
             Arg::value(&ns),
         ];
         // SAFETY: these are the parameters of `mix`, which touches nothing of empty buffers.
-        unsafe { stream.launch(&self.mix, LaunchConfig::linear(1), &args) }.unwrap();
+        unsafe { stream.launch(self.gpu.kernel("mix"), LaunchConfig::linear(1), &args) }.unwrap();
     }
 
     /// Stands for the program's own work. On the simulator, only virtual time passes.
     pub fn keep_host_busy(&self, time: Duration) {
-        let Some(address) = curail::sys::driver().unwrap().symbol("curail_sim_advance_clock")
-        else {
+        if !sim::is_simulator() {
             return std::thread::sleep(time);
-        };
+        }
         // SAFETY: curail_sim.h declares the function so.
-        let advance =
-            unsafe { std::mem::transmute::<*mut c_void, extern "C" fn(u64) -> u64>(address) };
+        let advance: extern "C" fn(u64) -> u64 =
+            unsafe { sim::control("curail_sim_advance_clock") };
         advance(time.as_nanos() as u64);
     }
 

@@ -13,6 +13,8 @@ use std::{env, fs};
 use lab::Lab;
 use serde_json::Value;
 
+use crate::common::{program, this_program};
+
 /// Tells a child process which of its test's programs to run.
 const ROLE: &str = "CURAIL_TEST_ROLE";
 const TRACE_PATH: &str = "CURAIL_TEST_TRACE";
@@ -22,7 +24,7 @@ pub fn curail() -> Command {
     let test = env::current_exe().unwrap();
     let name = format!("curail{}", env::consts::EXE_SUFFIX);
     let mut candidates = test.ancestors().skip(1).take(2).map(|folder| folder.join(&name));
-    Command::new(candidates.find(|path| path.is_file()).expect("the curail command is built"))
+    program(candidates.find(|path| path.is_file()).expect("the curail command is built"))
 }
 
 pub fn text(bytes: &[u8]) -> String {
@@ -107,9 +109,11 @@ impl Traced {
         let folder = Scratch::new("traced");
         let path = folder.join("trace.json");
         let fill_in = |value: &str| value.replace("{}", path.to_str().unwrap());
-        let output = Command::new(env::current_exe().unwrap())
+        let output = this_program()
             .args([&test, "--exact", "--nocapture"])
             .env(ROLE, role)
+            // The programs are sized for a large GPU, unless their settings say otherwise.
+            .env_remove("CURAIL_SIM_PROFILE")
             .env(TRACE_PATH, &path)
             .envs(settings.iter().map(|&(name, value)| (name, fill_in(value))))
             .output()

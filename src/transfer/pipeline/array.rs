@@ -59,6 +59,7 @@ pub fn process<I: Pod, O: Pod>(
     let mut failed_work = None;
     let processed = Call::new("process the array").run(|call| {
         thread::refuse_waiting_in_callback()?;
+        let _span = crate::trace::host(crate::trace::Activity::Stage, call);
         if !input.len().is_multiple_of(items) || !output.len().is_multiple_of(items) {
             let detail = format!(
                 "arrays of {} and {} do not both divide into {items} items",

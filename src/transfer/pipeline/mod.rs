@@ -19,6 +19,7 @@ use crate::memory::{Buffer, BufferOptions, Mapping, MemoryKind, Purpose, Rect, U
 use crate::order::Access;
 use crate::stream::Stream;
 use crate::sync::Mutex;
+use crate::trace;
 use crate::wait::{Wait, Waiter};
 
 const DEFAULT_DEPTH: usize = 3;
@@ -146,8 +147,10 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
     /// # Errors
     /// [`ErrorKind::Busy`] or [`ErrorKind::Timeout`] if there is none; [`ErrorKind::Closed`] after
     /// [`close`](Self::close).
+    #[track_caller]
     pub fn acquire(&self, wait: impl Into<Wait>) -> Result<Slot<I, O>> {
-        Call::new("acquire a slot").on(&self.0.label, |_| {
+        Call::new("acquire a slot").on(&self.0.label, |call| {
+            let _span = trace::host(trace::Activity::Wait, call);
             let index = self.0.ring.acquire(&mut wait.into().start())?;
             Ok(Slot { pipeline: self.clone(), index, submitted: false })
         })
@@ -227,6 +230,7 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
             };
         };
         let mapping = Mapping::new(call, readback.bytes(0, size, Access::Read)?, waiter.rest())?;
+        let _span = trace::host(trace::Activity::Stage, call);
         let job = Job::default();
         // SAFETY: the caller's promise, and the mapping outlives the job.
         unsafe {

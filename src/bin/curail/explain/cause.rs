@@ -65,9 +65,9 @@ impl Cause {
             ),
             Self::Staging => (
                 "pageable-memory",
-                "The host is busy staging uploads of ordinary memory",
-                "Produce the data in a pinned buffer, or register its memory, and copy from \
-                 there; or use the pipeline, which stages while the GPU works.",
+                "The host is busy copying to or from ordinary memory",
+                "Keep the data in pinned buffers, or register its memory. Failing that, use the \
+                 pipeline, and more transfer threads if there are idle cores.",
             ),
             Self::SharedBuffer => (
                 "shared-buffer",

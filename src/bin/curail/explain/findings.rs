@@ -95,7 +95,7 @@ impl Witness<'_> {
             Cause::CopyBound => self.copies(),
             Cause::SharedBuffer => self.buffer(),
             Cause::HostWait => self.calls(CallKind::Wait, "wait"),
-            Cause::Staging => self.calls(CallKind::Stage, "upload"),
+            Cause::Staging => self.calls(CallKind::Stage, "staged transfer"),
             Cause::Allocation => self.calls(CallKind::Allocate, "allocation"),
             Cause::StreamCreation => self.calls(CallKind::CreateStream, "stream creation"),
             Cause::LegacyStream | Cause::EventWait | Cause::StreamOrder => self.worst("held up"),

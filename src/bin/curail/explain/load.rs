@@ -95,8 +95,11 @@ impl<'a> Load<'a> {
             counted_twice += span.length() * (contexts - 1) as f64;
         }
         let contested = turns(|step| step.ready).map(|(span, _)| span).collect();
+        // Kernels that together need more than the whole GPU spent some of their time queueing.
+        let kernels =
+            (by_stream.values().sum::<f64>() - counted_twice) / ratio(occupied, compute).max(1.0);
         Self {
-            serial: upload + download + by_stream.values().sum::<f64>() - counted_twice,
+            serial: upload + download + kernels.max(compute),
             best: (bound - time_sliced).max(bounds[1].0).min(run.length()),
             trace,
             steps,

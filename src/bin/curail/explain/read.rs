@@ -16,6 +16,7 @@ use crate::text;
 
 const FORMAT_VERSION: u64 = 1;
 const LARGEST_FILE: u64 = 512 << 20;
+const CHORES: &str = "curail chores";
 /// Three years, in microseconds.
 const LATEST_TIME: f64 = 1e14;
 
@@ -220,6 +221,10 @@ fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String> {
     }
 
     numbered.sort_by_key(|&(id, ..)| id);
+    // The library zeroes new buffers, and a program's set-up is no part of its run.
+    let is_chore = |operation: &Operation| &*trace.streams[operation.stream].label == CHORES;
+    let set_up = numbered.iter().take_while(|(_, operation, _)| is_chore(operation)).count();
+    numbered.drain(..set_up);
     let operation_ids = Ids::new("operation", numbered.iter().map(|&(id, ..)| id))?;
     for (_, mut operation, waits) in numbered {
         // What was waited for may lie outside the window.
