@@ -3,7 +3,9 @@
 // Each test program uses only some of this.
 #![allow(dead_code)]
 
+pub mod order;
 mod process;
+mod random;
 pub mod sim;
 
 use std::time::Duration;
@@ -13,6 +15,8 @@ use curail::{
 };
 #[allow(unused_imports)]
 pub use process::{in_own_process, in_own_process_with, program, skip, this_program};
+#[allow(unused_imports)]
+pub use random::Random;
 
 /// Far longer than anything should take, on however busy a machine.
 pub const PATIENCE: Duration = Duration::from_secs(30);
