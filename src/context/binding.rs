@@ -49,7 +49,7 @@ impl Binding {
         if driver.has("cuCtxGetId") {
             binding.identity = Identity::Id(binding.context_id()?);
         } else {
-            let _pushed = Pushed::new(driver, raw)?;
+            let _guards = (Pushed::new(driver, raw)?, AnyCallAllowed::new(driver)?);
             let mut address = 0;
             // SAFETY: the pointer is to a live local.
             check(unsafe { driver.cuMemAlloc_v2(&mut address, 1) })?;
@@ -113,6 +113,7 @@ impl Binding {
 impl Drop for Binding {
     /// Blocks if this is the context's end.
     fn drop(&mut self) {
+        let _allowed = AnyCallAllowed::new(self.driver);
         let alive = !self.is_lost();
         if let (true, Identity::Witness { address, .. }) = (alive, self.identity)
             && let Ok(_pushed) = Pushed::new(self.driver, self.raw)
@@ -189,6 +190,32 @@ impl Drop for Pushed {
         if !crate::os::is_forked() {
             // SAFETY: pops what `new` pushed, into a live temporary.
             unsafe { self.driver.cuCtxPopCurrent_v2(&mut std::ptr::null_mut()) };
+        }
+    }
+}
+
+/// This thread in the relaxed capture mode, until dropped. In any other, our polls, allocations
+/// and frees would break another thread's global capture.
+pub(super) struct AnyCallAllowed {
+    driver: &'static Driver,
+    mode: std::ffi::c_uint,
+}
+
+impl AnyCallAllowed {
+    #[inline]
+    pub(super) fn new(driver: &'static Driver) -> Result<Self> {
+        let mut guard = Self { driver, mode: sys::CU_STREAM_CAPTURE_MODE_RELAXED };
+        // SAFETY: the pointer is to a live field.
+        check(unsafe { driver.cuThreadExchangeStreamCaptureMode(&mut guard.mode) }).map(|()| guard)
+    }
+}
+
+impl Drop for AnyCallAllowed {
+    #[inline]
+    fn drop(&mut self) {
+        if self.mode != sys::CU_STREAM_CAPTURE_MODE_RELAXED {
+            // SAFETY: the pointer is to a live field.
+            unsafe { self.driver.cuThreadExchangeStreamCaptureMode(&mut self.mode) };
         }
     }
 }

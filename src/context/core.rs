@@ -1,12 +1,11 @@
 //! The part of a context that every object, also an internal one, needs to call the driver.
 
 use std::collections::VecDeque;
-use std::ffi::c_uint;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
 
-use super::binding::{Binding, Pushed};
+use super::binding::{AnyCallAllowed, Binding, Pushed};
 use crate::background::reaper;
 use crate::device::DeviceInfo;
 use crate::error::{Error, ErrorKind, Result, check};
@@ -66,12 +65,7 @@ impl Core {
         // SAFETY: the pointer is to a live local.
         check(unsafe { driver.cuCtxGetCurrent(&mut current) })?;
         let pushed = if current == self.raw { None } else { Some(Pushed::new(driver, self.raw)?) };
-        // Otherwise our polls and allocations would break another thread's global capture.
-        let mut capture_mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the pointer is to a live local.
-        let relaxed = check(unsafe { driver.cuThreadExchangeStreamCaptureMode(&mut capture_mode) });
-        let entered = Entered { core: self, capture_mode, _pushed: pushed };
-        relaxed.map(|()| entered)
+        Ok(Entered { core: self, _allowed: AnyCallAllowed::new(driver)?, _pushed: pushed })
     }
 
     /// Turns a result into a [`Result`], and remembers the first fatal one.
@@ -153,7 +147,7 @@ impl Drop for Core {
 /// The driver, with the context current. Dropping it puts the thread back as it was.
 pub(crate) struct Entered<'a> {
     pub(crate) core: &'a Core,
-    capture_mode: c_uint,
+    _allowed: AnyCallAllowed,
     _pushed: Option<Pushed>,
 }
 
@@ -180,15 +174,5 @@ impl Deref for Entered<'_> {
     #[inline]
     fn deref(&self) -> &Driver {
         self.core.driver
-    }
-}
-
-impl Drop for Entered<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        if self.capture_mode != sys::CU_STREAM_CAPTURE_MODE_RELAXED {
-            // SAFETY: the pointer is to a live field.
-            unsafe { self.core.driver.cuThreadExchangeStreamCaptureMode(&mut self.capture_mode) };
-        }
     }
 }
