@@ -45,11 +45,15 @@ pub(crate) fn refuse_after_fork() -> Result<()> {
     Ok(())
 }
 
+pub(crate) fn is_exiting() -> bool {
+    EXITING.load(SeqCst)
+}
+
 /// Runs a job of one of our own threads, unless the process has begun to exit. Exit waits for it,
 /// so that the driver is not torn down under a call.
 pub(crate) fn unless_exiting(job: impl FnOnce()) -> bool {
     BACKGROUND_JOBS.fetch_add(1, SeqCst);
-    let running = !EXITING.load(SeqCst);
+    let running = !is_exiting();
     if running {
         job();
     }

@@ -12,13 +12,14 @@ use once_cell::sync::OnceCell;
 use self::binding::{Binding, Ownership};
 pub(crate) use self::core::{Core, Entered};
 pub(crate) use self::current::Current;
+use crate::background::monitor::Sweep;
 use crate::background::reaper;
 use crate::call::Call;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::label::labelled;
 use crate::memory::{Builtins, Pools};
-use crate::stream::{Lane, Stream};
+use crate::stream::{Lane, Stream, busy_on};
 use crate::sys::CUcontext;
 use crate::transfer::Staging;
 use crate::wait::Wait;
@@ -143,7 +144,15 @@ impl Context {
             let (serial, remains) = (self.core().serial(), Arc::downgrade(&self.core().remains));
             drop((registry::unpark(&self), self));
             let closed = wait.into().start().until(|| {
-                reaper::run_now(serial);
+                // At exit our threads have stopped, and what is left goes with the process.
+                if os::is_exiting() {
+                    return Ok(true);
+                }
+                // Until then the frees would wait for the work, whatever the timeout.
+                let sweep = Sweep::new();
+                if busy_on(|core| core.serial() == serial).iter().all(|work| sweep.is_over(work)) {
+                    reaper::run_now(serial);
+                }
                 Ok(remains.strong_count() == 0)
             });
             closed.map_err(|e| {
