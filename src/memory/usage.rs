@@ -99,6 +99,12 @@ impl<'a> Use<'a> {
             return Err(self
                 .blame(Error::invalid("an opaque buffer has no memory; it can only be declared")));
         }
+        self.check_alive(entered)
+    }
+
+    /// Fails if the buffer is of another context than `entered`, and that one has been reset.
+    #[inline]
+    pub(crate) fn check_alive(&self, entered: &Arc<Core>) -> Result<()> {
         let core = self.allocation.context.core();
         if Arc::ptr_eq(core, entered) {
             Ok(())

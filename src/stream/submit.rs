@@ -140,6 +140,9 @@ impl Stream {
     ) -> Result<T> {
         self.lane.check_thread()?;
         let gpu = self.core().enter()?;
+        if !matches!(request.holding, Holding::Closes(_)) {
+            request.uses.iter().try_for_each(|declared| declared.check_alive(self.core()))?;
+        }
         let stream = self.queue().handle.0;
         let claims: SmallVec<[Claim; 4]> = request.uses.iter().map(Use::claim).collect();
         let after: Option<Stamp> = request.after.map(Ticket::stamp);
