@@ -101,14 +101,17 @@ impl Future for Completion {
         crate::os::refuse_after_fork()?;
         if let Some(event) = self.event.take() {
             let shared = self.shared.clone();
-            event.on_complete(move |status| {
+            let watching = event.on_complete(move |status| {
                 let waker = {
                     let mut progress = shared.lock();
                     progress.status = Some(status);
                     progress.waker.take()
                 };
                 waker.into_iter().for_each(Waker::wake);
-            })?;
+            });
+            if watching.is_err() {
+                self.shared.lock().status = Some(watching);
+            }
         }
         let waker = task.waker().clone();
         let mut progress = self.shared.lock();
@@ -116,6 +119,16 @@ impl Future for Completion {
         let status = progress.status.clone();
         drop((progress, stale));
         status.map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Drop for Completion {
+    /// The waker would keep its task alive until the work is done.
+    fn drop(&mut self) {
+        if !crate::os::is_forked() {
+            let waker = self.shared.lock().waker.take();
+            drop(waker);
+        }
     }
 }
 
