@@ -179,6 +179,13 @@ fn start_failure(driver: &Driver, result: CUresult) -> Error {
             ErrorKind::NoDevice,
             format!("{path} finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"),
         ),
+        CUDA_ERROR_NOT_INITIALIZED => (
+            ErrorKind::NoDriver,
+            format!(
+                "{path} did not start, as happens in the child of a fork made after CUDA had \
+                 started; fork first, or exec"
+            ),
+        ),
         CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => (
             ErrorKind::NoDriver,
             format!("{path} does not match the kernel module; reboot after a driver update"),
