@@ -14,7 +14,7 @@ use curail::{
     Arg, Buffer, Context, ErrorKind, Kernel, LaunchConfig, MemoryKind, Module, Pod, Stream, Wait,
 };
 #[allow(unused_imports)]
-pub use process::{in_own_process, in_own_process_with, program, skip, this_program};
+pub use process::{in_own_process, in_own_process_with, is_child, program, skip, this_program};
 #[allow(unused_imports)]
 pub use random::Random;
 

@@ -60,3 +60,8 @@ pub fn program(program: std::path::PathBuf) -> Command {
     command.args(words).arg(program);
     command
 }
+
+/// Whether this is a process that [`in_own_process`] started.
+pub fn is_child() -> bool {
+    std::env::var_os(MARK).is_some()
+}
