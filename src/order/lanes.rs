@@ -201,17 +201,19 @@ impl<Q: Queue> Lanes<Q> {
         waits
     }
 
-    /// Only published work counts: the driver orders by what reached it first.
-    fn implied_by_legacy_stream(&self, stamp: Stamp) -> Needs {
-        let role = self[stamp.lane].role;
-        let mut implied = Needs::default();
-        for (id, lane) in (0..).zip(&self.lanes).filter(|(_, lane)| role.waits_for(lane.role)) {
+    /// The other lanes' work that a lane in `role` waits for unasked. Only published work counts:
+    /// the driver orders by what reached it first.
+    pub(super) fn awaited_by(&self, role: Role) -> impl Iterator<Item = Stamp> + '_ {
+        let awaited = (0..).zip(&self.lanes).filter(move |(_, lane)| role.waits_for(lane.role));
+        awaited.map(|(id, lane)| {
             let seq = lane.timeline.as_ref().map_or(lane.issued, |timeline| timeline.published());
-            if !self.precedes(Stamp { lane: id, seq }, stamp) {
-                implied.add(Stamp { lane: id, seq }, None);
-            }
-        }
-        implied
+            Stamp { lane: id, seq }
+        })
+    }
+
+    fn implied_by_legacy_stream(&self, stamp: Stamp) -> Needs {
+        let awaited = self.awaited_by(self[stamp.lane].role);
+        Needs(awaited.filter(|&other| !self.precedes(other, stamp)).map(|s| (s, None)).collect())
     }
 
     fn learn(&mut self, stamp: Stamp, earlier: &Needs) {

@@ -90,6 +90,11 @@ impl<Q: Queue> Tracker<Q> {
         self.lanes.busy().collect()
     }
 
+    /// The other lanes' work that a lane in `role` waits for unasked.
+    pub(crate) fn awaited_by(&self, role: Role) -> Vec<Stamp> {
+        self.lanes.awaited_by(role).collect()
+    }
+
     pub(crate) fn set_checking(&mut self, checking: bool) {
         self.lanes.set_checking(checking);
     }

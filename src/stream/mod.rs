@@ -21,10 +21,10 @@ use crate::context::{Context, Core};
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
 use crate::label::labelled;
-use crate::order::Queue;
+use crate::order::{Queue, Role};
 use crate::sys::CUstream;
-use crate::trace;
 use crate::wait::Wait;
+use crate::{check, trace};
 
 /// How to make a [`Stream`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -180,10 +180,16 @@ impl Stream {
         if !self.lane.is_exposed() && !last.is_finished() {
             return last.poll();
         }
+        // The legacy stream is idle only when the blocking streams are.
+        let others = match self.lane.role {
+            role @ Role::Legacy(_) if check::is_on() => LEDGER.lock().awaited_by(role),
+            _ => Vec::new(),
+        };
         // SAFETY: the stream is live and not capturing.
         let idle = gpu.is_ready(unsafe { gpu.cuStreamQuery(stream) })?;
         if idle {
             last.timeline.finish(last.seq);
+            others.into_iter().for_each(observe);
         }
         Ok(idle)
     }
