@@ -49,6 +49,8 @@ struct Stage<'a> {
     // Dropped first, which waits for the workers to let go of the lease.
     job: Job,
     lease: Option<Lease<'a>>,
+    /// The GPU's work on the stage's last chunk.
+    ticket: Option<Ticket>,
 }
 
 pub(super) struct Transfer<'a, P> {
@@ -64,7 +66,7 @@ impl<'a, P: Plan> Transfer<'a, P> {
         let _span = trace::host(trace::Activity::Stage, self.call);
         let total = self.plan.chunks();
         if total == 1 {
-            let mut stage = Stage { job: Job::default(), lease: Some(self.lease_alone()?) };
+            let mut stage = Stage { lease: Some(self.lease_alone()?), ..Stage::default() };
             self.post(0, &stage);
             // The ordering is worked out while the workers fill the chunk.
             return self.enqueue(0, &mut stage, self.uses);
@@ -76,7 +78,10 @@ impl<'a, P: Plan> Transfer<'a, P> {
         let mut backoff = Backoff::new();
         while queued < total {
             if queued < filling && stages[queued % WINDOW].job.is_done() {
-                self.enqueue(queued, &mut stages[queued % WINDOW], &[])?;
+                let stage = &mut stages[queued % WINDOW];
+                self.enqueue(queued, stage, &[])?;
+                // Staging takes it back once it is sent: with little of it, a later chunk needs it.
+                stage.lease = None;
                 queued += 1;
             } else if filling < total.min(queued + FILLING)
                 && self.refill(filling, &mut stages[filling % WINDOW], &start)?
@@ -97,9 +102,9 @@ impl<'a, P: Plan> Transfer<'a, P> {
         thread::refuse_waiting_in_callback()?;
         let total = self.plan.chunks();
         if total == 1 {
-            let mut stage = Stage { job: Job::default(), lease: Some(self.lease_alone()?) };
+            let mut stage = Stage { lease: Some(self.lease_alone()?), ..Stage::default() };
             self.enqueue(0, &mut stage, self.uses)?;
-            if let Some(ticket) = stage.ticket() {
+            if let Some(ticket) = &stage.ticket {
                 wait_until_over(self.call, ticket)?;
                 observe(ticket.stamp());
             }
@@ -180,7 +185,7 @@ impl<'a, P: Plan> Transfer<'a, P> {
     }
 
     fn enqueue(&self, chunk: usize, stage: &mut Stage, uses: &[Use]) -> Result<()> {
-        let Stage { job, lease: Some(lease) } = stage else { return Ok(()) };
+        let Stage { job, lease: Some(lease), ticket } = stage else { return Ok(()) };
         let queued =
             self.stream.submit_for_ticket(self.request(self.plan.work(chunk), uses), |on| {
                 job.finish();
@@ -189,17 +194,14 @@ impl<'a, P: Plan> Transfer<'a, P> {
             });
         // Even a failure may have queued a part.
         lease.user = Some(queued.clone().unwrap_or_else(|_| self.stream.lane.timeline.latest()));
+        ticket.clone_from(&lease.user);
         queued.map(drop)
     }
 }
 
 impl Stage<'_> {
-    fn ticket(&self) -> Option<&Ticket> {
-        self.lease.as_ref()?.user.as_ref()
-    }
-
     fn is_gpu_done(&self) -> Result<bool> {
-        self.ticket().map_or(Ok(true), Ticket::poll)
+        self.ticket.as_ref().map_or(Ok(true), Ticket::poll)
     }
 
     fn release_if_copied(&mut self) {
