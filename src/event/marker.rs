@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use crate::context::Core;
 use crate::error::Result;
-use crate::os;
 use crate::sync::Mutex;
 use crate::sys::{self, CUevent, CUstream, Driver};
+use crate::{inspect, os};
 
 #[derive(Clone, Copy)]
 struct RawEvent(CUevent);
@@ -91,6 +91,14 @@ impl Marker {
     pub(crate) fn milliseconds_since(&self, start: &Self) -> Result<f32> {
         start.core.check_alive()?;
         let gpu = self.core.enter()?;
+        if !Arc::ptr_eq(&start.core, &self.core) {
+            return Err(inspect::mismatch(
+                "the start",
+                start.core.raw,
+                "the end is in",
+                self.core.raw,
+            ));
+        }
         let mut milliseconds = 0.0;
         // SAFETY: both events are live, and the pointer is to a live local.
         gpu.check(unsafe { gpu.cuEventElapsedTime(&mut milliseconds, start.raw.0, self.raw.0) })?;
