@@ -3,16 +3,20 @@
 // Each test program uses only some of this.
 #![allow(dead_code)]
 
+mod fixtures;
 pub mod order;
 mod process;
 mod random;
 pub mod sim;
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use curail::{
     Arg, Buffer, Context, ErrorKind, Kernel, LaunchConfig, MemoryKind, Module, Pod, Stream, Wait,
 };
+#[allow(unused_imports)]
+pub use fixtures::*;
 #[allow(unused_imports)]
 pub use process::{in_own_process, in_own_process_with, is_child, program, skip, this_program};
 #[allow(unused_imports)]
@@ -24,7 +28,7 @@ pub const PATIENCE: Duration = Duration::from_secs(30);
 /// The primary context of device 0, with the kernels of `kernels/testing.cu`.
 pub struct Gpu {
     pub context: Context,
-    kernels: Vec<Kernel>,
+    kernels: HashMap<&'static str, Kernel>,
 }
 
 /// One for all the tests of a process: loading a module would wait for another test's gate.
@@ -39,11 +43,11 @@ impl Gpu {
         // SAFETY: a CUDA compiler made the PTX.
         let module = unsafe { Module::load(&context, ptx.as_bytes()) }.unwrap();
         let names = ptx.split(".entry ").skip(1).filter_map(|rest| rest.split('(').next());
-        Self { kernels: names.map(|name| module.kernel(name).unwrap()).collect(), context }
+        Self { kernels: names.map(|name| (name, module.kernel(name).unwrap())).collect(), context }
     }
 
     pub fn kernel(&self, name: &str) -> &Kernel {
-        self.kernels.iter().find(|kernel| kernel.label() == name).expect("a kernel of testing.cu")
+        self.kernels.get(name).expect("a kernel of testing.cu")
     }
 
     pub fn stream(&self) -> Stream {

@@ -61,3 +61,32 @@ pub fn count(what: &str, device: c_int) -> u64 {
     let count: extern "C" fn(*const c_char, c_int) -> i64 = unsafe { control("curail_sim_count") };
     with_name(Some(what), |what| count(what, device)).try_into().expect("something that it counts")
 }
+
+/// `curail_sim_record`: a copy, fill or kernel that was issued.
+#[repr(C)]
+pub struct Record {
+    name: *const c_char,
+    pub stream: curail::sys::CUstream,
+    pub bytes: u64,
+    pub start_ns: u64,
+    pub end_ns: u64,
+}
+
+impl Record {
+    pub fn name(&self) -> &'static str {
+        // SAFETY: the name is a C string that is never freed.
+        unsafe { std::ffi::CStr::from_ptr(self.name) }.to_str().unwrap()
+    }
+}
+
+/// What was issued since the last call, oldest first.
+pub fn take_log() -> Vec<Record> {
+    let mut log = Vec::with_capacity(4096);
+    // SAFETY: the type is the header's, and the call fills as many records as it returns.
+    unsafe {
+        let take: extern "C" fn(*mut Record, usize) -> usize = control("curail_sim_take_log");
+        let count = take(log.as_mut_ptr(), log.capacity());
+        log.set_len(count);
+    }
+    log
+}
