@@ -49,7 +49,8 @@ pub struct Arg<'a>(ArgKind<'a>);
 
 #[derive(Clone, Copy, Debug)]
 enum ArgKind<'a> {
-    Pointer(Use<'a>),
+    /// With its address, for the driver to read the parameter from.
+    Pointer(Use<'a>, CUdeviceptr),
     Value(&'a [u8]),
     Indirect(Use<'a>),
 }
@@ -82,7 +83,7 @@ impl<'a> Arg<'a> {
 
     #[inline]
     pub(crate) fn pointer(declared: Use<'a>) -> Self {
-        Self(ArgKind::Pointer(declared))
+        Self(ArgKind::Pointer(declared, declared.address()))
     }
 
     #[inline]
@@ -93,7 +94,7 @@ impl<'a> Arg<'a> {
     #[inline]
     fn size(&self) -> Option<usize> {
         match self.0 {
-            ArgKind::Pointer(_) => Some(size_of::<CUdeviceptr>()),
+            ArgKind::Pointer(..) => Some(size_of::<CUdeviceptr>()),
             ArgKind::Value(bytes) => Some(bytes.len()),
             ArgKind::Indirect(_) => None,
         }
@@ -141,28 +142,22 @@ impl Stream {
             check_arguments(kernel, args)?;
 
             let mut uses: SmallVec<[Use; 8]> = SmallVec::new();
-            // Filled first, so that it does not move once `parameters` points into it.
-            let mut addresses: SmallVec<[CUdeviceptr; 16]> = SmallVec::new();
-            for arg in args {
-                match arg.0 {
-                    ArgKind::Pointer(declared) => {
+            let mut parameters: SmallVec<[*mut c_void; 16]> = SmallVec::new();
+            for Arg(kind) in args {
+                let parameter = match kind {
+                    ArgKind::Pointer(declared, address) => {
                         declared.check_reachable(core)?;
-                        addresses.push(declared.address());
-                        uses.push(declared);
+                        uses.push(*declared);
+                        std::ptr::from_ref(address).cast()
                     }
-                    ArgKind::Indirect(declared) => uses.push(declared),
-                    ArgKind::Value(_) => {}
-                }
+                    ArgKind::Value(bytes) => bytes.as_ptr(),
+                    ArgKind::Indirect(declared) => {
+                        uses.push(*declared);
+                        continue;
+                    }
+                };
+                parameters.push(parameter.cast_mut().cast());
             }
-            let mut addresses = addresses.iter();
-            let mut parameters: SmallVec<[*mut c_void; 16]> = (args.iter())
-                .filter_map(|arg| match arg.0 {
-                    ArgKind::Pointer(_) => addresses.next().map(|at| std::ptr::from_ref(at).cast()),
-                    ArgKind::Value(bytes) => Some(bytes.as_ptr()),
-                    ArgKind::Indirect(_) => None,
-                })
-                .map(|pointer| pointer.cast_mut().cast())
-                .collect();
 
             self.submit(call.to(Work::Launch(kernel, &config)).using(&uses), |on| {
                 uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));

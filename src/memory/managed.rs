@@ -120,6 +120,12 @@ impl Use<'_> {
     /// Before kernels: fetches what the host has touched.
     #[inline]
     pub(crate) fn prefetch_if_it_pays(&self, on: &Target) {
+        if self.allocation.managed.is_some() {
+            self.bring_to_device(on);
+        }
+    }
+
+    fn bring_to_device(&self, on: &Target) {
         let Some(residence) = self.residence().filter(|_| on.capture.is_none()) else { return };
         let moving = {
             let Residence { on_host, on_device } = &mut *residence.lock();

@@ -114,7 +114,7 @@ impl<'a> Use<'a> {
     }
 
     /// Fails unless kernels in `core` can touch the memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_reachable(&self, core: &Arc<Core>) -> Result<()> {
         self.check_memory(core)?;
         let home = self.allocation.place.home;

@@ -1,6 +1,6 @@
 //! The last write, and the last read of each lane, for every byte of one resource.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -67,11 +67,44 @@ impl Segment {
 pub(super) struct Ranges {
     segments: BTreeMap<usize, Segment>,
     sweep_at: usize,
+    /// Newer claims, oldest first. Most finish before another lane or the host comes to the
+    /// resource, and so never need a place among the segments.
+    log: VecDeque<(Stamp, Claim)>,
 }
 
 impl Ranges {
     pub(super) fn new() -> Self {
-        Self { segments: BTreeMap::new(), sweep_at: FIRST_SWEEP }
+        Self { segments: BTreeMap::new(), sweep_at: FIRST_SWEEP, log: VecDeque::new() }
+    }
+
+    /// Records claims that are known to need no wait.
+    #[inline]
+    pub(super) fn log(
+        &mut self,
+        claims: &[Claim],
+        stamp: Stamp,
+        is_settled: impl Fn(Stamp) -> bool,
+    ) {
+        if let (Some((last, before)), [claim]) = (self.log.back_mut(), claims)
+            && (last.lane, &before.range, before.access) == (stamp.lane, &claim.range, claim.access)
+        {
+            *last = stamp;
+            return;
+        }
+        while self.log.front().is_some_and(|&(old, _)| is_settled(old)) {
+            self.log.pop_front();
+        }
+        self.log.extend(claims.iter().map(|claim| (stamp, claim.clone())));
+    }
+
+    /// Moves the log into the segments. Call it before asking for conflicts, or recording.
+    pub(super) fn catch_up(&mut self, is_settled: impl Fn(Stamp) -> bool) {
+        while let Some((stamp, claim)) = self.log.pop_front() {
+            if !is_settled(stamp) {
+                self.record(&claim, &Record { stamp, origin: None }, |_| {});
+            }
+        }
+        self.sweep(is_settled);
     }
 
     /// Reports what `claim` conflicts with, and changes nothing.
@@ -88,41 +121,27 @@ impl Ranges {
         }
     }
 
-    /// Records the claims, and reports what each, by its index, conflicts with.
-    #[inline]
+    /// Records the claim, and reports what it conflicts with.
     pub(super) fn record(
         &mut self,
-        claims: &[Claim],
+        claim: &Claim,
         record: &Record,
-        mut found: impl FnMut(usize, Earlier),
+        mut found: impl FnMut(Earlier),
     ) {
-        let mut next = 0;
-        while let Some(first) = claims.get(next) {
-            // Claims that repeat earlier ones, in order, are served by one walk along the tree.
-            let before = next;
-            for (&start, segment) in self.segments.range_mut(first.range.start..) {
-                let claim = &claims[next];
-                if claim.range != (start..segment.end) {
-                    break;
-                }
-                segment.conflicts(start..segment.end, claim.access, &mut |e| found(next, e));
+        match self.segments.get_mut(&claim.range.start) {
+            Some(segment) if segment.end == claim.range.end => {
+                segment.conflicts(claim.range.clone(), claim.access, &mut found);
                 segment.touch(claim.access, record);
-                next += 1;
-                if next == claims.len() {
-                    return;
-                }
             }
-            if next == before {
-                self.conflicts(first, |earlier| found(next, earlier));
-                self.reshape(first, record);
-                next += 1;
+            _ => {
+                self.conflicts(claim, found);
+                self.reshape(claim, record);
             }
         }
     }
 
     /// Forgets settled work whenever the segments have doubled, at a constant cost per claim.
-    #[inline]
-    pub(super) fn sweep(&mut self, is_settled: impl Fn(Stamp) -> bool) {
+    fn sweep(&mut self, is_settled: impl Fn(Stamp) -> bool) {
         if self.segments.len() >= self.sweep_at {
             self.segments.retain(|_, segment| {
                 segment.write.iter().chain(&segment.reads).any(|record| !is_settled(record.stamp))

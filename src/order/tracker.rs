@@ -20,7 +20,7 @@ struct Hold {
 
 struct Resource {
     ranges: Ranges,
-    /// The last use on each lane. Unlike `ranges` it is complete under either policy.
+    /// When these are over, all its work is. Unlike `ranges` this holds under either policy.
     uses: Clock<2>,
     holds: Vec<Hold>,
     policy: Policy,
@@ -190,7 +190,8 @@ impl<Q: Queue> Tracker<Q> {
         hold: HoldId,
         reserve: bool,
     ) -> Result<HostAccess<Q>, Refusal> {
-        let resource = &self.resources[claim.resource];
+        let resource = &mut self.resources[claim.resource];
+        resource.ranges.catch_up(|stamp| self.lanes.is_settled(stamp));
         let attachment = resource.tended_attachment();
         resource.admit(0, claim, hold, attachment.is_some())?;
 
@@ -221,8 +222,9 @@ impl<Q: Queue> Tracker<Q> {
 
     /// The operations that `claim` conflicts with under either policy, each with a ticket unless
     /// it has finished.
-    pub(crate) fn conflicts(&self, claim: &Claim) -> Result<(Vec<Stamp>, Tickets<Q>), Refusal> {
-        let resource = &self.resources[claim.resource];
+    pub(crate) fn conflicts(&mut self, claim: &Claim) -> Result<(Vec<Stamp>, Tickets<Q>), Refusal> {
+        let resource = &mut self.resources[claim.resource];
+        resource.ranges.catch_up(|stamp| self.lanes.is_settled(stamp));
         // A map is no work to wait for, whereas the work of a scope or transfer is not known yet.
         match resource.admit(0, claim, 0, false) {
             Ok(()) | Err(Refusal::Held { by: Holder::Map, .. }) => {}
@@ -257,7 +259,9 @@ impl<Q: Queue> Tracker<Q> {
         let narrows = attaches.is_some_and(|reach| reach != Reach::Global);
         for (index, claim) in operation.claims.iter().enumerate() {
             let resource = &self.resources[claim.resource];
-            resource.admit(index, claim, own, narrows)?;
+            if !resource.holds.is_empty() {
+                resource.admit(index, claim, own, narrows)?;
+            }
             let Some(attachment) = resource.tended_attachment() else { continue };
             let serial = self.lanes.serial(lane);
             if attaches.is_none() && !attachment.admits(serial, operation.roams) {
@@ -280,7 +284,7 @@ impl<Q: Queue> Tracker<Q> {
         needs: &mut Needs,
         suspects: &mut Vec<(Stamp, Conflict)>,
     ) {
-        let record = Record { stamp, origin: operation.origin.clone() };
+        let lanes = &self.lanes;
         // The operation that opened the hold has waited already, and nothing has come between.
         let closes = matches!(operation.holding, Holding::Closes(_));
         let mut first = 0;
@@ -288,14 +292,19 @@ impl<Q: Queue> Tracker<Q> {
             operation.claims.chunk_by(|a, b| (a.resource, a.ordered) == (b.resource, b.ordered))
         {
             let Resource { ranges, uses, policy, .. } = &mut self.resources[claims[0].resource];
-            uses.advance(stamp);
-            if claims[0].ordered {
-                ranges.record(claims, &record, |index, earlier| match policy {
-                    _ if closes || earlier.record.stamp.lane == stamp.lane => {}
-                    Policy::Automatic => needs.add(earlier.record.stamp, Some(first + index)),
-                    Policy::Manual => suspect(suspects, first + index, earlier),
-                });
-                ranges.sweep(|stamp| self.lanes.is_settled(stamp));
+            let is_alone = uses.supersede(stamp, |earlier| lanes.precedes(earlier, stamp));
+            if claims[0].ordered && is_alone && !lanes.is_checking() {
+                ranges.log(claims, stamp, |stamp| lanes.is_settled(stamp));
+            } else if claims[0].ordered {
+                let record = Record { stamp, origin: operation.origin.clone() };
+                ranges.catch_up(|stamp| lanes.is_settled(stamp));
+                for (index, claim) in (first..).zip(claims) {
+                    ranges.record(claim, &record, |earlier| match policy {
+                        _ if closes || earlier.record.stamp.lane == stamp.lane => {}
+                        Policy::Automatic => needs.add(earlier.record.stamp, Some(index)),
+                        Policy::Manual => suspect(suspects, index, earlier),
+                    });
+                }
             }
             first += claims.len();
         }

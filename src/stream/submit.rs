@@ -144,7 +144,8 @@ impl Stream {
             request.uses.iter().try_for_each(|declared| declared.check_alive(self.core()))?;
         }
         let stream = self.queue().handle.0;
-        let claims: SmallVec<[Claim; 4]> = request.uses.iter().map(Use::claim).collect();
+        let mut claims: SmallVec<[Claim; 8]> = SmallVec::new();
+        claims.extend(request.uses.iter().map(Use::claim));
         let after: Option<Stamp> = request.after.map(Ticket::stamp);
         let operation = Operation {
             claims: &claims,
