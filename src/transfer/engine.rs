@@ -1,7 +1,7 @@
 //! Moves a plan's chunks through staging, with the CPU's copies and the GPU's overlapped.
 
 use super::staging::Lease;
-use super::workers::{self, Job};
+use super::workers::{self, Counter, Job};
 use crate::call::Call;
 use crate::error::{ErrorKind, Result};
 use crate::memory::Use;
@@ -35,7 +35,7 @@ pub(super) trait Plan {
     /// Has the CPU copy the chunk into `lease`, or out of it.
     ///
     /// # Safety
-    /// The lease must be the chunk's, and outlive the job's work. The job must not move meanwhile.
+    /// The lease must be the chunk's, and outlive the job's work.
     unsafe fn post(&self, chunk: usize, lease: &Lease, job: &Job);
     /// Has the GPU copy the chunk out of `lease`, or into it.
     ///
@@ -44,10 +44,9 @@ pub(super) trait Plan {
     unsafe fn enqueue(&self, chunk: usize, lease: &Lease, on: &Target) -> Result<()>;
 }
 
-#[derive(Default)]
 struct Stage<'a> {
     // Dropped first, which waits for the workers to let go of the lease.
-    job: Job,
+    job: Job<'a>,
     lease: Option<Lease<'a>>,
     /// The GPU's work on the stage's last chunk.
     ticket: Option<Ticket>,
@@ -66,14 +65,16 @@ impl<'a, P: Plan> Transfer<'a, P> {
         let _span = trace::host(trace::Activity::Stage, self.call);
         let total = self.plan.chunks();
         if total == 1 {
-            let mut stage = Stage { lease: Some(self.lease_alone()?), ..Stage::default() };
+            let counter = Counter::default();
+            let mut stage = Stage::new(&counter, Some(self.lease_alone()?));
             self.post(0, &stage);
             // The ordering is worked out while the workers fill the chunk.
             return self.enqueue(0, &mut stage, self.uses);
         }
         let (open, start) =
             self.stream.open(self.request(Work::Order, self.uses), Holder::Transfer)?;
-        let mut stages: [Stage; WINDOW] = Default::default();
+        let counters: [Counter; WINDOW] = Default::default();
+        let mut stages = counters.each_ref().map(|counter| Stage::new(counter, None));
         let (mut filling, mut queued) = (0, 0);
         let mut backoff = Backoff::new();
         while queued < total {
@@ -102,7 +103,8 @@ impl<'a, P: Plan> Transfer<'a, P> {
         thread::refuse_waiting_in_callback()?;
         let total = self.plan.chunks();
         if total == 1 {
-            let mut stage = Stage { lease: Some(self.lease_alone()?), ..Stage::default() };
+            let counter = Counter::default();
+            let mut stage = Stage::new(&counter, Some(self.lease_alone()?));
             self.enqueue(0, &mut stage, self.uses)?;
             if let Some(ticket) = &stage.ticket {
                 wait_until_over(self.call, ticket)?;
@@ -116,7 +118,8 @@ impl<'a, P: Plan> Transfer<'a, P> {
             self.stream.open(self.request(Work::Order, self.uses), Holder::Transfer)?;
         let _span = trace::host(trace::Activity::Wait, self.call);
         let (mut open, mut end) = (Some(open), None);
-        let mut stages: [Stage; WINDOW] = Default::default();
+        let counters: [Counter; WINDOW] = Default::default();
+        let mut stages = counters.each_ref().map(|counter| Stage::new(counter, None));
         let (mut queued, mut landed) = (0, 0);
         let mut backoff = Backoff::new();
         while landed < total {
@@ -164,7 +167,10 @@ impl<'a, P: Plan> Transfer<'a, P> {
     }
 
     /// Gives a stage fresh staging for `chunk`, if its last chunk is done and there is some.
-    fn refill(&self, chunk: usize, stage: &mut Stage<'a>, start: &Ticket) -> Result<bool> {
+    fn refill<'s>(&self, chunk: usize, stage: &mut Stage<'s>, start: &Ticket) -> Result<bool>
+    where
+        'a: 's,
+    {
         if !stage.is_gpu_done()? {
             return Ok(false);
         }
@@ -179,7 +185,7 @@ impl<'a, P: Plan> Transfer<'a, P> {
 
     fn post(&self, chunk: usize, stage: &Stage) {
         if let Some(lease) = &stage.lease {
-            // SAFETY: a stage stays in place, and keeps its lease until its job is done.
+            // SAFETY: a stage keeps its lease until its job is done.
             unsafe { self.plan.post(chunk, lease, &stage.job) };
         }
     }
@@ -199,7 +205,11 @@ impl<'a, P: Plan> Transfer<'a, P> {
     }
 }
 
-impl Stage<'_> {
+impl<'a> Stage<'a> {
+    fn new(counter: &'a Counter, lease: Option<Lease<'a>>) -> Self {
+        Self { job: Job::new(counter), lease, ticket: None }
+    }
+
     fn is_gpu_done(&self) -> Result<bool> {
         self.ticket.as_ref().map_or(Ok(true), Ticket::poll)
     }

@@ -187,25 +187,32 @@ impl Style {
     }
 }
 
-/// Copies in progress. Dropping it waits for them.
+/// A job's unfinished pieces. It stands apart, so that the job may move while workers count.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Job {
-    unfinished: AtomicUsize,
+pub(super) struct Counter(AtomicUsize);
+
+/// Copies in progress. Dropping it waits for them.
+pub(super) struct Job<'a> {
+    unfinished: &'a AtomicUsize,
 }
 
-impl Job {
+impl<'a> Job<'a> {
+    pub(super) fn new(counter: &'a Counter) -> Self {
+        Self { unfinished: &counter.0 }
+    }
+
     /// Has the task done, by any thread. Call [`wake`] after the last.
     ///
     /// # Safety
-    /// As for `Task::run`, until the job is done. The job must not move meanwhile.
+    /// As for `Task::run`, until the job is done.
     pub(super) unsafe fn post(&self, task: Task, style: Style) {
         if style.piece.is_none() {
             // SAFETY: the caller's promise.
             return unsafe { task.run(style.streaming) };
         }
         self.unfinished.fetch_add(1, Relaxed);
-        let piece = Piece { task, streaming: style.streaming, unfinished: &self.unfinished };
+        let piece = Piece { task, streaming: style.streaming, unfinished: self.unfinished };
         QUEUE.push(piece).unwrap_or_else(Piece::run);
     }
 
@@ -246,7 +253,7 @@ impl Job {
     }
 }
 
-impl Drop for Job {
+impl Drop for Job<'_> {
     fn drop(&mut self) {
         self.finish();
     }

@@ -106,7 +106,7 @@ impl Stream {
             size: item.buffer.size,
         });
         let plan = BatchPlan::new(self.context(), direction, entries)?;
-        let uses = in_order(items.iter().map(|item| item.buffer));
+        let uses = in_order(items.len(), |index| items[index].buffer);
         match direction {
             Direction::Up => refuse_overlap(&uses)?,
             Direction::Down => refuse_host_overlap(items)?,
@@ -126,7 +126,7 @@ impl Stream {
             target.check_memory(self.core())?;
             source.check_memory(self.core())?;
         }
-        let uses = in_order(items.iter().flat_map(|&(target, source)| [target, source]));
+        let uses = in_order(2 * items.len(), |index| <[Use; 2]>::from(items[index / 2])[index % 2]);
         refuse_overlap(&uses)?;
         let uses = joined(uses);
 
@@ -156,11 +156,16 @@ impl Stream {
     }
 }
 
-/// The uses that are not empty, by buffer and then offset, as the tracker is quickest with them.
-fn in_order<'a>(uses: impl Iterator<Item = Use<'a>>) -> Vec<Use<'a>> {
-    let mut uses: Vec<Use> = uses.collect();
-    uses.retain(|declared| declared.size > 0);
-    uses.sort_unstable_by_key(|declared| (declared.allocation.resource, declared.offset));
+/// The uses that are not empty, by address, as the tracker is quickest with them.
+fn in_order<'a>(count: usize, nth: impl Fn(usize) -> Use<'a>) -> Vec<Use<'a>> {
+    // Sorting small keys is several times quicker than sorting the uses.
+    let mut order: Vec<(u64, usize)> =
+        (0..count).map(|index| (nth(index).address(), index)).collect();
+    order.sort_unstable_by_key(|&(address, _)| address);
+    let mut uses = Vec::with_capacity(count);
+    uses.extend(
+        order.into_iter().map(|(_, index)| nth(index)).filter(|declared| declared.size > 0),
+    );
     uses
 }
 
@@ -171,20 +176,19 @@ fn joined(mut uses: Vec<Use>) -> Vec<Use> {
 }
 
 fn refuse_overlap(sorted: &[Use]) -> Result<()> {
-    for uses in sorted.chunk_by(|a, b| a.allocation.resource == b.allocation.resource) {
-        let (mut touched_to, mut written_to) = (0, 0);
-        for declared in uses {
-            let writes = declared.access == crate::Access::Write;
-            if declared.offset < if writes { touched_to } else { written_to } {
-                let detail = format!(
-                    "a target overlaps another item at byte {}; split the batch",
-                    declared.offset
-                );
-                return Err(declared.blame(Error::invalid(detail)));
-            }
-            touched_to = touched_to.max(declared.range().end);
-            written_to = if writes { declared.range().end } else { written_to };
+    let (mut touched_to, mut written_to) = (0, 0);
+    for declared in sorted {
+        let writes = declared.access == crate::Access::Write;
+        let (start, end) = (declared.address(), declared.address() + declared.size as u64);
+        if start < if writes { touched_to } else { written_to } {
+            let detail = format!(
+                "a target overlaps another item at byte {}; split the batch",
+                declared.offset
+            );
+            return Err(declared.blame(Error::invalid(detail)));
         }
+        touched_to = touched_to.max(end);
+        written_to = if writes { end } else { written_to };
     }
     Ok(())
 }

@@ -54,6 +54,16 @@ impl Chunk {
     }
 }
 
+/// The offset and size of each part of `size` bytes. Unlike `step_by`, it does not divide.
+fn parts(size: usize, largest: usize) -> impl Iterator<Item = (usize, usize)> {
+    let mut at = 0;
+    std::iter::from_fn(move || {
+        let part = (at < size).then(|| (at, largest.min(size - at)))?;
+        at += part.1;
+        Some(part)
+    })
+}
+
 pub(super) struct BatchPlan<'a> {
     context: &'a Context,
     direction: Direction,
@@ -90,8 +100,7 @@ impl<'a> BatchPlan<'a> {
                     plan.add(&mut chunk, limit, target, Some(source), size)
                 }
                 Entry::Staged { device, host, size } => {
-                    for at in (0..size).step_by(limit / 2) {
-                        let size = (limit / 2).min(size - at);
+                    for (at, size) in parts(size, limit / 2) {
                         plan.add(&mut chunk, limit, device.at(0, at), None, size);
                         let offset = chunk.packed_size - size;
                         plan.packed.push(Packed { host: host.wrapping_add(at), offset, size });
@@ -257,8 +266,8 @@ impl Plan for BatchPlan<'_> {
         } else {
             let mut entry = lease.host.wrapping_add(chunk.table_offset()).cast::<Item>();
             for (target, source, size) in small {
-                for at in (0..size).step_by(Item::LARGEST) {
-                    let size = Item::LARGEST.min(size - at) as u64;
+                for (at, size) in parts(size, Item::LARGEST) {
+                    let size = size as u64;
                     let item = Item {
                         target: target.at(0, at).address,
                         source: source.at(0, at).address,

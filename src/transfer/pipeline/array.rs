@@ -13,7 +13,7 @@ use crate::order::Access;
 use crate::stream::Stream;
 use crate::thread;
 use crate::transfer::tuned;
-use crate::transfer::workers::{self, Job, Rows, Style};
+use crate::transfer::workers::{self, Counter, Job, Rows, Style};
 use crate::wait::{Backoff, Wait};
 
 /// The part of an array that [`process`] has on the GPU for its caller.
@@ -103,18 +103,18 @@ struct Array<'a, I, O> {
 }
 
 /// Host memory that the workers copy into or out of while it is mapped.
-struct Dock {
+struct Dock<'a> {
     // Dropped first, which waits for the workers to let go of the mapping.
-    job: Job,
+    job: Job<'a>,
     mapping: Option<Mapping>,
     buffer: Buffer,
 }
 
-impl Dock {
-    fn new(context: &Context, purpose: Purpose) -> Result<Self> {
+impl<'a> Dock<'a> {
+    fn new(context: &Context, purpose: Purpose, counter: &'a Counter) -> Result<Self> {
         // SAFETY: only bytes that have been copied in are read.
         let buffer = unsafe { Buffer::uninit(context, purpose, host_buffer()) }?;
-        Ok(Self { job: Job::default(), mapping: None, buffer })
+        Ok(Self { job: Job::new(counter), mapping: None, buffer })
     }
 
     /// Maps the first `size` bytes, if the GPU has finished with them.
@@ -137,11 +137,11 @@ impl Dock {
 }
 
 /// What one chunk passes through.
-struct Station<I, O> {
-    inbound: Dock,
+struct Station<'a, I, O> {
+    inbound: Dock<'a>,
     input: Buffer<I>,
     output: Buffer<O>,
-    outbound: Dock,
+    outbound: Dock<'a>,
 }
 
 impl<I: Pod, O: Pod> Array<'_, I, O> {
@@ -188,9 +188,10 @@ impl<I: Pod, O: Pod> Array<'_, I, O> {
         let (input_len, output_len) = (self.input.len(), self.output.len());
         let depth = tuned("PDEPTH", 6).min(total);
         let streams = Streams::new(context)?;
-        let station = |_| {
+        let counters: Vec<[Counter; 2]> = (0..depth).map(|_| Default::default()).collect();
+        let station = |index: usize| {
             Ok(Station {
-                inbound: Dock::new(context, Purpose::Upload)?,
+                inbound: Dock::new(context, Purpose::Upload, &counters[index][0])?,
                 // SAFETY: the work sees only the part that has been uploaded.
                 input: unsafe {
                     Buffer::<I>::uninit(context, MemoryKind::Device, self.part(0, input_len).len())
@@ -200,7 +201,7 @@ impl<I: Pod, O: Pod> Array<'_, I, O> {
                     MemoryKind::Device,
                     self.part(0, output_len).len(),
                 )?,
-                outbound: Dock::new(context, Purpose::Readback)?,
+                outbound: Dock::new(context, Purpose::Readback, &counters[index][1])?,
             })
         };
         let mut stations: Vec<Station<I, O>> = (0..depth).map(station).collect::<Result<_>>()?;
@@ -253,7 +254,7 @@ impl<I: Pod, O: Pod> Array<'_, I, O> {
                 let size = part.len() * size_of::<O>();
                 if let Some(source) = dock.try_map(call, size, Access::Read)? {
                     let rows = Rows::line(results.wrapping_add(part.start).cast(), source, size);
-                    // SAFETY: the part is this chunk's alone; the dock stays put and mapped.
+                    // SAFETY: the part is this chunk's alone; the dock stays mapped.
                     unsafe { dock.job.post_rows(rows, style) };
                     emptying += 1;
                 }
@@ -265,7 +266,7 @@ impl<I: Pod, O: Pod> Array<'_, I, O> {
                 let source = &self.input[self.part(filling, input_len)];
                 let dock = &mut stations[filling % depth].inbound;
                 if let Some(target) = dock.try_map(call, size_of_val(source), Access::Write)? {
-                    // SAFETY: the input outlives the dock, which stays put and mapped.
+                    // SAFETY: the input outlives the dock, which stays mapped.
                     unsafe {
                         dock.job.post_rows(
                             Rows::line(target, source.as_ptr().cast(), size_of_val(source)),

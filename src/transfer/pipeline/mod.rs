@@ -10,7 +10,7 @@ use bytemuck::Pod;
 pub use self::array::{Chunk, process};
 use self::ring::Ring;
 use super::Direction;
-use super::workers::{Job, Rows, Style};
+use super::workers::{Counter, Job, Rows, Style};
 use crate::call::Call;
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
@@ -231,7 +231,8 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
         };
         let mapping = Mapping::new(call, readback.bytes(0, size, Access::Read)?, waiter.rest())?;
         let _span = trace::host(trace::Activity::Stage, call);
-        let job = Job::default();
+        let counter = Counter::default();
+        let job = Job::new(&counter);
         // SAFETY: the caller's promise, and the mapping outlives the job.
         unsafe {
             job.post_rows(Rows::line(target, mapping.pointer(), size), Style::of(size, size)?)
