@@ -32,6 +32,8 @@
 
 mod background;
 mod call;
+#[cfg(feature = "capi")]
+mod capi;
 pub mod check;
 mod context;
 mod device;

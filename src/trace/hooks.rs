@@ -36,6 +36,13 @@ fn is_watching(watcher: u8) -> bool {
     WATCHERS.load(Relaxed) & watcher != 0
 }
 
+/// Whether a trace is under way.
+#[cfg(feature = "capi")]
+#[inline]
+pub(crate) fn is_on() -> bool {
+    is_watching(TRACE)
+}
+
 /// Runs `work`, which queues an operation whose waits are queued already. Never called in a capture.
 #[inline]
 pub(crate) fn operation(

@@ -1,0 +1,91 @@
+//! Captures and graphs.
+
+use std::mem::MaybeUninit;
+
+use super::arguments::{array, give};
+use super::guard::{destroy, guard};
+use super::status::curail_status;
+use super::stream::{STREAMS, curail_stream};
+use super::table::{Kind, Table};
+use crate::sync::Mutex;
+use crate::sys::CUgraphExec_st;
+use crate::{Capture, Graph, Result, Stream};
+
+/// Records the calls made on some streams into a graph, instead of running them.
+///
+/// Copies, fills, launches, scopes and events can be captured, and the waits between them become
+/// edges. Uploads, downloads, host functions and prefetches give `CURAIL_ERROR_CAPTURE`, as do maps
+/// and allocations on the thread that began the capture; it stays usable.
+pub struct curail_capture;
+
+/// Captured work, ready to replay. It keeps its buffers and kernels alive.
+pub struct curail_graph;
+
+static CAPTURES: Table<curail_capture, Mutex<Option<Capture>>> = Table::new(Kind::Capture);
+pub(super) static GRAPHS: Table<curail_graph, Graph> = Table::new(Kind::Graph);
+
+/// Starts to capture `streams`, which must be of one context, and not default streams.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_capture_begin(
+    streams: *const *mut curail_stream,
+    count: usize,
+    capture: Option<&mut MaybeUninit<*mut curail_capture>>,
+) -> curail_status {
+    guard("begin a capture", |_| {
+        // SAFETY: the caller passes `count` handles.
+        let handles = unsafe { array(streams, count, "the array of streams") }?;
+        let held = handles.iter().map(|&stream| STREAMS.get(stream)).collect::<Result<Vec<_>>>()?;
+        let streams: Vec<&Stream> = held.iter().map(|stream| &**stream).collect();
+        give(capture, || Ok(CAPTURES.insert(Mutex::new(Some(Capture::begin(&streams)?)))))
+    })
+}
+
+/// Ends a capture, on any thread, and makes a graph of it. Blocks while the driver instantiates
+/// the graph, but not for GPU work.
+///
+/// Unless an argument is refused, the capture's handle is released even on failure.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_capture_end(
+    capture: *mut curail_capture,
+    graph: Option<&mut MaybeUninit<*mut curail_graph>>,
+) -> curail_status {
+    guard("end the capture", |call| {
+        let held = call.run(|_| CAPTURES.get(capture))?;
+        give(graph, || {
+            let ending = held.lock().take().ok_or_else(|| CAPTURES.refuse(capture))?;
+            CAPTURES.revoke(capture);
+            Ok(GRAPHS.insert(ending.end()?))
+        })
+    })
+}
+
+/// Ends a capture, and discards what it has recorded. NULL is passed over.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_capture_cancel(capture: *mut curail_capture) -> curail_status {
+    destroy("cancel the capture", &CAPTURES, capture)
+}
+
+/// Queues all of a graph's work, ordered against other work by the bytes that it touches. Replays
+/// of one graph run one after another.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_replay(
+    stream: *mut curail_stream,
+    graph: *mut curail_graph,
+) -> curail_status {
+    guard("replay", |_| STREAMS.get(stream)?.replay(&*GRAPHS.get(graph)?))
+}
+
+/// Releases the handle. Replays that are queued go on.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_graph_destroy(graph: *mut curail_graph) -> curail_status {
+    destroy("destroy the graph", &GRAPHS, graph)
+}
+
+/// The driver's `CUgraphExec`, valid while the handle lives.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_graph_get_raw(
+    graph: *mut curail_graph,
+    raw: Option<&mut MaybeUninit<*mut CUgraphExec_st>>,
+) -> curail_status {
+    guard("get the raw graph", |_| give(raw, || Ok(GRAPHS.get(graph)?.as_raw())))
+}

@@ -1,0 +1,77 @@
+/* The helpers below only fill in structs, which bindings to other languages do themselves. */
+
+/* All of a buffer. */
+static inline curail_range curail_whole(curail_buffer *buffer) {
+    curail_range range = {buffer, 0, 0, CURAIL_RANGE_WHOLE};
+    return range;
+}
+
+/* `size` bytes of a buffer, from `offset`. */
+static inline curail_range curail_part(curail_buffer *buffer, size_t offset, size_t size) {
+    curail_range range = {buffer, offset, size, 0};
+    return range;
+}
+
+/* Declares that some work only reads a range. */
+static inline curail_use curail_reads(curail_range range) {
+    curail_use use = {range, CURAIL_READ, 0};
+    return use;
+}
+
+/* Declares that some work writes a range, and may read it too. */
+static inline curail_use curail_writes(curail_range range) {
+    curail_use use = {range, CURAIL_WRITE, 0};
+    return use;
+}
+
+/* An argument: the address of a range that the kernel only reads. */
+static inline curail_arg curail_in(curail_range range) {
+    curail_arg arg = {CURAIL_ARG_POINTER, 0, curail_reads(range), NULL, 0};
+    return arg;
+}
+
+/* An argument: the address of a range that the kernel writes, and may read too. */
+static inline curail_arg curail_out(curail_range range) {
+    curail_arg arg = {CURAIL_ARG_POINTER, 0, curail_writes(range), NULL, 0};
+    return arg;
+}
+
+/* No parameter, but memory that the kernel reaches through pointers or a texture. */
+static inline curail_arg curail_indirect(curail_use use) {
+    curail_arg arg = {CURAIL_ARG_INDIRECT, 0, use, NULL, 0};
+    return arg;
+}
+
+/* An argument: the `size` bytes at `value`, as they are at the launch. */
+static inline curail_arg curail_value(const void *value, size_t size) {
+    curail_arg arg = {CURAIL_ARG_VALUE, 0, {{NULL, 0, 0, 0}, CURAIL_READ, 0}, value, size};
+    return arg;
+}
+
+/* An argument: a variable of the parameter's type, as it is at the launch. */
+#define CURAIL_VALUE(variable) curail_value(&(variable), sizeof(variable))
+
+/* A row of blocks of 256, with a thread for each of `threads` items as far as a grid goes. */
+static inline curail_launch_config curail_linear(size_t threads) {
+    curail_launch_config config = {sizeof config, {INT32_MAX, 1, 1}, {256, 1, 1}, 0, 0};
+    size_t blocks = threads == 0 ? 1 : (threads - 1) / 256 + 1;
+    if (blocks < INT32_MAX) config.grid[0] = blocks & INT32_MAX;
+    return config;
+}
+
+/* Race reports and traces name the file and line of a call. For that, these macros stand in for
+ * the functions that can appear there. Define CURAIL_NO_CALL_SITES to do without them. */
+#ifndef CURAIL_NO_CALL_SITES
+
+/* A function, so that the site is noted after the arguments have been worked out. */
+#define CURAIL_SITED_(name, arguments, ...)                                                   \
+    static inline curail_status name##_at_(const char *file_, uint32_t line_, __VA_ARGS__) { \
+        curail_note_site(file_, line_);                                                       \
+        return name arguments;                                                                \
+    }
+
+@SITED@
+#undef CURAIL_SITED_
+#endif /* CURAIL_NO_CALL_SITES */
+
+#endif /* CURAIL_H */

@@ -1,0 +1,124 @@
+//! Steering managed memory by hand.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+
+use self::curail_advice::*;
+use self::curail_attachment::*;
+use super::arguments::decode;
+use super::buffer::{BUFFERS, curail_buffer};
+use super::device::ordinal;
+use super::guard::guard;
+use super::range::{Buffers, curail_range};
+use super::status::curail_status;
+use super::stream::{STREAMS, curail_stream};
+use crate::{Advice, Attach, Device, Location, Result};
+
+/// As a `location`, which is otherwise a device's ordinal: the host's memory.
+pub const CURAIL_HOST: c_int = -1;
+
+/// Who may touch managed memory on a device without concurrent managed access.
+#[repr(u32)]
+#[derive(Clone, Copy)]
+pub enum curail_attachment {
+    /// Only the host.
+    CURAIL_ATTACH_HOST = 1,
+    /// The stream that attaches it, and the host while that stream is idle.
+    CURAIL_ATTACH_STREAM = 2,
+    /// Every stream, and the host while the whole device is idle.
+    CURAIL_ATTACH_GLOBAL = 3,
+}
+
+/// A hint about how managed memory will be used, as for `cuMemAdvise`.
+#[repr(u32)]
+#[derive(Clone, Copy)]
+pub enum curail_advice {
+    /// It is mostly read, so each reader may keep a copy.
+    CURAIL_ADVICE_READ_MOSTLY = 1,
+    /// Undoes that.
+    CURAIL_ADVICE_UNSET_READ_MOSTLY = 2,
+    /// It should stay at the location.
+    CURAIL_ADVICE_PREFERRED_LOCATION = 3,
+    /// Undoes that.
+    CURAIL_ADVICE_UNSET_PREFERRED_LOCATION = 4,
+    /// It should always be reachable from the location without a fault.
+    CURAIL_ADVICE_ACCESSED_BY = 5,
+    /// Undoes that, for the location.
+    CURAIL_ADVICE_UNSET_ACCESSED_BY = 6,
+}
+
+fn place(location: c_int) -> Result<Location> {
+    match location {
+        CURAIL_HOST => Ok(Location::Host),
+        device => Device::get(ordinal(device)?).map(Location::Device),
+    }
+}
+
+fn tell(applied: Option<&mut MaybeUninit<bool>>, whether: bool) {
+    if let Some(applied) = applied {
+        applied.write(whether);
+    }
+}
+
+/// Attaches a managed buffer, in stream order.
+///
+/// Under the automatic policy there is no need: curail attaches as work and maps require.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_attach(
+    stream: *mut curail_stream,
+    buffer: *mut curail_buffer,
+    to: MaybeUninit<curail_attachment>,
+) -> curail_status {
+    const ATTACHMENTS: [(curail_attachment, Attach); 3] = [
+        (CURAIL_ATTACH_HOST, Attach::Host),
+        (CURAIL_ATTACH_STREAM, Attach::Stream),
+        (CURAIL_ATTACH_GLOBAL, Attach::Global),
+    ];
+    guard("attach", |_| {
+        let (stream, buffer) = (STREAMS.get(stream)?, BUFFERS.get(buffer)?);
+        stream.attach(&buffer, decode(to, &ATTACHMENTS, "curail_attachment")?)
+    })
+}
+
+/// Starts to move managed memory to a device or `CURAIL_HOST`, after the work that writes it.
+/// Launches and maps prefetch by themselves where it pays.
+///
+/// Without concurrent managed access it does nothing. `applied`, which may be NULL, tells.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_prefetch(
+    stream: *mut curail_stream,
+    range: curail_range,
+    location: c_int,
+    applied: Option<&mut MaybeUninit<bool>>,
+) -> curail_status {
+    guard("prefetch", |_| {
+        let (stream, part) = (STREAMS.get(stream)?, Buffers::default().slice(range)?);
+        stream.prefetch(&part, place(location)?).map(|whether| tell(applied, whether))
+    })
+}
+
+/// Advises the driver about managed memory, which curail then no longer prefetches by itself.
+/// `location` is a device or `CURAIL_HOST`, also for advice that does not use it.
+///
+/// Without concurrent managed access it does nothing. `applied`, which may be NULL, tells.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_advise(
+    range: curail_range,
+    advice: MaybeUninit<curail_advice>,
+    location: c_int,
+    applied: Option<&mut MaybeUninit<bool>>,
+) -> curail_status {
+    guard("advise", |_| {
+        let (part, location) = (Buffers::default().slice(range)?, place(location)?);
+        let meanings = [
+            (CURAIL_ADVICE_READ_MOSTLY, Advice::ReadMostly),
+            (CURAIL_ADVICE_UNSET_READ_MOSTLY, Advice::UnsetReadMostly),
+            (CURAIL_ADVICE_PREFERRED_LOCATION, Advice::PreferredLocation(location)),
+            (CURAIL_ADVICE_UNSET_PREFERRED_LOCATION, Advice::UnsetPreferredLocation),
+            (CURAIL_ADVICE_ACCESSED_BY, Advice::AccessedBy(location)),
+            (CURAIL_ADVICE_UNSET_ACCESSED_BY, Advice::UnsetAccessedBy(location)),
+        ];
+        part.advise(decode(advice, &meanings, "curail_advice")?)
+            .map(|whether| tell(applied, whether))
+    })
+}

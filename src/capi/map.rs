@@ -1,0 +1,59 @@
+//! The host's access to buffers.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use super::arguments::give;
+use super::guard::{destroy, guard};
+use super::range::{self, Buffers, curail_access, curail_range};
+use super::status::curail_status;
+use super::table::{Kind, Table};
+use super::wait::timeout;
+use crate::memory::Mapping;
+
+static VIEWS: Table<c_void, Mapping> = Table::new(Kind::View);
+
+/// Bytes of a buffer that are the host's, until `curail_unmap`.
+#[repr(C)]
+pub struct curail_view {
+    /// The first byte.
+    pub data: *mut c_void,
+    /// The number of bytes.
+    pub size: usize,
+    /// Identifies the map.
+    pub token: *mut c_void,
+    /// For later versions.
+    pub reserved: u64,
+}
+
+/// Lets the host read or write a range. Blocks until the work that conflicts is done, and no other.
+///
+/// Until the view is unmapped, work and maps that conflict with it get `CURAIL_ERROR_BUSY`, as this
+/// call does at once if another map or an open scope conflicts. Device memory cannot be mapped.
+/// Without concurrent managed access, a map of managed memory takes the whole buffer, and waits
+/// for every use of it.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_map(
+    range: curail_range,
+    access: MaybeUninit<curail_access>,
+    timeout_ns: u64,
+    view: Option<&mut MaybeUninit<curail_view>>,
+) -> curail_status {
+    guard("map", |call| {
+        let buffers = Buffers::default();
+        let wanted = buffers.range(range, range::access(access)?)?;
+        call.on(&wanted.allocation.label, |call| {
+            give(view, || {
+                let mapping = Mapping::new(call, wanted, timeout(timeout_ns))?;
+                let (data, size) = (mapping.pointer().cast(), mapping.size());
+                Ok(curail_view { data, size, token: VIEWS.insert(mapping), reserved: 0 })
+            })
+        })
+    })
+}
+
+/// Ends a map, on any thread. A view that is all zero is passed over.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_unmap(view: curail_view) -> curail_status {
+    destroy("unmap", &VIEWS, view.token)
+}

@@ -1,0 +1,218 @@
+//! The pipeline and its slots.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use super::arguments::{give, memory, read_options};
+use super::buffer::{BUFFERS, curail_buffer};
+use super::context::{CONTEXTS, curail_context};
+use super::guard::{destroy, guard};
+use super::status::curail_status;
+use super::stream::{STREAMS, curail_stream};
+use super::table::{Kind, Lent, Table};
+use super::wait::timeout;
+use crate::sync::Mutex;
+use crate::{Buffer, Pipeline, PipelineOptions, Slot, Stream, Wait, os};
+
+/// A bounded ring of slots that overlaps the upload, the work and the download of frames.
+///
+/// Acquire a slot, upload a frame to it, queue work on its buffers, and submit it. Results are
+/// received in the order of acquiring, by the same thread or another. In steady state nothing is
+/// allocated.
+pub struct curail_pipeline;
+
+pub(super) static PIPELINES: Table<curail_pipeline, Owner> = Table::new(Kind::Pipeline);
+static SLOTS: Table<c_void, Mutex<Slot>> = Table::new(Kind::Slot);
+
+/// How to make a pipeline.
+#[repr(C)]
+pub struct curail_pipeline_options {
+    /// Set this to the struct's `sizeof`.
+    pub struct_size: usize,
+    /// The number of slots, up to 1024. The default of 3 overlaps upload, work and download; more
+    /// absorb jitter, and add latency.
+    pub depth: usize,
+}
+
+/// One frame's place in a pipeline, until it is submitted or cancelled. The stream and the buffers
+/// are the pipeline's, and go with it.
+#[repr(C)]
+pub struct curail_slot {
+    /// The stream for the frame's work, the same for all slots. Any other will do as well.
+    pub stream: *mut curail_stream,
+    /// The device buffer that the frame is uploaded to.
+    pub input: *mut curail_buffer,
+    /// The device buffer that the result is downloaded from.
+    pub output: *mut curail_buffer,
+    /// Which of the pipeline's slots this is, for your own state of each.
+    pub index: usize,
+    /// Identifies this turn in the slot.
+    pub token: *mut c_void,
+    /// For later versions.
+    pub reserved: u64,
+}
+
+/// A pipeline, and the handles to its parts.
+pub(super) struct Owner {
+    pub(super) pipeline: Pipeline,
+    stream: Option<Lent<curail_stream, Stream>>,
+    slots: Vec<SlotHandles>,
+}
+
+struct SlotHandles {
+    input: Lent<curail_buffer, Buffer>,
+    output: Lent<curail_buffer, Buffer>,
+    /// That of the slot's latest turn, which may be over.
+    token: AtomicPtr<c_void>,
+}
+
+impl Owner {
+    fn new(pipeline: Pipeline) -> Self {
+        let mut all: Vec<Slot> = std::iter::from_fn(|| pipeline.acquire(Wait::TRY).ok()).collect();
+        all.sort_by_key(Slot::index);
+        let handles = |slot: &Slot| SlotHandles {
+            input: BUFFERS.lend(slot.input().clone()),
+            output: BUFFERS.lend(slot.output().clone()),
+            token: AtomicPtr::default(),
+        };
+        let stream = all.first().map(|slot| STREAMS.lend(slot.stream().clone()));
+        Self { pipeline, stream, slots: all.iter().map(handles).collect() }
+    }
+
+    fn hand_out(&self, slot: Slot) -> curail_slot {
+        let (index, token) = (slot.index(), SLOTS.insert(Mutex::new(slot)));
+        let handles = &self.slots[index];
+        handles.token.store(token, Relaxed);
+        curail_slot {
+            stream: self.stream.as_ref().map_or(std::ptr::null_mut(), Lent::handle),
+            input: handles.input.handle(),
+            output: handles.output.handle(),
+            index,
+            token,
+            reserved: 0,
+        }
+    }
+
+    fn cancel_all(&self) {
+        self.slots.iter().for_each(|slot| SLOTS.revoke(slot.token.load(Relaxed)));
+    }
+}
+
+impl Drop for Owner {
+    /// Another thread may have acquired a slot while the pipeline was being destroyed.
+    fn drop(&mut self) {
+        self.cancel_all();
+    }
+}
+
+/// Allocates slots for frames of at most `input_size` bytes going in and `output_size` coming out.
+/// Blocks as `curail_buffer_create` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_pipeline_create(
+    context: *mut curail_context,
+    input_size: usize,
+    output_size: usize,
+    options: *const curail_pipeline_options,
+    pipeline: Option<&mut MaybeUninit<*mut curail_pipeline>>,
+) -> curail_status {
+    guard("create a pipeline", |_| {
+        // SAFETY: the struct is plain data, and as large as it says.
+        let (context, given) = (CONTEXTS.get(context)?, unsafe { read_options(options) }?);
+        let options = PipelineOptions::new(input_size, output_size);
+        let options = if given.depth == 0 { options } else { options.depth(given.depth) };
+        give(pipeline, || Ok(PIPELINES.insert(Owner::new(Pipeline::new(&context, options)?))))
+    })
+}
+
+/// Closes the pipeline, cancels the slots that are out, drops its results and releases the handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_pipeline_destroy(pipeline: *mut curail_pipeline) -> curail_status {
+    if pipeline.is_null() || os::is_forked() {
+        return curail_status::CURAIL_OK;
+    }
+    guard("destroy the pipeline", |_| {
+        let owner = PIPELINES.get(pipeline)?;
+        // Threads that wait in it must not wait for ever.
+        owner.pipeline.close();
+        owner.cancel_all();
+        PIPELINES.remove(pipeline)
+    })
+}
+
+/// Takes a free slot, and blocks until there is one. Gives `CURAIL_ERROR_CLOSED` after a close.
+///
+/// Receiving frees slots, so a thread that does both must only try. Live video tries too, and
+/// drops the frame.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_pipeline_acquire(
+    pipeline: *mut curail_pipeline,
+    timeout_ns: u64,
+    slot: Option<&mut MaybeUninit<curail_slot>>,
+) -> curail_status {
+    guard("acquire a slot", |_| {
+        let owner = PIPELINES.get(pipeline)?;
+        give(slot, || Ok(owner.hand_out(owner.pipeline.acquire(timeout(timeout_ns))?)))
+    })
+}
+
+/// Uploads a frame to the start of the slot's input. Blocks as `curail_upload` does.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_slot_upload(
+    slot: curail_slot,
+    source: *const c_void,
+    size: usize,
+) -> curail_status {
+    guard("upload", |_| {
+        let (slot, source) = (SLOTS.get(slot.token)?, memory(source, size, "the source")?);
+        // SAFETY: the caller passes `size` bytes.
+        unsafe { slot.lock().upload_bytes(source, size) }
+    })
+}
+
+/// Says that the frame's work is queued, and that its result is the first `size` bytes of the
+/// output. After a failure the slot is still yours.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_slot_submit(slot: curail_slot, size: usize) -> curail_status {
+    guard("submit the slot", |_| {
+        SLOTS.get(slot.token)?.lock().submit_bytes(size)?;
+        SLOTS.revoke(slot.token);
+        Ok(())
+    })
+}
+
+/// Drops the frame, and frees its slot. A slot that is all zero is passed over.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_slot_cancel(slot: curail_slot) -> curail_status {
+    destroy("cancel the slot", &SLOTS, slot.token)
+}
+
+/// Copies the oldest result into the `size` bytes at `target`, and frees its slot. Blocks until
+/// there is one. `received`, which may be NULL, becomes its size.
+///
+/// Gives `CURAIL_ERROR_CLOSED` once the pipeline is closed and empty. After any other failure the
+/// result is still there.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_pipeline_receive(
+    pipeline: *mut curail_pipeline,
+    target: *mut c_void,
+    size: usize,
+    timeout_ns: u64,
+    received: Option<&mut MaybeUninit<usize>>,
+) -> curail_status {
+    guard("receive", |_| {
+        let (owner, target) = (PIPELINES.get(pipeline)?, memory(target, size, "the target")?);
+        // SAFETY: the caller passes `size` bytes.
+        let size = unsafe { owner.pipeline.receive_bytes(target, size, timeout(timeout_ns)) }?;
+        if let Some(received) = received {
+            received.write(size);
+        }
+        Ok(())
+    })
+}
+
+/// Says that no more frames will come. Slots that are out can still be submitted and received.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_pipeline_close(pipeline: *mut curail_pipeline) -> curail_status {
+    guard("close the pipeline", |_| PIPELINES.get(pipeline).map(|owner| owner.pipeline.close()))
+}

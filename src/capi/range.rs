@@ -1,0 +1,142 @@
+//! Ranges of buffers, and declarations of how they are used.
+
+use std::cell::RefCell;
+use std::mem::MaybeUninit;
+
+use smallvec::SmallVec;
+
+use self::curail_access::*;
+use super::arguments::{array, decode, reserved};
+use super::buffer::{BUFFERS, curail_buffer};
+use super::guard::guard;
+use super::status::curail_status;
+use super::table::Held;
+use super::wait::{curail_wait_mode, wait};
+use crate::{Access, Buffer, Error, Result, Use};
+
+/// In a range's `flags`: it is all of its buffer.
+pub const CURAIL_RANGE_WHOLE: u64 = 1;
+
+/// Some bytes of a buffer, from `curail_whole` or `curail_part`. Work on disjoint ranges runs
+/// together.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct curail_range {
+    /// The buffer.
+    pub buffer: *mut curail_buffer,
+    /// The first byte.
+    pub offset: usize,
+    /// The number of bytes.
+    pub size: usize,
+    /// Zero; or `CURAIL_RANGE_WHOLE`, with `offset` and `size` zero. Other bits are reserved.
+    pub flags: u64,
+}
+
+/// What a piece of work does to some bytes.
+#[repr(u32)]
+#[derive(Clone, Copy)]
+pub enum curail_access {
+    /// Only reads them. Readers run together.
+    CURAIL_READ = 1,
+    /// Writes them, and may read them too.
+    CURAIL_WRITE = 2,
+}
+
+/// Says that some work touches a range, from `curail_reads` or `curail_writes`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct curail_use {
+    /// The bytes.
+    pub range: curail_range,
+    /// What is done to them.
+    pub access: MaybeUninit<curail_access>,
+    /// Zero.
+    pub reserved: u32,
+}
+
+#[inline]
+pub(super) fn access(access: MaybeUninit<curail_access>) -> Result<Access> {
+    decode(access, &[(CURAIL_READ, Access::Read), (CURAIL_WRITE, Access::Write)], "curail_access")
+}
+
+type HeldBuffer = Held<'static, curail_buffer, Buffer>;
+
+/// Keeps the buffers that one call names alive until it ends.
+#[derive(Default)]
+pub(super) struct Buffers(RefCell<SmallVec<[(usize, HeldBuffer); 16]>>);
+
+impl Buffers {
+    /// The items of a batch mostly name the same few buffers, which are then looked up once.
+    const RECENT: usize = 4;
+
+    #[inline]
+    fn get(&self, handle: *mut curail_buffer) -> Result<&Buffer> {
+        let mut held = self.0.borrow_mut();
+        let known = held.iter().rev().take(Self::RECENT).find(|(at, _)| *at == handle.addr());
+        let buffer: *const Buffer = match known {
+            Some((_, buffer)) => &raw const **buffer,
+            None => {
+                let buffer = BUFFERS.get(handle)?;
+                let place = &raw const *buffer;
+                held.push((handle.addr(), buffer));
+                place
+            }
+        };
+        // SAFETY: the buffer is in its table, where it stays put for as long as `self` holds it.
+        Ok(unsafe { &*buffer })
+    }
+
+    #[inline]
+    pub(super) fn range(&self, range: curail_range, access: Access) -> Result<Use<'_>> {
+        let buffer = self.get(range.buffer)?;
+        match (range.flags, range.offset, range.size) {
+            (0, offset, size) => buffer.bytes(offset, size, access),
+            (CURAIL_RANGE_WHOLE, 0, 0) => Ok(buffer.all(access)),
+            _ => Err(Error::invalid(
+                "a range has unknown flags, or is both whole and a part; make it with \
+                 curail_whole or curail_part",
+            )),
+        }
+    }
+
+    /// The range as a buffer of its own.
+    pub(super) fn slice(&self, range: curail_range) -> Result<Buffer> {
+        let size = self.range(range, Access::Read)?.size;
+        self.get(range.buffer)?.slice(range.offset..range.offset + size)
+    }
+
+    #[inline]
+    pub(super) fn declared(&self, declared: &curail_use) -> Result<Use<'_>> {
+        reserved(declared.reserved, "a curail_use")?;
+        self.range(declared.range, access(declared.access)?)
+    }
+
+    /// # Safety
+    /// Unless it is null, `uses` must point to `count` of them.
+    pub(super) unsafe fn uses(
+        &self,
+        uses: *const curail_use,
+        count: usize,
+    ) -> Result<SmallVec<[Use<'_>; 8]>> {
+        // SAFETY: the caller's promise.
+        let uses = unsafe { array(uses, count, "the array of uses") }?;
+        uses.iter().map(|declared| self.declared(declared)).collect()
+    }
+}
+
+/// Blocks until the work queued so far that conflicts with `access` is done: the range's writers
+/// for `CURAIL_READ`, and all its work for `CURAIL_WRITE`. It waits under either policy.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_range_synchronize(
+    range: curail_range,
+    access: MaybeUninit<curail_access>,
+    timeout_ns: u64,
+    mode: MaybeUninit<curail_wait_mode>,
+) -> curail_status {
+    guard("wait for the buffer", |call| {
+        let buffers = Buffers::default();
+        let (wanted, wait) =
+            (buffers.range(range, self::access(access)?)?, wait(timeout_ns, mode)?);
+        call.on(&wanted.allocation.label, |call| wanted.synchronize(call, wait))
+    })
+}

@@ -1,0 +1,61 @@
+//! Where in the C program a call was made.
+
+use std::cell::Cell;
+use std::collections::BTreeSet;
+use std::ffi::{CStr, c_char};
+
+use crate::call::FOREIGN_SITE;
+use crate::order::Site;
+use crate::sync::Mutex;
+use crate::{check, os, trace};
+
+const UNKNOWN: Site = Site { file: "(unknown)", line: 0 };
+
+/// Copies, because the caller's string may go with its library.
+static FILES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
+
+thread_local! {
+    static NOTED: Cell<Site> = const { Cell::new(UNKNOWN) };
+    static LAST_FILE: Cell<&'static str> = const { Cell::new("") };
+}
+
+/// Gives the source position of this thread's next call, for race reports and traces.
+///
+/// The macros at the end of this header call it; bindings to other languages may. It does nothing
+/// unless the race check or a trace is on. `file` is copied.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_note_site(file: *const c_char, line: u32) {
+    if (check::is_on() || trace::is_on()) && !file.is_null() && !os::is_forked() {
+        // SAFETY: the caller passes a C string.
+        NOTED.set(Site { file: intern(unsafe { CStr::from_ptr(file) }), line });
+    }
+}
+
+fn intern(file: &CStr) -> &'static str {
+    if LAST_FILE.get().as_bytes() != file.to_bytes() {
+        let (name, mut files) = (file.to_string_lossy(), FILES.lock());
+        let kept = files.get(&*name).copied().unwrap_or_else(|| name.into_owned().leak());
+        files.insert(kept);
+        LAST_FILE.set(kept);
+    }
+    LAST_FILE.get()
+}
+
+/// Makes the noted site that of one call. Calls nest, through callbacks.
+pub(super) struct Sited {
+    outer: Option<Site>,
+}
+
+impl Sited {
+    #[inline]
+    pub(super) fn enter() -> Self {
+        Self { outer: FOREIGN_SITE.replace(Some(NOTED.replace(UNKNOWN))) }
+    }
+}
+
+impl Drop for Sited {
+    #[inline]
+    fn drop(&mut self) {
+        FOREIGN_SITE.set(self.outer);
+    }
+}

@@ -1,0 +1,145 @@
+//! Streams.
+
+use std::ffi::{c_int, c_void};
+use std::mem::MaybeUninit;
+
+use super::arguments::{give, read_options};
+use super::context::{CONTEXTS, curail_context};
+use super::event::{EVENTS, callback, curail_callback, curail_event};
+use super::guard::{destroy, guard};
+use super::range::{Buffers, curail_use};
+use super::status::curail_status;
+use super::table::{Kind, Table};
+use super::wait::{curail_wait_mode, wait};
+use crate::sys::CUstream_st;
+use crate::{Stream, StreamOptions};
+
+/// A queue of GPU work.
+///
+/// Work on different streams runs together unless it touches the same bytes, and then in the order
+/// of the calls.
+pub struct curail_stream;
+
+pub(super) static STREAMS: Table<curail_stream, Stream> = Table::new(Kind::Stream);
+
+/// How to make a stream.
+#[repr(C)]
+pub struct curail_stream_options {
+    /// Set this to the struct's `sizeof`.
+    pub struct_size: usize,
+    /// As in CUDA, lower numbers run first: 0 is ordinary, and -1 more urgent. The driver clamps
+    /// it to the device's range.
+    pub priority: c_int,
+    /// Not zero: the stream and the legacy default stream wait for each other.
+    pub blocking: u32,
+}
+
+/// Makes a stream, non-blocking by default, from the context's pool if one is idle.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_stream_create(
+    context: *mut curail_context,
+    options: *const curail_stream_options,
+    stream: Option<&mut MaybeUninit<*mut curail_stream>>,
+) -> curail_status {
+    guard("create a stream", |_| {
+        // SAFETY: the struct is plain data, and as large as it says.
+        let (context, given) = (CONTEXTS.get(context)?, unsafe { read_options(options) }?);
+        let options = StreamOptions::new().priority(given.priority).blocking(given.blocking != 0);
+        give(stream, || Ok(STREAMS.insert(Stream::with_options(&context, options)?)))
+    })
+}
+
+/// Wraps someone else's stream, which must live until the handle is destroyed.
+///
+/// NULL or `CU_STREAM_LEGACY` is the legacy default stream, and `CU_STREAM_PER_THREAD` the calling
+/// thread's own, which only that thread may use. Gives `CURAIL_ERROR_WRONG_CONTEXT`, naming both,
+/// if the stream belongs to another context.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_stream_borrow(
+    context: *mut curail_context,
+    raw: *mut CUstream_st,
+    stream: Option<&mut MaybeUninit<*mut curail_stream>>,
+) -> curail_status {
+    guard("borrow a stream", |_| {
+        let context = CONTEXTS.get(context)?;
+        // SAFETY: the caller's promise.
+        give(stream, || Ok(STREAMS.insert(unsafe { Stream::borrow(&context, raw) }?)))
+    })
+}
+
+/// Releases the handle, and lets the stream's work finish.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_stream_destroy(stream: *mut curail_stream) -> curail_status {
+    destroy("destroy the stream", &STREAMS, stream)
+}
+
+/// The driver's `CUstream`, which is a `cudaStream_t` too, valid while the handle lives.
+///
+/// Declare the work that you queue on it with `curail_scope_begin`.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_stream_get_raw(
+    stream: *mut curail_stream,
+    raw: Option<&mut MaybeUninit<*mut CUstream_st>>,
+) -> curail_status {
+    guard("get the raw stream", |_| give(raw, || Ok(STREAMS.get(stream)?.as_raw())))
+}
+
+/// Makes later work on `stream` wait for `event`, which may be of another context.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_stream_wait_event(
+    stream: *mut curail_stream,
+    event: *mut curail_event,
+) -> curail_status {
+    guard("wait for an event", |_| STREAMS.get(stream)?.wait_event(&*EVENTS.get(event)?))
+}
+
+/// Makes later work on `stream` wait for all that is queued on `other` so far.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_stream_wait_stream(
+    stream: *mut curail_stream,
+    other: *mut curail_stream,
+) -> curail_status {
+    guard("wait for another stream", |_| STREAMS.get(stream)?.wait_stream(&*STREAMS.get(other)?))
+}
+
+/// Says whether the stream is idle.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_stream_query(
+    stream: *mut curail_stream,
+    done: Option<&mut MaybeUninit<bool>>,
+) -> curail_status {
+    guard("query the stream", |_| give(done, || STREAMS.get(stream)?.query()))
+}
+
+/// Blocks until all that is queued on the stream so far, by anyone, is done.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_stream_synchronize(
+    stream: *mut curail_stream,
+    timeout_ns: u64,
+    mode: MaybeUninit<curail_wait_mode>,
+) -> curail_status {
+    guard("wait for the stream", |_| STREAMS.get(stream)?.synchronize(wait(timeout_ns, mode)?))
+}
+
+/// Has the stream call `function` after the work queued so far and all that conflicts with `uses`,
+/// and wait for it.
+///
+/// It gets the failure if the context faults first. It must not call CUDA or curail, but for
+/// `curail_error_message` and the like, nor wait for GPU work, and it may hold up other streams'
+/// functions. `curail_event_on_complete` has none of these limits.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_host_function(
+    stream: *mut curail_stream,
+    uses: *const curail_use,
+    count: usize,
+    function: curail_callback,
+    user_data: *mut c_void,
+) -> curail_status {
+    guard("queue a host function", |_| {
+        let (stream, buffers) = (STREAMS.get(stream)?, Buffers::default());
+        // SAFETY: the caller passes `count` uses, and a function that takes its data.
+        let (uses, function) =
+            unsafe { (buffers.uses(uses, count)?, callback(function, user_data)?) };
+        stream.host_function(&uses, function)
+    })
+}

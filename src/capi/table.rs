@@ -1,0 +1,332 @@
+//! Handle tables. A handle is a type, an index and a generation, and is never dereferenced.
+//!
+//! A lookup takes no lock: it counts itself into its entry, and out again when the call ends. If
+//! the handle is destroyed meanwhile, the last call to leave drops the object.
+
+use std::cell::UnsafeCell;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering::*};
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::sync::Mutex;
+
+const _: () = assert!(usize::BITS == 64, "a handle needs 64 bits, as CUDA does");
+
+// A handle, from its lowest bit: the kind, the index, the generation.
+const KIND_BITS: u32 = 4;
+const INDEX_BITS: u32 = 28;
+// An entry's state, from its lowest bit: the calls in it, two flags, the generation.
+const CALLS: u64 = LENT - 1;
+const LENT: u64 = 1 << 30;
+const LIVE: u64 = 1 << 31;
+const GENERATION: u64 = !0 << 32;
+const NEXT_GENERATION: u64 = 1 << 32;
+
+/// Each segment is twice the one before, so that entries never move.
+const FIRST_SEGMENT: usize = 64;
+const SEGMENTS: usize = (INDEX_BITS + 1 - FIRST_SEGMENT.ilog2()) as usize;
+
+/// The type of a handle. None is a multiple of 8, so a real pointer is seldom taken for one.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Context = 1,
+    Stream,
+    Event,
+    Buffer,
+    Module,
+    Kernel,
+    Pipeline,
+    Graph = 9,
+    Capture,
+    Scope,
+    View,
+    Slot,
+}
+
+impl Kind {
+    const NAMES: [(Self, &str); 12] = [
+        (Self::Context, "context"),
+        (Self::Stream, "stream"),
+        (Self::Event, "event"),
+        (Self::Buffer, "buffer"),
+        (Self::Module, "module"),
+        (Self::Kernel, "kernel"),
+        (Self::Pipeline, "pipeline"),
+        (Self::Graph, "graph"),
+        (Self::Capture, "capture"),
+        (Self::Scope, "scope"),
+        (Self::View, "view"),
+        (Self::Slot, "slot"),
+    ];
+
+    pub(super) fn of<H>(handle: *const H) -> Option<Self> {
+        let bits = handle.addr() % (1 << KIND_BITS);
+        Self::NAMES.iter().map(|&(kind, _)| kind).find(|&kind| kind as usize == bits)
+    }
+
+    fn name(self) -> &'static str {
+        Self::NAMES.iter().find(|(kind, _)| *kind == self).map_or("object", |(_, name)| name)
+    }
+}
+
+/// A cache line each, so that threads with objects of their own share nothing.
+#[repr(align(64))]
+struct Entry<T> {
+    state: AtomicU64,
+    value: UnsafeCell<Option<T>>,
+}
+
+// SAFETY: the value is only written while the entry is not live and no call is in it.
+unsafe impl<T: Send + Sync> Sync for Entry<T> {}
+
+struct Vacancies {
+    reusable: Vec<usize>,
+    never_used: usize,
+}
+
+/// The `T`s that C knows as pointers to `H`.
+pub(super) struct Table<H, T> {
+    kind: Kind,
+    segments: [OnceLock<Box<[Entry<T>]>>; SEGMENTS],
+    vacancies: Mutex<Vacancies>,
+    handles: PhantomData<fn(H)>,
+}
+
+/// The segment that holds an index, and the place in it.
+#[inline]
+fn locate(index: usize) -> (usize, usize) {
+    let segment = (index / FIRST_SEGMENT + 1).ilog2() as usize;
+    (segment, index + FIRST_SEGMENT - (FIRST_SEGMENT << segment))
+}
+
+impl<H, T> Table<H, T> {
+    pub(super) const fn new(kind: Kind) -> Self {
+        Self {
+            kind,
+            segments: [const { OnceLock::new() }; SEGMENTS],
+            vacancies: Mutex::new(Vacancies { reusable: Vec::new(), never_used: 0 }),
+            handles: PhantomData,
+        }
+    }
+
+    /// A handle that the user owns.
+    pub(super) fn insert(&self, value: T) -> *mut H {
+        self.occupy(value, LIVE)
+    }
+
+    /// A handle that the user may use, but not destroy.
+    pub(super) fn lend(&'static self, value: T) -> Lent<H, T> {
+        Lent { table: self, handle: self.occupy(value, LIVE | LENT).addr() }
+    }
+
+    /// The object, which stays alive while the result does.
+    #[inline]
+    pub(super) fn get(&self, handle: *const H) -> Result<Held<'_, H, T>> {
+        self.find(handle).ok_or_else(|| self.refuse(handle))
+    }
+
+    /// Ends the handle. Of several threads that try, one succeeds.
+    pub(super) fn remove(&self, handle: *const H) -> Result<()> {
+        let held = self.get(handle)?;
+        if held.entry.state.load(Relaxed) & LENT != 0 {
+            let detail = format!("the {} belongs to a pipeline, which ends it", self.kind.name());
+            return Err(Error::invalid(detail));
+        }
+        if held.kill() { Ok(()) } else { Err(self.refuse(handle)) }
+    }
+
+    /// Ends the handle, whoever owns it, if it is still live.
+    pub(super) fn revoke(&self, handle: *const H) {
+        if let Some(held) = self.find(handle) {
+            held.kill();
+        }
+    }
+
+    /// The error for a handle that is not live in this table.
+    #[cold]
+    pub(super) fn refuse(&self, handle: *const H) -> Error {
+        let wanted = self.kind.name();
+        let detail = match Kind::of(handle) {
+            _ if handle.is_null() => format!("the {wanted} is NULL"),
+            Some(kind) if kind == self.kind => {
+                format!("the {wanted} has been destroyed or ended, or was never made")
+            }
+            Some(kind) => format!("the {wanted} is a handle of another type: {}", kind.name()),
+            None => format!("the {wanted}, {handle:p}, is not a curail handle"),
+        };
+        Error::new(ErrorKind::InvalidHandle, detail)
+    }
+
+    #[inline]
+    fn find(&self, handle: *const H) -> Option<Held<'_, H, T>> {
+        let bits = handle.addr();
+        if bits % (1 << KIND_BITS) != self.kind as usize {
+            return None;
+        }
+        let index = (bits >> KIND_BITS) % (1 << INDEX_BITS);
+        let (segment, place) = locate(index);
+        let entry = self.segments.get(segment)?.get()?.get(place)?;
+        let wanted = bits as u64 & GENERATION | LIVE;
+        let enter = |state| (state & (GENERATION | LIVE) == wanted).then(|| state + 1);
+        entry.state.fetch_update(Acquire, Relaxed, enter).ok()?;
+        Some(Held { table: self, entry, index })
+    }
+
+    fn occupy(&self, value: T, flags: u64) -> *mut H {
+        let index = {
+            let Vacancies { reusable, never_used } = &mut *self.vacancies.lock();
+            reusable.pop().unwrap_or_else(|| std::mem::replace(never_used, *never_used + 1))
+        };
+        assert!(index < 1 << INDEX_BITS, "too many {} handles are open", self.kind.name());
+        let (segment, place) = locate(index);
+        let vacant = |_| Entry { state: AtomicU64::new(NEXT_GENERATION), value: None.into() };
+        let grow = || (0..FIRST_SEGMENT << segment).map(vacant).collect();
+        let entry = &self.segments[segment].get_or_init(grow)[place];
+        // SAFETY: the entry is not live, and its index was given to this call alone.
+        unsafe { *entry.value.get() = Some(value) };
+        let generation = entry.state.load(Relaxed);
+        entry.state.store(generation | flags, Release);
+        std::ptr::without_provenance_mut(
+            generation as usize | index << KIND_BITS | self.kind as usize,
+        )
+    }
+}
+
+/// An object that a call is using.
+pub(super) struct Held<'a, H, T> {
+    table: &'a Table<H, T>,
+    entry: &'a Entry<T>,
+    index: usize,
+}
+
+impl<H, T> Held<'_, H, T> {
+    /// Turns later lookups away. Returns whether this call was the one to do so.
+    fn kill(&self) -> bool {
+        self.entry.state.fetch_and(!LIVE, Relaxed) & LIVE != 0
+    }
+
+    #[cold]
+    fn vacate(&self, state: u64) {
+        // SAFETY: the entry is not live, and the last call has left it.
+        let value = unsafe { (*self.entry.value.get()).take() };
+        // An entry whose generations are used up is never used again.
+        if let Some(next) = (state & GENERATION).checked_add(NEXT_GENERATION) {
+            self.entry.state.store(next, Relaxed);
+            self.table.vacancies.lock().reusable.push(self.index);
+        }
+        drop(value);
+    }
+}
+
+impl<H, T> Deref for Held<'_, H, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: the entry was live when this call entered, and keeps its value until it leaves.
+        unsafe { (*self.entry.value.get()).as_ref().unwrap_unchecked() }
+    }
+}
+
+impl<H, T> Drop for Held<'_, H, T> {
+    #[inline]
+    fn drop(&mut self) {
+        let state = self.entry.state.fetch_sub(1, AcqRel);
+        if state & (LIVE | CALLS) == 1 {
+            self.vacate(state);
+        }
+    }
+}
+
+/// A handle that ends when this is dropped.
+pub(super) struct Lent<H: 'static, T: 'static> {
+    table: &'static Table<H, T>,
+    handle: usize,
+}
+
+impl<H, T> Lent<H, T> {
+    pub(super) fn handle(&self) -> *mut H {
+        std::ptr::without_provenance_mut(self.handle)
+    }
+}
+
+impl<H, T> Drop for Lent<H, T> {
+    fn drop(&mut self) {
+        self.table.revoke(self.handle());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+
+    type Counted = Table<(), Arc<usize>>;
+
+    #[test]
+    fn a_stale_handle_never_reaches_the_next_object_in_its_entry() {
+        let table = Counted::new(Kind::Event);
+        let stale = table.insert(Arc::new(1));
+        table.remove(stale).unwrap();
+        let fresh = table.insert(Arc::new(2));
+        assert_eq!(stale.addr() as u32, fresh.addr() as u32);
+        assert!(table.get(stale).is_err() && table.remove(stale).is_err());
+        assert_eq!(**table.get(fresh).unwrap(), 2);
+    }
+
+    #[test]
+    fn a_handle_of_another_type_is_named() {
+        let (events, streams) = (Counted::new(Kind::Event), Counted::new(Kind::Stream));
+        streams.insert(Arc::new(0));
+        let error = streams.get(events.insert(Arc::new(0))).err().unwrap();
+        assert_eq!(error.to_string(), "the stream is a handle of another type: event");
+    }
+
+    #[test]
+    fn objects_stay_put_as_the_table_grows() {
+        let table = Counted::new(Kind::Buffer);
+        let handles: Vec<_> = (0..1000).map(|n| table.insert(Arc::new(n))).collect();
+        assert!(handles.iter().enumerate().all(|(n, &handle)| **table.get(handle).unwrap() == n));
+        assert_eq!(locate((1 << INDEX_BITS) - 1).0, SEGMENTS - 1);
+    }
+
+    #[test]
+    fn an_object_outlives_its_handle_until_the_last_call_leaves() {
+        let (table, object) = (Counted::new(Kind::Buffer), Arc::new(7));
+        let handle = table.insert(object.clone());
+        let held = table.get(handle).unwrap();
+        table.remove(handle).unwrap();
+        assert!(table.get(handle).is_err());
+        assert_eq!((**held, Arc::strong_count(&object)), (7, 2));
+        drop(held);
+        assert_eq!(Arc::strong_count(&object), 1);
+    }
+
+    #[test]
+    fn a_lent_handle_is_ended_by_its_owner_alone() {
+        static TABLE: Counted = Table::new(Kind::Stream);
+        let lent = TABLE.lend(Arc::new(0));
+        let handle = lent.handle();
+        assert!(TABLE.remove(handle).is_err() && TABLE.get(handle).is_ok());
+        drop(lent);
+        assert!(TABLE.get(handle).is_err());
+    }
+
+    #[test]
+    fn of_threads_that_destroy_one_handle_exactly_one_succeeds() {
+        let (table, object) = (Counted::new(Kind::Buffer), Arc::new(7));
+        let handles: Vec<_> = (0..5000).map(|_| table.insert(object.clone()).addr()).collect();
+        let removes = |&&handle: &&usize| {
+            let handle = std::ptr::without_provenance(handle);
+            table.get(handle).is_ok_and(|held| **held == 7) && table.remove(handle).is_ok()
+        };
+        let removed: usize = std::thread::scope(|scope| {
+            let threads = [(); 4].map(|()| scope.spawn(|| handles.iter().filter(removes).count()));
+            threads.map(|thread| thread.join().unwrap()).iter().sum()
+        });
+        assert_eq!((removed, Arc::strong_count(&object)), (handles.len(), 1));
+    }
+}
