@@ -195,7 +195,9 @@ fn start_failure(driver: &Driver, result: CUresult) -> Error {
             format!("{path} did not start; check that nvidia-smi works for this user"),
         ),
     };
-    Error::new(kind, detail).with_code(result, driver.error_name(result))
+    // The stub refuses to name even its own result.
+    let stub = (result == CUDA_ERROR_STUB_LIBRARY).then_some("CUDA_ERROR_STUB_LIBRARY");
+    Error::new(kind, detail).with_code(result, driver.error_name(result).or(stub))
 }
 
 fn no_driver(detail: String) -> Error {
