@@ -16,11 +16,15 @@
 #![allow(non_camel_case_types, non_snake_case)]
 
 pub(crate) mod constants;
+#[cfg(feature = "cuda-driver-sys")]
+mod convert;
 mod functions;
 mod loader;
 mod types;
 
 pub use constants::*;
+#[cfg(feature = "cuda-driver-sys")]
+pub use convert::Convert;
 pub use functions::{ENTRY_POINTS, EntryPoint};
 pub use loader::{Driver, driver};
 pub use types::*;
