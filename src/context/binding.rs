@@ -92,6 +92,12 @@ impl Binding {
         self.check_alive().is_err_and(|error| error.kind() == ErrorKind::ContextLost)
     }
 
+    /// Unless the context is lost. A passing failure must not cost a leak, so this tries twice.
+    pub(super) fn push_to_clean_up(&self) -> Option<Pushed> {
+        let push = || self.check_alive().and_then(|()| Pushed::new(self.driver, self.raw)).ok();
+        push().or_else(push)
+    }
+
     #[inline]
     fn context_id(&self) -> Result<u64> {
         let mut id = 0;
@@ -115,8 +121,8 @@ impl Drop for Binding {
     fn drop(&mut self) {
         let _allowed = AnyCallAllowed::new(self.driver);
         let alive = !self.is_lost();
-        if let (true, Identity::Witness { address, .. }) = (alive, self.identity)
-            && let Ok(_pushed) = Pushed::new(self.driver, self.raw)
+        if let Identity::Witness { address, .. } = self.identity
+            && let Some(_pushed) = self.push_to_clean_up()
         {
             // SAFETY: the allocation is ours, and nothing has used it.
             unsafe { self.driver.cuMemFree_v2(address) };

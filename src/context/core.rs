@@ -132,9 +132,7 @@ impl Drop for Core {
             (std::mem::take(&mut self.events), std::mem::take(&mut self.streams));
         let remains = self.remains.clone();
         reaper::soon(self.serial(), move || {
-            if !binding.is_lost()
-                && let Ok(_pushed) = Pushed::new(binding.driver, binding.raw)
-            {
+            if let Some(_pushed) = binding.push_to_clean_up() {
                 events.destroy(binding.driver);
                 streams.destroy(binding.driver);
             }
