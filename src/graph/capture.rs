@@ -86,6 +86,7 @@ impl Capture {
                 }
             }
 
+            let unqueried: Vec<_> = streams.iter().map(|s| s.lane.not_capturing.lock()).collect();
             let mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
             // SAFETY: the stream is live, and its turn is ours.
             gpu.check(unsafe { gpu.cuStreamBeginCapture_v2(origin.queue().handle.0, mode) })?;
@@ -106,7 +107,7 @@ impl Capture {
                 let pen = recording.ledger.lock().open_lane(queue, Role::Independent);
                 turn.capture = Some((recording.clone(), pen));
             }
-            drop((turns, gpu));
+            drop((unqueried, turns, gpu));
             CAPTURING.lock().push(thread::id());
             OPEN_CAPTURES.fetch_add(1, Relaxed);
             Ok(Self { streams, recording, thread: thread::id() })

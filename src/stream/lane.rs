@@ -32,6 +32,9 @@ pub(crate) struct Turn {
 pub(crate) struct Lane {
     pub(crate) timeline: Arc<Timeline<DriverQueue>>,
     pub(crate) turn: Mutex<Turn>,
+    /// Held while a capture begins, and while the stream is queried, which would break one. Unlike
+    /// the turn, it is never held for long.
+    pub(crate) not_capturing: Mutex<()>,
     pub(crate) role: Role,
     /// Whether others may queue work on the stream, or capture it, behind our back.
     exposed: AtomicBool,
@@ -99,6 +102,7 @@ impl Lane {
         Arc::new(Self {
             timeline: pen.timeline().clone(),
             turn: Mutex::new(Turn { pen, capture: None, open: 0 }),
+            not_capturing: Mutex::new(()),
             role,
             exposed: AtomicBool::new(false),
             thread: (handle.0 == sys::CU_STREAM_PER_THREAD).then(thread::id),

@@ -173,6 +173,7 @@ impl Stream {
         self.lane.check_thread()?;
         let gpu = self.core().enter()?;
         let stream = self.queue().handle.0;
+        let _not_capturing = self.lane.not_capturing.lock();
         if raw::is_capturing(&gpu, stream)? {
             let detail = "the stream is being captured, so its work does not run; end the capture";
             return Err(Error::new(ErrorKind::Capture, detail));
