@@ -1,13 +1,7 @@
-//! Locks that do not poison, and that the model checker can take over.
+//! Locks that do not poison. The model checker's test puts its own in their place.
 
-#[cfg(not(curail_shuttle))]
-use std::sync as native;
-use std::sync::PoisonError;
-
-#[cfg(curail_shuttle)]
-use shuttle::sync as native;
-
-pub(crate) use native::{MutexGuard, atomic};
+use std::sync::{self as native, PoisonError};
+pub(crate) use std::sync::{MutexGuard, atomic};
 
 /// No user code runs under these locks, so a panic elsewhere cannot have broken what they guard.
 #[derive(Default)]

@@ -131,10 +131,6 @@ impl Backoff {
     }
 
     fn pause_within(&mut self, limit: Duration) {
-        #[cfg(curail_shuttle)]
-        if shuttle::current::get_current_task().is_some() {
-            return shuttle::thread::yield_now();
-        }
         let elapsed = self.elapsed();
         if elapsed >= self.spin {
             std::thread::sleep(nap_after(elapsed).min(limit));
