@@ -47,6 +47,8 @@ mod memory;
 mod module;
 mod order;
 mod os;
+#[cfg(doctest)]
+mod safety;
 mod stream;
 mod sync;
 pub mod sys;
