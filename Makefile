@@ -80,6 +80,7 @@ test:
 	CURAIL_DRIVER=sim $(CARGO) test --workspace --all-features
 	$(MAKE) examples PROFILE=dev EXAMPLES_DIR='$(TEST_BIN_DIR)'
 	$(if $(wildcard tests/c/run),CURAIL_DRIVER=sim tests/c/run '$(TEST_BIN_DIR)')
+	CURAIL_DRIVER=sim tests/c/frames.sh '$(TEST_BIN_DIR)' '$(call profile_dir,dev)/examples/frames'
 
 clean:
 	$(CARGO) clean

@@ -172,8 +172,8 @@ pub unsafe extern "C" fn curail_buffer_create(
     options: *const curail_buffer_options,
     buffer: Option<&mut MaybeUninit<*mut curail_buffer>>,
 ) -> curail_status {
-    // SAFETY: the options are as large as they say.
     guard("allocate", |_| {
+        // SAFETY: the options are as large as they say.
         give(buffer, || unsafe { allocate(&*CONTEXTS.get(context)?, size, options) })
     })
 }
