@@ -1,5 +1,6 @@
 //! What the library needs from the operating system: settings, fork and exit, its own file.
 
+use std::cell::Cell;
 use std::ffi::{OsString, c_void};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
@@ -13,6 +14,10 @@ const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 static FORKED: AtomicBool = AtomicBool::new(false);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static BACKGROUND_JOBS: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    static IN_BACKGROUND_JOB: Cell<bool> = const { Cell::new(false) };
+}
 
 /// An environment variable that is set and not empty. A setuid program sees none.
 pub(crate) fn setting(name: &str) -> Option<OsString> {
@@ -55,7 +60,9 @@ pub(crate) fn unless_exiting(job: impl FnOnce()) -> bool {
     BACKGROUND_JOBS.fetch_add(1, SeqCst);
     let running = !is_exiting();
     if running {
+        IN_BACKGROUND_JOB.set(true);
         job();
+        IN_BACKGROUND_JOB.set(false);
     }
     BACKGROUND_JOBS.fetch_sub(1, SeqCst);
     running
@@ -65,8 +72,10 @@ pub(crate) fn unless_exiting(job: impl FnOnce()) -> bool {
 pub(crate) fn watch_fork_and_exit() {
     extern "C" fn at_exit() {
         EXITING.store(true, SeqCst);
-        let start = Instant::now();
-        while !is_forked() && BACKGROUND_JOBS.load(SeqCst) > 0 && start.elapsed() < EXIT_PATIENCE {
+        // A callback may be what calls `exit`.
+        let (start, own) = (Instant::now(), usize::from(IN_BACKGROUND_JOB.get()));
+        while !is_forked() && BACKGROUND_JOBS.load(SeqCst) > own && start.elapsed() < EXIT_PATIENCE
+        {
             std::thread::sleep(Duration::from_micros(200));
         }
     }

@@ -6,9 +6,10 @@ mod common;
 #[macro_use]
 mod guest;
 
+use std::io::{Read, Write};
 use std::ptr::null_mut;
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use common::sim::{self, on_simulator};
 use common::*;
@@ -251,6 +252,25 @@ fn a_process_can_exit_with_work_queued() {
 }
 
 #[test]
+fn a_callback_can_exit_the_process_at_once() {
+    in_own_process(|| {
+        let (mut reader, writer) = std::io::pipe().unwrap();
+        let child = move || {
+            let exit = move |_| {
+                (&writer).write_all(b"!").unwrap();
+                std::process::exit(0);
+            };
+            gpu().stream().record().unwrap().on_complete(exit).unwrap();
+            std::thread::sleep(PATIENCE * 2);
+        };
+        let exiting = std::thread::spawn(move || reader.read(&mut [0]).map(|_| Instant::now()));
+        in_fork(child);
+        let delay = exiting.join().unwrap().unwrap().elapsed();
+        assert!(delay < Duration::from_millis(4900), "it waited {delay:?} for its own callback");
+    });
+}
+
+#[test]
 fn a_static_destructor_can_release_and_close_everything() {
     static OBJECTS: Mutex<Option<Objects>> = Mutex::new(None);
     extern "C" fn destructor() {
@@ -309,7 +329,8 @@ fn the_health_check_keeps_the_first_fatal_error_and_no_passing_one() {
 fn an_error_in_a_deferred_release_goes_to_the_queue_and_to_no_call() {
     on_simulator("discrete", || {
         let context = &gpu().context;
-        for (kind, free) in [(Pinned, "cuMemFreeHost"), (Device, "cuMemFreeAsync")] {
+        let frees = [(Managed, "cuMemFree_v2", "managed"), (Device, "cuMemFreeAsync", "device")];
+        for (kind, free, name) in frees {
             let (stream, buffer) = (gpu().stream(), gpu().buffer::<u32>(kind, 1 << 16));
             stream.fill(&buffer, 1).unwrap();
             sim::fail(Some(free), 1, CUDA_ERROR_INVALID_VALUE);
@@ -319,7 +340,7 @@ fn an_error_in_a_deferred_release_goes_to_the_queue_and_to_no_call() {
             context.trim().unwrap();
             Tour::new(context).unwrap().all(|_| ());
             let late = context.take_error().map_or(Ok(()), Err);
-            assert_fails(late, InvalidArgument, &["cannot free", "CUDA_ERROR_INVALID_VALUE"]);
+            assert_fails(late, InvalidArgument, &["cannot free", name, "CUDA_ERROR_INVALID_VALUE"]);
             assert!(context.take_error().is_none());
             context.trim().unwrap();
         }

@@ -22,6 +22,17 @@ pub(crate) enum Source {
     Managed,
 }
 
+impl Source {
+    /// What a failed free is called in the context's error queue.
+    fn freeing(&self) -> &'static str {
+        match self {
+            Self::Device | Self::StreamOrdered(_) => "free released device memory",
+            Self::Pinned { .. } | Self::HugePages => "free released pinned memory",
+            Self::Managed => "free released managed memory",
+        }
+    }
+}
+
 /// One allocation of the driver's. Dropping it hands it to the reaper.
 pub(crate) struct Slab {
     core: Arc<Core>,
@@ -88,7 +99,7 @@ impl Drop for Slab {
         let free = move || {
             let host: *mut c_void = std::ptr::with_exposed_provenance_mut(host);
             // SAFETY: each allocator gets back what it gave, and the memory's work is over.
-            core.release("free memory", |gpu| unsafe {
+            core.release(source.freeing(), |gpu| unsafe {
                 match &source {
                     Source::Device | Source::Managed => gpu.cuMemFree_v2(address),
                     Source::StreamOrdered(pool) => pool.free(gpu, address),
