@@ -361,6 +361,27 @@ fn after_a_kernel_fault_every_waiter_gets_the_failure() {
 }
 
 #[test]
+fn a_poll_that_fails_once_is_not_taken_for_the_status() {
+    sim::on_simulator("discrete", || {
+        let stream = gpu().stream();
+        for is_borrowed in [false, true] {
+            let (gate, (callback, heard)) = (gpu().gate(&stream), listener());
+            let ours = stream.record().unwrap();
+            // SAFETY: our event outlives the callback.
+            let borrowed = unsafe { curail::Event::borrow(&gpu().context, ours.as_raw()) }.unwrap();
+            if is_borrowed { &borrowed } else { &ours }.on_complete(callback).unwrap();
+            for nth in 1..=4 {
+                sim::fail(Some("cuEventQuery"), nth, curail::sys::CUDA_ERROR_UNKNOWN);
+                eventually("a poll fails", sim::failed);
+                assert!(heard.is_silent());
+            }
+            drop(gate);
+            heard.status().unwrap();
+        }
+    });
+}
+
+#[test]
 fn a_fault_reaches_a_host_function_although_nobody_waits() {
     in_own_process(|| {
         let (stream, (function, heard)) = (gpu().stream(), listener());

@@ -62,7 +62,7 @@ impl Event {
 
     fn status(&self, sweep: &Sweep) -> Poll<Result<()>> {
         let Some(ticket) = self.ticket() else {
-            return match self.marker().is_done() {
+            return match self.marker().is_done().or_else(|_| self.marker().is_done()) {
                 Ok(false) => Poll::Pending,
                 done => Poll::Ready(done.map(drop)),
             };
