@@ -136,6 +136,9 @@ impl Context {
     /// Releases this handle, and waits until all that curail made in the context is gone. Dropping
     /// does the same in the background; call this before you destroy a borrowed context.
     ///
+    /// Call it before a device reset too. A reset is noticed afterwards, but nothing can keep it
+    /// apart from a release in the background, and it does not free stream-ordered memory.
+    ///
     /// # Errors
     /// [`ErrorKind::Busy`] or [`ErrorKind::Timeout`] if other handles, streams or buffers keep the
     /// context alive, or released buffers are still in flight, when the wait ends.
