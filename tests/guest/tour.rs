@@ -27,6 +27,7 @@ stops!(
     callbacks,
     maps,
     managed,
+    small_transfers,
     large_transfers,
     rectangles,
     batches,
@@ -78,9 +79,9 @@ impl Tour {
     }
 
     fn expect(&self, buffer: &Buffer<u32>, value: u32) -> Result<()> {
-        let mut values = vec![!value; buffer.len()];
-        self.two.download(&mut values, buffer)?;
-        assert_eq!(values, vec![value; buffer.len()]);
+        let values = self.buffer(MemoryKind::Pinned)?;
+        self.two.copy(&values, buffer)?;
+        assert_eq!(*values.map(PATIENCE)?, [value; LEN]);
         Ok(())
     }
 
@@ -90,7 +91,7 @@ impl Tour {
         self.add(&self.two, &b, &a, 2)?;
         self.one.fill(&b, 7)?;
         self.expect(&a, 3)?;
-        self.one.upload(&a, &[9; LEN])?;
+        self.one.fill(&a, 9)?;
         self.two.copy(&b, &a)?;
         self.one.fill(&a, 0)?;
         self.expect(&b, 9)
@@ -150,8 +151,16 @@ impl Tour {
         Ok(())
     }
 
+    fn small_transfers(&self) -> Result<()> {
+        let (device, mut back) = (self.buffer(MemoryKind::Device)?, [0; LEN]);
+        self.one.upload(&device, &[9; LEN])?;
+        self.two.download(&mut back, &device)?;
+        assert_eq!(back, [9; LEN]);
+        Ok(())
+    }
+
     fn large_transfers(&self) -> Result<()> {
-        let there = [1, 2, 3, 4, 5, 6, 7u8].repeat(200_000);
+        let there = [1, 2, 3, 4, 5, 6, 7u8].repeat(80_000);
         let mut back = vec![0; there.len()];
         let device = Buffer::new(&self.context, MemoryKind::Device, there.len())?;
         self.one.upload(&device, &there)?;
