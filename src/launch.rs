@@ -7,15 +7,14 @@ use bytemuck::NoUninit;
 use smallvec::SmallVec;
 
 use crate::call::Call;
+use crate::context::Entered;
 use crate::error::{Error, ErrorKind, Result};
 use crate::inspect;
 use crate::memory::{Buffer, Use};
 use crate::module::Kernel;
 use crate::stream::{Stream, Target, Work};
+use crate::sync::Mutex;
 use crate::sys::{self, CUdeviceptr};
-
-/// More dynamic shared memory than this must be asked for.
-const SHARED_BY_DEFAULT: u32 = 48 << 10;
 
 /// The shape of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -215,16 +214,8 @@ unsafe fn enqueue(
         ),
         _ => error,
     };
-    if shared_bytes > SHARED_BY_DEFAULT {
-        let attribute = sys::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-        let (wanted, mut allowed) = (i32::try_from(shared_bytes).unwrap_or(i32::MAX), 0);
-        // SAFETY: the function is live, and the pointer is to a live local.
-        gpu.check(unsafe { gpu.cuFuncGetAttribute(&mut allowed, attribute, function) })?;
-        if wanted > allowed {
-            // SAFETY: the function is live.
-            gpu.check(unsafe { gpu.cuFuncSetAttribute(function, attribute, wanted) })
-                .map_err(misshapen)?;
-        }
+    if shared_bytes > 0 {
+        allow_shared_bytes(gpu, kernel, shared_bytes).map_err(misshapen)?;
     }
     let (parameters, extra) = (parameters.as_mut_ptr(), std::ptr::null_mut());
     // SAFETY: the caller's promise; the function and the stream are live.
@@ -244,4 +235,27 @@ unsafe fn enqueue(
         )
     };
     gpu.check(result).map_err(misshapen)
+}
+
+/// Beyond 48 KiB, less the kernel's static share, dynamic shared memory must be asked for.
+fn allow_shared_bytes(gpu: &Entered, kernel: &Kernel, shared_bytes: u32) -> Result<()> {
+    /// Without it, a thread could lower the limit that another has just raised for its launch.
+    static RAISING: Mutex<()> = Mutex::new(());
+
+    let attribute = sys::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    let (function, wanted) = (kernel.as_raw(), i32::try_from(shared_bytes).unwrap_or(i32::MAX));
+    let is_allowed = || {
+        let mut allowed = 0;
+        // SAFETY: the function is live, and the pointer is to a live local.
+        gpu.check(unsafe { gpu.cuFuncGetAttribute(&mut allowed, attribute, function) })
+            .map(|()| wanted <= allowed)
+    };
+    if !is_allowed()? {
+        let _raising = RAISING.lock();
+        if !is_allowed()? {
+            // SAFETY: the function is live.
+            gpu.check(unsafe { gpu.cuFuncSetAttribute(function, attribute, wanted) })?;
+        }
+    }
+    Ok(())
 }

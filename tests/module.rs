@@ -7,7 +7,7 @@ use std::process::Command;
 
 use common::*;
 use curail::ErrorKind::{InvalidArgument, InvalidCode, Io, NotFound, WrongContext};
-use curail::{Arg, Context, Kernel, LaunchConfig, MemoryKind, Module, Stream, Use};
+use curail::{Arg, Context, Kernel, LaunchConfig, MemoryKind, Module, Stream, Use, sys};
 
 const PTX: &str = include_str!("../kernels/testing.ptx");
 
@@ -174,7 +174,7 @@ fn borrowed_modules_and_kernels_launch_and_are_left_loaded() {
 
 #[test]
 fn the_count_and_sizes_of_arguments_are_checked() {
-    if !curail::sys::driver().unwrap().has("cuFuncGetParamInfo") {
+    if !sys::driver().unwrap().has("cuFuncGetParamInfo") {
         return skip("this driver cannot tell a kernel's parameters");
     }
     let (stream, buffer) = (gpu().stream(), gpu().buffer::<u32>(MemoryKind::Device, 1));
@@ -226,6 +226,13 @@ fn shared_memory_beyond_the_default_is_asked_for_unseen() {
     for size in [60 << 10, 64 << 10, 50 << 10] {
         add_with(&kernel, one_thread().shared_bytes(size)).unwrap();
     }
+    // Static shared memory lowers a kernel's limit in the same way.
+    let attribute = sys::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    // SAFETY: the function is live.
+    let lower =
+        || unsafe { sys::driver().unwrap().cuFuncSetAttribute(kernel.as_raw(), attribute, 1024) };
+    assert_eq!(gpu().context.with_current(lower).unwrap(), sys::CUDA_SUCCESS);
+    add_with(&kernel, one_thread().shared_bytes(2048)).unwrap();
 }
 
 #[test]
