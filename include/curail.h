@@ -1121,7 +1121,7 @@ curail_status curail_snapshot(curail_stream *stream, curail_range target, curail
 /**
  * Repeats the `size` bytes at `value` all over `target`, which must hold a whole number of them.
  *
- * The driver fills with aligned patterns of 1, 2 or 4 bytes, so a wider value must repeat one.
+ * A value has up to 256 bytes.
  */
 curail_status curail_fill(curail_stream *stream,
                           curail_range target,

@@ -116,8 +116,8 @@ fn batches_work_on_the_legacy_stream_and_on_another_devices() {
         check_download(&stream, MemoryKind::Device, &sizes);
         check_copy(&stream, [MemoryKind::Device; 2], &sizes);
     };
-    // SAFETY: a default stream is always alive.
     in_own_process(|| {
+        // SAFETY: a default stream is always alive.
         check(unsafe { Stream::borrow(&gpu().context, std::ptr::null_mut()) }.unwrap())
     });
     sim::on_simulator("two-gpus", || check(Stream::new(&Context::primary(1).unwrap()).unwrap()));

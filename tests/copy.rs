@@ -98,15 +98,26 @@ fn a_fill_of_any_kind_never_blocks_and_sets_only_its_range() {
             check(kind, -1.5f32);
             check(kind, 0x0102_0304_0102_0304u64);
             check(kind, [7u8; 3]);
+            check(kind, -1.1f64);
+            check(kind, [1u8, 2, 3]);
+            check(kind, std::array::from_fn::<u16, 9, _>(|index| 300 + index as u16));
         }
     });
 }
 
 #[test]
-fn a_value_that_the_driver_cannot_repeat_is_refused() {
-    let (stream, buffer) = (gpu().stream(), gpu().buffer::<f64>(MemoryKind::Device, 4));
-    assert_fails(stream.fill(&buffer, 1.0), InvalidArgument, &["pattern", "upload"]);
-    assert_eq!(download(&stream, &buffer), [0.0; 4]);
+fn a_wide_value_fills_one_element_a_million_or_an_odd_address_and_a_vast_one_is_refused() {
+    let stream = gpu().stream();
+    for len in [0, 1, 2, 1 << 20] {
+        let buffer = gpu().buffer::<f64>(MemoryKind::Device, len);
+        stream.fill(&buffer, 0.1).unwrap();
+        assert!(download(&stream, &buffer) == vec![0.1; len], "{len} elements");
+    }
+    let bytes = gpu().buffer::<u8>(MemoryKind::Device, 6);
+    stream.fill(&bytes.slice(1..5).unwrap().cast().unwrap(), [1u8, 2]).unwrap();
+    assert_eq!(download(&stream, &bytes), [0, 1, 2, 1, 2, 0]);
+    let vast = gpu().buffer::<[u8; 512]>(MemoryKind::Device, 1);
+    assert_fails(stream.fill(&vast, [1; 512]), InvalidArgument, &["512", "256", "upload"]);
 }
 
 #[test]

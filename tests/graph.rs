@@ -54,7 +54,7 @@ fn copies_fills_and_batches_are_captured_and_read_their_sources_at_the_replay() 
         let device = words(MemoryKind::Device);
         let half = |buffer: &Buffer<u32>, at| buffer.slice(at..at + 2).unwrap();
         let graph = capture(&[&stream], || {
-            stream.fill(&device, 9).unwrap();
+            stream.fill(&device.cast().unwrap(), [8u32, 9]).unwrap();
             let evens = Rect { width: 1, rows: 2, target_pitch: 2, source_pitch: 2 };
             stream.copy_2d(&device, &input, evens).unwrap();
             let swap = [0, 2].map(|at| (half(&relay, at), half(&device, 2 - at)));

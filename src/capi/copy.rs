@@ -152,7 +152,7 @@ pub extern "C" fn curail_snapshot(
 
 /// Repeats the `size` bytes at `value` all over `target`, which must hold a whole number of them.
 ///
-/// The driver fills with aligned patterns of 1, 2 or 4 bytes, so a wider value must repeat one.
+/// A value has up to 256 bytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_fill(
     stream: *mut curail_stream,

@@ -1,4 +1,4 @@
-//! Copies between buffers, and fills. None of them blocks.
+//! Copies between buffers. None of them blocks.
 
 use bytemuck::Pod;
 use smallvec::SmallVec;
@@ -7,7 +7,7 @@ use super::{Buffer, Use};
 use crate::call::Call;
 use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::stream::{Request, Stream, Target, Ticket, Work};
+use crate::stream::{Request, Stream, Target, Work};
 use crate::sys::{self, CUdeviceptr};
 
 /// A gap between rows that is narrower than this, and than the rows, is taken for padding.
@@ -234,17 +234,6 @@ impl Stream {
         })
     }
 
-    /// Sets every element of `target` to `value`. Does not block.
-    ///
-    /// # Errors
-    /// The driver fills with patterns of up to four bytes, so a wider `value` must repeat one.
-    #[track_caller]
-    pub fn fill<T: Pod>(&self, target: &Buffer<T>, value: T) -> Result<()> {
-        self.call(Call::new("fill"), |call| {
-            self.fill_bytes(call, Use::write(target), bytemuck::bytes_of(&value)).map(drop)
-        })
-    }
-
     /// `rect` is in bytes, and fits both.
     pub(crate) fn copy_rect(&self, call: Call, target: Use, source: Use, rect: Rect) -> Result<()> {
         target.check_memory(self.core())?;
@@ -268,44 +257,6 @@ impl Stream {
             Request { after: zeroing, ..call.to(Work::copy(to, from, shape.bytes())).using(&uses) };
         // SAFETY: the rectangle fits in both buffers, which the uses keep alive.
         self.submit(request, |on| unsafe { enqueue_copy(self.context(), on, to, from, shape) })
-    }
-
-    /// `target` must hold a whole number of `value`s.
-    pub(crate) fn fill_bytes(&self, call: Call, target: Use, value: &[u8]) -> Result<Ticket> {
-        target.check_reachable(self.core())?;
-        let (address, size) = (target.address(), target.size);
-        let repeats = |period: &usize| {
-            value.len().is_multiple_of(*period)
-                && value.chunks(*period).all(|part| part == &value[..*period])
-        };
-        let period = [1, 2, 4]
-            .into_iter()
-            .find(repeats)
-            .filter(|&period| address.is_multiple_of(period as u64));
-        let Some(period) = period else {
-            return Err(target.blame(Error::invalid(
-                "the driver fills only with a repeating, aligned pattern of 1, 2 or 4 bytes; upload the values, or use a kernel",
-            )));
-        };
-        self.submit_for_ticket(call.to(Work::Fill { bytes: size }).using(&[target]), |on| {
-            let (gpu, count) = (on.gpu, size / period);
-            // SAFETY: the bytes are of a live buffer, aligned to the pattern.
-            gpu.check(unsafe {
-                match value[..period] {
-                    _ if count == 0 => sys::CUDA_SUCCESS,
-                    [a, b] => {
-                        gpu.cuMemsetD16Async(address, u16::from_ne_bytes([a, b]), count, on.stream)
-                    }
-                    [a, b, c, d] => gpu.cuMemsetD32Async(
-                        address,
-                        u32::from_ne_bytes([a, b, c, d]),
-                        count,
-                        on.stream,
-                    ),
-                    _ => gpu.cuMemsetD8Async(address, value[0], count, on.stream),
-                }
-            })
-        })
     }
 }
 

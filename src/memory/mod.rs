@@ -5,6 +5,7 @@ mod borrow;
 mod buffer;
 mod builtins;
 mod copy;
+mod fill;
 mod managed;
 mod map;
 mod pool;

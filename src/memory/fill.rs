@@ -1,0 +1,75 @@
+//! Fills. The driver repeats up to four bytes, and a kernel anything wider.
+
+use bytemuck::Pod;
+
+use super::{Buffer, Shape, Use};
+use crate::call::Call;
+use crate::error::{Error, Result};
+use crate::stream::{Stream, Target, Ticket, Work};
+use crate::sys::CUdeviceptr;
+
+/// A wide value costs a driver call for each of its words.
+const WIDEST: usize = 256;
+
+impl Stream {
+    /// Sets every element of `target` to `value`, which may have up to 256 bytes. Does not block.
+    #[track_caller]
+    pub fn fill<T: Pod>(&self, target: &Buffer<T>, value: T) -> Result<()> {
+        self.call(Call::new("fill"), |call| {
+            self.fill_bytes(call, Use::write(target), bytemuck::bytes_of(&value)).map(drop)
+        })
+    }
+
+    /// `target` must hold a whole number of `value`s.
+    pub(crate) fn fill_bytes(&self, call: Call, target: Use, value: &[u8]) -> Result<Ticket> {
+        target.check_reachable(self.core())?;
+        if value.len() > WIDEST {
+            return Err(target.blame(Error::invalid(format!(
+                "a value of {} bytes is more than a fill's {WIDEST}; upload the values",
+                value.len()
+            ))));
+        }
+        let (first, size) = (target.end(), target.size);
+        let words = [1, 2, 4].into_iter().filter(|&word| {
+            value.len().is_multiple_of(word) && first.address.is_multiple_of(word as u64)
+        });
+        let repeats = |&word: &usize| value.chunks(word).all(|part| part == &value[..word]);
+        self.submit_for_ticket(call.to(Work::Fill { bytes: size }).using(&[target]), |on| {
+            if size == 0 {
+                return Ok(());
+            }
+            if let Some(word) = words.clone().find(repeats) {
+                // SAFETY: the bytes are of a live buffer, aligned to the word.
+                return unsafe { repeat(on, first.address, &value[..word], size / word) };
+            }
+            let (builtins, word) = (self.context().builtins()?, words.clone().max().unwrap_or(1));
+            for (index, part) in value.chunks(word).enumerate() {
+                // SAFETY: as above, within the first element.
+                unsafe { repeat(on, first.at(0, index * word).address, part, 1) }?;
+            }
+            if size == value.len() {
+                return Ok(());
+            }
+            let rest = Shape { width: value.len(), rows: size / value.len() - 1 };
+            let second = first.pitched(rest.width).at(1, 0);
+            // SAFETY: each other element is a row, copied from the first as its pitch is zero.
+            unsafe { builtins.copy_rows(on, second, first.pitched(0), rest) }
+        })
+    }
+}
+
+/// # Safety
+/// `word` must have 1, 2 or 4 bytes, and `count` of them be live and aligned at `address`.
+unsafe fn repeat(on: &Target, address: CUdeviceptr, word: &[u8], count: usize) -> Result<()> {
+    let Target { gpu, stream, .. } = *on;
+    // SAFETY: the caller's promise.
+    gpu.check(unsafe {
+        match *word {
+            [a, b] => gpu.cuMemsetD16Async(address, u16::from_ne_bytes([a, b]), count, stream),
+            [a, b, c, d] => {
+                gpu.cuMemsetD32Async(address, u32::from_ne_bytes([a, b, c, d]), count, stream)
+            }
+            _ => gpu.cuMemsetD8Async(address, word[0], count, stream),
+        }
+    })
+}
