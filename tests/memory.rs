@@ -370,3 +370,29 @@ fn slices_and_casts_share_the_memory_and_keep_it_alive() {
     let _would_zero_it = gpu().buffer::<u32>(Pinned, 8);
     assert_eq!(*inner_bytes.map(Wait::TRY).unwrap(), [1; 12]);
 }
+
+#[test]
+fn out_of_memory_fails_though_another_thread_keeps_releasing_in_flight() {
+    on_simulator("discrete", || {
+        let (stream, pending) = (gpu().stream(), || stats(Device).pending);
+        sim::limit("device_bytes", 64 * MIB as u64);
+        let release_behind_a_gate = || {
+            let gate = gpu().gate(&stream);
+            stream.fill(&bytes(Device, 100), 1).unwrap();
+            gate
+        };
+        let mut gates = std::collections::VecDeque::from([0; 2].map(|_| release_behind_a_gate()));
+        let hopeless = std::thread::spawn(|| Buffer::<u8>::new(&gpu().context, Device, 65 * MIB));
+        for _ in 0..200 {
+            let before = pending();
+            gates.pop_front();
+            eventually("one release ends", || pending() < before);
+            std::thread::sleep(Duration::from_millis(5));
+            if hopeless.is_finished() {
+                return assert_fails(hopeless.join().unwrap(), ErrorKind::OutOfMemory, &[]);
+            }
+            gates.push_back(release_behind_a_gate());
+        }
+        panic!("the allocation still waits, for releases that were made after it");
+    });
+}

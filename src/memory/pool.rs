@@ -14,7 +14,7 @@ use crate::context::binding::Ownership;
 use crate::context::{Context, Core};
 use crate::error::{Error, ErrorKind, Result};
 use crate::label::Label;
-use crate::stream::Tickets;
+use crate::stream::{Tickets, busy_on};
 use crate::sync::Mutex;
 use crate::sys::CUdeviceptr;
 use crate::wait::Wait;
@@ -333,7 +333,7 @@ impl Context {
         let Some(class) = class_of(size) else { return Err(out_of_memory(Error::invalid(""))) };
         let pending =
             || self.pools().0.iter().map(|pool| pool.state.lock().stats.pending).sum::<usize>();
-        let mut last_chance = false;
+        let (mut last_chance, mut earlier_work) = (false, None);
         loop {
             match pool.allocate(class) {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory && last_chance => {
@@ -342,13 +342,16 @@ impl Context {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
                 done => return done,
             }
+            // Other threads may go on releasing in flight for ever, so only this work is waited for.
+            let earlier_work = earlier_work.get_or_insert_with(|| busy_on(|_| true));
             let before = pending();
             let waited = Wait::FOREVER.start().until(|| {
                 let sweep = Sweep::new();
                 self.pools().0.iter().for_each(|pool| pool.collect(&sweep, .., usize::MAX));
-                Ok(before == 0 || pending() < before)
+                last_chance = before == 0 || sweep.outcome(earlier_work).is_some();
+                Ok(last_chance || pending() < before)
             });
-            last_chance = before == 0 || waited.is_err();
+            last_chance |= waited.is_err();
             if let Some(block) = pool.reuse(class) {
                 return Ok(block);
             }
