@@ -31,17 +31,16 @@ impl<const INLINE: usize> Clock<INLINE> {
         }
     }
 
-    /// Adds `stamp`, in place of those that it `follows`. Returns whether that is all of them.
+    /// Adds `stamp`, in place of its lane's and of those that are over.
     #[inline]
-    pub(super) fn supersede(&mut self, stamp: Stamp, follows: impl Fn(Stamp) -> bool) -> bool {
+    pub(super) fn supersede(&mut self, stamp: Stamp, is_over: impl Fn(Stamp) -> bool) {
         match self.0.as_mut_slice() {
             [only] if only.lane == stamp.lane => *only = stamp,
             _ => {
-                self.retain(|earlier| !follows(earlier));
+                self.retain(|earlier| !is_over(earlier));
                 self.advance(stamp);
             }
         }
-        self.0.len() == 1
     }
 
     pub(super) fn retain(&mut self, mut keep: impl FnMut(Stamp) -> bool) {

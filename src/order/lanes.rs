@@ -115,6 +115,11 @@ impl<Q: Queue> Lanes<Q> {
         self.closed.push_back(id);
     }
 
+    #[cfg(test)]
+    pub(super) fn clocks(&self) -> usize {
+        self.lanes.iter().map(|lane| lane.history.len()).sum()
+    }
+
     pub(super) fn is_checking(&self) -> bool {
         self.checking
     }
@@ -149,6 +154,13 @@ impl<Q: Queue> Lanes<Q> {
     /// to it only what the user waited for is over.
     pub(super) fn is_settled(&self, stamp: Stamp) -> bool {
         if self.checking { stamp.seq <= self[stamp.lane].observed } else { self.is_finished(stamp) }
+    }
+
+    /// The same, also if only finished work of `witness` shows it: nothing polls an idle lane.
+    pub(super) fn is_settled_for(&self, witness: LaneId, stamp: Stamp) -> bool {
+        let witness = &self[witness];
+        self.is_settled(stamp)
+            || !self.checking && witness.clock_at(witness.finished()).covers(stamp)
     }
 
     /// Whether `earlier` is known to be over when `stamp` starts.

@@ -17,6 +17,8 @@ mod clock;
 mod lanes;
 mod operation;
 mod ranges;
+#[cfg(test)]
+mod tests;
 mod timeline;
 mod tracker;
 

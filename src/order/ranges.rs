@@ -10,7 +10,9 @@ use super::clock::Stamp;
 use super::operation::{Access, Claim, Origin};
 
 /// Finished segments are kept up to this number, as a program tends to use the same ranges again.
-const FIRST_SWEEP: usize = 4096;
+const FIRST_SWEEP: usize = if cfg!(test) { 48 } else { 4096 };
+/// A claim that spans more segments than this counts towards the next sweep.
+const WIDE: usize = 16;
 
 #[derive(Clone)]
 pub(super) struct Record {
@@ -35,6 +37,19 @@ struct Segment {
 impl Segment {
     fn untouched(end: usize) -> Self {
         Self { end, write: None, reads: SmallVec::new() }
+    }
+
+    /// Returns whether any work is left.
+    fn forget(&mut self, is_settled: impl Fn(Stamp) -> bool) -> bool {
+        self.write.take_if(|write| is_settled(write.stamp));
+        self.reads.retain(|read| !is_settled(read.stamp));
+        self.write.is_some() || !self.reads.is_empty()
+    }
+
+    fn has_same_work(&self, other: &Self) -> bool {
+        let stamp = |record: &Record| record.stamp;
+        self.write.as_ref().map(stamp) == other.write.as_ref().map(stamp)
+            && self.reads.iter().map(stamp).eq(other.reads.iter().map(stamp))
     }
 
     #[inline]
@@ -67,14 +82,24 @@ impl Segment {
 pub(super) struct Ranges {
     segments: BTreeMap<usize, Segment>,
     sweep_at: usize,
+    /// How many segments wide claims have walked over since the last sweep.
+    walked: usize,
     /// Newer claims, oldest first. Most finish before another lane or the host comes to the
     /// resource, and so never need a place among the segments.
     log: VecDeque<(Stamp, Claim)>,
+    /// The log's last entry, kept here so that most resources never allocate one.
+    newest: Option<(Stamp, Claim)>,
 }
 
 impl Ranges {
     pub(super) fn new() -> Self {
-        Self { segments: BTreeMap::new(), sweep_at: FIRST_SWEEP, log: VecDeque::new() }
+        Self {
+            segments: BTreeMap::new(),
+            sweep_at: FIRST_SWEEP,
+            walked: 0,
+            log: VecDeque::new(),
+            newest: None,
+        }
     }
 
     /// Records claims that are known to need no wait.
@@ -85,21 +110,23 @@ impl Ranges {
         stamp: Stamp,
         is_settled: impl Fn(Stamp) -> bool,
     ) {
-        if let (Some((last, before)), [claim]) = (self.log.back_mut(), claims)
-            && (last.lane, &before.range, before.access) == (stamp.lane, &claim.range, claim.access)
-        {
-            *last = stamp;
-            return;
+        for claim in claims {
+            let Some((last, before)) = self.newest.replace((stamp, claim.clone())) else {
+                continue;
+            };
+            let repeats = (&before.range, before.access) == (&claim.range, claim.access);
+            if !(repeats && last.lane == stamp.lane || is_settled(last)) {
+                while self.log.front().is_some_and(|&(old, _)| is_settled(old)) {
+                    self.log.pop_front();
+                }
+                self.log.push_back((last, before));
+            }
         }
-        while self.log.front().is_some_and(|&(old, _)| is_settled(old)) {
-            self.log.pop_front();
-        }
-        self.log.extend(claims.iter().map(|claim| (stamp, claim.clone())));
     }
 
     /// Moves the log into the segments. Call it before asking for conflicts, or recording.
     pub(super) fn catch_up(&mut self, is_settled: impl Fn(Stamp) -> bool) {
-        while let Some((stamp, claim)) = self.log.pop_front() {
+        while let Some((stamp, claim)) = self.log.pop_front().or_else(|| self.newest.take()) {
             if !is_settled(stamp) {
                 self.record(&claim, &Record { stamp, origin: None }, |_| {});
             }
@@ -107,16 +134,22 @@ impl Ranges {
         self.sweep(is_settled);
     }
 
-    /// Reports what `claim` conflicts with, and changes nothing.
-    pub(super) fn conflicts(&self, claim: &Claim, mut found: impl FnMut(Earlier)) {
+    #[cfg(test)]
+    pub(super) fn len(&self) -> usize {
+        self.segments.len()
+    }
+
+    /// Reports what `claim` conflicts with, and records nothing.
+    pub(super) fn conflicts(&mut self, claim: &Claim, mut found: impl FnMut(Earlier)) {
         let Range { start, end } = claim.range;
         if start == end {
             return;
         }
-        for (&from, segment) in self.segments.range(..end).rev() {
+        for (count, (&from, segment)) in self.segments.range(..end).rev().enumerate() {
             if segment.end <= start {
                 break;
             }
+            self.walked += usize::from(count >= WIDE);
             segment.conflicts(from.max(start)..segment.end.min(end), claim.access, &mut found);
         }
     }
@@ -140,14 +173,25 @@ impl Ranges {
         }
     }
 
-    /// Forgets settled work whenever the segments have doubled, at a constant cost per claim.
+    /// Forgets settled work, and joins segments that are then alike, whenever they have doubled or
+    /// been walked over a few times. That is a constant cost for each step of other work.
     fn sweep(&mut self, is_settled: impl Fn(Stamp) -> bool) {
-        if self.segments.len() >= self.sweep_at {
-            self.segments.retain(|_, segment| {
-                segment.write.iter().chain(&segment.reads).any(|record| !is_settled(record.stamp))
-            });
-            self.sweep_at = FIRST_SWEEP.max(2 * self.segments.len());
+        if self.segments.len() < self.sweep_at && self.walked <= 4 * self.segments.len() {
+            return;
         }
+        let mut kept: Vec<(usize, Segment)> = Vec::new();
+        for (start, mut segment) in std::mem::take(&mut self.segments) {
+            match (segment.forget(&is_settled), kept.last_mut()) {
+                (false, _) => {}
+                (true, Some((_, last))) if last.end == start && last.has_same_work(&segment) => {
+                    last.end = segment.end;
+                }
+                (true, _) => kept.push((start, segment)),
+            }
+        }
+        self.segments = kept.into_iter().collect();
+        self.sweep_at = FIRST_SWEEP.max(2 * self.segments.len());
+        self.walked = 0;
     }
 
     fn reshape(&mut self, claim: &Claim, record: &Record) {

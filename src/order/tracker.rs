@@ -18,6 +18,18 @@ struct Hold {
     access: Access,
 }
 
+impl Hold {
+    fn conflicts(&self, claim: &Claim) -> bool {
+        let overlaps =
+            claim.range.start.max(self.range.start) < claim.range.end.min(self.range.end);
+        claim.ordered && overlaps && (claim.access == Access::Write || self.access == Access::Write)
+    }
+
+    fn refusal(&self, claim: usize) -> Refusal {
+        Refusal::Held { claim, by: self.by, range: self.range.clone() }
+    }
+}
+
 struct Resource {
     ranges: Ranges,
     /// When these are over, all its work is. Unlike `ranges` this holds under either policy.
@@ -46,18 +58,10 @@ impl Resource {
         exclusive: bool,
     ) -> Result<(), Refusal> {
         let blocks = |hold: &&Hold| {
-            let overlaps =
-                claim.range.start.max(hold.range.start) < claim.range.end.min(hold.range.end);
-            let writes = claim.access == Access::Write || hold.access == Access::Write;
             let host_owns_all = hold.by == Holder::Map && self.tended_attachment().is_some();
-            hold.id != own && (exclusive || host_owns_all || claim.ordered && overlaps && writes)
+            hold.id != own && (exclusive || host_owns_all || hold.conflicts(claim))
         };
-        match self.holds.iter().find(blocks) {
-            Some(hold) => {
-                Err(Refusal::Held { claim: index, by: hold.by, range: hold.range.clone() })
-            }
-            None => Ok(()),
-        }
+        self.holds.iter().find(blocks).map_or(Ok(()), |hold| Err(hold.refusal(index)))
     }
 
     fn hold(&mut self, id: HoldId, by: Holder, claim: &Claim) {
@@ -74,6 +78,12 @@ pub(crate) struct Tracker<Q: Queue> {
 impl<Q: Queue> Tracker<Q> {
     pub(crate) const fn new() -> Self {
         Self { lanes: Lanes::new(), resources: Slab::new(), last_hold: 0 }
+    }
+
+    /// How many clocks and segments there are.
+    #[cfg(test)]
+    pub(super) fn size(&self) -> (usize, usize) {
+        (self.lanes.clocks(), self.resources.iter().map(|(_, found)| found.ranges.len()).sum())
     }
 
     pub(crate) fn open_lane(&mut self, queue: Q, role: Role) -> Pen<Q> {
@@ -226,9 +236,9 @@ impl<Q: Queue> Tracker<Q> {
         let resource = &mut self.resources[claim.resource];
         resource.ranges.catch_up(|stamp| self.lanes.is_settled(stamp));
         // A map is no work to wait for, whereas the work of a scope or transfer is not known yet.
-        match resource.admit(0, claim, 0, false) {
-            Ok(()) | Err(Refusal::Held { by: Holder::Map, .. }) => {}
-            Err(refusal) => return Err(refusal),
+        let hides_work = |hold: &&Hold| hold.by != Holder::Map && hold.conflicts(claim);
+        if let Some(hold) = resource.holds.iter().find(hides_work) {
+            return Err(hold.refusal(0));
         }
         let mut needs = Needs::default();
         resource.ranges.conflicts(claim, |earlier| needs.add(earlier.record.stamp, None));
@@ -292,12 +302,14 @@ impl<Q: Queue> Tracker<Q> {
             operation.claims.chunk_by(|a, b| (a.resource, a.ordered) == (b.resource, b.ordered))
         {
             let Resource { ranges, uses, policy, .. } = &mut self.resources[claims[0].resource];
-            let is_alone = uses.supersede(stamp, |earlier| lanes.precedes(earlier, stamp));
+            // Work that this one follows stays in: a fault in another context may end this first.
+            uses.supersede(stamp, |earlier| lanes.is_settled(earlier));
+            let is_alone = uses.stamps().all(|earlier| lanes.precedes(earlier, stamp));
             if claims[0].ordered && is_alone && !lanes.is_checking() {
                 ranges.log(claims, stamp, |stamp| lanes.is_settled(stamp));
             } else if claims[0].ordered {
                 let record = Record { stamp, origin: operation.origin.clone() };
-                ranges.catch_up(|stamp| lanes.is_settled(stamp));
+                ranges.catch_up(|earlier| lanes.is_settled_for(stamp.lane, earlier));
                 for (index, claim) in (first..).zip(claims) {
                     ranges.record(claim, &record, |earlier| match policy {
                         _ if closes || earlier.record.stamp.lane == stamp.lane => {}
