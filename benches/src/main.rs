@@ -1,0 +1,76 @@
+//! curail's benchmark: ratios within one run, by wall clock, on a real GPU.
+//!
+//! `docs/performance.md` gives the method of each figure.
+
+mod batch;
+mod c_launch;
+mod cost;
+mod launch;
+mod memory;
+mod pipeline;
+mod plot;
+mod report;
+mod rig;
+mod transfer;
+
+use anyhow::{Context, Result, bail};
+
+use crate::report::Report;
+use crate::rig::Rig;
+
+type Section = fn(&mut Rig, &mut Report) -> Result<()>;
+
+const SECTIONS: [(&str, Section); 10] = [
+    ("launch", launch::measure),
+    ("cudarc", launch::against_cudarc),
+    ("c", c_launch::measure),
+    ("graph", launch::graph),
+    ("batch", batch::measure),
+    ("pipeline", pipeline::measure),
+    ("sweep", transfer::sweep),
+    ("torch", transfer::against_torch),
+    ("cost", cost::measure),
+    // Last: once managed memory has been allocated, the driver may treat launches differently.
+    ("memory", memory::measure),
+];
+
+fn main() -> Result<()> {
+    let (mut json, mut svg, mut chosen) = (false, None, Vec::new());
+    let mut args = std::env::args().skip(1);
+    while let Some(arg) = args.next() {
+        match arg.as_str() {
+            "--json" => json = true,
+            "--svg" => svg = Some(args.next().context("--svg needs a file name")?),
+            name if SECTIONS.iter().any(|section| section.0 == name) => chosen.push(arg),
+            _ => bail!(
+                "usage: run-bench [--json] [--svg FILE] [{}]...",
+                SECTIONS.map(|s| s.0).join("|")
+            ),
+        }
+    }
+
+    let mut rig = Rig::new()?;
+    let mut report = Report::new(&rig)?;
+    let mut failures = 0;
+    for (name, measure) in SECTIONS {
+        if (chosen.is_empty() || chosen.iter().any(|chosen| chosen == name))
+            && let Err(error) = measure(&mut rig, &mut report)
+        {
+            eprintln!("{name} failed: {error:#}");
+            failures += 1;
+        }
+    }
+    if json {
+        report.print_json()
+    } else {
+        report.print_table()
+    }
+    if let Some(path) = svg {
+        std::fs::write(&path, plot::svg(&report))
+            .with_context(|| format!("cannot write {path}"))?;
+    }
+    if failures > 0 {
+        bail!("{failures} sections failed");
+    }
+    Ok(())
+}
