@@ -76,13 +76,14 @@ impl Task {
 
 #[test]
 fn every_wait_can_try_time_out_and_succeed_in_every_style() {
+    type WaitCall<'a> = &'a dyn Fn(Wait) -> Result<()>;
     let styles: [fn(Wait) -> Wait; 3] = [|wait| wait, Wait::spinning, Wait::sleeping];
     let (gpu, stream, buffer) = (gpu(), gpu().stream(), gpu().buffer::<u32>(Pinned, 4));
     for style in styles {
         let gate = gpu.gate(&stream);
         stream.fill(&buffer, 1).unwrap();
         let event = stream.record().unwrap();
-        let waits: [(&dyn Fn(Wait) -> Result<()>, String); 4] = [
+        let waits: [(WaitCall, String); 4] = [
             (&|wait| stream.synchronize(wait), stream.label()),
             (&|wait| event.synchronize(wait), event.label()),
             (&|wait| buffer.synchronize(Access::Read, wait), buffer.label()),

@@ -208,7 +208,7 @@ fn opposite_orders(world: &World) {
 }
 
 #[test]
-fn buffers_taken_in_opposite_orders_are_ordered_while_markers_are_reused() {
+fn buffers_taken_in_opposite_orders_are_ordered() {
     explore(Flaw::None, opposite_orders);
 }
 
@@ -221,6 +221,19 @@ fn a_failed_wait_or_marker_leaves_no_gap_in_the_order() {
 #[should_panic = "is not ordered after"]
 fn the_model_notices_a_wait_that_has_no_effect() {
     explore(Flaw::IgnoresWaits, opposite_orders);
+}
+
+#[test]
+fn a_marker_is_not_reused_under_a_thread_that_is_about_to_wait_for_it() {
+    explore(Flaw::None, |world| {
+        let (writer, reader) = (world.lane(), world.lane());
+        world.submit(&writer, &[whole(A, Write)]);
+        let move_on = || {
+            world.sweep();
+            (0..2).for_each(|_| world.submit(&writer, &[]));
+        };
+        together(&[&move_on, &|| world.submit(&reader, &[whole(A, Read)])]);
+    });
 }
 
 #[test]
