@@ -1,3 +1,0 @@
-.PHONY: gpu-bundle
-gpu-bundle:
-	PROFILE=$(PROFILE) packaging/gpu-bundle

@@ -1,0 +1,7 @@
+if(NOT TARGET curail::curail)
+  include("${CMAKE_CURRENT_LIST_DIR}/curailTargets.cmake")
+  get_filename_component(_curail_prefix "${CMAKE_CURRENT_LIST_DIR}" REALPATH)
+  get_filename_component(_curail_prefix "${_curail_prefix}/../../.." ABSOLUTE)
+  _curail_import("${_curail_prefix}/include" "${_curail_prefix}/lib" ${curail_VERSION_MAJOR} "")
+  unset(_curail_prefix)
+endif()

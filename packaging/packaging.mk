@@ -1,0 +1,18 @@
+# Included by the Makefile. The scripts take their settings from the environment.
+PREFIX ?= /usr/local
+export PREFIX DESTDIR
+
+.PHONY: command install uninstall dist gpu-bundle abi-baseline
+
+command:
+	$(CARGO) build --locked --profile $(PROFILE) --features cli --bin curail
+
+install dist: all command
+install uninstall dist:
+	packaging/install $@ '$(LIB_DIR)'
+
+gpu-bundle:
+	PROFILE=$(PROFILE) packaging/gpu-bundle
+
+abi-baseline: library
+	tests/abi/abi.py refresh '$(LIB_DIR)/libcurail.so'
