@@ -1,0 +1,82 @@
+# shellcheck shell=bash
+# Sourced by every step: it moves to the repository's root, and installs tools on demand.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+root=$PWD
+tools=${CURAIL_CI_TOOLS:-$root/target/tools}
+mkdir -p "$tools"
+unset CARGO_TARGET_DIR
+export CURAIL_DRIVER=sim PYTHONDONTWRITEBYTECODE=1
+
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+fail() {
+    echo "$*" >&2
+    exit 1
+}
+
+# Steps run side by side, and take turns to install.
+installing() {
+    flock "$tools/lock" "$@"
+}
+
+# need_apt PACKAGE...
+need_apt() {
+    local package missing=()
+    for package in "$@"; do
+        [ "$(dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] ||
+            missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    installing apt-get -qq update
+    DEBIAN_FRONTEND=noninteractive installing \
+        apt-get -qq install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# install_once FOLDER COMMAND...: runs the command, unless that very one has filled the folder.
+install_once() {
+    local folder=$1
+    shift
+    [ "$(cat "$folder/.installed" 2>/dev/null)" != "$*" ] || return 0
+    rm -rf "$folder"
+    installing "$@"
+    echo "$*" >"$folder/.installed"
+}
+
+# need_pip NAME REQUIREMENT...: fills $tools/NAME.
+need_pip() {
+    local folder=$tools/$1
+    shift
+    PIP_ROOT_USER_ACTION=ignore install_once "$folder" \
+        python3 -m pip install --quiet --no-compile --target "$folder" "$@"
+}
+
+# need_conda NAME SPECIFICATION...: fills $tools/NAME.
+need_conda() {
+    local folder=$tools/$1
+    shift
+    command -v micromamba >/dev/null || fail "this step needs micromamba: see docs/contributing.md"
+    install_once "$folder" micromamba create --quiet --yes --prefix "$folder" -c conda-forge "$@"
+}
+
+# Sets cuda_includes to the folders with cuda.h of CUDA 11.8, 12.9 and 13.0.
+need_cuda_headers() {
+    need_pip cuda-11 nvidia-cuda-runtime-cu11==11.8.89
+    need_pip cuda-12 nvidia-cuda-runtime-cu12==12.9.79
+    need_pip cuda-13 --no-deps nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88
+    # shellcheck disable=SC2034
+    cuda_includes=("$tools"/cuda-{11,12}/nvidia/cuda_runtime/include "$tools/cuda-13/nvidia/cu13/include")
+}
+
+# Switches to the oldest Rust that Cargo.toml allows, which also builds for the other platforms.
+use_oldest_rust() {
+    local version
+    version=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+    need_conda rust "rust=$version" sysroot_linux-aarch64=2.17 \
+        "rust-std-"{aarch64-unknown-linux-gnu,x86_64-pc-windows-msvc}"=$version"
+    export PATH=$tools/rust/bin:$PATH CARGO_TARGET_DIR=$root/target/oldest-rust
+    export CARGO_INCREMENTAL=0 CARGO_PROFILE_DEV_DEBUG=false
+    [[ $(rustc --version) == "rustc $version"* ]] || fail "rustc $version is not first on the path"
+}
