@@ -221,7 +221,7 @@ impl<Q: Queue> Pen<Q> {
             self.next_marker = markers.spare.pop();
             timeline.published.store(seq, Release);
         }
-        if seq % RETIRE_EVERY == 0 && !timeline.queue.is_captured() {
+        if seq.is_multiple_of(RETIRE_EVERY) && !timeline.queue.is_captured() {
             // A failure is for whoever waits for that work to see.
             while let Ok(true) = timeline.poll(timeline.finished() + RETIRE_EVERY / 2) {}
         }

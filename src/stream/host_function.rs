@@ -49,8 +49,8 @@ impl Stream {
             let submitted = self.submit_for_ticket(request, |on| {
                 let key = std::ptr::without_provenance_mut(key);
                 // SAFETY: the stream is live, and the trampoline takes any key.
-                on.gpu
-                    .check(unsafe { on.gpu.cuLaunchHostFunc(on.stream, Some(trampoline), key) })?;
+                let result = unsafe { on.gpu.cuLaunchHostFunc(on.stream, Some(trampoline), key) };
+                on.gpu.check(result)?;
                 queued = true;
                 Ok(())
             });

@@ -1,5 +1,7 @@
 //! Tests that need a process to themselves, and tests that cannot run here.
 
+#![allow(clippy::explicit_write, reason = "the harness would capture `eprintln!`")]
+
 use std::io::Write;
 use std::process::Command;
 
