@@ -86,4 +86,4 @@ clean:
 	$(CARGO) clean
 	rm -rf target/c-examples
 
--include packaging/*.mk
+-include tests/c/rules.mk packaging/*.mk

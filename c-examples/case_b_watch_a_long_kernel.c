@@ -1,0 +1,77 @@
+/* Showing a long kernel's progress, by copying its image back again and again while it runs.
+ *
+ * An ordinary copy would wait for the kernel. A snapshot is unordered on purpose, and mapping its
+ * target waits for the snapshot alone. */
+#include "cases.h"
+
+enum { ROWS = 40, SIZE = ROWS * sizeof(uint32_t), ENOUGH_STAGES = 3 };
+
+static uint32_t finished_rows(curail_stream *viewer, curail_buffer *shown, curail_buffer *image) {
+    curail_view view;
+    CHECK(curail_snapshot(viewer, curail_whole(shown), curail_whole(image)));
+    CHECK(curail_map(curail_whole(shown), CURAIL_READ, CURAIL_FOREVER, &view));
+    const uint32_t *rows = view.data;
+    uint32_t finished = 0;
+    for (uint32_t i = 0; i < ROWS; i++) {
+        EXPECT(rows[i] == 0 || rows[i] == i + 1);
+        finished += rows[i] != 0;
+    }
+    CHECK(curail_unmap(view));
+    return finished;
+}
+
+/* Returns how many different unfinished images it saw. */
+static int watch(curail_context *context, curail_kernel *render, uint64_t row_ns) {
+    curail_buffer_options zeroed = {.struct_size = sizeof zeroed, .zeroed = 1};
+    curail_buffer_options readback = {.struct_size = sizeof readback,
+                                      .purpose = CURAIL_PURPOSE_READBACK};
+    curail_stream *worker, *viewer;
+    curail_buffer *image, *shown;
+    CHECK(curail_stream_create(context, NULL, &worker));
+    CHECK(curail_stream_create(context, NULL, &viewer));
+    CHECK(curail_buffer_create(context, SIZE, &zeroed, &image));
+    CHECK(curail_buffer_create(context, SIZE, &readback, &shown));
+
+    uint32_t rows = ROWS;
+    curail_launch_config config = curail_linear(1);
+    curail_arg args[] = {curail_out(curail_whole(image)), CURAIL_VALUE(rows), CURAIL_VALUE(row_ns)};
+    CHECK(curail_launch(worker, render, &config, args, COUNT(args)));
+
+    int stages = 0;
+    uint32_t last = 0;
+    for (bool done = false; !done;) {
+        curail_status status = curail_stream_synchronize(worker, row_ns * 4, CURAIL_WAIT_SLEEP);
+        done = status != CURAIL_ERROR_TIMEOUT;
+        if (done) CHECK(status);
+
+        uint32_t now = finished_rows(viewer, shown, image);
+        EXPECT(now >= last);
+        if (now > last) printf("%2u of %d rows\n", now, ROWS);
+        stages += now > last && now < ROWS;
+        last = now;
+    }
+    EXPECT(last == ROWS);
+
+    CHECK(curail_buffer_destroy(shown));
+    CHECK(curail_buffer_destroy(image));
+    CHECK(curail_stream_destroy(viewer));
+    CHECK(curail_stream_destroy(worker));
+    return stages;
+}
+
+int main(void) {
+    curail_context *context;
+    CHECK(curail_context_primary(0, NULL, &context));
+    curail_kernel *render = load_kernel(context, "progress");
+
+    /* A busy host can miss a short kernel, and then gets a longer one. */
+    int stages = 0;
+    for (uint64_t row_ms = 2; stages < ENOUGH_STAGES && row_ms <= 32; row_ms *= 4) {
+        stages = watch(context, render, row_ms * 1000000);
+    }
+    EXPECT(stages >= ENOUGH_STAGES);
+
+    CHECK(curail_kernel_destroy(render));
+    CHECK(curail_context_destroy(context));
+    return 0;
+}
