@@ -84,6 +84,6 @@ mod header {
             let gap = if 2 * name.len() > 46 { "\\\n    " } else { "" };
             writeln!(macros, "#define {name}(...) {gap}{call}\n")?;
         }
-        Ok(macros)
+        Ok(format!("{}\n", macros.trim_end()))
     }
 }

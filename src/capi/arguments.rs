@@ -14,6 +14,16 @@ fn null(what: &str) -> Error {
     Error::invalid(format!("{what} is NULL"))
 }
 
+#[cold]
+fn not_zero(of: &str) -> Error {
+    Error::invalid(format!("a reserved field of {of} is not zero; initialise it"))
+}
+
+#[cold]
+fn unknown(number: u32, what: &str) -> Error {
+    Error::invalid(format!("{number} is not a valid {what} here"))
+}
+
 /// A pointer or a function that may not be NULL.
 #[inline]
 pub(super) fn required<T>(pointer: Option<T>, what: &str) -> Result<T> {
@@ -38,10 +48,7 @@ pub(super) fn give<T>(
 
 #[inline]
 pub(super) fn reserved(field: impl Into<u64>, of: &str) -> Result<()> {
-    match field.into() {
-        0 => Ok(()),
-        _ => Err(Error::invalid(format!("a reserved field of {of} is not zero; initialise it"))),
-    }
+    if field.into() == 0 { Ok(()) } else { Err(not_zero(of)) }
 }
 
 /// `size` bytes of the caller's, which may be NULL if there are none.
@@ -122,8 +129,7 @@ pub(super) fn decode<E: Copy, T: Copy>(
     let number = |value: MaybeUninit<E>| unsafe { std::mem::transmute_copy::<_, u32>(&value) };
     let meaning =
         meanings.iter().find(|(known, _)| number(MaybeUninit::new(*known)) == number(value));
-    let unknown = || Error::invalid(format!("{} is not a valid {what} here", number(value)));
-    meaning.map(|&(_, meaning)| meaning).ok_or_else(unknown)
+    meaning.map(|&(_, meaning)| meaning).ok_or_else(|| unknown(number(value), what))
 }
 
 /// The `struct_size` that starts the caller's struct.

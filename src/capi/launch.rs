@@ -62,7 +62,7 @@ pub struct curail_arg {
 
 /// # Safety
 /// A value must be as large as it says, and outlive the result.
-#[inline]
+#[inline(always)]
 unsafe fn argument<'a>(buffers: &'a Buffers, arg: &curail_arg) -> Result<Arg<'a>> {
     reserved(arg.reserved, "a curail_arg")?;
     let kinds =

@@ -69,7 +69,8 @@ impl Buffers {
     /// The items of a batch mostly name the same few buffers, which are then looked up once.
     const RECENT: usize = 4;
 
-    #[inline]
+    // Runs for each argument of a launch, as its callers do.
+    #[inline(always)]
     fn get(&self, handle: *mut curail_buffer) -> Result<&Buffer> {
         let mut held = self.0.borrow_mut();
         let known = held.iter().rev().take(Self::RECENT).find(|(at, _)| *at == handle.addr());
@@ -86,7 +87,7 @@ impl Buffers {
         Ok(unsafe { &*buffer })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn range(&self, range: curail_range, access: Access) -> Result<Use<'_>> {
         let buffer = self.get(range.buffer)?;
         match (range.flags, range.offset, range.size) {
@@ -105,7 +106,7 @@ impl Buffers {
         self.get(range.buffer)?.slice(range.offset..range.offset + size)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn declared(&self, declared: &curail_use) -> Result<Use<'_>> {
         reserved(declared.reserved, "a curail_use")?;
         self.range(declared.range, access(declared.access)?)

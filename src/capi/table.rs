@@ -122,7 +122,7 @@ impl<H, T> Table<H, T> {
     }
 
     /// The object, which stays alive while the result does.
-    #[inline]
+    #[inline(always)]
     pub(super) fn get(&self, handle: *const H) -> Result<Held<'_, H, T>> {
         self.find(handle).ok_or_else(|| self.refuse(handle))
     }
@@ -159,7 +159,7 @@ impl<H, T> Table<H, T> {
         Error::new(ErrorKind::InvalidHandle, detail)
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, handle: *const H) -> Option<Held<'_, H, T>> {
         let bits = handle.addr();
         if bits % (1 << KIND_BITS) != self.kind as usize {
