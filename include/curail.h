@@ -830,8 +830,8 @@ curail_status curail_context_destroy(curail_context *context);
 /**
  * Releases the handle, and blocks until all that curail made in the context is gone.
  *
- * Call it before you destroy a borrowed context. It times out if other handles, streams or
- * buffers keep the context alive, or released buffers are still in flight. The handle is released
+ * Call it before you destroy a borrowed context or reset the device. It times out if other objects
+ * keep the context alive, or released buffers are still in flight. The handle is released
  * even then.
  */
 curail_status curail_context_close(curail_context *context, uint64_t timeout_ns);
@@ -1693,7 +1693,6 @@ CURAIL_SITED_(curail_process, (context, input, input_size, output, output_size, 
 
 CURAIL_SITED_(curail_replay, (stream, graph), curail_stream *stream, curail_graph *graph)
 #define curail_replay(...) curail_replay_at_(__FILE__, __LINE__, __VA_ARGS__)
-
 
 #undef CURAIL_SITED_
 #endif /* CURAIL_NO_CALL_SITES */

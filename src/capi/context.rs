@@ -144,8 +144,8 @@ pub extern "C" fn curail_context_destroy(context: *mut curail_context) -> curail
 
 /// Releases the handle, and blocks until all that curail made in the context is gone.
 ///
-/// Call it before you destroy a borrowed context. It times out if other handles, streams or
-/// buffers keep the context alive, or released buffers are still in flight. The handle is released
+/// Call it before you destroy a borrowed context or reset the device. It times out if other objects
+/// keep the context alive, or released buffers are still in flight. The handle is released
 /// even then.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_close(
