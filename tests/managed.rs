@@ -375,10 +375,8 @@ fn with_driver<R>(calls: impl FnOnce(&sys::Driver) -> R) -> R {
 fn raw_managed(flags: u32) -> sys::CUdeviceptr {
     let mut address = 0;
     // SAFETY: the pointer is to a live local.
-    assert_eq!(
-        unsafe { sys::driver().unwrap().cuMemAllocManaged(&mut address, 4 * LEN, flags) },
-        0
-    );
+    let result = unsafe { sys::driver().unwrap().cuMemAllocManaged(&mut address, 4 * LEN, flags) };
+    assert_eq!(result, sys::CUDA_SUCCESS);
     address
 }
 

@@ -163,7 +163,7 @@ impl Rig {
         // Narrow claims cut a resource into many segments, and aligned ones come again.
         let random_claim = |random: &mut Random| {
             let start = random.below(BYTES - 4);
-            let range = match random.below(if seed % 2 == 0 { 4 } else { 40 }) {
+            let range = match random.below(if seed.is_multiple_of(2) { 4 } else { 40 }) {
                 0 => random.range(BYTES),
                 1 => start / 16 * 16..start / 16 * 16 + 16,
                 _ => start..start + random.below(4),
