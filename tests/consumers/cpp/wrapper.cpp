@@ -73,8 +73,8 @@ struct Tests {
 
     void failures_throw() const {
         Buffer<uint32_t> x(context, 4);
-        x.set_label("scores");
-        EXPECT(throws(CURAIL_ERROR_INVALID_ARGUMENT, "scores", [&] { one.upload(x, Numbers(5)); }));
+        one.set_label("camera");
+        EXPECT(throws(CURAIL_ERROR_INVALID_ARGUMENT, "camera", [&] { one.upload(x, Numbers(5)); }));
         EXPECT(throws(CURAIL_ERROR_INVALID_ARGUMENT, "slice", [&] { x.slice(0, 2).slice(1, 2); }));
         EXPECT(throws(CURAIL_ERROR_INVALID_CODE, "", [&] { Module::load(context, "not PTX"); }));
         // In bytes, this length would wrap around to the buffer's.
@@ -165,6 +165,7 @@ struct Tests {
         check(curail_check_start());
         Buffer<uint32_t> x(context, 1), y(context, 1);
         check(curail_buffer_set_policy(x.get().buffer, CURAIL_POLICY_MANUAL));
+        x.set_label("scores");
         const int line = __LINE__;
         one.fill(x, 1);
         other.launch(add, curail_linear(1), in(x), out(y), uint32_t{1}, uint64_t{1});
@@ -172,6 +173,7 @@ struct Tests {
         curail_race race{};
         race.struct_size = sizeof race;
         check(curail_check_take_race(&race));
+        EXPECT(contains(race.buffer, "scores"));
         EXPECT(contains(race.text, "wrapper.cpp:" + std::to_string(line + 1)));
         EXPECT(contains(race.text, "wrapper.cpp:" + std::to_string(line + 2)));
     }
