@@ -100,7 +100,7 @@ enum curail_status
     CURAIL_ERROR_UNSUPPORTED = 9,
     /** The module's code is broken, or was not built for this GPU. */
     CURAIL_ERROR_INVALID_CODE = 10,
-    /** No kernel has that name. */
+    /** No kernel or driver function has that name. */
     CURAIL_ERROR_NOT_FOUND = 11,
     /** A file or another resource of the operating system failed. */
     CURAIL_ERROR_IO = 12,
@@ -824,7 +824,12 @@ curail_status curail_context_separate(int device,
  */
 curail_status curail_context_borrow(struct CUctx_st *raw, curail_context **context);
 
-/** Releases the handle. The context goes in the background, after its last object. */
+/**
+ * Releases the handle. The context goes in the background, after its last object.
+ *
+ * In a borrowed context that is not a primary one, cached memory stays until
+ * `curail_context_close`, or until the owner destroys the context.
+ */
 curail_status curail_context_destroy(curail_context *context);
 
 /**

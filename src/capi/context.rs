@@ -137,6 +137,9 @@ pub unsafe extern "C" fn curail_context_borrow(
 }
 
 /// Releases the handle. The context goes in the background, after its last object.
+///
+/// In a borrowed context that is not a primary one, cached memory stays until
+/// `curail_context_close`, or until the owner destroys the context.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_destroy(context: *mut curail_context) -> curail_status {
     destroy("destroy the context", &CONTEXTS, context)

@@ -34,7 +34,7 @@ pub enum curail_status {
     CURAIL_ERROR_UNSUPPORTED = 9,
     /// The module's code is broken, or was not built for this GPU.
     CURAIL_ERROR_INVALID_CODE = 10,
-    /// No kernel has that name.
+    /// No kernel or driver function has that name.
     CURAIL_ERROR_NOT_FOUND = 11,
     /// A file or another resource of the operating system failed.
     CURAIL_ERROR_IO = 12,

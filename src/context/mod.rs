@@ -78,12 +78,14 @@ impl Context {
     }
 
     /// A new context with these `CU_CTX_*` flags. Kernels of two contexts never run together and
-    /// each context costs hundreds of megabytes, so this is rarely what is wanted.
+    /// each context costs hundreds of megabytes, so this is rarely what is wanted. Blocks while the
+    /// driver starts it.
     pub fn separate(device: usize, flags: u32) -> Result<Self> {
         Call::new("create a context").run(|_| registry::separate(Device::get(device)?, flags))
     }
 
     /// Someone else's context, which curail never destroys. A primary context is retained.
+    /// Blocks as [`primary`](Self::primary) does.
     ///
     /// # Safety
     /// `raw` must be a live context. Unless it is a primary one, it must not be destroyed while
@@ -134,7 +136,8 @@ impl Context {
     }
 
     /// Releases this handle, and waits until all that curail made in the context is gone. Dropping
-    /// does the same in the background; call this before you destroy a borrowed context.
+    /// does the same in the background, except that cached memory stays in a borrowed context that
+    /// is not a primary one. Call this before you destroy such a context.
     ///
     /// Call it before a device reset too. A reset is noticed afterwards, but nothing can keep it
     /// apart from a release in the background, and it does not free stream-ordered memory.

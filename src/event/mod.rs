@@ -46,7 +46,7 @@ impl Stream {
         self.record_event(Call::new("record an event"), false)
     }
 
-    /// The same, for [`Event::elapsed_since`]. It costs the GPU about two microseconds.
+    /// The same, for [`Event::elapsed_since`]. It costs the GPU a little time.
     #[track_caller]
     pub fn record_timed(&self) -> Result<Event> {
         self.record_event(Call::new("record an event"), true)

@@ -134,6 +134,7 @@ impl<T: Pod> Buffer<T> {
 
     /// Allocates `rows` zeroed rows of `width` elements, each aligned as textures and fast 2D
     /// copies want. Returns the buffer and its pitch: the elements from one row to the next.
+    /// Blocks as [`new`](Self::new) does.
     #[track_caller]
     pub fn pitched(
         context: &Context,
