@@ -303,7 +303,7 @@ impl<Q: Queue> Tracker<Q> {
         {
             let Resource { ranges, uses, policy, .. } = &mut self.resources[claims[0].resource];
             // Work that this one follows stays in: a fault in another context may end this first.
-            uses.supersede(stamp, |earlier| lanes.is_settled(earlier));
+            uses.supersede(stamp, |earlier| lanes.is_settled_for(stamp.lane, earlier));
             let is_alone = uses.stamps().all(|earlier| lanes.precedes(earlier, stamp));
             if claims[0].ordered && is_alone && !lanes.is_checking() {
                 ranges.log(claims, stamp, |stamp| lanes.is_settled(stamp));
