@@ -6,7 +6,7 @@
 
 enum { LANES = 2, IMAGES = 12, PIXELS = 224 * 224, SIZE = PIXELS * sizeof(uint32_t), BIAS = 1000 };
 
-/* Stands in for TensorRT's enqueue: it takes a raw stream and raw pointers, and calls the driver. */
+/* Stands in for TensorRT's enqueue: it takes a raw stream and pointers, and calls the driver. */
 static void enqueue(struct CUfunc_st *network, struct CUstream_st *stream, void *in, void *out) {
     int (*launch)(struct CUfunc_st *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                   unsigned, struct CUstream_st *, void **, void **);

@@ -7,6 +7,11 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 names=()
 
+skip() {
+    echo "$*"
+    return $SKIP
+}
+
 # start NAME COMMAND...: runs a test in the background, once fewer than $at_once are running.
 start() {
     local log=$scratch/${#names[@]}

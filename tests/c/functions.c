@@ -1,0 +1,447 @@
+/* Calls every function with good arguments, and checks what it did. tests/c/run makes sure that
+ * none is missing. Usage: test_functions testing.ptx trace.json */
+#include <poll.h>
+#include <semaphore.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "cases.h"
+
+enum { WORDS = 1024, SIZE = WORDS * sizeof(uint32_t) };
+#define WHOLE curail_whole
+
+static curail_context *context;
+static curail_stream *stream, *other;
+static curail_kernel *add_scalar, *gate;
+static curail_device_info device = {.struct_size = sizeof device};
+static uint32_t ramp[WORDS];
+static sem_t called;
+
+static curail_buffer *allocate(curail_memory_kind kind, size_t size) {
+    curail_buffer_options options = {.struct_size = sizeof options, .kind = kind, .zeroed = 1};
+    curail_buffer *buffer;
+    CHECK(curail_buffer_create(context, size, &options, &buffer));
+    return buffer;
+}
+
+static curail_buffer_info describe(curail_buffer *buffer) {
+    curail_buffer_info info = {.struct_size = sizeof info};
+    CHECK(curail_buffer_get_info(buffer, &info));
+    return info;
+}
+
+static curail_status add(curail_stream *on, curail_kernel *kernel, curail_buffer *in,
+                         curail_buffer *out, uint32_t value) {
+    uint64_t words = describe(in).size / sizeof(uint32_t);
+    curail_launch_config config = curail_linear(words);
+    curail_arg args[] = {curail_in(WHOLE(in)), curail_out(WHOLE(out)), CURAIL_VALUE(value),
+                         CURAIL_VALUE(words)};
+    return curail_launch(on, kernel, &config, args, COUNT(args));
+}
+
+static bool is_ramp(const uint32_t *words, uint32_t start) {
+    for (uint32_t i = 0; i < WORDS; i++) {
+        if (words[i] != start + i) return false;
+    }
+    return true;
+}
+
+static bool holds_ramp(curail_buffer *buffer, uint32_t start) {
+    uint32_t words[WORDS];
+    CHECK(curail_download(other, words, SIZE, WHOLE(buffer)));
+    return is_ramp(words, start);
+}
+
+static curail_buffer *upload_ramp(curail_memory_kind kind) {
+    curail_buffer *buffer = allocate(kind, SIZE);
+    CHECK(curail_upload(stream, WHOLE(buffer), ramp, SIZE));
+    return buffer;
+}
+
+static void on_release(void *user_data) { sem_post(user_data); }
+
+static void on_success(curail_status status, void *user_data) {
+    if (status == CURAIL_OK) sem_post(user_data);
+}
+
+static void test_library_and_devices(void) {
+    EXPECT(curail_version() == CURAIL_VERSION);
+    EXPECT(strcmp(curail_status_name(CURAIL_ERROR_BUSY), "CURAIL_ERROR_BUSY") == 0);
+    EXPECT(strcmp(curail_status_name(1000), "unknown status") == 0);
+    curail_note_site(NULL, 0);
+
+    int count, value, (*get_version)(int *);
+    curail_driver_info driver = {.struct_size = sizeof driver};
+    CHECK(curail_driver_get_info(&driver));
+    CHECK(curail_driver_get_symbol("cuDriverGetVersion", (void **)&get_version));
+    EXPECT(get_version(&value) == 0 && value == driver.version && driver.path[0]);
+    CHECK(curail_device_count(&count));
+    EXPECT(curail_device_get_info(count, &device) == CURAIL_ERROR_NO_DEVICE);
+    EXPECT(strstr(curail_error_message(), "no device") && curail_error_driver_code() == 0);
+    CHECK(curail_device_get_info(0, &device));
+    CHECK(curail_device_get_attribute(0, 16 /* The number of multiprocessors. */, &value));
+    EXPECT(value > 0 && (uint32_t)value == device.multiprocessors && !device.primary_active);
+    EXPECT(curail_device_get_attribute(0, 100000, &value) != CURAIL_OK);
+    EXPECT(curail_error_driver_code() == 1);
+}
+
+static void test_contexts(void) {
+    curail_context *borrowed, *separate, *found;
+    struct CUctx_st *raw, *same, *current;
+    curail_context_info info = {.struct_size = sizeof info};
+    curail_context_options spinning = {.struct_size = sizeof spinning, .flags = 1};
+    EXPECT(curail_context_primary(0, &spinning, &found) == CURAIL_ERROR_WRONG_CONTEXT);
+    CHECK(curail_context_get_raw(context, &raw));
+    CHECK(curail_context_borrow(raw, &borrowed));
+    CHECK(curail_context_get_info(borrowed, &info));
+    EXPECT(info.is_primary && info.device == 0);
+    CHECK(curail_context_of(stream, &found));
+    CHECK(curail_context_get_raw(found, &same));
+    EXPECT(same == raw);
+    CHECK(curail_context_destroy(found));
+    EXPECT(curail_context_close(borrowed, CURAIL_TRY) == CURAIL_ERROR_BUSY);
+
+    int (*get_current)(struct CUctx_st **);
+    curail_scope *scope;
+    CHECK(curail_driver_get_symbol("cuCtxGetCurrent", (void **)&get_current));
+    CHECK(curail_context_separate(0, NULL, &separate));
+    CHECK(curail_context_get_info(separate, &info));
+    CHECK(curail_context_get_raw(separate, &same));
+    CHECK(curail_context_enter(separate, &scope));
+    EXPECT(!info.is_primary && get_current(&current) == 0 && current == same && same != raw);
+    CHECK(curail_scope_end(scope));
+    EXPECT(get_current(&current) == 0 && current == NULL);
+    CHECK(curail_context_close(separate, CURAIL_FOREVER));
+}
+
+static void test_pools_and_staging(void) {
+    static char large[4 << 20];
+    curail_pool_stats pool = {.struct_size = sizeof pool};
+    curail_staging_stats staging = {.struct_size = sizeof staging};
+    size_t threads;
+    CHECK(curail_set_transfer_threads(2));
+    CHECK(curail_get_transfer_threads(&threads));
+    CHECK(curail_context_set_pool_cap(context, CURAIL_MEMORY_DEVICE, 32 << 20));
+    CHECK(curail_context_set_staging_limit(context, 16 << 20));
+
+    curail_buffer *buffer = allocate(CURAIL_MEMORY_DEVICE, sizeof large);
+    CHECK(curail_upload(stream, WHOLE(buffer), large, sizeof large));
+    CHECK(curail_context_get_pool_stats(context, CURAIL_MEMORY_DEVICE, &pool));
+    CHECK(curail_context_get_staging_stats(context, &staging));
+    EXPECT(threads == 2 && pool.cap == 32 << 20 && pool.in_use == sizeof large);
+    EXPECT(staging.limit == 16 << 20 && staging.held > 0 && staging.staged > 0);
+
+    CHECK(curail_range_synchronize(WHOLE(buffer), CURAIL_WRITE, CURAIL_FOREVER, CURAIL_WAIT_SPIN));
+    CHECK(curail_buffer_destroy(buffer));
+    CHECK(curail_context_trim(context));
+    CHECK(curail_context_get_pool_stats(context, CURAIL_MEMORY_DEVICE, &pool));
+    EXPECT(pool.in_use == 0 && pool.pending == 0 && pool.cached == 0);
+}
+
+static void test_events_behind_a_gate(void) {
+    curail_buffer *flag = allocate(CURAIL_MEMORY_PINNED, sizeof(uint32_t));
+    curail_buffer_info where = describe(flag);
+    uint64_t limit_ns = UINT64_C(20000000000), elapsed_ns;
+    curail_launch_config config = curail_linear(1);
+    curail_arg args[] = {CURAIL_VALUE(where.device_pointer), CURAIL_VALUE(limit_ns)};
+    curail_event *start, *end, *borrowed, *later;
+    struct CUevent_st *raw;
+    struct pollfd ready = {.events = POLLIN};
+    CHECK(curail_event_record_timed(stream, &start));
+    CHECK(curail_launch(stream, gate, &config, args, COUNT(args)));
+    CHECK(curail_event_record_timed(stream, &end));
+    CHECK(curail_event_get_raw(end, &raw));
+    CHECK(curail_event_borrow(context, raw, &borrowed));
+    CHECK(curail_stream_wait_event(other, borrowed));
+    CHECK(curail_event_record(other, &later));
+    CHECK(curail_event_on_complete(later, on_success, &called));
+    CHECK(curail_event_create_descriptor(later, &ready.fd));
+
+    bool done, idle;
+    EXPECT(curail_event_synchronize(later, 20000000, CURAIL_WAIT_SLEEP) == CURAIL_ERROR_TIMEOUT);
+    EXPECT(curail_stream_synchronize(other, CURAIL_TRY, CURAIL_WAIT_DEFAULT) == CURAIL_ERROR_BUSY);
+    EXPECT(curail_event_elapsed(start, end, &elapsed_ns) == CURAIL_ERROR_BUSY);
+    CHECK(curail_event_query(borrowed, &done));
+    CHECK(curail_stream_query(stream, &idle));
+    EXPECT(!done && !idle && poll(&ready, 1, 0) == 0 && sem_trywait(&called) != 0);
+
+    *(volatile uint32_t *)where.host_pointer = 1;
+    EXPECT(poll(&ready, 1, -1) == 1 && close(ready.fd) == 0 && sem_wait(&called) == 0);
+    CHECK(curail_event_query(borrowed, &done));
+    CHECK(curail_stream_query(stream, &idle));
+    CHECK(curail_event_elapsed(start, end, &elapsed_ns));
+    EXPECT(done && idle && elapsed_ns > 0);
+
+    curail_event *events[] = {borrowed, start, end, later};
+    for (size_t i = 0; i < COUNT(events); i++) CHECK(curail_event_destroy(events[i]));
+    CHECK(curail_buffer_destroy(flag));
+}
+
+static void test_manual_order(void) {
+    int (*record)(struct CUevent_st *, struct CUstream_st *);
+    struct CUevent_st *raw_event;
+    struct CUstream_st *raw_stream;
+    curail_event *event;
+    curail_scope *scope;
+    curail_race race = {.struct_size = sizeof race};
+    curail_buffer *buffer = allocate(CURAIL_MEMORY_DEVICE, SIZE);
+    CHECK(curail_buffer_set_policy(buffer, CURAIL_POLICY_MANUAL));
+    CHECK(curail_check_start());
+    CHECK(curail_upload(stream, WHOLE(buffer), ramp, SIZE));
+    CHECK(curail_stream_wait_stream(other, stream));
+    EXPECT(holds_ramp(buffer, 0));
+    CHECK(curail_check_stop());
+    CHECK(curail_check_take_race(&race));
+    EXPECT(race.count == 0);
+
+    CHECK(add(stream, add_scalar, buffer, buffer, 4));
+    CHECK(curail_driver_get_symbol("cuEventRecord", (void **)&record));
+    CHECK(curail_event_create_unrecorded(context, &event));
+    CHECK(curail_event_get_raw(event, &raw_event));
+    CHECK(curail_stream_get_raw(stream, &raw_stream));
+    CHECK(curail_scope_begin(stream, NULL, 0, &scope));
+    EXPECT(record(raw_event, raw_stream) == 0);
+    CHECK(curail_scope_end(scope));
+    CHECK(curail_stream_wait_event(other, event));
+    EXPECT(holds_ramp(buffer, 4));
+    CHECK(curail_event_destroy(event));
+    CHECK(curail_buffer_destroy(buffer));
+}
+
+static void test_copies(void) {
+    enum { HALF = SIZE / 2, ROW = 256, ROWS = SIZE / ROW };
+    uint32_t words[WORDS] = {0}, pattern = 0x01020304;
+    curail_buffer *a = upload_ramp(CURAIL_MEMORY_DEVICE), *b = allocate(CURAIL_MEMORY_PINNED, SIZE);
+    CHECK(curail_copy(other, WHOLE(b), WHOLE(a)));
+    CHECK(curail_fill(stream, curail_part(a, 4, 8), &pattern, sizeof pattern));
+    EXPECT(holds_ramp(b, 0));
+    CHECK(curail_snapshot(stream, WHOLE(b), WHOLE(a)));
+    CHECK(curail_download(other, words, SIZE, WHOLE(b)));
+    EXPECT(words[0] == 0 && words[1] == pattern && words[2] == pattern && words[3] == 3);
+
+    size_t pitch;
+    curail_buffer *image;
+    CHECK(curail_buffer_create_pitched(context, ROW + 1, ROWS, NULL, &pitch, &image));
+    curail_rect in = {ROW, ROWS, pitch, ROW, 0}, out = {ROW, ROWS, ROW, pitch, 0};
+    CHECK(curail_upload_2d(stream, WHOLE(image), ramp, SIZE, &in));
+    CHECK(curail_copy_2d(other, WHOLE(a), WHOLE(image), &out));
+    CHECK(curail_download_2d(other, words, SIZE, WHOLE(image), &out));
+    EXPECT(pitch > ROW && is_ramp(words, 0) && holds_ramp(a, 0));
+
+    /* The upload and the copy each swap the halves. */
+    curail_range front = curail_part(a, 0, HALF), back = curail_part(a, HALF, HALF);
+    curail_range low = curail_part(image, 0, HALF), high = curail_part(image, HALF, HALF);
+    curail_upload_item ups[] = {{back, ramp, HALF, 0}, {front, ramp + WORDS / 2, HALF, 0}};
+    curail_copy_item copies[] = {{low, back, 0}, {high, front, 0}};
+    curail_download_item downs[] = {{words, HALF, low, 0}, {words + WORDS / 2, HALF, high, 0}};
+    memset(words, 0, SIZE);
+    CHECK(curail_upload_batch(stream, ups, COUNT(ups)));
+    CHECK(curail_copy_batch(other, copies, COUNT(copies)));
+    CHECK(curail_download_batch(stream, downs, COUNT(downs)));
+    EXPECT(is_ramp(words, 0));
+    CHECK(curail_buffer_destroy(image));
+    CHECK(curail_buffer_destroy(b));
+    CHECK(curail_buffer_destroy(a));
+}
+
+static void double_first(curail_status status, void *words) {
+    if (status == CURAIL_OK) *(uint32_t *)words *= 2;
+}
+
+static void test_managed_memory(void) {
+    bool prefetched, advised;
+    curail_view view;
+    curail_buffer *buffer = upload_ramp(CURAIL_MEMORY_MANAGED);
+    curail_use use = curail_writes(WHOLE(buffer));
+    CHECK(curail_prefetch(stream, WHOLE(buffer), 0, &prefetched));
+    CHECK(curail_advise(WHOLE(buffer), CURAIL_ADVICE_PREFERRED_LOCATION, CURAIL_HOST, &advised));
+    EXPECT(prefetched == device.concurrent_managed_access && advised == prefetched);
+    CHECK(curail_attach(stream, buffer, CURAIL_ATTACH_GLOBAL));
+    CHECK(add(stream, add_scalar, buffer, buffer, 21));
+    CHECK(curail_host_function(other, &use, 1, double_first, describe(buffer).host_pointer));
+
+    CHECK(curail_map(curail_part(buffer, 0, 8), CURAIL_READ, CURAIL_FOREVER, &view));
+    EXPECT(view.size == 8 && ((uint32_t *)view.data)[0] == 42 && ((uint32_t *)view.data)[1] == 22);
+    EXPECT(add(stream, add_scalar, buffer, buffer, 1) == CURAIL_ERROR_BUSY);
+    CHECK(curail_unmap(view));
+    CHECK(curail_buffer_destroy(buffer));
+}
+
+static void test_borrowing_and_inspecting(void) {
+    curail_stream *borrowed;
+    curail_buffer *owner = upload_ramp(CURAIL_MEMORY_PINNED), *buffer;
+    const void *address = describe(owner).device_pointer;
+    struct CUstream_st *raw;
+    curail_stream_info whose = {.struct_size = sizeof whose};
+    curail_pointer_info what = {.struct_size = sizeof what};
+    CHECK(curail_stream_synchronize(stream, CURAIL_FOREVER, CURAIL_WAIT_DEFAULT));
+    CHECK(curail_stream_get_raw(stream, &raw));
+    CHECK(curail_inspect_stream(raw, &whose));
+    CHECK(curail_inspect_pointer(address, &what));
+    EXPECT(whose.is_primary && what.kind == CURAIL_MEMORY_PINNED && what.context == whose.context);
+    CHECK(curail_inspect_together(raw, &address, 1));
+    CHECK(curail_inspect_pointer(ramp, &what));
+    EXPECT(what.kind == CURAIL_MEMORY_ORDINARY && what.device == -1);
+
+    CHECK(curail_stream_borrow(context, raw, &borrowed));
+    CHECK(curail_buffer_borrow(context, (void *)address, SIZE, on_release, &called, &buffer));
+    CHECK(add(borrowed, add_scalar, buffer, buffer, 5));
+    CHECK(curail_stream_destroy(borrowed));
+    CHECK(curail_buffer_destroy(buffer));
+    EXPECT(sem_wait(&called) == 0 && holds_ramp(owner, 5));
+
+    static _Alignas(4096) uint32_t page[WORDS];
+    curail_status status =
+        curail_buffer_register(context, page, SIZE, on_release, &called, &buffer);
+    EXPECT(status == (device.host_registration ? CURAIL_OK : CURAIL_ERROR_UNSUPPORTED));
+    if (status == CURAIL_OK) {
+        CHECK(curail_copy(stream, WHOLE(buffer), WHOLE(owner)));
+        CHECK(curail_buffer_destroy(buffer));
+        EXPECT(sem_wait(&called) == 0 && is_ramp(page, 5));
+    }
+    CHECK(curail_buffer_destroy(owner));
+
+    curail_scope *scope, *second;
+    CHECK(curail_buffer_create_opaque(context, 1, on_release, &called, &buffer));
+    curail_use use = curail_writes(WHOLE(buffer));
+    CHECK(curail_scope_begin(stream, &use, 1, &scope));
+    EXPECT(curail_scope_begin(other, &use, 1, &second) == CURAIL_ERROR_BUSY);
+    CHECK(curail_scope_end(scope));
+    CHECK(curail_buffer_destroy(buffer));
+    EXPECT(sem_wait(&called) == 0);
+}
+
+static void test_modules_and_labels(const char *ptx_path) {
+    curail_module *module, *borrowed;
+    curail_kernel *kernel, *wrapped;
+    struct CUmod_st *raw_module;
+    struct CUfunc_st *raw_kernel;
+    EXPECT(curail_module_load(context, "not PTX", 7, &module) == CURAIL_ERROR_INVALID_CODE);
+    EXPECT(curail_module_load_file(context, "", &module) == CURAIL_ERROR_IO);
+    CHECK(curail_module_load_file(context, ptx_path, &module));
+    CHECK(curail_module_get_raw(module, &raw_module));
+    CHECK(curail_module_borrow(context, raw_module, &borrowed));
+    EXPECT(curail_kernel_load(borrowed, "absent", &kernel) == CURAIL_ERROR_NOT_FOUND);
+    CHECK(curail_kernel_load(borrowed, "add_scalar", &kernel));
+    CHECK(curail_kernel_get_raw(kernel, &raw_kernel));
+    CHECK(curail_kernel_borrow(context, raw_kernel, &wrapped));
+    curail_buffer *buffer = upload_ramp(CURAIL_MEMORY_DEVICE);
+    CHECK(add(stream, wrapped, buffer, buffer, 6));
+    EXPECT(holds_ramp(buffer, 6));
+
+    char label[5];
+    CHECK(curail_set_label(buffer, "caf\xc3\xa9"));
+    CHECK(curail_get_label(buffer, label, sizeof label));
+    EXPECT(strcmp(label, "caf") == 0);
+    CHECK(curail_buffer_destroy(buffer));
+    CHECK(curail_kernel_destroy(wrapped));
+    CHECK(curail_kernel_destroy(kernel));
+    CHECK(curail_module_destroy(borrowed));
+    CHECK(curail_module_destroy(module));
+}
+
+static curail_status add_to_chunk(const curail_chunk *chunk, void *value) {
+    return add(chunk->stream, add_scalar, chunk->input, chunk->output, *(uint32_t *)value);
+}
+
+static void test_pipeline(void) {
+    curail_pipeline_options options = {.struct_size = sizeof options, .depth = 2};
+    curail_pipeline *pipeline;
+    curail_slot dropped, slot, third;
+    uint32_t words[WORDS], value = 9;
+    size_t size;
+    CHECK(curail_pipeline_create(context, SIZE, SIZE, &options, &pipeline));
+    CHECK(curail_pipeline_acquire(pipeline, CURAIL_TRY, &dropped));
+    CHECK(curail_pipeline_acquire(pipeline, CURAIL_TRY, &slot));
+    EXPECT(curail_pipeline_acquire(pipeline, CURAIL_TRY, &third) == CURAIL_ERROR_BUSY);
+    CHECK(curail_slot_cancel(dropped));
+    CHECK(curail_slot_upload(slot, ramp, SIZE));
+    CHECK(add(slot.stream, add_scalar, slot.input, slot.output, 8));
+    CHECK(curail_slot_submit(slot, SIZE));
+    CHECK(curail_pipeline_close(pipeline));
+    CHECK(curail_pipeline_receive(pipeline, words, SIZE, CURAIL_FOREVER, &size));
+    EXPECT(size == SIZE && is_ramp(words, 8));
+    EXPECT(curail_pipeline_receive(pipeline, words, SIZE, CURAIL_TRY, NULL) == CURAIL_ERROR_CLOSED);
+    CHECK(curail_pipeline_destroy(pipeline));
+
+    CHECK(curail_process(context, ramp, SIZE, words, SIZE, WORDS, add_to_chunk, &value));
+    EXPECT(is_ramp(words, value));
+}
+
+static void test_graphs(void) {
+    curail_stream *streams[] = {stream, other};
+    curail_capture *capture;
+    curail_graph *graph;
+    struct CUgraphExec_st *raw = NULL;
+    curail_buffer *buffer = upload_ramp(CURAIL_MEMORY_DEVICE);
+    CHECK(curail_capture_begin(streams, 1, &capture));
+    CHECK(add(stream, add_scalar, buffer, buffer, 100));
+    CHECK(curail_capture_cancel(capture));
+
+    CHECK(curail_capture_begin(streams, COUNT(streams), &capture));
+    CHECK(add(stream, add_scalar, buffer, buffer, 1));
+    CHECK(add(other, add_scalar, buffer, buffer, 2));
+    CHECK(curail_capture_end(capture, &graph));
+    CHECK(curail_graph_get_raw(graph, &raw));
+    EXPECT(raw != NULL && holds_ramp(buffer, 0));
+    CHECK(curail_replay(stream, graph));
+    CHECK(curail_replay(other, graph));
+    CHECK(curail_graph_destroy(graph));
+    EXPECT(holds_ramp(buffer, 6));
+    CHECK(curail_buffer_destroy(buffer));
+}
+
+static bool file_holds(const char *path, const char *wanted) {
+    static char text[1 << 16];
+    FILE *file = fopen(path, "r");
+    EXPECT(file != NULL);
+    text[fread(text, 1, sizeof text - 1, file)] = 0;
+    fclose(file);
+    return strstr(text, wanted) != NULL;
+}
+
+static void test_trace(const char *path) {
+    CHECK(curail_trace_start(path));
+    curail_buffer *buffer = upload_ramp(CURAIL_MEMORY_DEVICE);
+    CHECK(curail_trace_flush());
+    EXPECT(file_holds(path, "traceEvents") && !file_holds(path, "add_scalar"));
+    CHECK(add(stream, add_scalar, buffer, buffer, 1));
+    CHECK(curail_stream_synchronize(stream, CURAIL_FOREVER, CURAIL_WAIT_DEFAULT));
+    CHECK(curail_trace_stop());
+    EXPECT(file_holds(path, "add_scalar") && file_holds(path, __FILE__));
+    CHECK(curail_buffer_destroy(buffer));
+}
+
+int main(int argc, char **argv) {
+    EXPECT(argc == 3 && sem_init(&called, 0, 0) == 0);
+    for (uint32_t i = 0; i < WORDS; i++) ramp[i] = i;
+    test_library_and_devices();
+
+    CHECK(curail_context_primary(0, NULL, &context));
+    CHECK(curail_stream_create(context, NULL, &stream));
+    CHECK(curail_stream_create(context, NULL, &other));
+    add_scalar = load_kernel(context, "add_scalar");
+    gate = load_kernel(context, "wait_for_flag");
+    test_contexts();
+    test_pools_and_staging();
+    test_events_behind_a_gate();
+    test_manual_order();
+    test_copies();
+    test_managed_memory();
+    test_borrowing_and_inspecting();
+    test_modules_and_labels(argv[1]);
+    test_pipeline();
+    test_graphs();
+    test_trace(argv[2]);
+
+    curail_status late;
+    CHECK(curail_context_check_health(context));
+    CHECK(curail_context_take_error(context, &late));
+    CHECK(late);
+    CHECK(curail_kernel_destroy(gate));
+    CHECK(curail_kernel_destroy(add_scalar));
+    CHECK(curail_stream_destroy(other));
+    CHECK(curail_stream_destroy(stream));
+    CHECK(curail_context_close(context, CURAIL_FOREVER));
+    return 0;
+}

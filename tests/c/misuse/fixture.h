@@ -1,0 +1,122 @@
+/* The arguments that the generated calls are made of. */
+#ifndef FIXTURE_H
+#define FIXTURE_H
+
+#include "cases.h"
+
+enum { SIZE = 64, PAGE = 1 << 16 };
+#define PATIENCE_NS UINT64_C(60000000000)
+
+typedef struct {
+    curail_context *context;
+    curail_stream *stream;
+    curail_event *event;
+    curail_buffer *buffer;
+    curail_module *module;
+    curail_kernel *kernel;
+    curail_pipeline *pipeline;
+    curail_capture *capture;
+    curail_graph *graph;
+    curail_scope *scope;
+    curail_view view;
+    curail_slot slot;
+    uint64_t plain;
+} objects;
+
+/* Made when first asked for; destroyed long ago; and made by the call under test. */
+static objects live, dead, out;
+
+static curail_context *lasting_context;
+static curail_stream *lasting_stream;
+static curail_module *lasting_module;
+static curail_kernel *lasting_kernel;
+static void *device_memory;
+static const char *ptx_path, *trace_path;
+static const char host_source[SIZE];
+static char host_target[SIZE];
+
+#define ON_DEMAND(type, call)                 \
+    static curail_##type *live_##type(void) { \
+        curail_##type **made = &live.type;    \
+        if (!*made) CHECK(call);              \
+        return *made;                         \
+    }
+
+static const curail_buffer_options MANAGED = {sizeof MANAGED, CURAIL_MEMORY_MANAGED, 0, 1, 0};
+
+ON_DEMAND(context, curail_context_primary(0, NULL, made))
+ON_DEMAND(stream, curail_stream_create(lasting_context, NULL, made))
+ON_DEMAND(buffer, curail_buffer_create(lasting_context, 2 * SIZE, &MANAGED, made))
+ON_DEMAND(module, curail_module_load(lasting_context, testing_ptx, sizeof testing_ptx, made))
+ON_DEMAND(kernel, curail_kernel_load(lasting_module, "add_scalar", made))
+ON_DEMAND(pipeline, curail_pipeline_create(lasting_context, SIZE, SIZE, NULL, made))
+ON_DEMAND(capture, curail_capture_begin(&lasting_stream, 1, made))
+ON_DEMAND(graph, curail_capture_end(live_capture(), made))
+ON_DEMAND(scope, curail_context_enter(lasting_context, made))
+
+static curail_context *live_separate_context(void) {
+    if (!live.context) CHECK(curail_context_separate(0, NULL, &live.context));
+    return live.context;
+}
+
+static curail_event *live_event(void) {
+    if (!live.event) {
+        CHECK(curail_event_record_timed(lasting_stream, &live.event));
+        CHECK(curail_event_synchronize(live.event, PATIENCE_NS, CURAIL_WAIT_DEFAULT));
+    }
+    return live.event;
+}
+
+static curail_range front(void) { return curail_part(live_buffer(), 0, SIZE); }
+static curail_range back(void) { return curail_part(live_buffer(), SIZE, SIZE); }
+
+static curail_view live_view(void) {
+    if (!live.view.token) CHECK(curail_map(front(), CURAIL_WRITE, PATIENCE_NS, &live.view));
+    return live.view;
+}
+
+static curail_slot live_slot(void) {
+    if (!live.slot.token) CHECK(curail_pipeline_acquire(live_pipeline(), CURAIL_TRY, &live.slot));
+    return live.slot;
+}
+
+static curail_pipeline *pipeline_with_result(void) {
+    CHECK(curail_slot_submit(live_slot(), SIZE));
+    live.slot.token = NULL;
+    return live_pipeline();
+}
+
+#define RAW(type, driver_type, handle)                \
+    static struct driver_type *raw_##type(void) {     \
+        struct driver_type *raw;                      \
+        CHECK(curail_##type##_get_raw(handle, &raw)); \
+        return raw;                                   \
+    }
+
+RAW(context, CUctx_st, lasting_context)
+RAW(stream, CUstream_st, live_stream())
+RAW(event, CUevent_st, live_event())
+RAW(module, CUmod_st, lasting_module)
+RAW(kernel, CUfunc_st, lasting_kernel)
+
+/* Unpinning is put off, so no page is registered twice. */
+static void *fresh_page(void) {
+    static _Alignas(4096) char pages[64][PAGE];
+    static size_t used;
+    EXPECT(used < COUNT(pages));
+    return pages[used++];
+}
+
+static const uint32_t ADDEND = 1;
+static const uint64_t WORDS = SIZE / sizeof(uint32_t);
+#define ADD_SCALAR_ARGS \
+    curail_in(back()), curail_out(front()), CURAIL_VALUE(ADDEND), CURAIL_VALUE(WORDS)
+
+static void ignore_status(curail_status status, void *user_data) { (void)status, (void)user_data; }
+
+static curail_status leave_chunk(const curail_chunk *chunk, void *user_data) {
+    (void)chunk, (void)user_data;
+    return CURAIL_OK;
+}
+
+#endif
