@@ -175,8 +175,12 @@ fn explain(code: CUresult) -> (ErrorKind, &'static str) {
         CUDA_ERROR_NO_DEVICE | CUDA_ERROR_INVALID_DEVICE => {
             (NoDevice, "there is no such GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
         }
-        CUDA_ERROR_INVALID_IMAGE | CUDA_ERROR_INVALID_PTX | CUDA_ERROR_INVALID_SOURCE => {
-            (InvalidCode, "this is not valid PTX, cubin or fatbin; build it again")
+        CUDA_ERROR_INVALID_IMAGE => (
+            InvalidCode,
+            "this is not valid PTX, which begins with .version, nor a cubin or fatbin; build it again",
+        ),
+        CUDA_ERROR_INVALID_PTX | CUDA_ERROR_INVALID_SOURCE => {
+            (InvalidCode, "this is not valid PTX; build it again")
         }
         CUDA_ERROR_NO_BINARY_FOR_GPU => {
             (InvalidCode, "the module has no code for this GPU; build for it, or include PTX")

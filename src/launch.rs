@@ -16,6 +16,10 @@ use crate::stream::{Stream, Target, Work};
 use crate::sync::Mutex;
 use crate::sys::{self, CUdeviceptr};
 
+/// The same on every device that CUDA 10.2 and later support.
+const LARGEST_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
+const LARGEST_BLOCK: [u32; 3] = [1024, 1024, 64];
+
 /// The shape of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
@@ -39,6 +43,21 @@ impl LaunchConfig {
     /// Gives each block this much dynamic shared memory.
     pub fn shared_bytes(self, shared_bytes: u32) -> Self {
         Self { shared_bytes, ..self }
+    }
+
+    #[cold]
+    fn misshapen(self, error: Error) -> Error {
+        let Self { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = self;
+        if error.kind() != ErrorKind::InvalidArgument
+            || error.driver_code() == Some(sys::CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES)
+        {
+            return error;
+        }
+        let detail = format!(
+            "a grid of {gx}x{gy}x{gz} blocks of {bx}x{by}x{bz} threads with {shared_bytes} shared \
+             bytes is empty, or more than the device or the kernel allows"
+        );
+        error.because(ErrorKind::InvalidArgument, detail)
     }
 }
 
@@ -204,16 +223,10 @@ unsafe fn enqueue(
 ) -> Result<()> {
     let LaunchConfig { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = config;
     let (gpu, function) = (on.gpu, kernel.as_raw());
-    let misshapen = |error: Error| match error.driver_code() {
-        Some(sys::CUDA_ERROR_INVALID_VALUE) => error.because(
-            ErrorKind::InvalidArgument,
-            format!(
-                "a grid of {gx}x{gy}x{gz} blocks of {bx}x{by}x{bz} threads with {shared_bytes} \
-                 shared bytes is empty, or more than the device or the kernel allows"
-            ),
-        ),
-        _ => error,
-    };
+    let misshapen = |error| config.misshapen(error);
+    if on.capture.is_some() {
+        check_shape(gpu, kernel, config).map_err(misshapen)?;
+    }
     if shared_bytes > 0 {
         allow_shared_bytes(gpu, kernel, shared_bytes).map_err(misshapen)?;
     }
@@ -237,24 +250,37 @@ unsafe fn enqueue(
     gpu.check(result).map_err(misshapen)
 }
 
+/// A launch that the driver refuses breaks its capture, so there the shape is checked first.
+#[cold]
+fn check_shape(gpu: &Entered, kernel: &Kernel, config: LaunchConfig) -> Result<()> {
+    let within =
+        |sides: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&sides[i]));
+    let most_threads = attribute(gpu, kernel, sys::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
+    let fits = within(config.grid, LARGEST_GRID)
+        && within(config.block, LARGEST_BLOCK)
+        && config.block.iter().product::<u32>() <= most_threads as u32;
+    if fits { Ok(()) } else { Err(Error::invalid("")) }
+}
+
+fn attribute(gpu: &Entered, kernel: &Kernel, which: u32) -> Result<i32> {
+    let mut value = 0;
+    // SAFETY: the function is live, and the pointer is to a live local.
+    gpu.check(unsafe { gpu.cuFuncGetAttribute(&mut value, which, kernel.as_raw()) }).map(|()| value)
+}
+
 /// Beyond 48 KiB, less the kernel's static share, dynamic shared memory must be asked for.
 fn allow_shared_bytes(gpu: &Entered, kernel: &Kernel, shared_bytes: u32) -> Result<()> {
     /// Without it, a thread could lower the limit that another has just raised for its launch.
     static RAISING: Mutex<()> = Mutex::new(());
 
-    let attribute = sys::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+    let limit = sys::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
     let (function, wanted) = (kernel.as_raw(), i32::try_from(shared_bytes).unwrap_or(i32::MAX));
-    let is_allowed = || {
-        let mut allowed = 0;
-        // SAFETY: the function is live, and the pointer is to a live local.
-        gpu.check(unsafe { gpu.cuFuncGetAttribute(&mut allowed, attribute, function) })
-            .map(|()| wanted <= allowed)
-    };
+    let is_allowed = || attribute(gpu, kernel, limit).map(|allowed| wanted <= allowed);
     if !is_allowed()? {
         let _raising = RAISING.lock();
         if !is_allowed()? {
             // SAFETY: the function is live.
-            gpu.check(unsafe { gpu.cuFuncSetAttribute(function, attribute, wanted) })?;
+            gpu.check(unsafe { gpu.cuFuncSetAttribute(function, limit, wanted) })?;
         }
     }
     Ok(())

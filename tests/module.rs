@@ -62,7 +62,9 @@ fn ptx_is_read_no_further_than_its_length() {
 #[test]
 fn broken_ptx_gives_the_compilers_log() {
     let unversioned = PTX.replace(".version", ".verison");
-    assert_fails(load(unversioned.as_bytes()), InvalidCode, &["compiler's log", "line"]);
+    assert_fails(load(unversioned.as_bytes()), InvalidCode, &["compiler's log", ".version"]);
+    let misspelt = PTX.replacen(".param", "param", 1);
+    assert_fails(load(misspelt.as_bytes()), InvalidCode, &["compiler's log", "line"]);
     let cut = &PTX[..PTX.rfind('}').unwrap()];
     assert_fails(load(cut.as_bytes()), InvalidCode, &["load a module", "compiler's log"]);
     assert_works(load(PTX.as_bytes()));

@@ -56,7 +56,11 @@ fn check_flat_memory(operations: usize) {
 #[test]
 #[ignore = "needs a release build"]
 fn memory_stays_flat_over_ten_million_operations_without_a_wait() {
-    on_simulator("discrete", || check_flat_memory(10_000_000));
+    if is_simulator() {
+        on_simulator("discrete", || check_flat_memory(10_000_000));
+    } else {
+        skip("it is for the simulator, and has a twin for a GPU");
+    }
 }
 
 #[test]

@@ -108,11 +108,14 @@ entry_points! {
 
         let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
         let is_within = |sizes: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&sizes[i]));
-        valid(is_within(grid, MAX_GRID) && is_within(block, MAX_BLOCK))?;
-        let threads = block.iter().product();
-        valid(threads <= MAX_THREADS_PER_BLOCK && shared_bytes <= function.max_shared_bytes)?;
-
+        let threads = block.into_iter().fold(1, u32::saturating_mul);
+        let fits = is_within(grid, MAX_GRID)
+            && is_within(block, MAX_BLOCK)
+            && threads <= MAX_THREADS_PER_BLOCK
+            && shared_bytes <= function.max_shared_bytes;
         let kernel = function.kernel.clone();
+        valid(fits).inspect_err(|_| sim.invalidate_capture_of(stream))?;
+
         // SAFETY: the caller gives a value for each parameter.
         let arguments = unsafe { gather(&kernel, values) }?;
         let mut launch = Launch { kernel, grid, block, shared_bytes, demand: Demand::Nothing, arguments };

@@ -107,6 +107,7 @@ entry_points! {
         valid(function.is_some() && !name.is_null())?;
         // SAFETY: the caller gives a C string.
         let name = unsafe { CStr::from_ptr(name) };
+        valid(!name.is_empty())?;
         let &Module { context, ref entries } = sim.modules.get(module).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
         let index = entries.iter().position(|(entry, _)| entry.name.as_bytes() == name.to_bytes());
         let index = index.ok_or(CUDA_ERROR_NOT_FOUND)?;

@@ -41,11 +41,16 @@ const DECLARATIONS: [&str; 13] = [
 
 /// `newest` is the highest PTX version that the driver knows, and `capability` the device's.
 pub fn parse(text: &[u8], newest: (u32, u32), capability: u32) -> Result<Vec<Entry>, Rejection> {
-    if let Some(at) = text.iter().position(|byte| !byte.is_ascii()) {
-        let line = 1 + text[..at].iter().filter(|&&byte| byte == b'\n').count();
+    let text = String::from_utf8_lossy(text);
+    // The driver tells PTX from other formats by how it begins.
+    if tokens(&text).first().is_none_or(|&(_, first)| first != ".version") {
+        let log = "error   : Binary format is not recognized".into();
+        return Err(Rejection { code: CUDA_ERROR_INVALID_IMAGE, log });
+    }
+    if let Some(at) = text.find(|c: char| !c.is_ascii()) {
+        let line = 1 + text[..at].matches('\n').count();
         return Err(rejection(line, "Unexpected non-ASCII character encountered"));
     }
-    let text = String::from_utf8_lossy(text);
     let mut parser = Parser { tokens: tokens(&text).into_iter().peekable(), line: 1 };
     parser.header(newest, capability)?;
     let mut entries = Vec::new();
@@ -82,7 +87,7 @@ fn tokens(text: &str) -> Vec<(usize, &str)> {
             '/' if rest.starts_with("/*") => (through(2, "*/"), false),
             '"' => (through(1, "\""), true),
             _ if is_in_word(first) => (rest.find(|c| !is_in_word(c)).unwrap_or(rest.len()), true),
-            _ => (1, !first.is_ascii_whitespace()),
+            _ => (first.len_utf8(), !first.is_ascii_whitespace()),
         };
         let (token, after) = rest.split_at(length);
         if is_token {
@@ -128,9 +133,7 @@ impl<'a> Parser<'a> {
     }
 
     fn header(&mut self, newest: (u32, u32), capability: u32) -> Result<(), Rejection> {
-        if !self.accept(".version") {
-            return Err(rejection(self.line, "Missing .version directive at start of file"));
-        }
+        self.accept(".version");
         let text = self.take()?;
         let version = text
             .split_once('.')

@@ -75,7 +75,8 @@ impl LoadedModule {
             );
             error.because(ErrorKind::NotFound, detail)
         };
-        let c_name = CString::new(name).map_err(|_| not_found(Error::invalid("")))?;
+        let c_name = CString::new(name).ok().filter(|name| !name.is_empty());
+        let c_name = c_name.ok_or_else(|| not_found(Error::invalid("")))?;
         let gpu = self.core.enter()?;
         let mut raw = std::ptr::null_mut();
         // SAFETY: the module is live, the name is a C string, and the pointer is to a live local.

@@ -64,6 +64,14 @@ fn a_broken_capture_refuses_work_until_it_is_ended() {
 }
 
 #[test]
+fn a_misshapen_launch_breaks_its_capture() {
+    let gpu = Gpu::take();
+    let stream = capturing(CU_STREAM_CAPTURE_MODE_RELAXED);
+    let results = (launch_as(gpu.spin, (1, 2048), stream, &[0]), end(stream));
+    assert_eq!(results, (CUDA_ERROR_INVALID_VALUE, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED));
+}
+
+#[test]
 fn a_captured_event_cannot_be_queried() {
     let _gpu = Gpu::take();
     let stream = capturing(CU_STREAM_CAPTURE_MODE_RELAXED);

@@ -23,7 +23,7 @@ fn broken_ptx_is_refused_with_a_log() {
 fn ptx_may_have_windows_line_ends_but_no_byte_order_mark() {
     let _gpu = Gpu::take();
     assert!(load(&TESTING_PTX.replace('\n', "\r\n")).is_ok());
-    assert_eq!(load(&format!("\u{feff}{TESTING_PTX}")).unwrap_err().0, CUDA_ERROR_INVALID_PTX);
+    assert_eq!(load(&format!("\u{feff}{TESTING_PTX}")).unwrap_err().0, CUDA_ERROR_INVALID_IMAGE);
 }
 
 #[test]
@@ -31,6 +31,8 @@ fn an_unknown_kernel_is_not_found() {
     let gpu = Gpu::take();
     let result = cu!(cuModuleGetFunction(&mut null_mut(), gpu.testing, c"absent".as_ptr()));
     assert_eq!(result, CUDA_ERROR_NOT_FOUND);
+    let result = cu!(cuModuleGetFunction(&mut null_mut(), gpu.testing, c"".as_ptr()));
+    assert_eq!(result, CUDA_ERROR_INVALID_VALUE);
 }
 
 #[test]
