@@ -254,18 +254,19 @@ fn a_process_can_exit_with_work_queued() {
 #[test]
 fn a_callback_can_exit_the_process_at_once() {
     in_own_process(|| {
-        let (mut reader, writer) = std::io::pipe().unwrap();
+        let ((mut reader, writer), start) = (std::io::pipe().unwrap(), Instant::now());
         let child = move || {
             let exit = move |_| {
-                (&writer).write_all(b"!").unwrap();
+                (&writer).write_all(&start.elapsed().as_nanos().to_ne_bytes()).unwrap();
                 std::process::exit(0);
             };
             gpu().stream().record().unwrap().on_complete(exit).unwrap();
             std::thread::sleep(PATIENCE * 2);
         };
-        let exiting = std::thread::spawn(move || reader.read(&mut [0]).map(|_| Instant::now()));
         in_fork(child);
-        let delay = exiting.join().unwrap().unwrap().elapsed();
+        let mut called = [0; 16];
+        reader.read_exact(&mut called).unwrap();
+        let delay = start.elapsed() - Duration::from_nanos(u128::from_ne_bytes(called) as u64);
         assert!(delay < Duration::from_millis(4900), "it waited {delay:?} for its own callback");
     });
 }
