@@ -16,9 +16,10 @@ const KINDS: [MemoryKind; 4] =
 pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
     const REPEATS: usize = 1000;
     let ours = median_of(21, || {
-        // SAFETY: nothing reads it. The driver does not promise zeroes either.
         let allocate = |_| {
-            Ok(drop(unsafe { Buffer::<u8>::uninit(&rig.context, MemoryKind::Pinned, 8 * MIB) }?))
+            // SAFETY: nothing reads it. The driver does not promise zeroes either.
+            drop(unsafe { Buffer::<u8>::uninit(&rig.context, MemoryKind::Pinned, 8 * MIB) }?);
+            Ok(())
         };
         Ok(time(|| (0..REPEATS).try_for_each(allocate))? / REPEATS as f64)
     })?;
