@@ -6,7 +6,7 @@ use crate::capture::Frontier;
 use crate::entry::*;
 use crate::queue::{self, Point, Points, Work};
 use crate::scheduler;
-use crate::state::Sim;
+use crate::state::{Guard, Sim};
 use crate::sys::*;
 use crate::table::Handle;
 
@@ -56,6 +56,20 @@ impl Sim {
     }
 }
 
+fn elapsed(sim: &mut Guard, milliseconds: Out<f32>, start: Handle, end: Handle) -> Result {
+    let ((first_context, Some(first)), (last_context, Some(last))) =
+        (sim.examine(start)?, sim.examine(end)?)
+    else {
+        return Err(CUDA_ERROR_INVALID_HANDLE);
+    };
+    let are_timed = sim.events[start].is_timed && sim.events[end].is_timed;
+    require(are_timed && first_context == last_context, CUDA_ERROR_INVALID_HANDLE)?;
+    let has_run = sim.is_reached(first) && sim.is_reached(last);
+    let are_reached = has_run || (scheduler::poll(sim, last) && scheduler::poll(sim, first));
+    require(are_reached, CUDA_ERROR_NOT_READY)?;
+    put(milliseconds, ((last.time as f64 - first.time as f64) / 1e6) as f32)
+}
+
 entry_points! {
     fn cuEventCreate(sim, event: Out<Handle>, flags: u32) {
         let context = sim.current()?;
@@ -99,17 +113,12 @@ entry_points! {
     }
 
     fn cuEventElapsedTime(sim, milliseconds: Out<f32>, start: Handle, end: Handle) {
-        let ((first_context, Some(first)), (last_context, Some(last))) =
-            (sim.examine(start)?, sim.examine(end)?)
-        else {
-            return Err(CUDA_ERROR_INVALID_HANDLE);
-        };
-        let are_timed = sim.events[start].is_timed && sim.events[end].is_timed;
-        require(are_timed && first_context == last_context, CUDA_ERROR_INVALID_HANDLE)?;
-        let has_run = sim.is_reached(first) && sim.is_reached(last);
-        let are_reached = has_run || (scheduler::poll(sim, last) && scheduler::poll(sim, first));
-        require(are_reached, CUDA_ERROR_NOT_READY)?;
-        put(milliseconds, ((last.time as f64 - first.time as f64) / 1e6) as f32)
+        elapsed(sim, milliseconds, start, end)
+    }
+
+    fn cuEventElapsedTime_v2(sim, milliseconds: Out<f32>, start: Handle, end: Handle) {
+        sim.since(12080)?;
+        elapsed(sim, milliseconds, start, end)
     }
 
     fn cuStreamWaitEvent(sim, stream: Handle, event: Handle, flags: u32) {

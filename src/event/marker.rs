@@ -100,8 +100,16 @@ impl Marker {
             ));
         }
         let mut milliseconds = 0.0;
+        let (start, end) = (start.raw.0, self.raw.0);
         // SAFETY: both events are live, and the pointer is to a live local.
-        gpu.check(unsafe { gpu.cuEventElapsedTime(&mut milliseconds, start.raw.0, self.raw.0) })?;
+        gpu.check(unsafe {
+            // The older one also looks for faults, which takes it thirty times as long.
+            if gpu.has("cuEventElapsedTime_v2") {
+                gpu.cuEventElapsedTime_v2(&mut milliseconds, start, end)
+            } else {
+                gpu.cuEventElapsedTime(&mut milliseconds, start, end)
+            }
+        })?;
         Ok(milliseconds)
     }
 }

@@ -224,6 +224,7 @@ entry_points! {
         12040 fn cuFuncGetParamInfo(function: CUfunction, index: usize, offset: *mut usize,
             size: *mut usize);
         12040 fn cuFuncLoad(function: CUfunction);
+        12080 fn cuEventElapsedTime_v2(milliseconds: *mut f32, start: CUevent, end: CUevent);
         13000 fn cuMemcpyBatchAsync_v2(targets: *mut CUdeviceptr, sources: *mut CUdeviceptr,
             sizes: *mut usize, count: usize, attributes: *mut CUmemcpyAttributes,
             first_of_attribute: *mut usize, attribute_count: usize, stream: CUstream);
