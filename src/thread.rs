@@ -34,7 +34,10 @@ pub(crate) fn id() -> u64 {
 /// Runs user code. A panic in it has been printed by the panic hook, and goes no further.
 pub(crate) fn run_guest(guest: Guest, code: impl FnOnce()) {
     let outer = GUEST.replace(Some(guest));
-    drop(catch_unwind(AssertUnwindSafe(code)));
+    if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
+        // Dropping it runs user code too.
+        std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
+    }
     GUEST.set(outer);
 }
 

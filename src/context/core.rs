@@ -97,13 +97,17 @@ impl Core {
         self.late_errors.lock().pop_front()
     }
 
-    /// Frees something of the context's. If the context is lost, so is the thing already.
-    pub(crate) fn release(&self, what: &'static str, free: impl FnOnce(&Entered) -> CUresult) {
+    /// Frees something of the context's, and says whether it is gone. If the context is lost, so is
+    /// the thing already.
+    pub(crate) fn release(
+        &self,
+        what: &'static str,
+        free: impl FnOnce(&Entered) -> CUresult,
+    ) -> bool {
         let freed = self.enter_to_clean_up().or_else(|_| self.enter_to_clean_up());
-        match freed.and_then(|gpu| gpu.check(free(&gpu))) {
-            Err(error) if error.kind() != ErrorKind::ContextLost => self.report(error.during(what)),
-            _ => {}
-        }
+        let failure = freed.and_then(|gpu| gpu.check(free(&gpu))).err();
+        let failure = failure.filter(|error| error.kind() != ErrorKind::ContextLost);
+        failure.map(|error| self.report(error.during(what))).is_none()
     }
 
     #[cold]

@@ -53,7 +53,8 @@ impl Loan {
                     core.release("unregister memory", |gpu| unsafe {
                         gpu.cuMemHostUnregister(host)
                     });
-                    self.call_hook(&core);
+                    // A trim runs this job on its caller's thread, which may hold the hook's locks.
+                    monitor::after(Tickets::new(), move |_| self.call_hook(&core));
                 }),
             }
         });

@@ -6,11 +6,14 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use once_cell::sync::Lazy;
+use smallvec::smallvec;
 
 use super::allocation::{Allocation, Backing, Place};
 use super::{MemoryKind, Purpose, Use};
+use crate::background::monitor;
 use crate::call::Call;
 use crate::context::Context;
+use crate::context::binding::Ownership;
 use crate::error::{Error, Result};
 use crate::label::labelled;
 use crate::order::{Access, Attachment, Policy};
@@ -280,6 +283,10 @@ impl<T: Pod> Buffer<T> {
         let all = self.all(Access::Write);
         if self.kind() == MemoryKind::Device {
             let ticket = self.context().chores()?.fill_bytes(call, all, &[0])?;
+            // Nothing else may poll it before the owner destroys the context, and then it is too late.
+            if self.context().core().ownership == Ownership::Borrowed {
+                monitor::after(smallvec![ticket.clone()], drop);
+            }
             self.allocation.zeroing.get_or_init(|| ticket);
         } else {
             let mapping = super::Mapping::new(call, all, Wait::FOREVER)?;

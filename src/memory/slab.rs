@@ -99,7 +99,7 @@ impl Drop for Slab {
         let free = move || {
             let host: *mut c_void = std::ptr::with_exposed_provenance_mut(host);
             // SAFETY: each allocator gets back what it gave, and the memory's work is over.
-            core.release(source.freeing(), |gpu| unsafe {
+            let freed = core.release(source.freeing(), |gpu| unsafe {
                 match &source {
                     Source::Device | Source::Managed => gpu.cuMemFree_v2(address),
                     Source::StreamOrdered(pool) => pool.free(gpu, address),
@@ -107,7 +107,8 @@ impl Drop for Slab {
                     Source::HugePages => gpu.cuMemHostUnregister(host),
                 }
             });
-            if let Source::HugePages = source {
+            // Pages that the driver still takes for pinned must not become ordinary memory again.
+            if let (Source::HugePages, true) = (source, freed) {
                 // SAFETY: the pages are ours, and no longer in use.
                 unsafe { huge_pages::free(host, size) };
             }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use smallvec::smallvec;
 
-use super::queue::{DriverQueue, LEDGER, Pen};
+use super::queue::{DriverQueue, LEDGER, Pen, busy_on};
 use super::raw::{Handle, RawStream, Shape};
 use crate::background::monitor;
 use crate::context::Core;
@@ -150,7 +150,12 @@ impl Drop for Lane {
             return LEDGER.lock().close_lane(lane);
         }
         // Work that a fault ended stays unfinished to those who hold a ticket for it.
-        monitor::after(smallvec![last], move |_| LEDGER.lock().close_lane(lane));
+        let close = move |_| LEDGER.lock().close_lane(lane);
+        monitor::after(smallvec![last], move |outcome| match outcome {
+            Ok(()) => close(outcome),
+            // It stands in for what it was to wait for, which in another context may run on.
+            Err(_) => monitor::after(busy_on(|_| true), close),
+        });
     }
 }
 

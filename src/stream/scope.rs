@@ -44,7 +44,7 @@ impl Stream {
     ///
     /// # Safety
     /// The work must touch curail's buffers only as declared, and be queued on this stream or
-    /// joined back to it before `enqueue` returns.
+    /// joined back to it before `enqueue` returns. A capture that it begins, it must also end.
     #[track_caller]
     pub unsafe fn scope<R>(
         &self,
