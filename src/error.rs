@@ -2,8 +2,10 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+use crate::sync::Mutex;
 use crate::sys::{self, CUresult, Driver};
 
 /// The result of a curail call.
@@ -54,34 +56,51 @@ pub enum ErrorKind {
 }
 
 /// A failure, with its operation, object, driver code, likely cause and remedy in the message.
+// One pointer, so that on the paths that succeed a `Result` travels in a register.
 #[derive(Clone)]
-pub struct Error {
+pub struct Error(ManuallyDrop<Box<Details>>);
+
+#[derive(Clone)]
+struct Details {
     kind: ErrorKind,
     code: CUresult,
     code_name: Option<&'static str>,
     operation: &'static str,
     label: Option<Arc<str>>,
-    // Borrowed text keeps "busy", the one error of a healthy steady state, free of allocation.
     detail: Cow<'static, str>,
 }
+
+/// Boxes to use again. They and borrowed text keep "busy", the one error of a healthy steady state,
+/// free of allocation. The lock is only ever tried, as a forked child makes errors too.
+static SPARE: Mutex<[Option<Box<Details>>; 4]> = Mutex::new([const { None }; 4]);
 
 impl Error {
     /// The kind of failure.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// The driver's result code, if the driver reported the failure.
     pub fn driver_code(&self) -> Option<CUresult> {
-        (self.code != sys::CUDA_SUCCESS).then_some(self.code)
+        (self.0.code != sys::CUDA_SUCCESS).then_some(self.0.code)
     }
 
     #[cold]
+    #[inline(never)]
     pub(crate) fn new(kind: ErrorKind, detail: impl Into<Cow<'static, str>>) -> Self {
-        let detail = detail.into();
-        Self { kind, code: sys::CUDA_SUCCESS, code_name: None, operation: "", label: None, detail }
+        let (code, detail) = (sys::CUDA_SUCCESS, detail.into());
+        let details = Details { kind, code, code_name: None, operation: "", label: None, detail };
+        let spare = SPARE.try_lock().and_then(|mut spare| spare.iter_mut().find_map(Option::take));
+        Self(ManuallyDrop::new(match spare {
+            Some(mut reused) => {
+                *reused = details;
+                reused
+            }
+            None => Box::new(details),
+        }))
     }
 
+    #[cold]
     pub(crate) fn invalid(detail: impl Into<Cow<'static, str>>) -> Self {
         Self::new(ErrorKind::InvalidArgument, detail)
     }
@@ -93,58 +112,82 @@ impl Error {
         Self::new(kind, detail).with_code(code, name)
     }
 
-    pub(crate) fn with_code(self, code: CUresult, code_name: Option<&'static str>) -> Self {
-        Self { code, code_name, ..self }
+    pub(crate) fn with_code(mut self, code: CUresult, code_name: Option<&'static str>) -> Self {
+        (self.0.code, self.0.code_name) = (code, code_name);
+        self
     }
 
     /// Replaces the general cause and remedy with ones that the caller knows to be better.
-    pub(crate) fn because(self, kind: ErrorKind, detail: impl Into<Cow<'static, str>>) -> Self {
-        Self { kind, detail: detail.into(), ..self }
+    #[cold]
+    pub(crate) fn because(mut self, kind: ErrorKind, detail: impl Into<Cow<'static, str>>) -> Self {
+        (self.0.kind, self.0.detail) = (kind, detail.into());
+        self
     }
 
     /// Says what a wait that gave up was waiting for.
     pub(crate) fn if_out_of_time(self, detail: &'static str) -> Self {
-        match self.kind {
+        match self.kind() {
             kind @ (ErrorKind::Busy | ErrorKind::Timeout) => self.because(kind, detail),
             _ => self,
         }
     }
 
-    pub(crate) fn adding(self, more: &str) -> Self {
-        Self { detail: format!("{}. {more}", self.detail).into(), ..self }
+    pub(crate) fn adding(mut self, more: &str) -> Self {
+        self.0.detail = format!("{}. {more}", self.0.detail).into();
+        self
     }
 
     /// Names the operation. The outermost call, which is the user's, has the last word.
-    pub(crate) fn during(self, operation: &'static str) -> Self {
-        Self { operation, ..self }
+    #[cold]
+    pub(crate) fn during(mut self, operation: &'static str) -> Self {
+        self.0.operation = operation;
+        self
     }
 
     /// Names the object, unless a more specific one is named already.
-    pub(crate) fn on(self, label: Arc<str>) -> Self {
-        Self { label: self.label.or(Some(label)), ..self }
+    #[cold]
+    pub(crate) fn on(mut self, label: Arc<str>) -> Self {
+        self.0.label.get_or_insert(label);
+        self
+    }
+}
+
+impl Drop for Error {
+    #[cold]
+    #[inline(never)]
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let mut details = unsafe { ManuallyDrop::take(&mut self.0) };
+        (details.label, details.detail) = (None, "".into());
+        if let Some(mut spare) = SPARE.try_lock()
+            && let Some(vacant) = spare.iter_mut().find(|place| place.is_none())
+        {
+            *vacant = Some(details);
+        }
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.operation.is_empty() {
-            write!(f, "cannot {}", self.operation)?;
-            if let Some(label) = &self.label {
+        let Details { code_name, operation, label, detail, .. } = &**self.0;
+        if !operation.is_empty() {
+            write!(f, "cannot {operation}")?;
+            if let Some(label) = label {
                 write!(f, " ({label:?})")?;
             }
             f.write_str(": ")?;
         }
         if let Some(code) = self.driver_code() {
-            write!(f, "{} ({code}): ", self.code_name.unwrap_or("unknown driver result"))?;
+            write!(f, "{} ({code}): ", code_name.unwrap_or("unknown driver result"))?;
         }
-        f.write_str(&self.detail)
+        f.write_str(detail)
     }
 }
 
 // `fn main() -> Result<()>` and `unwrap` print this form, so it teaches too.
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}: {self}", self.kind)
+        write!(f, "{:?}: {self}", self.kind())
     }
 }
 

@@ -1,6 +1,6 @@
 //! Locks that do not poison. The model checker's test puts its own in their place.
 
-use std::sync::{self as native, PoisonError};
+use std::sync::{self as native, PoisonError, TryLockError};
 pub(crate) use std::sync::{MutexGuard, atomic};
 
 /// No user code runs under these locks, so a panic elsewhere cannot have broken what they guard.
@@ -15,6 +15,14 @@ impl<T> Mutex<T> {
     #[inline]
     pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.0.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
     }
 
     pub(crate) fn get_mut(&mut self) -> &mut T {

@@ -266,10 +266,10 @@ fn labels_stay_text() {
 fn an_idle_trace_has_no_wake_ups() {
     fn wake_ups() -> String {
         let threads = fs::read_dir("/proc/self/task").unwrap();
-        let mut statuses = threads
+        let statuses = threads
             .filter_map(|thread| fs::read_to_string(thread.ok()?.path().join("status")).ok());
-        let status = statuses.find(|status| status.contains("curail-trace")).unwrap();
-        status.lines().filter(|line| line.contains("ctxt_switches")).collect()
+        let ours: String = statuses.filter(|status| status.starts_with("Name:\tcurail-")).collect();
+        ours.lines().filter(|line| line.contains("ctxt_switches")).collect()
     }
     Traced::run("idle", &[FROM_THE_START], |lab| {
         kernels(lab, 1000);

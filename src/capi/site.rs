@@ -25,10 +25,15 @@ thread_local! {
 /// unless the race check or a trace is on. `file` is copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_note_site(file: *const c_char, line: u32) {
-    if (check::is_on() || trace::is_on()) && !file.is_null() && !os::is_forked() {
+    if are_sites_wanted() && !file.is_null() && !os::is_forked() {
         // SAFETY: the caller passes a C string.
         NOTED.set(Site { file: intern(unsafe { CStr::from_ptr(file) }), line });
     }
+}
+
+#[inline]
+fn are_sites_wanted() -> bool {
+    check::is_on() || trace::is_on()
 }
 
 fn intern(file: &CStr) -> &'static str {
@@ -48,13 +53,13 @@ pub(super) struct Sited {
 
 impl Sited {
     #[inline]
-    pub(super) fn enter() -> Self {
-        Self { outer: FOREIGN_SITE.replace(Some(NOTED.replace(UNKNOWN))) }
+    pub(super) fn enter() -> Option<Self> {
+        are_sites_wanted()
+            .then(|| Self { outer: FOREIGN_SITE.replace(Some(NOTED.replace(UNKNOWN))) })
     }
 }
 
 impl Drop for Sited {
-    #[inline]
     fn drop(&mut self) {
         FOREIGN_SITE.set(self.outer);
     }

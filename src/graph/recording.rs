@@ -7,9 +7,9 @@ use crate::check;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
 use crate::label::Label;
-use crate::memory::OwnedUse;
+use crate::memory::{OwnedUse, Use};
 use crate::module::Kernel;
-use crate::order::{Claim, HoldId, Operation, Refusal, ResourceId, Tracker};
+use crate::order::{Claim, Claiming, HoldId, Operation, Refusal, ResourceId, Tracker};
 use crate::stream::{Decision, LEDGER, Ledger, Pen, Request, Ticket, Work};
 use crate::sync::Mutex;
 
@@ -54,13 +54,15 @@ impl Recording {
     }
 
     /// Like [`Pen::submit`], for an operation on a stream in this capture.
+    #[inline(never)]
     pub(crate) fn submit(
         &self,
         pen: &mut Pen,
         request: &Request,
-        operation: &Operation,
+        operation: &Operation<Use>,
+        decision: &mut Decision,
         work: impl FnOnce(&Decision) -> Result<()>,
-    ) -> Result<Result<(Decision, Result<()>), Refusal>> {
+    ) -> Result<Result<Result<()>, Refusal>> {
         if let Some(why) = request.uncapturable {
             return Err(Error::new(
                 ErrorKind::Capture,
@@ -90,18 +92,19 @@ impl Recording {
             }
             self.translate(&mut contents, operation.claims)
         };
+        let Operation { holding, attaches, roams, ref origin, .. } = *operation;
         let operation =
-            Operation { claims: &claims, after, origin: operation.origin.clone(), ..*operation };
-        Ok(pen.submit(&self.ledger, &operation, work))
+            Operation { claims: &claims, after, holding, attaches, roams, origin: origin.clone() };
+        Ok(pen.submit(&self.ledger, &operation, decision, work))
     }
 
-    pub(crate) fn release_hold(&self, hold: HoldId, claims: &[Claim]) {
-        let claims = self.translate(&mut self.contents.lock(), claims);
+    pub(crate) fn release_hold(&self, hold: HoldId, uses: &[Use]) {
+        let claims = self.translate(&mut self.contents.lock(), uses);
         self.ledger.lock().release_hold(hold, &claims);
     }
 
-    fn translate(&self, contents: &mut Contents, claims: &[Claim]) -> Vec<Claim> {
-        let translate = |claim: &Claim| {
+    fn translate(&self, contents: &mut Contents, uses: &[Use]) -> Vec<Claim> {
+        let translate = |claim: Claim| {
             let resource = *contents.resources.entry(claim.resource).or_insert_with(|| {
                 let policy = LEDGER.lock().policy(claim.resource);
                 let mut ledger = self.ledger.lock();
@@ -109,8 +112,8 @@ impl Recording {
                 ledger.set_policy(resource, policy);
                 resource
             });
-            Claim { resource, ..claim.clone() }
+            Claim { resource, ..claim }
         };
-        claims.iter().map(translate).collect()
+        uses.iter().map(Use::claim).map(translate).collect()
     }
 }

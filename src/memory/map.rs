@@ -9,7 +9,7 @@ use bytemuck::Pod;
 use super::{Buffer, OwnedUse, Use};
 use crate::call::Call;
 use crate::error::{Error, Result};
-use crate::order::{Access, HoldId, Holder, HostAccess, Origin, Refusal};
+use crate::order::{Access, Claiming, HoldId, Holder, HostAccess, Origin, Refusal};
 use crate::stream::{LEDGER, Tickets, observe};
 use crate::wait::{Wait, Waiter};
 use crate::{check, graph, os, trace};
@@ -190,7 +190,8 @@ impl<T: Pod> Deref for MapGuardMut<T> {
 
 impl<T: Pod> DerefMut for MapGuardMut<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as for reading, and a mapping for writing keeps every reader out too.
+        // SAFETY: as for reading, and a mapping for writing keeps every reader out too but a
+        // snapshot, which is a device's read of bytes that may be half written.
         unsafe { &mut *self.0.elements() }
     }
 }

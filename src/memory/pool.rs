@@ -151,7 +151,6 @@ impl Pool {
         let stream_ordered = self.state.lock().stats.stream_ordered;
         let choose = || match self.kind {
             _ if stream_ordered => DriverPool::new(&self.core).map(Source::StreamOrdered),
-            MemoryKind::Pinned if crate::transfer::tuned("HUGE", 0) == 1 => Ok(Source::HugePages),
             MemoryKind::Pinned => Ok(Source::Pinned { write_combined: false }),
             MemoryKind::WriteCombined => Ok(Source::Pinned { write_combined: true }),
             MemoryKind::Managed => Ok(Source::Managed),

@@ -8,7 +8,7 @@ use super::{Buffer, End, MemoryKind};
 use crate::context::Core;
 use crate::error::{Error, ErrorKind, Result};
 use crate::inspect;
-use crate::order::{Access, Claim, Holder};
+use crate::order::{Access, Claim, Claiming, Holder};
 use crate::sys::CUdeviceptr;
 
 /// Says that some work reads or writes a buffer.
@@ -62,12 +62,6 @@ impl<'a> Use<'a> {
     }
 
     #[inline]
-    pub(crate) fn claim(&self) -> Claim {
-        let Self { allocation, access, ordered, .. } = *self;
-        Claim { resource: allocation.resource, range: self.range(), access, ordered }
-    }
-
-    #[inline]
     pub(crate) fn address(&self) -> CUdeviceptr {
         match self.allocation.place.kind {
             MemoryKind::Opaque => 0,
@@ -95,11 +89,17 @@ impl<'a> Use<'a> {
     /// Fails unless there is memory here, and its context still has it.
     #[inline]
     pub(crate) fn check_memory(&self, entered: &Arc<Core>) -> Result<()> {
+        self.refuse_opaque()?;
+        self.check_alive(entered)
+    }
+
+    #[inline]
+    fn refuse_opaque(&self) -> Result<()> {
         if self.allocation.place.kind == MemoryKind::Opaque {
             return Err(self
                 .blame(Error::invalid("an opaque buffer has no memory; it can only be declared")));
         }
-        self.check_alive(entered)
+        Ok(())
     }
 
     /// Fails if the buffer is of another context than `entered`, and that one has been reset.
@@ -116,12 +116,15 @@ impl<'a> Use<'a> {
     /// Fails unless kernels in `core` can touch the memory.
     #[inline(always)]
     pub(crate) fn check_reachable(&self, core: &Arc<Core>) -> Result<()> {
-        self.check_memory(core)?;
+        self.refuse_opaque()?;
         let home = self.allocation.place.home;
-        if home == 0 || home == core.raw.addr() {
-            return Ok(());
-        }
-        let home = std::ptr::with_exposed_provenance_mut(home);
+        if home == 0 || home == core.raw.addr() { Ok(()) } else { self.refuse_foreign(core) }
+    }
+
+    #[cold]
+    fn refuse_foreign(&self, core: &Arc<Core>) -> Result<()> {
+        self.check_alive(core)?;
+        let home = std::ptr::with_exposed_provenance_mut(self.allocation.place.home);
         Err(self.blame(inspect::mismatch("the buffer", home, "the stream is in", core.raw)))
     }
 
@@ -162,6 +165,14 @@ impl<'a> Use<'a> {
     pub(crate) fn owned(&self) -> OwnedUse {
         let Self { offset, size, access, ordered, .. } = *self;
         OwnedUse { allocation: self.allocation.clone(), offset, size, access, ordered }
+    }
+}
+
+impl Claiming for Use<'_> {
+    #[inline]
+    fn claim(&self) -> Claim {
+        let Self { allocation, access, ordered, .. } = *self;
+        Claim { resource: allocation.resource, range: self.range(), access, ordered }
     }
 }
 

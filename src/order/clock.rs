@@ -31,16 +31,16 @@ impl<const INLINE: usize> Clock<INLINE> {
         }
     }
 
-    /// Adds `stamp`, in place of its lane's and of those that are over.
+    /// Whether `lane` is the only one that is known.
     #[inline]
-    pub(super) fn supersede(&mut self, stamp: Stamp, is_over: impl Fn(Stamp) -> bool) {
-        match self.0.as_mut_slice() {
-            [only] if only.lane == stamp.lane => *only = stamp,
-            _ => {
-                self.retain(|earlier| !is_over(earlier));
-                self.advance(stamp);
-            }
-        }
+    pub(super) fn is_of(&self, lane: LaneId) -> bool {
+        matches!(self.0[..], [only] if only.lane == lane)
+    }
+
+    /// Moves on the one lane that is known.
+    #[inline]
+    pub(super) fn set_only(&mut self, stamp: Stamp) {
+        self.0[0] = stamp;
     }
 
     pub(super) fn retain(&mut self, mut keep: impl FnMut(Stamp) -> bool) {

@@ -63,7 +63,8 @@ pub(super) struct Lane<Q: Queue> {
 }
 
 impl<Q: Queue> Lane<Q> {
-    fn finished(&self) -> u64 {
+    #[inline]
+    pub(super) fn finished(&self) -> u64 {
         self.timeline.as_ref().map_or(self.issued, |timeline| timeline.finished())
     }
 

@@ -34,13 +34,25 @@ pub(crate) type ResourceId = usize;
 pub(crate) type HoldId = u64;
 
 /// Some bytes of a resource that an operation touches.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Claim {
     pub(crate) resource: ResourceId,
     pub(crate) range: Range<usize>,
     pub(crate) access: Access,
     /// A snapshot is not ordered: it only keeps the resource alive.
     pub(crate) ordered: bool,
+}
+
+/// What a claim can be read from, so that callers need not copy theirs into a list.
+pub(crate) trait Claiming {
+    fn claim(&self) -> Claim;
+}
+
+impl Claiming for Claim {
+    #[inline]
+    fn claim(&self) -> Claim {
+        self.clone()
+    }
 }
 
 /// What keeps conflicting work off some bytes while it is open.
@@ -53,9 +65,8 @@ pub(crate) enum Holder {
 }
 
 /// How an operation relates to holds.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub(crate) enum Holding {
-    #[default]
     No,
     /// The claims stay held after the operation.
     Opens(Holder),
@@ -82,9 +93,8 @@ pub(crate) struct Origin {
     pub(crate) site: Site,
 }
 
-#[derive(Default)]
-pub(crate) struct Operation<'a> {
-    pub(crate) claims: &'a [Claim],
+pub(crate) struct Operation<'a, C = Claim> {
+    pub(crate) claims: &'a [C],
     /// Operations to wait for, whatever the claims.
     pub(crate) after: &'a [Stamp],
     pub(crate) holding: Holding,
@@ -94,6 +104,13 @@ pub(crate) struct Operation<'a> {
     pub(crate) roams: bool,
     /// Given while the race check is on.
     pub(crate) origin: Option<Arc<Origin>>,
+}
+
+impl Default for Operation<'_> {
+    fn default() -> Self {
+        let holding = Holding::No;
+        Self { claims: &[], after: &[], holding, attaches: None, roams: false, origin: None }
+    }
 }
 
 /// Why an operation cannot begin yet. Nothing has been recorded.
@@ -135,6 +152,13 @@ pub(crate) struct Decision<Q: Queue> {
     /// The attachment to make. [`Reach::Suitable`] has been settled.
     pub(crate) attaches: Option<Reach>,
     pub(crate) races: Vec<Conflict>,
+}
+
+impl<Q: Queue> Default for Decision<Q> {
+    #[inline]
+    fn default() -> Self {
+        Self { seq: 0, waits: SmallVec::new(), hold: 0, attaches: None, races: Vec::new() }
+    }
 }
 
 /// The answer to a request to map.

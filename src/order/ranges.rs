@@ -7,7 +7,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::clock::Stamp;
-use super::operation::{Access, Claim, Origin};
+use super::operation::{Access, Claim, Claiming, Origin};
 
 /// Finished segments are kept up to this number, as a program tends to use the same ranges again.
 const FIRST_SWEEP: usize = if cfg!(test) { 48 } else { 4096 };
@@ -106,22 +106,31 @@ impl Ranges {
     #[inline]
     pub(super) fn log(
         &mut self,
-        claims: &[Claim],
+        claims: &[impl Claiming],
         stamp: Stamp,
         is_settled: impl Fn(Stamp) -> bool,
     ) {
-        for claim in claims {
-            let Some((last, before)) = self.newest.replace((stamp, claim.clone())) else {
-                continue;
-            };
-            let repeats = (&before.range, before.access) == (&claim.range, claim.access);
-            if !(repeats && last.lane == stamp.lane || is_settled(last)) {
-                while self.log.front().is_some_and(|&(old, _)| is_settled(old)) {
-                    self.log.pop_front();
-                }
-                self.log.push_back((last, before));
-            }
+        if let ([only], Some((last, before))) = (claims, &mut self.newest)
+            && last.lane == stamp.lane
+            && *before == only.claim()
+        {
+            *last = stamp;
+        } else {
+            self.log_afresh(claims, stamp, is_settled);
         }
+    }
+
+    fn log_afresh(
+        &mut self,
+        claims: &[impl Claiming],
+        stamp: Stamp,
+        is_settled: impl Fn(Stamp) -> bool,
+    ) {
+        let mut entries = claims.iter().map(|claim| (stamp, claim.claim()));
+        let Some(newest) = entries.rfind(|(_, claim)| claim.ordered) else { return };
+        self.log.drain(..self.log.iter().take_while(|&&(old, _)| is_settled(old)).count());
+        self.log.extend(self.newest.replace(newest).filter(|&(old, _)| !is_settled(old)));
+        self.log.extend(entries.filter(|(_, claim)| claim.ordered));
     }
 
     /// Moves the log into the segments. Call it before asking for conflicts, or recording.

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::Ledger;
 use super::clock::{LaneId, Stamp};
-use super::operation::{Decision, Operation, Refusal};
+use super::operation::{Claiming, Decision, Operation, Refusal};
 use crate::error::Result;
 use crate::sync::Mutex;
 use crate::sync::atomic::{AtomicU64, Ordering::*};
@@ -65,7 +65,7 @@ impl<Q: Queue> Ticket<Q> {
 
 struct Markers<Q: Queue> {
     /// One for each operation after `finished` up to `published`.
-    pending: VecDeque<Result<Arc<Q::Marker>, Box<crate::Error>>>,
+    pending: VecDeque<Result<Arc<Q::Marker>, crate::Error>>,
     spare: Vec<Arc<Q::Marker>>,
 }
 
@@ -114,11 +114,16 @@ impl<Q: Queue> Timeline<Q> {
     /// Notes that everything up to `seq`, which is published, is done.
     pub(crate) fn finish(&self, seq: u64) {
         let Markers { pending, spare } = &mut *self.markers.lock();
-        let newly = seq.saturating_sub(self.finished());
-        // A marker that someone still holds must not be recorded again under them.
-        let unshared = |marker: &Arc<Q::Marker>| Arc::strong_count(marker) == 1;
-        spare.extend(pending.drain(..newly as usize).flatten().filter(unshared));
-        self.finished.fetch_add(newly, Release);
+        let finished = self.finished();
+        for _ in finished..seq {
+            // A marker that someone still holds must not be recorded again under them.
+            if let Some(Ok(marker)) = pending.pop_front()
+                && Arc::strong_count(&marker) == 1
+            {
+                spare.push(marker);
+            }
+        }
+        self.finished.store(finished.max(seq), Release);
     }
 
     fn poll(&self, seq: u64) -> Result<bool> {
@@ -142,7 +147,7 @@ impl<Q: Queue> Timeline<Q> {
     fn marker(&self, seq: u64) -> Result<Option<Arc<Q::Marker>>> {
         let markers = self.markers.lock();
         let Some(index) = seq.checked_sub(self.finished() + 1) else { return Ok(None) };
-        markers.pending[index as usize].clone().map(Some).map_err(|failure| *failure)
+        markers.pending[index as usize].clone().map(Some)
     }
 }
 
@@ -171,25 +176,29 @@ impl<Q: Queue> Pen<Q> {
     /// Queues the operation's waits, then `work`, then its marker.
     ///
     /// Once decided, an operation stands in for those that it waits for, even if its work fails.
-    /// So the waits and the marker are made good on every path.
+    /// So the waits and the marker are made good on every path. `decision` must be fresh.
     #[inline]
     pub(crate) fn submit(
         &mut self,
         ledger: &Ledger<Q>,
-        operation: &Operation,
+        operation: &Operation<impl Claiming>,
+        decision: &mut Decision<Q>,
         work: impl FnOnce(&Decision<Q>) -> Result<()>,
-    ) -> Result<(Decision<Q>, Result<()>), Refusal> {
-        let decision = ledger.lock().decide(self.timeline.lane, operation)?;
-        let mut outcome = Ok(());
-        for dependency in &decision.waits {
-            outcome = outcome.and(self.wait_for(&dependency.ticket));
-        }
-        let outcome = outcome.and_then(|()| work(&decision));
-        let outcome = outcome.and(self.publish(decision.seq));
+    ) -> Result<Result<()>, Refusal> {
+        ledger.lock().decide(self.timeline.lane, operation, decision)?;
+        let waited = if decision.waits.is_empty() { Ok(()) } else { self.wait_for_all(decision) };
+        let outcome = waited.and_then(|()| work(decision)).and(self.publish(decision.seq));
         if outcome.is_err() && decision.hold != 0 {
             ledger.lock().release_hold(decision.hold, operation.claims);
         }
-        Ok((decision, outcome))
+        Ok(outcome)
+    }
+
+    /// Goes on after a failure.
+    #[inline(never)]
+    fn wait_for_all(&self, decision: &Decision<Q>) -> Result<()> {
+        let waits = decision.waits.iter().map(|dependency| self.wait_for(&dependency.ticket));
+        waits.reduce(Result::and).unwrap_or(Ok(()))
     }
 
     fn wait_for(&self, ticket: &Ticket<Q>) -> Result<()> {
@@ -238,7 +247,7 @@ impl<Q: Queue> Pen<Q> {
             timeline.published.store(seq, Release);
             timeline.finished.store(seq, Release);
         } else {
-            markers.pending.push_back(Err(Box::new(failure)));
+            markers.pending.push_back(Err(failure));
             timeline.published.store(seq, Release);
         }
         drained

@@ -48,6 +48,12 @@ impl Resource {
         self.attachment.filter(|_| self.policy == Policy::Automatic)
     }
 
+    /// Whether all of its unfinished work is on `lane`, and nothing else stands in the way.
+    #[inline]
+    fn belongs_to(&self, lane: LaneId) -> bool {
+        self.uses.is_of(lane) && self.holds.is_empty() && self.attachment.is_none()
+    }
+
     /// Fails if another's hold keeps `claim` out. An `exclusive` claim gets on with none.
     #[inline]
     fn admit(
@@ -151,18 +157,50 @@ impl<Q: Queue> Tracker<Q> {
         self.last_hold
     }
 
-    pub(crate) fn release_hold(&mut self, id: HoldId, claims: &[Claim]) {
-        for claims in claims.chunk_by(|a, b| a.resource == b.resource) {
-            self.resources[claims[0].resource].holds.retain(|hold| hold.id != id);
+    pub(crate) fn release_hold(&mut self, id: HoldId, claims: &[impl Claiming]) {
+        for (resource, _) in by_resource(claims) {
+            self.resources[resource].holds.retain(|hold| hold.id != id);
         }
     }
 
-    /// Gives `operation` its place on `lane`, after everything that conflicts with it.
+    /// Gives `operation` its place on `lane`, after everything that conflicts with it, and fills in
+    /// `decision`, which must be fresh.
     #[inline]
     pub(super) fn decide(
         &mut self,
         lane: LaneId,
-        operation: &Operation,
+        operation: &Operation<impl Claiming>,
+        decision: &mut Decision<Q>,
+    ) -> Result<(), Refusal> {
+        let is_plain =
+            matches!(operation, Operation { after: [], holding: Holding::No, attaches: None, .. });
+        let is_ours = |resource: ResourceId| self.resources[resource].belongs_to(lane);
+        let mut resources = by_resource(operation.claims).map(|(resource, _)| resource);
+        if is_plain && !self.lanes.is_checking() && resources.all(is_ours) {
+            decision.seq = self.continue_chain(lane, operation.claims);
+        } else {
+            *decision = self.decide_among_others(lane, operation)?;
+        }
+        Ok(())
+    }
+
+    /// The usual case: the lane has all of these resources to itself, so nothing can conflict.
+    #[inline]
+    fn continue_chain(&mut self, lane: LaneId, claims: &[impl Claiming]) -> u64 {
+        let (stamp, finished) = (self.lanes.issue(lane), self.lanes[lane].finished());
+        for (resource, claims) in by_resource(claims) {
+            let Resource { ranges, uses, .. } = &mut self.resources[resource];
+            uses.set_only(stamp);
+            ranges.log(claims, stamp, |earlier| earlier.lane != lane || earlier.seq <= finished);
+        }
+        stamp.seq
+    }
+
+    #[inline(never)]
+    fn decide_among_others(
+        &mut self,
+        lane: LaneId,
+        operation: &Operation<impl Claiming>,
     ) -> Result<Decision<Q>, Refusal> {
         let attaches = operation.attaches.map(|reach| self.settle(reach, lane, operation));
         let mut needs = Needs::default();
@@ -176,7 +214,7 @@ impl<Q: Queue> Tracker<Q> {
         let mut suspects = Vec::new();
         self.record(stamp, operation, &mut needs, &mut suspects);
         if let Some(reach) = attaches {
-            let resource = &mut self.resources[operation.claims[0].resource];
+            let resource = &mut self.resources[operation.claims[0].claim().resource];
             let serial = self.lanes.serial(lane);
             resource.attachment = resource.attachment.map(|was| was.changed(reach, serial));
             resource.attached_by = Some(stamp);
@@ -184,7 +222,9 @@ impl<Q: Queue> Tracker<Q> {
         let mut hold = 0;
         if let Holding::Opens(by) = operation.holding {
             hold = self.new_hold();
-            operation.claims.iter().for_each(|c| self.resources[c.resource].hold(hold, by, c));
+            for claim in operation.claims.iter().map(Claiming::claim) {
+                self.resources[claim.resource].hold(hold, by, &claim);
+            }
         }
 
         let waits = self.lanes.order(stamp, needs);
@@ -246,11 +286,11 @@ impl<Q: Queue> Tracker<Q> {
         Ok((needs.stamps().collect(), pending))
     }
 
-    fn settle(&self, reach: Reach, lane: LaneId, operation: &Operation) -> Reach {
+    fn settle(&self, reach: Reach, lane: LaneId, operation: &Operation<impl Claiming>) -> Reach {
         if reach != Reach::Suitable {
             return reach;
         }
-        let resource = &self.resources[operation.claims[0].resource];
+        let resource = &self.resources[operation.claims[0].claim().resource];
         let in_use_elsewhere = !resource.holds.is_empty()
             || resource.uses.stamps().any(|s| s.lane != lane && !self.lanes.is_finished(s));
         if operation.roams || in_use_elsewhere { Reach::Global } else { Reach::Stream }
@@ -261,16 +301,16 @@ impl<Q: Queue> Tracker<Q> {
     fn admit(
         &self,
         lane: LaneId,
-        operation: &Operation,
+        operation: &Operation<impl Claiming>,
         attaches: Option<Reach>,
         needs: &mut Needs,
     ) -> Result<(), Refusal> {
         let own = if let Holding::Within(hold) = operation.holding { hold } else { 0 };
         let narrows = attaches.is_some_and(|reach| reach != Reach::Global);
-        for (index, claim) in operation.claims.iter().enumerate() {
+        for (index, claim) in operation.claims.iter().map(Claiming::claim).enumerate() {
             let resource = &self.resources[claim.resource];
             if !resource.holds.is_empty() {
-                resource.admit(index, claim, own, narrows)?;
+                resource.admit(index, &claim, own, narrows)?;
             }
             let Some(attachment) = resource.tended_attachment() else { continue };
             let serial = self.lanes.serial(lane);
@@ -290,7 +330,7 @@ impl<Q: Queue> Tracker<Q> {
     fn record(
         &mut self,
         stamp: Stamp,
-        operation: &Operation,
+        operation: &Operation<impl Claiming>,
         needs: &mut Needs,
         suspects: &mut Vec<(Stamp, Conflict)>,
     ) {
@@ -298,20 +338,20 @@ impl<Q: Queue> Tracker<Q> {
         // The operation that opened the hold has waited already, and nothing has come between.
         let closes = matches!(operation.holding, Holding::Closes(_));
         let mut first = 0;
-        for claims in
-            operation.claims.chunk_by(|a, b| (a.resource, a.ordered) == (b.resource, b.ordered))
-        {
-            let Resource { ranges, uses, policy, .. } = &mut self.resources[claims[0].resource];
+        for (resource, claims) in by_resource(operation.claims) {
+            let Resource { ranges, uses, policy, .. } = &mut self.resources[resource];
             // Work that this one follows stays in: a fault in another context may end this first.
-            uses.supersede(stamp, |earlier| lanes.is_settled_for(stamp.lane, earlier));
+            uses.retain(|earlier| !lanes.is_settled_for(stamp.lane, earlier));
+            uses.advance(stamp);
             let is_alone = uses.stamps().all(|earlier| lanes.precedes(earlier, stamp));
-            if claims[0].ordered && is_alone && !lanes.is_checking() {
+            if is_alone && !lanes.is_checking() {
                 ranges.log(claims, stamp, |stamp| lanes.is_settled(stamp));
-            } else if claims[0].ordered {
+            } else {
                 let record = Record { stamp, origin: operation.origin.clone() };
                 ranges.catch_up(|earlier| lanes.is_settled_for(stamp.lane, earlier));
-                for (index, claim) in (first..).zip(claims) {
-                    ranges.record(claim, &record, |earlier| match policy {
+                let claims = (first..).zip(claims.iter().map(Claiming::claim));
+                for (index, claim) in claims.filter(|(_, claim)| claim.ordered) {
+                    ranges.record(&claim, &record, |earlier| match policy {
                         _ if closes || earlier.record.stamp.lane == stamp.lane => {}
                         Policy::Automatic => needs.add(earlier.record.stamp, Some(index)),
                         Policy::Manual => suspect(suspects, index, earlier),
@@ -334,6 +374,13 @@ impl<Q: Queue> Tracker<Q> {
         let unordered = suspects.into_iter().filter(|&(stamp, _)| !is_ordered(&self.lanes, stamp));
         unordered.map(|(_, conflict)| conflict).collect()
     }
+}
+
+/// The runs of claims on one resource.
+#[inline]
+fn by_resource<C: Claiming>(claims: &[C]) -> impl Iterator<Item = (ResourceId, &[C])> {
+    let runs = claims.chunk_by(|a, b| a.claim().resource == b.claim().resource);
+    runs.map(|run| (run[0].claim().resource, run))
 }
 
 /// Notes a conflict that is a race unless something orders it. Neighbouring segments of one

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 
 use super::Stream;
 use super::queue::{LEDGER, Ticket};
 use super::submit::{Request, Work};
+use crate::background::monitor;
 use crate::call::Call;
 use crate::error::Result;
 use crate::graph::Recording;
 use crate::memory::{OwnedUse, Use};
-use crate::order::{Claim, HoldId, Holder, Holding};
+use crate::order::{HoldId, Holder, Holding};
 use crate::os;
 
 /// Conflicting work is kept out until this is closed or dropped. The stream is not locked.
@@ -65,19 +66,32 @@ impl Open {
         let Some(hold) = self.hold.take() else { return Ok(None) };
         let uses: SmallVec<[Use; 4]> = self.uses.iter().map(OwnedUse::borrowed).collect();
         let work = if self.by == Holder::Scope { Work::ScopeEnd } else { Work::TransferEnd };
-        let request = Request { holding: Holding::Closes(hold), ..self.call.to(work).using(&uses) };
+        let (holding, captured) = (Holding::Closes(hold), self.capture.is_some());
+        let request = Request { holding, captured, ..self.call.to(work).using(&uses) };
         // Unless this gets through, nothing would keep the memory alive for the work.
         let submit = || self.stream.submit_for_ticket(request, |_| Ok(()));
         let closed = submit().or_else(|_| submit());
         if closed.is_err() {
-            let claims: Vec<Claim> = uses.iter().map(Use::claim).collect();
-            match &self.capture {
-                Some(recording) => recording.release_hold(hold, &claims),
-                None => LEDGER.lock().release_hold(hold, &claims),
-            }
+            self.abandon(hold, &uses);
         }
         self.stream.lane.turn.lock().open -= 1;
         closed.map(Some)
+    }
+
+    /// Gives up a hold that no operation could close.
+    fn abandon(&self, hold: HoldId, uses: &[Use]) {
+        match (&self.capture, self.by) {
+            (Some(recording), _) => recording.release_hold(hold, uses),
+            // Until its chunks are over, the hold is all that guards their bytes.
+            (None, Holder::Transfer) => {
+                let kept: Vec<OwnedUse> = uses.iter().map(Use::owned).collect();
+                monitor::after(smallvec![self.stream.lane.timeline.latest()], move |_| {
+                    let uses: Vec<Use> = kept.iter().map(OwnedUse::borrowed).collect();
+                    LEDGER.lock().release_hold(hold, &uses);
+                });
+            }
+            (None, _) => LEDGER.lock().release_hold(hold, uses),
+        }
     }
 }
 

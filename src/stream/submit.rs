@@ -2,9 +2,7 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
-
-use super::lane::is_default;
+use super::lane::{Turn, is_default};
 use super::queue::{Decision, LEDGER, Ticket};
 use super::{Stream, raw};
 use crate::call::Call;
@@ -13,7 +11,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::launch::LaunchConfig;
 use crate::memory::{End, Use};
 use crate::module::Kernel;
-use crate::order::{Claim, Holder, Holding, Operation, Origin, Reach, Refusal, Stamp};
+use crate::order::{Holder, Holding, Operation, Origin, Reach, Refusal, Stamp};
 use crate::sys::CUstream;
 use crate::wait::Backoff;
 use crate::{check, trace};
@@ -62,6 +60,10 @@ pub(crate) struct Request<'a> {
     pub(crate) attaches: Option<Reach>,
     /// Why the operation cannot be captured, if it cannot.
     pub(crate) uncapturable: Option<&'static str>,
+    /// Whether the operation was begun in a capture, and so means nothing outside it.
+    pub(crate) captured: bool,
+    /// Whether to wait for another thread's transfer of the same bytes, or else to give "busy".
+    pub(crate) patient: bool,
 }
 
 impl Call {
@@ -76,6 +78,8 @@ impl Call {
             holding,
             attaches: None,
             uncapturable: None,
+            captured: false,
+            patient: true,
         }
     }
 }
@@ -91,8 +95,9 @@ impl<'a> Request<'a> {
     }
 
     /// What a race report would say of this operation.
-    pub(crate) fn origin(&self, stream: &Stream) -> Option<Arc<Origin>> {
-        (check::is_on() && !self.uses.is_empty()).then(|| {
+    #[inline(never)]
+    fn origin(&self, stream: &Stream) -> Option<Arc<Origin>> {
+        (!self.uses.is_empty()).then(|| {
             let kernel = if let Work::Launch(kernel, _) = self.work {
                 Some(kernel.shared_label())
             } else {
@@ -120,7 +125,7 @@ impl Stream {
         request: Request,
         work: impl FnMut(&Target) -> Result<()>,
     ) -> Result<()> {
-        self.submit_and(request, work, |_, _| ())
+        self.submit_and(&request, work, |_, _| ())
     }
 
     pub(crate) fn submit_for_ticket(
@@ -128,13 +133,13 @@ impl Stream {
         request: Request,
         work: impl FnMut(&Target) -> Result<()>,
     ) -> Result<Ticket> {
-        self.submit_and(request, work, |pen, seq| pen.timeline().ticket(seq))
+        self.submit_and(&request, work, |pen, seq| pen.timeline().ticket(seq))
     }
 
     #[inline]
     fn submit_and<T>(
         &self,
-        request: Request,
+        request: &Request,
         mut work: impl FnMut(&Target) -> Result<()>,
         result: impl FnOnce(&super::Pen, u64) -> T,
     ) -> Result<T> {
@@ -144,39 +149,37 @@ impl Stream {
             request.uses.iter().try_for_each(|declared| declared.check_alive(self.core()))?;
         }
         let stream = self.queue().handle.0;
-        let mut claims: SmallVec<[Claim; 8]> = SmallVec::new();
-        claims.extend(request.uses.iter().map(Use::claim));
         let after: Option<Stamp> = request.after.map(Ticket::stamp);
         let operation = Operation {
-            claims: &claims,
+            claims: request.uses,
             after: after.as_slice(),
             holding: request.holding,
             attaches: request.attaches,
             roams: matches!(request.work, Work::Graph) || is_default(stream),
-            origin: request.origin(self),
+            origin: if check::is_on() { request.origin(self) } else { None },
         };
-        let mut backoff = Backoff::new();
+        let (mut decision, mut backoff) = (Decision::default(), Backoff::new());
         loop {
             let mut turn = self.lane.turn.lock();
-            let turn_state = &mut *turn;
-            let submitted = if let Some((recording, pen)) = &mut turn_state.capture {
-                let submitted = recording.submit(pen, &request, &operation, |decision| {
+            let Turn { pen, capture, open } = &mut *turn;
+            let (submitted, pen) = if let Some((recording, pen)) = capture {
+                let captured = |decision: &_| {
                     work(&Target { gpu: &gpu, stream, decision, capture: Some(recording) })
-                })?;
-                submitted.map(|submitted| (submitted, &*pen))
+                };
+                (recording.submit(pen, request, &operation, &mut decision, captured)?, pen)
             } else {
-                self.refuse_foreign_capture(&gpu, &request)?;
-                let submitted = turn_state.pen.submit(&LEDGER, &operation, |decision| {
+                self.refuse_foreign_capture(&gpu, request)?;
+                let traced = |decision: &_| {
                     let target = Target { gpu: &gpu, stream, decision, capture: None };
-                    trace::operation(self, &request, &target, &mut work)
-                });
-                submitted.map(|submitted| (submitted, &turn_state.pen))
+                    trace::operation(self, request, &target, &mut work)
+                };
+                (pen.submit(&LEDGER, &operation, &mut decision, traced), pen)
             };
             let refusal = match submitted {
-                Ok(((decision, outcome), pen)) => {
+                Ok(outcome) => {
                     let value = outcome.map(|()| result(pen, decision.seq));
                     if value.is_ok() && matches!(request.holding, Holding::Opens(_)) {
-                        turn_state.open += 1;
+                        *open += 1;
                     }
                     drop(turn);
                     if !decision.races.is_empty() {
@@ -187,12 +190,18 @@ impl Stream {
                 Err(refusal) => refusal,
             };
             drop(turn);
-            self.clear(refusal, &request, operation.roams, &mut backoff)?;
+            self.clear(refusal, request, operation.roams, &mut backoff)?;
         }
     }
 
     #[inline]
     fn refuse_foreign_capture(&self, gpu: &Entered, request: &Request) -> Result<()> {
+        if request.captured {
+            return Err(Error::new(
+                ErrorKind::Capture,
+                "its capture has ended; end the scope first",
+            ));
+        }
         if request.after.is_some_and(|ticket| ticket.timeline.queue.capture.is_some()) {
             let detail = "what is waited for was captured, and this stream is not in that capture";
             return Err(Error::new(ErrorKind::Capture, detail));
@@ -217,7 +226,7 @@ impl Stream {
         backoff: &mut Backoff,
     ) -> Result<()> {
         match refusal {
-            Refusal::Held { by: Holder::Transfer, .. } => {
+            Refusal::Held { by: Holder::Transfer, .. } if request.patient => {
                 backoff.pause();
                 Ok(())
             }

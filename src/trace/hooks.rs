@@ -2,9 +2,10 @@
 
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
-use super::inbox::{Inbox, Pending, now};
-use super::nvtx;
+use super::inbox::{BATCH, Inbox, Pending, now};
 use super::record::{CallRecord, OperationRecord, Title, WaitRecord};
+use super::session::Session;
+use super::{nvtx, try_session};
 use crate::background::monitor;
 use crate::call::Call;
 use crate::context::Core;
@@ -159,7 +160,13 @@ fn end(mut pending: Pending, target: &Target) -> Result<()> {
     pending.record.enqueued = now();
     // SAFETY: as in `begin`.
     unsafe { pending.end.record(target.stream) }?;
-    Inbox::with(pending.record.submitted, |inbox| inbox.batch.operations.push(pending));
+    let waiting = Inbox::with(pending.record.submitted, |inbox| {
+        inbox.batch.operations.push(pending);
+        inbox.batch.operations.len()
+    });
+    if waiting >= Some(BATCH) {
+        try_session(Session::collect);
+    }
     Ok(())
 }
 
@@ -236,7 +243,8 @@ pub(crate) fn context_closes(core: &Core) {
         return;
     }
     let context = core.serial();
-    let let_go = move || _ = Inbox::with(u64::MAX, |inbox| inbox.batch.closed.push(context));
     let busy = busy_on(|other| other.serial() == context);
-    if busy.is_empty() { let_go() } else { monitor::after(busy, move |_| let_go()) }
+    monitor::watch(move |sweep| {
+        sweep.outcome(&busy).is_some() && try_session(|session| session.let_go_of(context))
+    });
 }

@@ -10,14 +10,14 @@ use super::record::{CallRecord, OperationRecord, WaitRecord};
 use crate::event::marker::Marker;
 use crate::order::{HoldId, Role};
 use crate::stream::Ticket;
-use crate::sync::{Condvar, Mutex};
+use crate::sync::Mutex;
 use crate::sys::Driver;
 
-/// The collector is woken by this many operations and never by a timer, so idling costs nothing.
-const BATCH: usize = 256;
+/// After this many operations, the thread that queued the last reads finished ones' events. So
+/// tracing needs no thread, and its pauses are too short to show in the trace.
+pub(super) const BATCH: usize = 16;
 
 static INBOX: Mutex<Option<Inbox>> = Mutex::new(None);
-static BATCH_READY: Condvar = Condvar::new();
 static OFFERED: AtomicU64 = AtomicU64::new(0);
 static LIMIT: AtomicU64 = AtomicU64::new(0);
 
@@ -35,8 +35,6 @@ pub(super) struct Batch {
     pub(super) operations: Vec<Pending>,
     pub(super) waits: Vec<WaitRecord>,
     pub(super) calls: Vec<CallRecord>,
-    /// Contexts whose work is over, and which the trace must not keep alive.
-    pub(super) closed: Vec<u64>,
     /// Operations that could not be given their events.
     pub(super) untimed: u64,
 }
@@ -74,32 +72,13 @@ impl Inbox {
 
     /// Runs `access`, unless the trace has ended or is younger than the record begun at `time`.
     pub(super) fn with<T>(time: u64, access: impl FnOnce(&mut Self) -> T) -> Option<T> {
-        let mut guard = INBOX.lock();
-        let inbox = guard.as_mut().filter(|inbox| inbox.origin <= time)?;
-        let was_ready = inbox.is_ready();
-        let value = access(inbox);
-        if inbox.is_ready() && !was_ready {
-            drop(guard);
-            BATCH_READY.notify_one();
-        }
-        Some(value)
+        INBOX.lock().as_mut().filter(|inbox| inbox.origin <= time).map(access)
     }
 
     pub(super) fn take_batch() -> Batch {
-        let mut batch = Batch { operations: Vec::with_capacity(2 * BATCH), ..Batch::default() };
+        let mut batch = Batch { operations: Vec::with_capacity(BATCH), ..Batch::default() };
         Self::with(u64::MAX, |inbox| std::mem::swap(&mut inbox.batch, &mut batch));
         batch
-    }
-
-    pub(super) fn wait_for_batch() {
-        let mut inbox = INBOX.lock();
-        while !inbox.as_ref().is_some_and(Self::is_ready) {
-            inbox = BATCH_READY.wait(inbox, None);
-        }
-    }
-
-    fn is_ready(&self) -> bool {
-        self.batch.operations.len() >= BATCH || !self.batch.closed.is_empty()
     }
 }
 

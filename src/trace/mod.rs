@@ -28,11 +28,11 @@ use self::session::Session;
 use crate::call::Call;
 use crate::error::{Error, Result};
 use crate::sync::Mutex;
-use crate::{os, sys, thread};
+use crate::{os, sys};
 
 const DEFAULT_RECORDS: u64 = 500_000;
 
-/// Never taken by a thread that queues work.
+/// Held while the file is written, so a thread that queues work only tries it.
 static SESSION: Mutex<Option<Session>> = Mutex::new(None);
 
 /// Begins a trace, which is written to `path` by [`flush`], by [`stop`] and when the process exits.
@@ -48,7 +48,7 @@ pub fn start(path: impl AsRef<Path>) -> Result<()> {
         let driver = sys::driver()?;
         let limit = record_limit()?;
         let mut session = SESSION.lock();
-        serve_until_exit()?;
+        write_at_exit();
         session.as_mut().map_or(Ok(()), Session::write)?;
         let begun = session.insert(Session::new(path.as_ref(), driver)?);
         Inbox::open(begun.origin(), limit);
@@ -95,25 +95,19 @@ fn record_limit() -> Result<u64> {
 }
 
 /// Call once the driver has started, so that the exit handler runs before the driver's.
-fn serve_until_exit() -> Result<()> {
+fn write_at_exit() {
     extern "C" fn at_exit() {
         if !os::is_forked() {
             drop(std::panic::catch_unwind(|| stop().unwrap_or_else(complain)));
         }
     }
-    fn serve() {
-        let collect = || match &mut *SESSION.lock() {
-            Some(session) => session.collect(),
-            None => Inbox::close(),
-        };
-        Inbox::wait_for_batch();
-        while os::unless_exiting(collect) {
-            Inbox::wait_for_batch();
-        }
-    }
-    static SERVING: once_cell::sync::OnceCell<()> = once_cell::sync::OnceCell::new();
-    let begin = || thread::spawn("curail-trace", serve).map(|()| os::on_exit(at_exit));
-    SERVING.get_or_try_init(begin).copied()
+    static REGISTERED: Once = Once::new();
+    REGISTERED.call_once(|| os::on_exit(at_exit));
+}
+
+/// Runs `job` on the trace, if there is one. Returns false if another thread is at it.
+fn try_session(job: impl FnOnce(&mut Session)) -> bool {
+    SESSION.try_lock().map(|mut session| session.as_mut().map(job)).is_some()
 }
 
 /// The user asked for a file, and there is no call to fail instead.

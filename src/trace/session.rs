@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use super::chrome;
-use super::inbox::{self, Inbox, Pending};
+use super::inbox::{self, BATCH, Inbox, Pending};
 use super::record::{ContextRecord, DeviceRecord, Records, Run, StreamRecord, Timed};
 use crate::context::Core;
 use crate::context::binding::Ownership;
@@ -55,14 +55,23 @@ impl Session {
         self.records.origin
     }
 
-    /// Times what others have seen to finish. It asks nothing, to stay off the driver's lock.
+    /// Times a little of what is known to have finished: more than has come in, so it keeps up.
     pub(super) fn collect(&mut self) {
-        self.gather(|pending| pending.ticket.is_finished());
+        self.gather(2 * BATCH, |pending| pending.ticket.is_finished());
+    }
+
+    /// Times the work of a context that has no more, and keeps nothing that keeps it alive.
+    pub(super) fn let_go_of(&mut self, context: u64) {
+        let is_its = |pending: &Pending| pending.start.core.serial() == context;
+        // A fault can leave a scope without an end.
+        Inbox::with(u64::MAX, |inbox| inbox.scopes.retain(|_, scope| !is_its(scope)));
+        self.gather(usize::MAX, is_its);
+        self.references.remove(&context);
     }
 
     pub(super) fn write(&mut self) -> Result<()> {
         // Work that a fault or a reset ended is over too, though it cannot be timed.
-        self.gather(|pending| pending.ticket.poll().unwrap_or(true));
+        self.gather(usize::MAX, |pending| pending.ticket.poll().unwrap_or(true));
         self.records.run.dropped = Inbox::refused() + self.untimed;
         self.records.run.unfinished = self.pending.values().map(VecDeque::len).sum();
         self.rewrite().map_err(|error| unwritable(&self.path, &error))
@@ -78,7 +87,8 @@ impl Session {
         out.flush()
     }
 
-    fn gather(&mut self, is_over: impl Fn(&Pending) -> bool) {
+    /// Times up to `most` operations of each stream.
+    fn gather(&mut self, most: usize, is_over: impl Fn(&Pending) -> bool) {
         let batch = Inbox::take_batch();
         self.untimed += batch.untimed;
         self.records.waits.extend(batch.waits);
@@ -88,10 +98,9 @@ impl Session {
         }
         let mut queues = std::mem::take(&mut self.pending);
         queues.retain(|&stream, queue| {
-            let core = queue[0].start.core.clone();
-            let closed = batch.closed.contains(&core.serial());
-            let over = queue.iter().take_while(|pending| closed || is_over(pending)).count();
+            let over = queue.iter().take(most).take_while(|pending| is_over(pending)).count();
             if over > 0 {
+                let core = queue[0].start.core.clone();
                 self.describe(stream, &queue[0], &core);
                 // Saves a push and a pop for each event.
                 let _current = core.enter();
@@ -100,7 +109,6 @@ impl Session {
             !queue.is_empty()
         });
         self.pending = queues;
-        self.references.retain(|context, _| !batch.closed.contains(context));
     }
 
     fn describe(&mut self, stream: u64, pending: &Pending, core: &Core) {

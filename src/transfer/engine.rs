@@ -14,6 +14,7 @@ use crate::{thread, trace};
 const WINDOW: usize = 8;
 /// The chunks being filled at once: enough that no worker idles while a copy is queued.
 const FILLING: usize = 3;
+const SMALLEST_CHUNK: usize = 128 << 10;
 pub(super) const LARGEST_CHUNK: usize = 4 << 20;
 
 const PAGEABLE: &str =
@@ -21,10 +22,7 @@ const PAGEABLE: &str =
 
 /// The size of chunk for a transfer. Small chunks overlap sooner, and large ones cost less each.
 pub(super) fn chunk_size(total: usize) -> usize {
-    let smallest = super::tuned("MINCHUNK", 128 << 10);
-    (total / super::tuned("CHUNKS", 8))
-        .next_power_of_two()
-        .clamp(smallest, super::tuned("MAXCHUNK", LARGEST_CHUNK))
+    (total / WINDOW).next_power_of_two().clamp(SMALLEST_CHUNK, LARGEST_CHUNK)
 }
 
 /// A transfer, cut into chunks. Whoever makes a plan vouches for the memory that it names.
@@ -32,6 +30,8 @@ pub(super) trait Plan {
     fn chunks(&self) -> usize;
     fn staging_size(&self, chunk: usize) -> usize;
     fn work(&self, chunk: usize) -> Work<'static>;
+    /// Has the CPU fetch the ordinary memory of a short download, while it waits for the GPU.
+    fn prefetch(&self) {}
     /// Has the CPU copy the chunk into `lease`, or out of it.
     ///
     /// # Safety
@@ -69,7 +69,9 @@ impl<'a, P: Plan> Transfer<'a, P> {
             let mut stage = Stage::new(&counter, Some(self.lease_alone()?));
             self.post(0, &stage);
             // The ordering is worked out while the workers fill the chunk.
-            return self.enqueue(0, &mut stage, self.uses);
+            if self.enqueue_alone(&mut stage)? {
+                return Ok(());
+            }
         }
         let (open, start) =
             self.stream.open(self.request(Work::Order, self.uses), Holder::Transfer)?;
@@ -105,14 +107,16 @@ impl<'a, P: Plan> Transfer<'a, P> {
         if total == 1 {
             let counter = Counter::default();
             let mut stage = Stage::new(&counter, Some(self.lease_alone()?));
-            self.enqueue(0, &mut stage, self.uses)?;
-            if let Some(ticket) = &stage.ticket {
-                wait_until_over(self.call, ticket)?;
-                observe(ticket.stamp());
+            if self.enqueue_alone(&mut stage)? {
+                self.plan.prefetch();
+                if let Some(ticket) = &stage.ticket {
+                    wait_until_over(self.call, ticket)?;
+                    observe(ticket.stamp());
+                }
+                self.post(0, &stage);
+                stage.job.finish();
+                return Ok(());
             }
-            self.post(0, &stage);
-            stage.job.finish();
-            return Ok(());
         }
         let (open, start) =
             self.stream.open(self.request(Work::Order, self.uses), Holder::Transfer)?;
@@ -190,14 +194,23 @@ impl<'a, P: Plan> Transfer<'a, P> {
         }
     }
 
+    /// Queues the only chunk, unless its bytes are held. To wait for another transfer now would
+    /// keep staging from it.
+    fn enqueue_alone(&self, stage: &mut Stage) -> Result<bool> {
+        match self.enqueue(0, stage, self.uses) {
+            Err(error) if error.kind() == ErrorKind::Busy => Ok(false),
+            queued => queued.map(|()| true),
+        }
+    }
+
     fn enqueue(&self, chunk: usize, stage: &mut Stage, uses: &[Use]) -> Result<()> {
         let Stage { job, lease: Some(lease), ticket } = stage else { return Ok(()) };
-        let queued =
-            self.stream.submit_for_ticket(self.request(self.plan.work(chunk), uses), |on| {
-                job.finish();
-                // SAFETY: the lease gets a ticket for this work, below.
-                unsafe { self.plan.enqueue(chunk, lease, on) }
-            });
+        let request = Request { patient: false, ..self.request(self.plan.work(chunk), uses) };
+        let queued = self.stream.submit_for_ticket(request, |on| {
+            job.finish();
+            // SAFETY: the lease gets a ticket for this work, below.
+            unsafe { self.plan.enqueue(chunk, lease, on) }
+        });
         // Even a failure may have queued a part.
         lease.user = Some(queued.clone().unwrap_or_else(|_| self.stream.lane.timeline.latest()));
         ticket.clone_from(&lease.user);

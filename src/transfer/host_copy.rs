@@ -27,7 +27,13 @@ pub(super) unsafe fn copy(target: *mut u8, source: *const u8, size: usize, strea
     }
 }
 
-pub(super) use arch::{fence, prefetch};
+/// Starts to bring `size` bytes into the cache. They need not exist.
+#[inline]
+pub(super) fn prefetch(start: *const u8, size: usize) {
+    (0..size.div_ceil(LINE)).for_each(|line| arch::prefetch(start.wrapping_add(line * LINE)));
+}
+
+pub(super) use arch::fence;
 
 #[cfg(target_arch = "x86_64")]
 mod arch {

@@ -20,24 +20,3 @@ pub(crate) enum Direction {
     Up,
     Down,
 }
-
-macro_rules! tuned_values {
-    ($($name:literal),*) => {
-        #[inline]
-        pub(crate) fn tuned(name: &str, default: usize) -> usize {
-            match name {
-                $($name => {
-                    static VALUE: once_cell::sync::Lazy<Option<usize>> = once_cell::sync::Lazy::new(|| {
-                        std::env::var(concat!("T_", $name)).ok()?.parse().ok()
-                    });
-                    VALUE.unwrap_or(default)
-                })*
-                _ => default,
-            }
-        }
-    };
-}
-tuned_values!(
-    "SHARE", "PIECE", "STREAM", "MINCHUNK", "CHUNKS", "MAXCHUNK", "PCHUNK", "PDEPTH", "LARGE",
-    "HUGE", "BCHUNK"
-);

@@ -2,10 +2,10 @@
 
 use bytemuck::Pod;
 
-use super::Direction;
 use super::engine::{Plan, Transfer, chunk_size, wait_until_over};
 use super::staging::Lease;
 use super::workers::{Job, Rows, Style};
+use super::{Direction, host_copy};
 use crate::call::Call;
 use crate::context::Context;
 use crate::error::{Error, Result};
@@ -27,18 +27,20 @@ struct RowPlan<'a> {
     shape: Shape,
     /// The shape of a whole chunk.
     chunk: Shape,
+    /// How many chunks lie side by side.
+    columns: usize,
     style: Style,
 }
 
 impl RowPlan<'_> {
-    fn columns(&self) -> usize {
-        self.shape.width.div_ceil(self.chunk.width)
-    }
-
     /// The chunk's first row, first column and shape.
     fn locate(&self, chunk: usize) -> (usize, usize, Shape) {
-        let (row, column) =
-            (chunk / self.columns() * self.chunk.rows, chunk % self.columns() * self.chunk.width);
+        let (down, across) = if self.columns == 1 {
+            (chunk, 0)
+        } else {
+            (chunk / self.columns, chunk % self.columns)
+        };
+        let (row, column) = (down * self.chunk.rows, across * self.chunk.width);
         let width = self.chunk.width.min(self.shape.width - column);
         (row, column, Shape { width, rows: self.chunk.rows.min(self.shape.rows - row) })
     }
@@ -51,7 +53,7 @@ impl RowPlan<'_> {
 
 impl Plan for RowPlan<'_> {
     fn chunks(&self) -> usize {
-        self.columns() * self.shape.rows.div_ceil(self.chunk.rows)
+        self.columns * self.shape.rows.div_ceil(self.chunk.rows)
     }
 
     fn staging_size(&self, chunk: usize) -> usize {
@@ -61,6 +63,12 @@ impl Plan for RowPlan<'_> {
     fn work(&self, chunk: usize) -> Work<'static> {
         let (target, source) = self.ends(End::pinned(0, 0), self.device);
         Work::copy(target, source, self.staging_size(chunk))
+    }
+
+    fn prefetch(&self) {
+        if !self.style.streaming && self.shape.rows == 1 {
+            host_copy::prefetch(self.host, self.shape.width);
+        }
     }
 
     unsafe fn post(&self, chunk: usize, lease: &Lease, job: &Job) {
@@ -189,6 +197,8 @@ impl Stream {
         host: *mut u8,
         rect: Rect,
     ) -> Result<()> {
+        // The first misses, and their page walk, pass while the transfer is planned.
+        host_copy::prefetch(host, rect.width.min(1 << 10));
         buffer.check_memory(self.core())?;
         let (shape, context) = (rect.shape(), self.context());
         let total = shape.bytes();
@@ -209,6 +219,7 @@ impl Stream {
             device: buffer.end().pitched(device_pitch),
             shape,
             chunk: Shape { width: shape.width.min(chunk), rows: (chunk / shape.width).max(1) },
+            columns: shape.width.div_ceil(chunk),
             style: Style { piece: None, streaming: false },
         };
         if total >= WORTH_INSPECTING && self.transfer_directly(call, &plan, &uses)? {

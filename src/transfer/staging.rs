@@ -21,6 +21,10 @@ use crate::sys::CUdeviceptr;
 const SEGMENT: usize = 8 << 20;
 const DEFAULT_SEGMENTS: usize = 8;
 const MOST_SEGMENTS: usize = 512;
+/// Large chunks go round this much staging, so that each finds its bytes gone from the cores' own
+/// caches. A copy engine that has to evict them there runs at half of its rate.
+const ROTATED_SEGMENTS: usize = 4;
+const WORTH_ROTATING: usize = 512 << 10;
 const GRAIN: usize = 256;
 
 /// How a context has moved ordinary memory. Sizes are in bytes.
@@ -45,12 +49,17 @@ struct Segment {
 }
 
 impl Segment {
-    fn take(&mut self, size: usize) -> Option<Range<usize>> {
-        let index = self.free.iter().position(|gap| gap.len() >= size)?;
-        let start = self.free[index].start;
-        self.free[index].start += size;
-        if self.free[index].is_empty() {
+    /// The first `size` free bytes at or after `from`.
+    fn take(&mut self, size: usize, from: usize) -> Option<Range<usize>> {
+        let index = self.free.iter().position(|gap| gap.start.max(from) + size <= gap.end)?;
+        let Range { start: gap_start, end: gap_end } = self.free[index];
+        let start = gap_start.max(from);
+        self.free[index].start = start + size;
+        if start + size == gap_end {
             self.free.remove(index);
+        }
+        if gap_start < start {
+            self.free.insert(index, gap_start..start);
         }
         Some(start..start + size)
     }
@@ -82,6 +91,8 @@ struct State {
     limit: usize,
     /// Areas that the GPU is still to read or write, oldest first.
     parked: VecDeque<(Area, Ticket)>,
+    /// Where the last large chunk ended: a segment, and an offset in it.
+    cursor: (usize, usize),
     growing: bool,
     stats: StagingStats,
 }
@@ -89,6 +100,10 @@ struct State {
 impl State {
     fn reach(&self, moving: bool) -> usize {
         if moving { self.limit } else { self.limit / 2 }
+    }
+
+    fn rotated(&self) -> usize {
+        self.reach(false).min(ROTATED_SEGMENTS)
     }
 
     fn give_back(&mut self, area: Area) {
@@ -118,6 +133,7 @@ impl Staging {
             segments: Vec::new(),
             limit: DEFAULT_SEGMENTS,
             parked: VecDeque::new(),
+            cursor: (0, 0),
             growing: false,
             stats: StagingStats::default(),
         };
@@ -128,6 +144,9 @@ impl Staging {
     /// stream will get to it at once. `size` must be at most a segment.
     pub(super) fn lease(&self, size: usize, moving: bool) -> Result<Option<Lease<'_>>> {
         let size = size.next_multiple_of(GRAIN).max(GRAIN);
+        if size >= WORTH_ROTATING {
+            self.grow(State::rotated)?;
+        }
         if let Some(lease) = self.take(size, moving) {
             return Ok(Some(lease));
         }
@@ -136,7 +155,7 @@ impl Staging {
         if let Some(lease) = self.take(size, moving) {
             return Ok(Some(lease));
         }
-        self.grow(moving)?;
+        self.grow(|state| state.reach(moving))?;
         Ok(self.take(size, moving))
     }
 
@@ -146,10 +165,14 @@ impl Staging {
             let (area, _) = state.parked.pop_front()?;
             state.give_back(area);
         }
-        let reach = state.reach(moving);
-        state.segments.iter_mut().take(reach).enumerate().find_map(|(index, segment)| {
-            let segment = segment.as_mut()?;
-            let range = segment.take(size)?;
+        let rotates = size >= WORTH_ROTATING;
+        let (first, from) = state.cursor;
+        let onward = first..if rotates { state.rotated() } else { 0 };
+        let onward = onward.map(|index| (index, if index == first { from } else { 0 }));
+        let anywhere = (0..state.reach(moving).min(state.segments.len())).map(|index| (index, 0));
+        let lease = onward.chain(anywhere).find_map(|(index, from)| {
+            let segment = state.segments.get_mut(index)?.as_mut()?;
+            let range = segment.take(size, from)?;
             Some(Lease {
                 staging: self,
                 host: std::ptr::with_exposed_provenance_mut(segment.slab.host + range.start),
@@ -157,14 +180,19 @@ impl Staging {
                 area: Area { segment: index, range },
                 user: None,
             })
-        })
+        })?;
+        if rotates {
+            state.cursor = (lease.area.segment, lease.area.range.end);
+        }
+        Some(lease)
     }
 
-    fn grow(&self, moving: bool) -> Result<()> {
+    /// Pins one more of the first `reach` segments, if one is vacant.
+    fn grow(&self, reach: impl Fn(&State) -> usize) -> Result<()> {
         let index = {
             let mut state = self.state.lock();
             let vacant = |&index: &usize| state.segments.get(index).is_none_or(Option::is_none);
-            match (0..state.reach(moving)).find(vacant) {
+            match (0..reach(&state)).find(vacant) {
                 Some(index) if !std::mem::replace(&mut state.growing, true) => index,
                 _ => return Ok(()),
             }

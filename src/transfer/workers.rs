@@ -22,6 +22,12 @@ const MOST_THREADS: usize = 64;
 const MOST_BY_DEFAULT: usize = 11;
 /// Bridges the gap between two chunks of a transfer; waking takes about as long.
 const LINGER: Duration = Duration::from_micros(200);
+/// A smaller transfer is over before another thread could help.
+const WORTH_SHARING: usize = 128 << 10;
+/// A smaller one stays in the cache: the driver copies it on, or its caller reads it.
+const WORTH_STREAMING: usize = 32 << 10;
+const SMALLEST_PIECE: usize = 16 << 10;
+const LARGEST_PIECE: usize = 128 << 10;
 const UNSET: usize = usize::MAX;
 
 static QUEUE: Lazy<ArrayQueue<Piece>> = Lazy::new(|| ArrayQueue::new(1024));
@@ -138,9 +144,7 @@ fn prefetching(items: &[Packed], mut copy: impl FnMut(&Packed)) {
     const AHEAD: usize = 8;
     for (index, item) in items.iter().enumerate() {
         if let Some(later) = items.get(index + AHEAD) {
-            (0..later.size.min(256))
-                .step_by(64)
-                .for_each(|at| host_copy::prefetch(later.host.wrapping_add(at)));
+            host_copy::prefetch(later.host, later.size.min(256));
         }
         copy(item);
     }
@@ -176,14 +180,11 @@ pub(super) struct Style {
 impl Style {
     /// For a transfer of `total` bytes, in chunks of `chunk`. Starts the threads if it needs them.
     pub(super) fn of(total: usize, chunk: usize) -> Result<Self> {
-        let threads = if total >= super::tuned("SHARE", 128 << 10) { start()? } else { 0 };
-        let piece = (chunk / (threads + 1))
-            .next_power_of_two()
-            .clamp(16 << 10, super::tuned("PIECE", 128 << 10));
-        Ok(Self {
-            piece: (threads > 0).then_some(piece),
-            streaming: total >= super::tuned("STREAM", 32 << 10),
-        })
+        let threads = if total >= WORTH_SHARING { start()? } else { 0 };
+        // Two for each thread, so that a late one holds the chunk up less.
+        let piece =
+            || (chunk / (2 * threads + 2)).next_power_of_two().clamp(SMALLEST_PIECE, LARGEST_PIECE);
+        Ok(Self { piece: (threads > 0).then(piece), streaming: total >= WORTH_STREAMING })
     }
 }
 
@@ -221,7 +222,8 @@ impl<'a> Job<'a> {
     /// # Safety
     /// As for [`post`](Self::post).
     pub(super) unsafe fn post_rows(&self, rows: Rows, style: Style) {
-        let piece = style.piece.unwrap_or(usize::MAX);
+        // SAFETY: the caller's promise.
+        let Some(piece) = style.piece else { return unsafe { self.post(Task::Rows(rows), style) } };
         let together = (piece / rows.width.max(1)).max(1);
         for row in (0..rows.count).step_by(together) {
             for column in (0..rows.width).step_by(piece) {
@@ -236,9 +238,7 @@ impl<'a> Job<'a> {
                 unsafe { self.post(Task::Rows(part), style) };
             }
         }
-        if style.piece.is_some() {
-            wake();
-        }
+        wake();
     }
 
     pub(super) fn is_done(&self) -> bool {

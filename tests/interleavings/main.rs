@@ -119,7 +119,8 @@ impl World {
         loop {
             let mut pen = lane.lock();
             let timeline = pen.timeline().clone();
-            let submitted = pen.submit(&self.ledger, &operation, |decision| {
+            let mut decision = Decision::default();
+            let submitted = pen.submit(&self.ledger, &operation, &mut decision, |decision| {
                 timeline.queue.assert_waited_only_for(decision);
                 if matches!(holding, Holding::No) {
                     timeline.queue.work(claims);
@@ -128,7 +129,7 @@ impl World {
             });
             drop(pen);
             match submitted {
-                Ok((decision, _)) => return decision.hold,
+                Ok(_) => return decision.hold,
                 Err(_) => yield_now(),
             }
         }

@@ -74,8 +74,8 @@ impl Rig {
 
     /// Returns the waits that reached the queue.
     fn submit(&mut self, lane: usize, operation: &Operation) -> Vec<Point> {
-        let (_, outcome) = self.pens[lane].submit(&self.ledger, operation, |_| Ok(())).unwrap();
-        outcome.unwrap();
+        let decision = &mut Decision::default();
+        self.pens[lane].submit(&self.ledger, operation, decision, |_| Ok(())).unwrap().unwrap();
         std::mem::take(&mut self.device.borrow_mut().waits)
     }
 
@@ -234,7 +234,12 @@ fn a_failed_operation_still_stands_in_for_those_that_it_waited_for() {
     let operation =
         Operation { claims, holding: Holding::Opens(Holder::Scope), ..Operation::default() };
     let fails = |_: &_| Err(crate::Error::invalid("no"));
-    assert!(rig.pens[1].submit(&rig.ledger, &operation, fails).unwrap().1.is_err());
+    assert!(
+        rig.pens[1]
+            .submit(&rig.ledger, &operation, &mut Decision::default(), fails)
+            .unwrap()
+            .is_err()
+    );
     rig.touch(2, claims);
     assert!(rig.device.borrow().up_to(rig.latest(2)).includes(rig.latest(0)));
 }

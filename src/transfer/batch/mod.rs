@@ -1,10 +1,12 @@
 //! Many scattered copies in one call.
 
 mod plan;
+mod uses;
 
 use bytemuck::Pod;
 
 use self::plan::{BatchPlan, Entry};
+use self::uses::{in_order, joined, refuse_overlap};
 use super::Direction;
 use super::engine::{Plan, Transfer};
 use crate::call::Call;
@@ -154,43 +156,6 @@ impl Stream {
             Transfer { stream: self, call, uses: &uses, plan: &plan }.upload()
         }
     }
-}
-
-/// The uses that are not empty, by address, as the tracker is quickest with them.
-fn in_order<'a>(count: usize, nth: impl Fn(usize) -> Use<'a>) -> Vec<Use<'a>> {
-    // Sorting small keys is several times quicker than sorting the uses.
-    let mut order: Vec<(u64, usize)> =
-        (0..count).map(|index| (nth(index).address(), index)).collect();
-    order.sort_unstable_by_key(|&(address, _)| address);
-    let mut uses = Vec::with_capacity(count);
-    uses.extend(
-        order.into_iter().map(|(_, index)| nth(index)).filter(|declared| declared.size > 0),
-    );
-    uses
-}
-
-/// Makes one use of neighbours that touch.
-fn joined(mut uses: Vec<Use>) -> Vec<Use> {
-    uses.dedup_by(|next, kept| kept.absorb(next));
-    uses
-}
-
-fn refuse_overlap(sorted: &[Use]) -> Result<()> {
-    let (mut touched_to, mut written_to) = (0, 0);
-    for declared in sorted {
-        let writes = declared.access == crate::Access::Write;
-        let (start, end) = (declared.address(), declared.address() + declared.size as u64);
-        if start < if writes { touched_to } else { written_to } {
-            let detail = format!(
-                "a target overlaps another item at byte {}; split the batch",
-                declared.offset
-            );
-            return Err(declared.blame(Error::invalid(detail)));
-        }
-        touched_to = touched_to.max(end);
-        written_to = if writes { end } else { written_to };
-    }
-    Ok(())
 }
 
 fn refuse_host_overlap(items: &[HostItem]) -> Result<()> {

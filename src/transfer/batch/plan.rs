@@ -17,6 +17,12 @@ use crate::transfer::workers::{self, Job, Packed, Style, Task};
 
 /// Fewer copies than this are quicker one by one than by a kernel or a batch call.
 const FEW: usize = 3;
+/// From this size on, a copy engine takes longer over an item than the driver does.
+const LARGE: usize = 128 << 10;
+/// What one item can add to its chunk's table, with the table's alignment.
+const MOST_TABLE_BYTES: usize = LARGE / Item::LARGEST * size_of::<Item>() + VECTOR;
+/// Each chunk costs a launch, so a batch's are larger than a plain transfer's.
+const SMALLEST_CHUNK: usize = 1 << 20;
 /// The kernel moves this many bytes at a time where both ends are aligned alike.
 const VECTOR: usize = 16;
 
@@ -27,20 +33,22 @@ pub(super) enum Entry {
     Direct { target: End, source: End, size: usize },
 }
 
-/// One copy for the GPU. The side that is `None` is in staging, at the `Packed` of the same index.
+/// A copy for the driver. Without a source, its other side is in staging, at `offset`.
 struct Move {
     buffer: End,
     source: Option<End>,
+    offset: usize,
     size: usize,
-    by_kernel: bool,
 }
 
+/// Its parts of the plan's three lists.
 #[derive(Default)]
 struct Chunk {
+    packed: Range<usize>,
+    table: Range<usize>,
     moves: Range<usize>,
     /// The packed items come first in staging, and the kernel's table after them.
     packed_size: usize,
-    table_len: usize,
     bytes: usize,
 }
 
@@ -50,31 +58,42 @@ impl Chunk {
     }
 
     fn staging_size(&self) -> usize {
-        self.table_offset() + self.table_len * size_of::<Item>()
+        self.table_offset() + (self.table.end - self.table.start) * size_of::<Item>()
+    }
+
+    fn next(&self) -> Self {
+        let [packed, table, moves] = [&self.packed, &self.table, &self.moves].map(|r| r.end..r.end);
+        Self { packed, table, moves, ..Self::default() }
     }
 }
 
-/// The offset and size of each part of `size` bytes. Unlike `step_by`, it does not divide.
-fn parts(size: usize, largest: usize) -> impl Iterator<Item = (usize, usize)> {
-    let mut at = 0;
-    std::iter::from_fn(move || {
-        let part = (at < size).then(|| (at, largest.min(size - at)))?;
-        at += part.1;
-        Some(part)
-    })
+/// Calls `part` with the offset and size of each part of `size` bytes.
+#[inline(always)]
+fn in_parts(size: usize, largest: usize, mut part: impl FnMut(usize, usize)) {
+    if (1..=largest).contains(&size) {
+        return part(0, size);
+    }
+    (0..size).step_by(largest).for_each(|at| part(at, largest.min(size - at)));
 }
 
 pub(super) struct BatchPlan<'a> {
     context: &'a Context,
     direction: Direction,
-    moves: Vec<Move>,
+    /// The most staging that a chunk takes.
+    limit: usize,
+    /// Items of this size, and larger ones, go to the driver.
+    large: usize,
     packed: Vec<Packed>,
+    /// As for an upload, with a staged item's offset in its chunk for its source.
+    table: Vec<Item>,
+    moves: Vec<Move>,
     chunks: Vec<Chunk>,
     style: Style,
     pub(super) total: usize,
 }
 
 impl<'a> BatchPlan<'a> {
+    /// The entries must be all staged or all direct.
     pub(super) fn new(
         context: &'a Context,
         direction: Direction,
@@ -82,13 +101,15 @@ impl<'a> BatchPlan<'a> {
     ) -> Result<Self> {
         let staged = |entry| if let Entry::Staged { size, .. } = entry { size } else { 0 };
         let total = entries.clone().map(staged).fold(0, usize::saturating_add);
-        // Each chunk costs a launch, so a batch's are larger than a plain transfer's.
-        let limit = chunk_size(total).max(crate::transfer::tuned("BCHUNK", 1 << 20));
+        let limit = chunk_size(total).max(SMALLEST_CHUNK);
         let mut plan = Self {
             context,
             direction,
-            moves: Vec::with_capacity(entries.len()),
+            limit,
+            large: if entries.len() < FEW { 0 } else { LARGE },
             packed: Vec::with_capacity(entries.len()),
+            table: Vec::with_capacity(entries.len()),
+            moves: Vec::new(),
             chunks: Vec::new(),
             style: Style::of(total, limit.min(total))?,
             total,
@@ -96,111 +117,93 @@ impl<'a> BatchPlan<'a> {
         let mut chunk = Chunk::default();
         for entry in entries {
             match entry {
+                Entry::Direct { size: 0, .. } => {}
                 Entry::Direct { target, source, size } => {
-                    plan.add(&mut chunk, limit, target, Some(source), size)
+                    plan.add(&mut chunk, target, Some(source), size);
                 }
-                Entry::Staged { device, host, size } => {
-                    for (at, size) in parts(size, limit / 2) {
-                        plan.add(&mut chunk, limit, device.at(0, at), None, size);
-                        let offset = chunk.packed_size - size;
-                        plan.packed.push(Packed { host: host.wrapping_add(at), offset, size });
-                    }
-                }
+                Entry::Staged { device, host, size } => in_parts(size, limit / 2, |at, size| {
+                    let offset = plan.add(&mut chunk, device.at(0, at), None, size);
+                    plan.packed.push(Packed { host: host.wrapping_add(at), offset, size });
+                    chunk.packed.end += 1;
+                }),
             }
         }
-        if !chunk.moves.is_empty() {
+        if chunk.bytes > 0 {
             plan.chunks.push(chunk);
         }
         Ok(plan)
     }
 
-    #[inline]
-    fn add(
-        &mut self,
-        chunk: &mut Chunk,
-        limit: usize,
-        buffer: End,
-        source: Option<End>,
-        size: usize,
-    ) {
-        if size == 0 {
-            return;
+    /// Returns where in the chunk's staging the item goes, if it has no source.
+    #[inline(always)]
+    fn add(&mut self, chunk: &mut Chunk, buffer: End, source: Option<End>, size: usize) -> usize {
+        let staged = if source.is_none() { size + VECTOR } else { 0 };
+        if chunk.staging_size() + staged + MOST_TABLE_BYTES > self.limit {
+            self.chunks.push(std::mem::replace(chunk, chunk.next()));
         }
-        let ours = self.context.as_raw().addr();
-        let reachable = |end: End| end.home == 0 || end.home == ours;
-        // From this size on, a copy engine takes longer over an item than the driver does.
-        let large = crate::transfer::tuned("LARGE", 128 << 10);
-        let by_kernel = size < large && reachable(buffer) && source.is_none_or(reachable);
-        let table_len = if by_kernel { size.div_ceil(Item::LARGEST) } else { 0 };
-        let staged = if source.is_none() { size + 2 * VECTOR } else { 0 };
-        if chunk.staging_size() + staged + table_len * size_of::<Item>() > limit {
-            let next = Chunk { moves: chunk.moves.end..chunk.moves.end, ..Chunk::default() };
-            self.chunks.push(std::mem::replace(chunk, next));
-        }
+        let skew = (buffer.address as usize).wrapping_sub(chunk.packed_size) % VECTOR;
+        let offset = chunk.packed_size + skew;
         if source.is_none() {
-            let skew = (buffer.address as usize).wrapping_sub(chunk.packed_size) % VECTOR;
-            chunk.packed_size += skew + size;
+            chunk.packed_size = offset + size;
         }
-        chunk.table_len += table_len;
         chunk.bytes += size;
-        chunk.moves.end += 1;
-        self.moves.push(Move { buffer, source, size, by_kernel });
+        if size < self.large && self.reaches(buffer) && source.is_none_or(|end| self.reaches(end)) {
+            let (to, from) = (buffer.address, source.map_or(offset as u64, |end| end.address));
+            in_parts(size, Item::LARGEST, |at, size| {
+                let (at, size) = (at as u64, size as u64);
+                self.table.push(Item { target: to + at, source: from + at, size });
+            });
+            chunk.table.end = self.table.len();
+        } else {
+            self.moves.push(Move { buffer, source, offset, size });
+            chunk.moves.end += 1;
+        }
+        offset
     }
 
-    /// The target, source and size of each of a chunk's moves that go this way.
+    /// Whether the context's kernels and batched copies can touch the memory.
+    #[inline]
+    fn reaches(&self, end: End) -> bool {
+        end.home == 0 || end.home == self.context.as_raw().addr()
+    }
+
+    /// The target, source and size of each of a chunk's copies for the driver.
     fn copies(
         &self,
         chunk: &Chunk,
         lease: &Lease,
-        by_kernel: bool,
-    ) -> impl Iterator<Item = (End, End, usize)> + Clone {
+    ) -> impl ExactSizeIterator<Item = (End, End, usize)> + Clone {
         let staging = End::pinned(lease.address, 0);
-        chunk.moves.clone().filter(move |&index| self.moves[index].by_kernel == by_kernel).map(
-            move |index| {
-                let Move { buffer, source, size, .. } = self.moves[index];
-                let other = source.unwrap_or_else(|| staging.at(0, self.packed[index].offset));
-                if self.direction == Direction::Up {
-                    (buffer, other, size)
-                } else {
-                    (other, buffer, size)
-                }
-            },
-        )
-    }
-
-    /// # Safety
-    /// Each copy must be between memory that lives until it is done.
-    unsafe fn enqueue_each(
-        &self,
-        on: &Target,
-        mut copies: impl Iterator<Item = (End, End, usize)>,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        copies.try_for_each(|(target, source, size)| unsafe {
-            enqueue_copy(self.context, on, target, source, Rect::line(size).shape())
+        self.moves[chunk.moves.clone()].iter().map(move |&Move { buffer, source, offset, size }| {
+            let other = source.unwrap_or(staging.at(0, offset));
+            if self.direction == Direction::Up {
+                (buffer, other, size)
+            } else {
+                (other, buffer, size)
+            }
         })
     }
 
     /// # Safety
-    /// As for `enqueue_each`.
-    unsafe fn enqueue_large(
+    /// Each copy must be between memory that lives until it is done.
+    unsafe fn enqueue_moves(
         &self,
         on: &Target,
-        copies: impl Iterator<Item = (End, End, usize)> + Clone,
+        mut copies: impl ExactSizeIterator<Item = (End, End, usize)> + Clone,
     ) -> Result<()> {
-        let ours = self.context.as_raw().addr();
         let is_plain = |(to, from, _): (End, End, usize)| {
-            !(to.on_host && from.on_host)
-                && [to.home, from.home].iter().all(|&home| home == 0 || home == ours)
+            !(to.on_host && from.on_host) && self.reaches(to) && self.reaches(from)
         };
-        let count = copies.clone().count();
+        let count = copies.len();
         if count < FEW
             || !on.gpu.has("cuMemcpyBatchAsync_v2")
             || is_default(on.stream)
             || !copies.clone().all(is_plain)
         {
             // SAFETY: the caller's promise.
-            return unsafe { self.enqueue_each(on, copies) };
+            return copies.try_for_each(|(target, source, size)| unsafe {
+                enqueue_copy(self.context, on, target, source, Rect::line(size).shape())
+            });
         }
         let (mut targets, mut sources, mut sizes): (Vec<_>, Vec<_>, Vec<_>) =
             copies.map(|(target, source, size)| (target.address, source.address, size)).collect();
@@ -238,7 +241,7 @@ impl Plan for BatchPlan<'_> {
     }
 
     unsafe fn post(&self, chunk: usize, lease: &Lease, job: &Job) {
-        let mut rest = self.packed.get(self.chunks[chunk].moves.clone()).unwrap_or_default();
+        let mut rest = &self.packed[self.chunks[chunk].packed.clone()];
         let piece = self.style.piece.unwrap_or(usize::MAX);
         while let Some(first) = rest.first() {
             let (items, later) =
@@ -259,31 +262,26 @@ impl Plan for BatchPlan<'_> {
 
     unsafe fn enqueue(&self, chunk: usize, lease: &Lease, on: &Target) -> Result<()> {
         let chunk = &self.chunks[chunk];
-        let small = self.copies(chunk, lease, true);
-        if small.clone().take(FEW).count() < FEW {
-            // SAFETY: each copy is between a declared use and the lease, or two such uses.
-            unsafe { self.enqueue_each(on, small) }?;
-        } else {
-            let mut entry = lease.host.wrapping_add(chunk.table_offset()).cast::<Item>();
-            for (target, source, size) in small {
-                for (at, size) in parts(size, Item::LARGEST) {
-                    let size = size as u64;
-                    let item = Item {
-                        target: target.at(0, at).address,
-                        source: source.at(0, at).address,
-                        size,
-                    };
-                    // SAFETY: the lease has aligned room for `table_len` items, counted this way.
-                    unsafe { entry.write(item) };
-                    entry = entry.wrapping_add(1);
-                }
+        if !chunk.table.is_empty() {
+            let table = lease.host.wrapping_add(chunk.table_offset()).cast::<Item>();
+            let base = if self.packed.is_empty() { 0 } else { lease.address };
+            for (index, &Item { target, source, size }) in
+                self.table[chunk.table.clone()].iter().enumerate()
+            {
+                let item = match self.direction {
+                    Direction::Up => Item { target, source: base + source, size },
+                    Direction::Down => Item { target: base + source, source: target, size },
+                };
+                // SAFETY: the lease has aligned room for the chunk's table.
+                unsafe { table.add(index).write(item) };
             }
             crate::transfer::host_copy::fence();
             let table = lease.address + chunk.table_offset() as u64;
-            // SAFETY: as for the copies above, and the lease holds the table until they are done.
-            unsafe { self.context.builtins()?.copy_items(on, table, chunk.table_len) }?;
+            // SAFETY: each copy is between a declared use and the lease, or two such uses, and the
+            // lease holds the table until they are done.
+            unsafe { self.context.builtins()?.copy_items(on, table, chunk.table.len()) }?;
         }
-        // SAFETY: as for the copies above.
-        unsafe { self.enqueue_large(on, self.copies(chunk, lease, false)) }
+        // SAFETY: as for the table's copies.
+        unsafe { self.enqueue_moves(on, self.copies(chunk, lease)) }
     }
 }

@@ -12,7 +12,6 @@ use crate::memory::{Buffer, Mapping, MemoryKind, Purpose, Rect};
 use crate::order::Access;
 use crate::stream::Stream;
 use crate::thread;
-use crate::transfer::tuned;
 use crate::transfer::workers::{self, Counter, Job, Rows, Style};
 use crate::wait::{Backoff, Wait};
 
@@ -34,8 +33,8 @@ pub struct Chunk<'a, I = u8, O = u8> {
 /// downloads overlapped. Blocks until all of `output` has landed.
 ///
 /// Both arrays hold `items` items, such as elements, rows or frames, and a chunk is whole items.
-/// `work` is called in order, on this thread, and should only queue work. Its first error ends the
-/// call, with `output` partly written.
+/// `work` is called in order, on this thread, and should only queue work. Its first error, which may be
+/// of your own type, ends the call with `output` partly written.
 ///
 /// ```no_run
 /// # use curail::{Arg, Context, Kernel, LaunchConfig};
@@ -49,13 +48,13 @@ pub struct Chunk<'a, I = u8, O = u8> {
 /// # }
 /// ```
 #[track_caller]
-pub fn process<I: Pod, O: Pod>(
+pub fn process<I: Pod, O: Pod, E: From<Error>>(
     context: &Context,
     input: &[I],
     output: &mut [O],
     items: usize,
-    mut work: impl FnMut(&Chunk<'_, I, O>) -> Result<()>,
-) -> Result<()> {
+    mut work: impl FnMut(&Chunk<'_, I, O>) -> Result<(), E>,
+) -> Result<(), E> {
     let mut failed_work = None;
     let processed = Call::new("process the array").run(|call| {
         thread::refuse_waiting_in_callback()?;
@@ -73,23 +72,26 @@ pub fn process<I: Pod, O: Pod>(
         }
         let mut array = Array { call, context, input, output, items, per_chunk: 1 };
         let mut work = |chunk: &Chunk<I, O>| {
-            work(chunk).inspect_err(|error| failed_work = Some(error.clone()))
+            work(chunk).map_err(|error| {
+                failed_work = Some(error);
+                Error::invalid("the work failed")
+            })
         };
         let largest_item = (size_of_val(input).max(size_of_val(array.output)) / items).max(1);
-        if largest_item > host_buffer() {
+        if largest_item > HOST_BUFFER {
             return array.through_ring(&mut work);
         }
-        let chunk_size = (largest_item * items / 16).clamp(256 << 10, host_buffer());
+        let chunk_size = (largest_item * items / 16).clamp(256 << 10, HOST_BUFFER);
         array.per_chunk = (chunk_size / largest_item).clamp(1, items);
         array.through_stations(&mut work)
     });
-    failed_work.map_or(processed, Err)
+    failed_work.map_or_else(|| processed.map_err(E::from), Err)
 }
 
 /// One size for all arrays, so that the pool holds one set.
-fn host_buffer() -> usize {
-    tuned("PCHUNK", 4 << 20)
-}
+const HOST_BUFFER: usize = 4 << 20;
+/// Enough that both directions have a chunk with the workers and one on the link, and some slack.
+const STATIONS: usize = 6;
 
 type Work<'w, I, O> = dyn FnMut(&Chunk<I, O>) -> Result<()> + 'w;
 
@@ -113,7 +115,7 @@ struct Dock<'a> {
 impl<'a> Dock<'a> {
     fn new(context: &Context, purpose: Purpose, counter: &'a Counter) -> Result<Self> {
         // SAFETY: only bytes that have been copied in are read.
-        let buffer = unsafe { Buffer::uninit(context, purpose, host_buffer()) }?;
+        let buffer = unsafe { Buffer::uninit(context, purpose, HOST_BUFFER) }?;
         Ok(Self { job: Job::new(counter), mapping: None, buffer })
     }
 
@@ -186,16 +188,18 @@ impl<I: Pod, O: Pod> Array<'_, I, O> {
     fn through_stations(&mut self, work: &mut Work<I, O>) -> Result<()> {
         let (call, context, total) = (self.call, self.context, self.chunks());
         let (input_len, output_len) = (self.input.len(), self.output.len());
-        let depth = tuned("PDEPTH", 6).min(total);
+        let depth = STATIONS.min(total);
         let streams = Streams::new(context)?;
         let counters: Vec<[Counter; 2]> = (0..depth).map(|_| Default::default()).collect();
         let station = |index: usize| {
             Ok(Station {
                 inbound: Dock::new(context, Purpose::Upload, &counters[index][0])?,
-                // SAFETY: the work sees only the part that has been uploaded.
-                input: unsafe {
-                    Buffer::<I>::uninit(context, MemoryKind::Device, self.part(0, input_len).len())
-                }?,
+                // Zeroed too, as a snapshot of it does not wait for the upload.
+                input: Buffer::<I>::new(
+                    context,
+                    MemoryKind::Device,
+                    self.part(0, input_len).len(),
+                )?,
                 output: Buffer::<O>::new(
                     context,
                     MemoryKind::Device,
@@ -205,8 +209,7 @@ impl<I: Pod, O: Pod> Array<'_, I, O> {
             })
         };
         let mut stations: Vec<Station<I, O>> = (0..depth).map(station).collect::<Result<_>>()?;
-        let style =
-            Style::of(size_of_val(self.input).max(size_of_val(self.output)), host_buffer())?;
+        let style = Style::of(size_of_val(self.input).max(size_of_val(self.output)), HOST_BUFFER)?;
         // One pointer for all chunks: the workers write through it while later ones are posted.
         let results = self.output.as_mut_ptr();
 

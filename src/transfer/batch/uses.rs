@@ -1,0 +1,89 @@
+//! The bytes that a batch declares: sorted, checked for overlap, and joined where they touch.
+
+use crate::error::{Error, Result};
+use crate::memory::Use;
+use crate::order::Access;
+
+/// An address, and the index of its use.
+type Key = (u64, usize);
+
+/// The uses that are not empty, by address, as the tracker is quickest with them.
+pub(super) fn in_order<'a>(count: usize, nth: impl Fn(usize) -> Use<'a>) -> Vec<Use<'a>> {
+    let keys: Vec<Key> = (0..count).map(|index| (nth(index).address(), index)).collect();
+    let mut uses: Vec<Use> = sorted(&keys).iter().map(|&(_, index)| nth(index)).collect();
+    uses.retain(|declared| declared.size > 0);
+    uses
+}
+
+/// Deals the keys into as many buckets first. Items tend to be spread over one buffer, and then
+/// little is left to sort.
+fn sorted(keys: &[Key]) -> Vec<Key> {
+    let (lowest, highest) =
+        keys.iter().fold((u64::MAX, 0), |(low, high), key| (low.min(key.0), high.max(key.0)));
+    let buckets = keys.len().next_power_of_two().max(2);
+    let span_bits = u64::BITS - highest.saturating_sub(lowest).leading_zeros();
+    let shift = span_bits.saturating_sub(buckets.ilog2());
+    let bucket = |key: &Key| ((key.0 - lowest) >> shift) as usize;
+
+    let mut ends = vec![0; buckets];
+    keys.iter().for_each(|key| ends[bucket(key)] += 1);
+    let mut total = 0;
+    for end in &mut ends {
+        total += *end;
+        *end = total;
+    }
+    let mut dealt = vec![(0, 0); keys.len()];
+    for key in keys {
+        ends[bucket(key)] -= 1;
+        dealt[ends[bucket(key)]] = *key;
+    }
+    for alike in dealt.chunk_by_mut(|a, b| bucket(a) == bucket(b)).filter(|keys| keys.len() > 1) {
+        alike.sort_unstable_by_key(|key| key.0);
+    }
+    dealt
+}
+
+/// Makes one use of neighbours that touch.
+pub(super) fn joined(mut uses: Vec<Use>) -> Vec<Use> {
+    uses.dedup_by(|next, kept| kept.absorb(next));
+    uses
+}
+
+pub(super) fn refuse_overlap(sorted: &[Use]) -> Result<()> {
+    let (mut touched_to, mut written_to) = (0, 0);
+    for declared in sorted {
+        let writes = declared.access == Access::Write;
+        let (start, end) = (declared.address(), declared.address() + declared.size as u64);
+        if start < if writes { touched_to } else { written_to } {
+            let detail = format!(
+                "a target overlaps another item at byte {}; split the batch",
+                declared.offset
+            );
+            return Err(declared.blame(Error::invalid(detail)));
+        }
+        touched_to = touched_to.max(end);
+        written_to = if writes { end } else { written_to };
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn keys_of_any_spread_come_out_sorted(
+            addresses in prop::collection::vec(prop_oneof![0..9u64, 0..1u64 << 20, any::<u64>()], 0..200),
+        ) {
+            let mut keys: Vec<Key> = addresses.into_iter().zip(0..).collect();
+            let mut dealt = sorted(&keys);
+            prop_assert!(dealt.is_sorted_by_key(|key| key.0));
+            keys.sort_unstable();
+            dealt.sort_unstable();
+            prop_assert_eq!(dealt, keys);
+        }
+    }
+}
