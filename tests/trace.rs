@@ -114,6 +114,23 @@ fn a_path_that_cannot_be_written_is_named_and_loses_nothing() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_stop_that_cannot_write_says_so_and_ends_the_trace() {
+    let run = Traced::run("full", &[], |lab| {
+        // It can be opened, but takes no bytes.
+        trace::start("/dev/full").unwrap();
+        kernels(lab, 2);
+        common::assert_fails(trace::flush(), ErrorKind::Io, &["/dev/full"]);
+        common::assert_fails(trace::stop(), ErrorKind::Io, &["/dev/full"]);
+        trace::flush().expect("there is no trace left to write");
+        trace::start(Traced::expected_path()).unwrap();
+        kernels(lab, 1);
+    });
+    let Some(run) = run else { return };
+    assert_eq!(events(&read(&run.path), "X", "kernel").len(), 1);
+}
+
+#[test]
 fn records_beyond_the_limit_are_counted() {
     let settings = [("CURAIL_TRACE_RECORDS", "1000")];
     let program = |lab: &Lab| {

@@ -25,7 +25,7 @@ pub extern "C" fn curail_trace_flush() -> curail_status {
     guard("write the trace", |_| trace::flush())
 }
 
-/// The same, blocking likewise, and ends the trace. If the file cannot be written, it goes on.
+/// The same, blocking likewise, and ends the trace, even if the file cannot be written.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_trace_stop() -> curail_status {
     guard("write the trace", |_| trace::stop())
