@@ -65,8 +65,8 @@ pub use event::{Completion, Event};
 pub use graph::{Capture, Graph};
 pub use launch::{Arg, LaunchConfig};
 pub use memory::{
-    Advice, Attach, Buffer, BufferOptions, Location, MapGuard, MapGuardMut, MemoryKind, PoolStats,
-    Purpose, Rect, Use,
+    Advice, Attachment, Buffer, BufferOptions, Location, MapGuard, MapGuardMut, MemoryKind,
+    PoolStats, Purpose, Rect, Use,
 };
 pub use module::{Kernel, Module};
 pub use order::{Access, Policy};

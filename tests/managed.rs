@@ -9,7 +9,7 @@ use common::sim::{self, on_simulator};
 use common::*;
 use curail::MemoryKind::{Device, Managed, Pinned};
 use curail::{
-    Advice, Attach, Buffer, BufferOptions, Capture, ErrorKind, Location, Stream, StreamOptions,
+    Advice, Attachment, Buffer, BufferOptions, Capture, ErrorKind, Location, Stream, StreamOptions,
     Use, Wait, sys,
 };
 
@@ -182,7 +182,7 @@ fn a_map_takes_the_whole_allocation_and_no_other() {
         let view = low.map(Wait::TRY).unwrap();
         assert_fails(stream.fill(&high, 1), ErrorKind::Busy, &["whole buffer"]);
         assert_fails(stream.snapshot(&neighbour, &buffer), ErrorKind::Busy, &["whole buffer"]);
-        assert_fails(stream.attach(&high, Attach::Global), ErrorKind::Busy, &["whole buffer"]);
+        assert_fails(stream.attach(&high, Attachment::Global), ErrorKind::Busy, &["whole buffer"]);
         assert_fails(high.map(Wait::FOREVER), ErrorKind::Busy, &["whole buffer"]);
         let gate = gpu().gate(&stream);
         increment(&stream, &neighbour);
@@ -218,7 +218,7 @@ fn no_explicit_attachment_makes_automatic_memory_fault() {
     as_on_jetson(|| {
         let ([a, b], buffer) = ([gpu().stream(), gpu().stream()], managed());
         beside_an_unrelated_kernel(|| {
-            for to in [Attach::Host, Attach::Stream, Attach::Global] {
+            for to in [Attachment::Host, Attachment::Stream, Attachment::Global] {
                 buffer.map_mut(SOON).unwrap().fill(0);
                 increment(&a, &buffer);
                 b.attach(&buffer, to).unwrap();
@@ -239,16 +239,16 @@ fn a_chain_on_one_stream_attaches_once_and_a_manual_buffer_only_when_asked() {
         (0..10).for_each(|_| assert_holds(&automatic, 10));
         assert_eq!(attaches(), 2);
 
-        stream.attach(&by_hand, Attach::Stream).unwrap();
+        stream.attach(&by_hand, Attachment::Stream).unwrap();
         increment(&stream, &by_hand);
-        stream.attach(&by_hand, Attach::Host).unwrap();
+        stream.attach(&by_hand, Attachment::Host).unwrap();
         stream.synchronize(PATIENCE).unwrap();
         assert_holds(&by_hand, 1);
         assert_eq!(attaches(), 4);
 
         // SAFETY: the legacy stream lives as long as its context.
         let legacy = unsafe { Stream::borrow(&gpu().context, null_mut()) }.unwrap();
-        let refused = legacy.attach(&by_hand, Attach::Stream);
+        let refused = legacy.attach(&by_hand, Attachment::Stream);
         assert_fails(refused, ErrorKind::InvalidArgument, &["default stream", "globally"]);
     });
 }

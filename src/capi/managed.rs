@@ -12,7 +12,7 @@ use super::guard::guard;
 use super::range::{Buffers, curail_range};
 use super::status::curail_status;
 use super::stream::{STREAMS, curail_stream};
-use crate::{Advice, Attach, Device, Location, Result};
+use crate::{Advice, Attachment, Device, Location, Result};
 
 /// As a `location`, which is otherwise a device's ordinal: the host's memory.
 pub const CURAIL_HOST: c_int = -1;
@@ -69,10 +69,10 @@ pub extern "C" fn curail_attach(
     buffer: *mut curail_buffer,
     to: MaybeUninit<curail_attachment>,
 ) -> curail_status {
-    const ATTACHMENTS: [(curail_attachment, Attach); 3] = [
-        (CURAIL_ATTACH_HOST, Attach::Host),
-        (CURAIL_ATTACH_STREAM, Attach::Stream),
-        (CURAIL_ATTACH_GLOBAL, Attach::Global),
+    const ATTACHMENTS: [(curail_attachment, Attachment); 3] = [
+        (CURAIL_ATTACH_HOST, Attachment::Host),
+        (CURAIL_ATTACH_STREAM, Attachment::Stream),
+        (CURAIL_ATTACH_GLOBAL, Attachment::Global),
     ];
     guard("attach", |_| {
         let (stream, buffer) = (STREAMS.get(stream)?, BUFFERS.get(buffer)?);

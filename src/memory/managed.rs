@@ -21,7 +21,8 @@ const WORTH_PREFETCHING: usize = 256 << 10;
 
 /// Who may touch managed memory on a device without concurrent managed access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Attach {
+#[non_exhaustive]
+pub enum Attachment {
     /// Only the host.
     Host,
     /// The stream that attaches it, and the host while that stream is idle.
@@ -250,7 +251,7 @@ impl Stream {
     ///
     /// Under the automatic policy there is no need: the library attaches as work and maps require.
     #[track_caller]
-    pub fn attach<T>(&self, buffer: &Buffer<T>, to: Attach) -> Result<()> {
+    pub fn attach<T>(&self, buffer: &Buffer<T>, to: Attachment) -> Result<()> {
         self.call(Call::new("attach"), |call| {
             let all = Use::read(buffer);
             if let Some(managed) = all.steerable()? {
@@ -258,14 +259,14 @@ impl Stream {
             }
             all.check_memory(self.core())?;
             let reach = match to {
-                Attach::Stream if is_default(self.queue().handle.0) => {
+                Attachment::Stream if is_default(self.queue().handle.0) => {
                     return Err(Error::invalid(
                         "memory cannot be attached to a default stream; attach it globally",
                     ));
                 }
-                Attach::Stream => Reach::Stream,
-                Attach::Host => Reach::Host,
-                Attach::Global => Reach::Global,
+                Attachment::Stream => Reach::Stream,
+                Attachment::Host => Reach::Host,
+                Attachment::Global => Reach::Global,
             };
             self.attach_allocation(call, &buffer.allocation, reach, Holding::No).map(drop)
         })

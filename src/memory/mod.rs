@@ -16,7 +16,7 @@ pub use buffer::{Buffer, BufferOptions};
 pub(crate) use builtins::{Builtins, Item};
 pub use copy::Rect;
 pub(crate) use copy::{End, Shape, enqueue_copy};
-pub use managed::{Advice, Attach, Location};
+pub use managed::{Advice, Attachment, Location};
 pub(crate) use map::Mapping;
 pub use map::{MapGuard, MapGuardMut};
 pub use pool::PoolStats;

@@ -3,7 +3,7 @@
 use std::sync::mpsc::channel;
 
 use curail::{
-    Access, Advice, Arg, Attach, Buffer, BufferOptions, Capture, Context, Event, Kernel,
+    Access, Advice, Arg, Attachment, Buffer, BufferOptions, Capture, Context, Event, Kernel,
     LaunchConfig, Location, MemoryKind, Module, Pipeline, PipelineOptions, Rect, Result, Stream,
     StreamOptions, Use, inspect,
 };
@@ -145,7 +145,7 @@ impl Tour {
             self.add(&self.one, &shared, &shared, 1)?;
             self.add(&self.two, &shared, &shared, 1)?;
             assert_eq!(*shared.map(PATIENCE)?, [3; LEN]);
-            self.one.attach(&shared, Attach::Global)?;
+            self.one.attach(&shared, Attachment::Global)?;
             self.expect(&shared, 3)?;
         }
         Ok(())
