@@ -57,7 +57,7 @@ pub mod trace;
 mod transfer;
 mod wait;
 
-pub use bytemuck::Pod;
+pub use bytemuck::{NoUninit, Pod};
 pub use context::Context;
 pub use device::{Device, DeviceInfo, PrimaryState};
 pub use error::{Error, ErrorKind, Result};

@@ -17,7 +17,7 @@
 /// let same: cuda_driver_sys::CUstream = stream.as_raw().convert();
 /// # Ok(()) }
 /// ```
-pub trait Convert {
+pub trait Convert: sealed::Sealed {
     /// The other crate's type for the same handle.
     type Other;
 
@@ -25,8 +25,15 @@ pub trait Convert {
     fn convert(self) -> Self::Other;
 }
 
+mod sealed {
+    /// Keeps other crates from implementing `Convert`, so that it can grow.
+    pub trait Sealed {}
+}
+
 macro_rules! convert {
     ($from:ty => $to:ty) => {
+        impl sealed::Sealed for $from {}
+
         impl Convert for $from {
             type Other = $to;
 

@@ -15,7 +15,8 @@ pub struct EntryPoint {
     /// The first driver that has it, as `cuDriverGetVersion` counts. `None` if every supported
     /// driver does.
     pub since: Option<i32>,
-    /// The Rust type of each parameter.
+    /// The Rust type of each parameter, for the test against `cuda.h`. Not part of the API.
+    #[doc(hidden)]
     pub parameters: &'static [&'static str],
 }
 
