@@ -85,6 +85,8 @@ typedef struct curail_sim_record {
     /* When it runs on the virtual clock. */
     uint64_t start_ns;
     uint64_t end_ns;
+    /* For later versions. */
+    uint64_t reserved;
 } curail_sim_record;
 
 /* Moves up to `capacity` records out of the log, oldest first, and returns how many. The log keeps

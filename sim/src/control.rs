@@ -43,6 +43,7 @@ struct Record {
     bytes: u64,
     start_ns: u64,
     end_ns: u64,
+    reserved: u64,
 }
 
 impl Default for Controls {
@@ -81,7 +82,8 @@ impl Controls {
         }
         // SAFETY: a C string has at least its terminator.
         let name = unsafe { &*name.as_ptr() };
-        self.log.push_back(Record { name, stream, bytes, start_ns: span.start, end_ns: span.end });
+        let (start_ns, end_ns) = (span.start, span.end);
+        self.log.push_back(Record { name, stream, bytes, start_ns, end_ns, reserved: 0 });
     }
 
     /// A copy of `name` that lasts for ever, as the log promises.

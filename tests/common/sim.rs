@@ -70,6 +70,7 @@ pub struct Record {
     pub bytes: u64,
     pub start_ns: u64,
     pub end_ns: u64,
+    reserved: u64,
 }
 
 impl Record {

@@ -70,6 +70,7 @@ struct Record {
     bytes: u64,
     start: u64,
     end: u64,
+    reserved: u64,
 }
 
 fn take_log() -> Vec<Record> {
