@@ -28,7 +28,8 @@ pub struct curail_context_options {
     /// `CU_CTX_*` flags. With zero, a primary context keeps those that it has. FFmpeg shares the
     /// primary context only if they are exactly `CU_CTX_SCHED_BLOCKING_SYNC`.
     pub flags: u32,
-    /// Not zero: a primary context must have exactly `flags`, even if that is zero.
+    /// Matters only to `curail_context_primary`, and only when `flags` is zero, since other flags
+    /// are always required. Not zero: the context must have no flags, instead of keeping its own.
     pub require_flags: u32,
 }
 
