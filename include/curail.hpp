@@ -3,6 +3,7 @@
 // Each function makes the C call of the same name, and curail.h says what that does, whether it
 // blocks and which threads may make it. Here, lengths count elements, and a failure throws Error.
 // For the rest of the C interface, write check(curail_trace_flush()), and pass objects by get().
+// A Buffer's get() is a curail_range, and get().buffer its curail_buffer.
 
 #ifndef CURAIL_HPP
 #define CURAIL_HPP
@@ -65,9 +66,14 @@ struct Site {
 namespace detail {
 
 template <class Function, class... Args>
-void call(Site site, Function function, const Args &...args) {
+curail_status attempt(Site site, Function function, const Args &...args) {
     if (site.file) curail_note_site(site.file, site.line);
-    check(function(args...));
+    return function(args...);
+}
+
+template <class Function, class... Args>
+void call(Site site, Function function, const Args &...args) {
+    check(attempt(site, function, args...));
 }
 
 /// Makes a call whose last parameter is its output.
@@ -453,6 +459,45 @@ public:
     }
 };
 
+/// What a wait on a pipeline gives: a value; std::nullopt if none came in time; or closed(), if
+/// none ever will. It is true only with a value, so a loop that waits for ever ends at the close.
+template <class T>
+class [[nodiscard]] Outcome {
+public:
+    explicit operator bool() const noexcept { return value_.has_value(); }
+    bool closed() const noexcept { return closed_; }
+
+    /// These throw std::bad_optional_access if there is no value.
+    T &operator*() & { return value_.value(); }
+    const T &operator*() const & { return value_.value(); }
+    T operator*() && { return std::move(value_).value(); }
+    T *operator->() { return &value_.value(); }
+    const T *operator->() const { return &value_.value(); }
+
+    friend bool operator==(const Outcome &it, std::nullopt_t) noexcept { return it.late(); }
+    friend bool operator==(std::nullopt_t, const Outcome &it) noexcept { return it.late(); }
+    friend bool operator!=(const Outcome &it, std::nullopt_t) noexcept { return !it.late(); }
+    friend bool operator!=(std::nullopt_t, const Outcome &it) noexcept { return !it.late(); }
+
+private:
+    template <class, class>
+    friend class Pipeline;
+
+    Outcome(curail_status status, Timeout timeout, T value)
+        : closed_(status == CURAIL_ERROR_CLOSED) {
+        // To a call that may wait, busy means an open scope, which must not pass for the end.
+        bool tried = detail::ns(timeout) == CURAIL_TRY;
+        if (closed_ || status == (tried ? CURAIL_ERROR_BUSY : CURAIL_ERROR_TIMEOUT)) return;
+        check(status);
+        value_ = std::move(value);
+    }
+
+    bool late() const noexcept { return !value_ && !closed_; }
+
+    std::optional<T> value_;
+    bool closed_;
+};
+
 template <class In, class Out = In>
 class Pipeline : public detail::Owner<detail::Labelled<curail_pipeline>, curail_pipeline_destroy> {
 public:
@@ -464,25 +509,22 @@ public:
                                                 detail::bytes<In>(input_length),
                                                 detail::bytes<Out>(output_length), options)) {}
 
-    /// Gives nothing if no slot came free in time.
-    std::optional<Slot<In, Out>> acquire(Timeout timeout = forever) const {
+    /// Gives a free slot, or closed() after a close.
+    Outcome<Slot<In, Out>> acquire(Timeout timeout = forever, Site site = Site::here()) const {
         curail_slot slot{};
-        curail_status status = curail_pipeline_acquire(get(), detail::ns(timeout), &slot);
-        if (status == CURAIL_ERROR_BUSY || status == CURAIL_ERROR_TIMEOUT) return std::nullopt;
-        check(status);
-        return Slot<In, Out>(slot);
+        curail_status status =
+            detail::attempt(site, curail_pipeline_acquire, get(), detail::ns(timeout), &slot);
+        return {status, timeout, Slot<In, Out>(slot)};
     }
 
-    /// Gives the result's length, or nothing once the pipeline is closed and empty.
-    std::optional<size_t> receive(Out *target, size_t length, Timeout timeout = forever,
-                                  Site site = Site::here()) const {
-        size_t received = 0;
-        if (site.file) curail_note_site(site.file, site.line);
-        curail_status status = (curail_pipeline_receive)(get(), target, detail::bytes<Out>(length),
-                                                         detail::ns(timeout), &received);
-        if (status == CURAIL_ERROR_CLOSED) return std::nullopt;
-        check(status);
-        return received / sizeof(Out);
+    /// Gives the oldest result's length, or closed() once the pipeline is closed and empty.
+    Outcome<size_t> receive(Out *target, size_t length, Timeout timeout = forever,
+                            Site site = Site::here()) const {
+        size_t size = 0;
+        curail_status status =
+            detail::attempt(site, curail_pipeline_receive, get(), target,
+                            detail::bytes<Out>(length), detail::ns(timeout), &size);
+        return {status, timeout, size / sizeof(Out)};
     }
 
     void close() const { check(curail_pipeline_close(get())); }

@@ -145,7 +145,7 @@ struct Tests {
 
     void a_pipeline_gives_results_in_order() const {
         Pipeline<uint32_t> pipeline(context, 1, 1);
-        EXPECT(pipeline.acquire().has_value());
+        EXPECT(bool(pipeline.acquire()));
         uint32_t sent = 0, received = 0, result = 0;
         while (auto slot = pipeline.acquire(0s)) {
             slot->upload(&sent, 1);
@@ -156,9 +156,52 @@ struct Tests {
         }
         pipeline.close();
         while (auto length = pipeline.receive(&result, 1)) {
-            EXPECT(length == 1u && result == 100 + received++);
+            EXPECT(*length == 1 && result == 100 + received++);
         }
         EXPECT(sent == 3 && received == 3);
+    }
+
+    void a_pipeline_tells_late_from_closed() const {
+        const curail_pipeline_options one_slot{sizeof one_slot, 1};
+        Pipeline<uint32_t> pipeline(context, 1, 1, &one_slot);
+        uint32_t result = 0;
+        auto is_late = [](const auto &got) { return !got && got == std::nullopt && !got.closed(); };
+        auto is_end = [](const auto &got) { return !got && got != std::nullopt && got.closed(); };
+
+        Slot<uint32_t, uint32_t> slot = *pipeline.acquire();
+        for (Timeout timeout : {0ms, 1ms}) {
+            EXPECT(is_late(pipeline.acquire(timeout)));
+            EXPECT(is_late(pipeline.receive(&result, 1, timeout)));
+        }
+        pipeline.close();
+        EXPECT(is_end(pipeline.acquire()) && is_end(pipeline.acquire(0s)));
+        EXPECT(is_late(pipeline.receive(&result, 1, 0s)));
+
+        slot.stream().fill(slot.output(), 7);
+        slot.submit(1);
+        EXPECT(throws(CURAIL_ERROR_INVALID_ARGUMENT, "room",
+                      [&] { (void)pipeline.receive(&result, 0); }));
+        size_t received = 0;
+        for (;;) {
+            auto length = pipeline.receive(&result, 1, 1ms);
+            if (length.closed()) break;
+            if (length == std::nullopt) continue;  // Not in time.
+            received += *length;
+        }
+        EXPECT(received == 1 && result == 7 && is_end(pipeline.receive(&result, 1, 0s)));
+    }
+
+    void an_open_scope_does_not_pass_for_a_pipelines_end() const {
+        // So large an output is downloaded only when it is received.
+        const curail_pipeline_options one_slot{sizeof one_slot, 1};
+        Pipeline<uint32_t> pipeline(context, 1, 16 << 20, &one_slot);
+        auto slot = pipeline.acquire();
+        Range<uint32_t> output = slot->output();
+        slot->submit(1);
+        one.scope({writes(output)}, [&](CUstream_st *) {
+            uint32_t result = 0;
+            EXPECT(throws(CURAIL_ERROR_BUSY, "scope", [&] { (void)pipeline.receive(&result, 1); }));
+        });
     }
 
     void a_race_names_the_callers_lines() const {
@@ -191,5 +234,7 @@ int main(int argc, char **argv) {
     tests.a_scope_orders_foreign_work_and_always_ends();
     tests.a_capture_replays_or_is_cancelled();
     tests.a_pipeline_gives_results_in_order();
+    tests.a_pipeline_tells_late_from_closed();
+    tests.an_open_scope_does_not_pass_for_a_pipelines_end();
     tests.a_race_names_the_callers_lines();
 }
