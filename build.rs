@@ -20,8 +20,8 @@ mod header {
     const SITED: &str = "stream_create stream_synchronize host_function event_synchronize \
         buffer_create buffer_create_pitched range_synchronize upload download copy snapshot fill \
         upload_2d download_2d copy_2d upload_batch download_batch copy_batch map attach prefetch \
-        launch scope_begin scope_end pipeline_create slot_upload slot_submit pipeline_receive \
-        process replay";
+        launch scope_begin scope_end pipeline_create pipeline_acquire slot_upload slot_submit \
+        pipeline_receive process replay";
 
     pub fn generate() -> Result<()> {
         println!("cargo::rerun-if-changed=src/capi");
