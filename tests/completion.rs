@@ -284,12 +284,12 @@ fn a_host_function_runs_between_the_work_on_its_bytes() {
     let gpu = gpu();
     let (writer, stream, reader) = (gpu.stream(), gpu.stream(), gpu.stream());
     let (buffer, (done, heard)) = (gpu.buffer::<u32>(Pinned, 1), listener());
-    let address = buffer.map_mut(PATIENCE).unwrap().as_mut_ptr().expose_provenance();
+    let word = buffer.clone();
     let gate = gpu.gate(&writer);
     writer.fill(&buffer, 20).unwrap();
     let double = move |status| {
         // SAFETY: the function has declared this word.
-        unsafe { *std::ptr::with_exposed_provenance_mut::<u32>(address) *= 2 };
+        unsafe { *word.host_pointer().unwrap() *= 2 };
         done(status);
     };
     stream.host_function(&[Use::write(&buffer)], double).unwrap();
@@ -298,6 +298,15 @@ fn a_host_function_runs_between_the_work_on_its_bytes() {
     drop(gate);
     assert_eq!(*buffer.map(PATIENCE).unwrap(), [42]);
     heard.status().unwrap();
+}
+
+#[test]
+fn the_host_pointer_is_where_a_map_is_and_device_memory_has_none() {
+    for kind in KINDS {
+        let tail = gpu().buffer::<u32>(kind, 8).slice(3..).unwrap();
+        let mapped = (kind != Device).then(|| tail.map_mut(PATIENCE).unwrap().as_mut_ptr());
+        assert_eq!(tail.host_pointer(), mapped, "{kind:?}");
+    }
 }
 
 #[test]

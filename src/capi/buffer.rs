@@ -277,13 +277,11 @@ pub unsafe extern "C" fn curail_buffer_get_info(
 ) -> curail_status {
     let describe = || {
         let buffer = BUFFERS.get(buffer)?;
-        let host = buffer.allocation.place.host;
-        let host = if host == 0 { 0 } else { host + buffer.offset };
         Ok(curail_buffer_info {
             struct_size: 0,
             size: buffer.len(),
             device_pointer: std::ptr::with_exposed_provenance_mut(buffer.as_raw() as usize),
-            host_pointer: std::ptr::with_exposed_provenance_mut(host),
+            host_pointer: buffer.host_pointer().map_or(std::ptr::null_mut(), <*mut u8>::cast),
             kind: buffer.kind().into(),
         })
     };

@@ -176,6 +176,16 @@ impl<T: Pod> Buffer<T> {
         self.all(Access::Read).address()
     }
 
+    /// The first element's address for the CPU, valid while the buffer lives. `None` if the CPU
+    /// cannot touch the memory, as with device memory.
+    ///
+    /// Go through it only in a [host function](crate::Stream::host_function) that declares the
+    /// buffer, which may call this. Elsewhere, use [`map`](Self::map).
+    pub fn host_pointer(&self) -> Option<*mut T> {
+        let host = self.allocation.place.host;
+        (host != 0).then(|| std::ptr::with_exposed_provenance_mut(host + self.offset))
+    }
+
     /// A handle to some of the elements. Work on disjoint slices runs together.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let start = match range.start_bound() {
