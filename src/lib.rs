@@ -20,8 +20,10 @@
 //! ```
 //!
 //! # Conventions
-//! - Every type is a handle that any thread may use. Clones share the object, and dropping never
-//!   blocks, whatever is in flight.
+//! - Contexts, streams, events, buffers, modules, kernels, pipelines and graphs are handles that
+//!   any thread may use. Clones share the object, and dropping never blocks, whatever is in flight.
+//! - A [`Slot`], a [`Capture`] and a map's guard have one owner, and end when they are dropped.
+//!   [`inspect::Owner`] and [`inspect::PointerInfo`] hold a raw handle, so they are not `Send`.
 //! - No call leaves a context current, uses the legacy default stream unasked, or waits for a whole
 //!   context. Each says whether it can block, and on what.
 //! - Every handle comes in through a `borrow`, and goes out through an `as_raw`.

@@ -127,6 +127,8 @@ impl Buffers {
 
 /// Blocks until the work queued so far that conflicts with `access` is done: the range's writers
 /// for `CURAIL_READ`, and all its work for `CURAIL_WRITE`. It waits under either policy.
+///
+/// Gives `CURAIL_ERROR_BUSY` at once, whatever the timeout, if an open scope conflicts.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_range_synchronize(
     range: curail_range,

@@ -126,7 +126,8 @@ pub extern "C" fn curail_stream_synchronize(
 ///
 /// It gets the failure if the context faults first. It must not call CUDA or curail, but for
 /// `curail_error_message` and the like, nor wait for GPU work, and it may hold up other streams'
-/// functions. `curail_event_on_complete` has none of these limits.
+/// functions. A callback of `curail_event_on_complete` holds up no stream and may call both, though
+/// it may not wait either.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_host_function(
     stream: *mut curail_stream,

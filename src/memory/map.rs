@@ -139,6 +139,9 @@ impl<T: Pod> Buffer<T> {
     /// Blocks until the work queued so far that conflicts with `access` is done, for as long as
     /// `wait` allows: the buffer's writers for [`Access::Read`], and all its work for
     /// [`Access::Write`]. It waits under either [`Policy`](crate::Policy).
+    ///
+    /// # Errors
+    /// [`Busy`](crate::ErrorKind::Busy) at once, whatever the `wait`, if an open scope conflicts.
     #[track_caller]
     pub fn synchronize(&self, access: Access, wait: impl Into<Wait>) -> Result<()> {
         Call::new("wait for the buffer")

@@ -32,8 +32,10 @@ impl Stream {
     ///
     /// If this returns `Ok`, the function is called exactly once: with the failure, if the context
     /// faults first. It must not call CUDA or curail, nor wait for GPU work, and it may hold up
-    /// other streams' functions. [`Event::on_complete`](crate::Event::on_complete) has none of
-    /// these limits.
+    /// other streams' functions. A callback of [`Event::on_complete`](crate::Event::on_complete)
+    /// holds up no stream and may call both, though it may not wait either.
+    ///
+    /// It reaches the buffers in `uses` through [`host_pointer`](crate::Buffer::host_pointer).
     #[track_caller]
     pub fn host_function(
         &self,

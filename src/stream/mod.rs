@@ -87,7 +87,8 @@ impl Stream {
 
     /// Someone else's stream, which curail never destroys. Null or
     /// [`CU_STREAM_LEGACY`](crate::sys::CU_STREAM_LEGACY) is the legacy default stream, and
-    /// [`CU_STREAM_PER_THREAD`](crate::sys::CU_STREAM_PER_THREAD) the calling thread's own.
+    /// [`CU_STREAM_PER_THREAD`](crate::sys::CU_STREAM_PER_THREAD) the calling thread's own. That
+    /// one is bound to its thread: using it on another gives [`ErrorKind::WrongThread`].
     ///
     /// # Errors
     /// [`ErrorKind::WrongContext`], naming both, if the stream belongs to another context.
