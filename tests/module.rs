@@ -39,6 +39,19 @@ fn assert_works(module: curail::Result<Module>) {
 }
 
 #[test]
+fn a_kernel_is_loaded_when_it_is_looked_up_and_not_at_its_launch() {
+    sim::on_simulator("discrete", || {
+        let loads = || sim::calls(Some("cuFuncLoad"));
+        let module = load(PTX.as_bytes()).unwrap();
+        let before = loads();
+        let kernel = module.kernel("add_scalar").unwrap();
+        assert_eq!(loads(), before + 1);
+        add_with(&kernel, LaunchConfig::linear(3)).unwrap();
+        assert_eq!(loads(), before + 1);
+    });
+}
+
+#[test]
 fn ptx_loads_however_it_was_saved() {
     let windows = format!("\u{feff}// Größe\n{PTX}").replace('\n', "\r\n");
     let utf16 = |encode: fn(u16) -> [u8; 2]| windows.encode_utf16().flat_map(encode).collect();
