@@ -85,6 +85,57 @@ fn a_driver_loads_from_a_path_with_spaces_and_accents() {
 }
 
 #[test]
+#[cfg(target_os = "linux")]
+fn a_setuid_program_ignores_the_choice_of_driver() {
+    use std::fs::{self, Permissions};
+    use std::os::unix::fs::{PermissionsExt, chown};
+
+    const IS_COPY: &str = "CURAIL_TEST_COPY";
+    const NOBODY: u32 = 65534;
+
+    // Alone, since a fork on another thread would keep the copy open for writing.
+    in_own_process(|| {
+        // SAFETY: these calls have no preconditions.
+        let (user, effective) = unsafe { (libc::getuid(), libc::geteuid()) };
+        if std::env::var_os(IS_COPY).is_some() {
+            return println!("setuid: {}, {:?}", user != effective, sys::driver());
+        }
+        if effective != 0 {
+            return skip("only root can give a program to another user");
+        }
+        let scratch = Scratch::new();
+        fs::set_permissions(&scratch.0, Permissions::from_mode(0o700)).unwrap();
+        let copy = scratch.0.join("copy");
+        fs::copy(std::env::current_exe().unwrap(), &copy).unwrap();
+        if let Err(why) = chown(&copy, Some(NOBODY), None) {
+            return skip(&format!("the copy cannot be given to another user: {why}"));
+        }
+        let run = |mode| {
+            fs::set_permissions(&copy, Permissions::from_mode(mode)).unwrap();
+            let output = program(copy.clone())
+                .args([std::thread::current().name().unwrap(), "--exact", "--nocapture"])
+                .env(IS_COPY, "1")
+                .env("CURAIL_DRIVER", scratch.0.join("chosen.so"))
+                .output()?;
+            assert!(output.status.success(), "{output:?}");
+            std::io::Result::Ok(String::from_utf8(output.stdout).unwrap())
+        };
+        let plain = match run(0o755) {
+            Err(why) if why.kind() == std::io::ErrorKind::PermissionDenied => {
+                return skip("the temporary folder is mounted noexec");
+            }
+            plain => plain.unwrap(),
+        };
+        assert!(plain.contains("setuid: false") && plain.contains("chosen.so"), "{plain}");
+        let setuid = run(0o4755).unwrap();
+        if setuid.contains("setuid: false") {
+            return skip("setuid has no effect here: a nosuid mount, no_new_privs or an emulator");
+        }
+        assert!(setuid.contains("libcuda.so") && !setuid.contains("chosen.so"), "{setuid}");
+    });
+}
+
+#[test]
 fn each_way_in_which_a_driver_fails_to_start_has_its_own_advice() {
     for (code, kind, words) in [
         ("34", NoDriver, ["CUDA_ERROR_STUB_LIBRARY (34)", "toolkit's stub"]),
