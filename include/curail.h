@@ -430,7 +430,10 @@ typedef struct {
      * primary context only if they are exactly `CU_CTX_SCHED_BLOCKING_SYNC`.
      */
     uint32_t flags;
-    /** Not zero: a primary context must have exactly `flags`, even if that is zero. */
+    /**
+     * Matters only to `curail_context_primary`, and only when `flags` is zero, since other flags
+     * are always required. Not zero: the context must have no flags, instead of keeping its own.
+     */
     uint32_t require_flags;
 } curail_context_options;
 
@@ -940,7 +943,8 @@ curail_status curail_stream_synchronize(curail_stream *stream,
  *
  * It gets the failure if the context faults first. It must not call CUDA or curail, but for
  * `curail_error_message` and the like, nor wait for GPU work, and it may hold up other streams'
- * functions. `curail_event_on_complete` has none of these limits.
+ * functions. A callback of `curail_event_on_complete` holds up no stream and may call both, though
+ * it may not wait either.
  */
 curail_status curail_host_function(curail_stream *stream,
                                    const curail_use *uses,
@@ -1085,6 +1089,8 @@ curail_status curail_buffer_set_policy(curail_buffer *buffer, curail_policy poli
 /**
  * Blocks until the work queued so far that conflicts with `access` is done: the range's writers
  * for `CURAIL_READ`, and all its work for `CURAIL_WRITE`. It waits under either policy.
+ *
+ * Gives `CURAIL_ERROR_BUSY` at once, whatever the timeout, if an open scope conflicts.
  */
 curail_status curail_range_synchronize(curail_range range,
                                        curail_access access,
@@ -1493,7 +1499,7 @@ curail_status curail_trace_start(const char *path);
  */
 curail_status curail_trace_flush(void);
 
-/** The same, blocking likewise, and ends the trace. If the file cannot be written, it goes on. */
+/** The same, blocking likewise, and ends the trace, even if the file cannot be written. */
 curail_status curail_trace_stop(void);
 
 #ifdef __cplusplus
@@ -1678,6 +1684,10 @@ CURAIL_SITED_(curail_pipeline_create, (context, input_size, output_size, options
               curail_context *context, size_t input_size, size_t output_size,
               const curail_pipeline_options *options, curail_pipeline **pipeline)
 #define curail_pipeline_create(...) curail_pipeline_create_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_pipeline_acquire, (pipeline, timeout_ns, slot), curail_pipeline *pipeline,
+              uint64_t timeout_ns, curail_slot *slot)
+#define curail_pipeline_acquire(...) curail_pipeline_acquire_at_(__FILE__, __LINE__, __VA_ARGS__)
 
 CURAIL_SITED_(curail_slot_upload, (slot, source, size), curail_slot slot, const void *source,
               size_t size)
