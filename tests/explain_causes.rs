@@ -9,7 +9,7 @@ mod diagnostics;
 
 use std::time::Duration;
 
-use curail::{Context, Stream, StreamOptions, sys};
+use curail::{Context, MemoryKind, Stream, StreamOptions, Use, Wait, sys};
 use diagnostics::lab::{Lab, MIB};
 use diagnostics::{Traced, codes, explain};
 
@@ -87,7 +87,7 @@ fn a_whole_program_is_not_blamed_for_its_set_up() {
         for stream in [&first, &second].repeat(8) {
             lab.spin(stream, 1, MILLISECOND);
         }
-        first.wait_stream(&second).and_then(|()| first.synchronize(curail::Wait::FOREVER)).unwrap();
+        first.wait_stream(&second).and_then(|()| first.synchronize(Wait::FOREVER)).unwrap();
     };
     let Some(run) = Traced::run("whole", &[("CURAIL_TRACE", "{}")], program) else { return };
     let report = explain(&run.path);
@@ -173,6 +173,38 @@ fn a_kernel_that_fills_the_gpu() {
     assert_names(evidence, "\"spin\" has");
 }
 
+/// The calls of `case_a_two_stream_inference.c`, with a network that takes as long as a real one.
+fn two_stream_inference(lab: &Lab) {
+    let image = vec![1u8; 224 * 224 * 4];
+    let managed = || lab.gpu.buffer::<u8>(MemoryKind::Managed, image.len());
+    let streams: [_; 2] = lab.streams();
+    let lanes = streams.each_ref().map(|stream| (stream, managed(), managed()));
+    let network = |raw| {
+        let (driver, spin) = (sys::driver().unwrap(), lab.gpu.kernel("spin").as_raw());
+        let mut ns = MILLISECOND.as_nanos() as u64;
+        let (args, none) = (&mut [(&raw mut ns).cast()], std::ptr::null_mut());
+        // SAFETY: `spin` takes one integer, and touches no memory.
+        unsafe { driver.cuLaunchKernel(spin, 8, 1, 1, 1024, 1, 1, 0, raw, args.as_mut_ptr(), none) }
+    };
+    lab.trace(&streams.each_ref(), || {
+        for (stream, input, scores) in lanes.iter().cycle().take(12) {
+            drop(scores.map(Wait::FOREVER).unwrap());
+            stream.upload(input, &image).unwrap();
+            // SAFETY: the kernel is queued on this stream, and touches no memory.
+            let launched =
+                unsafe { stream.scope(&[Use::read(input), Use::write(scores)], network) };
+            assert_eq!(launched.unwrap(), sys::CUDA_SUCCESS);
+        }
+    });
+}
+
+#[test]
+fn two_stream_inference_on_a_jetson_nano() {
+    let evidence =
+        verdicts_with("kernel-fills-gpu", [NANO, DISCRETE], |lab, _| two_stream_inference(lab));
+    assert_names(evidence, "1 multiprocessor");
+}
+
 #[test]
 fn copy_bound_work() {
     let evidence = verdicts("copy-bound", |lab, faulty| {
@@ -195,11 +227,31 @@ fn a_host_wait_inside_the_loop() {
         let streams = lab.streams();
         stages(lab, streams.each_ref(), 3, || {
             if faulty {
-                streams[2].synchronize(curail::Wait::FOREVER.spinning()).unwrap();
+                streams[2].synchronize(Wait::FOREVER.spinning()).unwrap();
             }
         });
     });
     assert_names(evidence, file!());
+}
+
+#[test]
+fn an_upload_of_ordinary_memory_that_keeps_the_host_from_launching() {
+    // With little staging and no helpers, the upload holds the host on any GPU.
+    let alone: &[_] = &[("CURAIL_THREADS", "0")];
+    let evidence = verdicts_with("pageable-memory", [alone; 2], |lab, faulty| {
+        lab.context.set_staging_limit(16 * MIB).unwrap();
+        let [up, work] = lab.streams();
+        let (ordinary, pinned) = (vec![1u8; 64 * MIB], lab.pinned(64 * MIB));
+        let next = lab.device("next", 64 * MIB);
+        let send = || if faulty { up.upload(&next, &ordinary) } else { up.copy(&next, &pinned) };
+        // The first upload allocates the staging.
+        send().unwrap();
+        lab.trace(&[&up, &work], || {
+            send().unwrap();
+            (0..6).for_each(|_| lab.spin(&work, 1, MILLISECOND));
+        });
+    });
+    assert_names(evidence, &format!("\"upload\" at {}", file!()));
 }
 
 #[test]
