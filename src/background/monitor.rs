@@ -125,7 +125,8 @@ fn serve() {
             tasks.retain_mut(|task| !task(&sweep));
         });
         if !served {
-            return std::mem::forget(tasks);
+            // Dropping them could call the driver, and a leak checker would report forgotten ones.
+            return INBOX.lock().tasks.append(&mut tasks);
         }
     }
 }
