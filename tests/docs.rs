@@ -10,6 +10,7 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 const NOT_CODE: [&str; 4] = ["sh", "console", "text", "toml"];
 
 /// Runs a check that gives its complaints, if there is a checkout to read.
+#[allow(clippy::explicit_write, reason = "the harness would capture `eprintln!`")]
 fn check(complaints: impl FnOnce() -> Vec<String>) {
     if !Path::new(ROOT).join("docs").is_dir() {
         let thread = std::thread::current();
