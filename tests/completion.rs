@@ -441,3 +441,19 @@ fn an_idle_process_has_no_wake_ups() {
         eventually("the threads sleep again", is_quiet);
     });
 }
+
+#[test]
+fn callbacks_go_on_after_a_panic_whose_payload_panics() {
+    struct Payload;
+    impl Drop for Payload {
+        fn drop(&mut self) {
+            panic!("again");
+        }
+    }
+    in_own_process(|| {
+        let (stream, (callback, heard)) = (gpu().stream(), listener());
+        stream.record().unwrap().on_complete(|_| std::panic::panic_any(Payload)).unwrap();
+        stream.record().unwrap().on_complete(callback).unwrap();
+        heard.status().unwrap();
+    });
+}

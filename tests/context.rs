@@ -398,3 +398,25 @@ fn nothing_is_loaded_written_to_the_environment_or_printed_unasked() {
         assert!(std::env::vars_os().eq(before));
     });
 }
+
+#[test]
+fn nothing_is_left_to_poll_in_a_borrowed_context_whose_work_is_over() {
+    on_simulator("discrete", || {
+        let calls_of_a_trim = || {
+            let before = sim::calls(Some("cuCtxGetId"));
+            gpu().context.trim().unwrap();
+            sim::calls(Some("cuCtxGetId")) - before
+        };
+        calls_of_a_trim();
+        let (alone, theirs) = (calls_of_a_trim(), foreign_context());
+        let stream = Stream::new(&borrow_context(theirs).unwrap()).unwrap();
+        let buffer = Buffer::<u8>::new(stream.context(), OnDevice, 64).unwrap();
+        for value in 0..2 {
+            stream.fill(&buffer, value).and_then(|()| stream.synchronize(PATIENCE)).unwrap();
+        }
+        drop((stream, buffer));
+        std::thread::sleep(Duration::from_millis(300));
+        raw!(cuCtxDestroy_v2(theirs));
+        assert_eq!(calls_of_a_trim(), alone);
+    });
+}

@@ -428,3 +428,23 @@ fn tracked_work_on_a_stream_that_its_owner_captures_is_refused_and_the_capture_s
         assert_eq!(download(&stream, device), [6; 4]);
     });
 }
+
+#[test]
+fn work_that_died_with_its_context_hides_none_that_runs_on_in_another() {
+    on_simulator("two-gpus", || {
+        let doomed = Gpu::new(Context::primary(1).unwrap());
+        let (healthy, waiting, faulting) = (gpu().stream(), doomed.stream(), doomed.stream());
+        let buffer = gpu().buffer::<u8>(Pinned, 64);
+        let gate = gpu().gate(&healthy);
+        healthy.fill(&buffer, 9).unwrap();
+        waiting.fill(&buffer, 5).unwrap();
+        // SAFETY: the kernel only faults.
+        unsafe { faulting.launch(doomed.kernel("fault"), one_thread(), &[]) }.unwrap();
+        assert_fails(faulting.synchronize(PATIENCE), Fatal, &[]);
+        drop(waiting);
+        std::thread::sleep(Duration::from_millis(200));
+        assert_fails(buffer.map(Wait::TRY), Fatal, &[]);
+        drop(gate);
+        eventually("the buffer is free", || buffer.map(Wait::TRY).is_ok_and(|bytes| bytes[0] == 9));
+    });
+}

@@ -333,3 +333,18 @@ fn unsuitable_streams_are_refused() {
         assert_eq!(download(&here, &counter), [1; 4]);
     });
 }
+
+#[test]
+fn a_scope_that_outlives_its_capture_fails_and_hides_no_work() {
+    let (captured, busy, buffer) = (gpu().stream(), gpu().stream(), words(MemoryKind::Pinned));
+    let gate = gpu().gate(&busy);
+    busy.fill(&buffer, 9).unwrap();
+    let capture = Capture::begin(&[&captured]).unwrap();
+    // SAFETY: the scope queues nothing.
+    let ended = unsafe { captured.scope(&[curail::Use::write(&buffer)], |_| drop(capture)) };
+    assert_fails(ended, ErrorKind::Capture, &["capture has ended"]);
+    assert_fails(buffer.map(DELAY), ErrorKind::Timeout, &[]);
+    drop(gate);
+    assert_eq!(*buffer.map(PATIENCE).unwrap(), [9; 4]);
+    assert_eq!(download(&captured, &buffer), [9; 4]);
+}

@@ -396,3 +396,22 @@ fn out_of_memory_fails_though_another_thread_keeps_releasing_in_flight() {
         panic!("the allocation still waits, for releases that were made after it");
     });
 }
+
+#[test]
+fn a_trim_does_not_run_a_release_hook_on_its_own_thread() {
+    on_simulator("discrete", || {
+        let (stream, (sender, called)) = (gpu().stream(), channel());
+        let gate = gpu().gate(&stream);
+        let memory = vec![0u8; 8192].leak();
+        let hook = move || sender.send(std::thread::current().id()).unwrap();
+        // SAFETY: the memory is never freed.
+        drop(unsafe { Buffer::register(&gpu().context, memory.as_mut_ptr(), 8192, hook) }.unwrap());
+        std::thread::sleep(Duration::from_millis(200));
+        std::thread::spawn(move || {
+            std::thread::sleep(Duration::from_millis(200));
+            drop(gate);
+        });
+        gpu().context.trim().unwrap();
+        assert_ne!(called.recv_timeout(PATIENCE).unwrap(), std::thread::current().id());
+    });
+}

@@ -338,7 +338,7 @@ fn an_arrays_results_may_be_of_another_type_and_size() {
         assert!(heads.iter().zip(input.chunks(width)).all(|(head, row)| head == &row[..3]));
 
         let mut made = vec![0u32; MIB];
-        process::<u8, _>(&gpu().context, &[], &mut made, MIB, |chunk| {
+        process::<u8, _, _>(&gpu().context, &[], &mut made, MIB, |chunk| {
             chunk.stream.fill(&chunk.output, 5)
         })
         .unwrap();
@@ -370,4 +370,27 @@ fn the_works_first_error_ends_an_array_and_comes_back_unchanged() {
             assert_fails(uneven, InvalidArgument, &["6 and 4"]);
         }
     });
+}
+
+#[test]
+fn a_snapshot_of_a_chunk_sees_no_uninitialised_memory() {
+    sim::on_simulator("discrete", || {
+        let (input, mut output) = (vec![7u8; 256 << 10], vec![0u8; 256 << 10]);
+        for _ in 0..20 {
+            let seen = gpu().buffer::<u8>(curail::MemoryKind::Pinned, input.len());
+            process(&gpu().context, &input, &mut output, input.len(), |chunk| {
+                chunk.stream.snapshot(&seen, &chunk.input)
+            })
+            .unwrap();
+            assert!(seen.map(PATIENCE).unwrap().iter().all(|byte| [0, 7].contains(byte)));
+            gpu().context.trim().unwrap();
+        }
+    });
+}
+
+#[test]
+fn the_work_on_an_array_may_fail_with_an_error_of_its_own() {
+    let failed: Result<(), Box<dyn std::error::Error>> =
+        process(&gpu().context, &[0u8; 4], &mut [0u8; 4], 4, |_| Err("no engine".into()));
+    assert_eq!(failed.unwrap_err().to_string(), "no engine");
 }

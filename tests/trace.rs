@@ -355,3 +355,19 @@ fn labels_reach_an_nvtx_tool() {
     assert!(told.ends_with(&expected.concat()), "{told:#?}");
     assert!(!run.path.exists());
 }
+
+#[test]
+fn a_scope_that_a_fault_left_open_does_not_keep_its_context() {
+    Traced::run("fault", &[FROM_THE_START, SIMULATOR], |_| {
+        let context = Context::separate(0, 0).unwrap();
+        let stream = Stream::new(&context).unwrap();
+        let fault = |_| {
+            common::sim::fail(Some("cuEventRecord"), 1, curail::sys::CUDA_ERROR_ILLEGAL_ADDRESS);
+            stream.record().map(drop)
+        };
+        // SAFETY: the scope queues nothing.
+        common::assert_fails(unsafe { stream.scope(&[], fault) }, ErrorKind::Fatal, &[]);
+        drop(stream);
+        context.close(common::PATIENCE).unwrap();
+    });
+}

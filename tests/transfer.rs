@@ -341,3 +341,45 @@ fn sizes_that_do_not_fit_are_refused_and_nothing_moves() {
     assert_fails(stream.upload_2d(&buffer, &host, vast), InvalidArgument, &["do not fit"]);
     assert_eq!((download(&stream, &buffer), host), (vec![0; 12], [9; 11]));
 }
+
+#[test]
+fn short_transfers_that_wait_for_a_long_one_leave_it_the_staging() {
+    sim::on_simulator("discrete", || {
+        const READERS: usize = 20;
+        gpu().context.set_staging_limit(16 * MIB).unwrap();
+        let (stream, buffer) = (gpu().stream(), gpu().buffer::<u8>(MemoryKind::Device, 64 * MIB));
+        let gate = gpu().gate(&stream);
+        let target = buffer.clone();
+        let mut threads =
+            vec![std::thread::spawn(move || stream.upload(&target, &vec![1; 64 * MIB]).unwrap())];
+        eventually("the upload begins", || gpu().context.staging_stats().unwrap().held > 0);
+        for reader in 0..READERS {
+            let part = buffer.slice(reader * MIB..).unwrap().slice(..900 << 10).unwrap();
+            threads.push(std::thread::spawn(move || {
+                let mut bytes = vec![0; part.len()];
+                gpu().stream().download_batch(&mut [(&mut bytes[..], &part)]).unwrap();
+                assert!(bytes.iter().all(|&byte| byte == 1));
+            }));
+        }
+        std::thread::sleep(Duration::from_millis(500));
+        drop(gate);
+        eventually("all of them end", || threads.iter().all(|thread| thread.is_finished()));
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}
+
+#[test]
+fn a_short_transfer_does_not_queue_behind_all_of_a_long_one() {
+    sim::on_simulator("discrete", || {
+        let (stream, large) = (gpu().stream(), gpu().buffer::<u8>(MemoryKind::Device, 512 * MIB));
+        let (other, small) = (gpu().stream(), gpu().buffer::<u8>(MemoryKind::Device, MIB));
+        let (long, short) = (vec![1; large.len()], vec![2; small.len()]);
+        large.synchronize(curail::Access::Write, PATIENCE).unwrap();
+        std::thread::scope(|threads| {
+            let uploading = threads.spawn(|| stream.upload(&large, &long).unwrap());
+            eventually("the upload begins", || gpu().context.staging_stats().unwrap().held > 0);
+            other.upload(&small, &short).unwrap();
+            assert!(!uploading.is_finished());
+        });
+    });
+}
