@@ -87,7 +87,7 @@ pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
     let launcher = Launcher::new(rig)?;
     let [bare, ours] = in_turns(ROUNDS, |which| {
         if which == 0 {
-            launcher.bare(rig)
+            launcher.bare(rig, None)
         } else {
             burst(tracked, || check(synchronize(stream, u64::MAX, 0)))
         }

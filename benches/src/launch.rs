@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use cudarc::driver::PushKernelArg;
+use curail::sys::{CU_EVENT_DISABLE_TIMING, CUevent};
 use curail::{Arg, Buffer, Capture, Kernel, LaunchConfig, MemoryKind, Stream, Wait};
 
 use crate::report::{Goal, Report};
@@ -48,22 +49,36 @@ impl Launcher {
         burst(launch, || Ok(self.stream.synchronize(Wait::FOREVER)?))
     }
 
-    pub fn bare(&self, rig: &Rig) -> Result<f64> {
+    /// With an event after each launch, if one is given.
+    pub fn bare(&self, rig: &Rig, event: Option<CUevent>) -> Result<f64> {
         let (function, stream) = (self.kernel.as_raw(), rig.raw_streams[0]);
         let addresses = self.buffers.each_ref().map(Buffer::as_raw);
         let drain = || {
             cu!(rig.driver, cuStreamSynchronize(stream));
             Ok(())
         };
-        burst(|| rig.launch_raw(function, stream, [1, 32], addresses), drain)
+        let launch = || {
+            rig.launch_raw(function, stream, [1, 32], addresses)?;
+            if let Some(event) = event {
+                cu!(rig.driver, cuEventRecord(event, stream));
+            }
+            Ok(())
+        };
+        burst(launch, drain)
     }
 }
 
 pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
     let launcher = Launcher::new(rig)?;
-    let [bare, tracked] =
-        in_turns(ROUNDS, |which| if which == 0 { launcher.bare(rig) } else { launcher.tracked() })?;
+    let mut event = std::ptr::null_mut();
+    cu!(rig.driver, cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING));
+    let [bare, with_event, tracked] = in_turns(ROUNDS, |which| match which {
+        0 => launcher.bare(rig, None),
+        1 => launcher.bare(rig, Some(event)),
+        _ => launcher.tracked(),
+    })?;
     report.figure("launch_bare_ns", bare * 1e9);
+    report.figure("launch_bare_with_event_ns", with_event * 1e9);
     report.figure("launch_rust_ns", tracked * 1e9);
 
     let manual = Launcher::new(rig)?;
@@ -144,22 +159,28 @@ pub fn graph(rig: &mut Rig, report: &mut Report) -> Result<()> {
     }
     let graph = capture.end()?;
     let values = [counters.as_raw(), counters.as_raw(), 1, 32];
-    let [replayed, launched] = in_turns(ROUNDS, |which| {
+    let [replayed, launched, replayed_raw] = in_turns(ROUNDS, |which| {
         time(|| {
             if which == 0 {
                 return Ok(stream
                     .replay(&graph)
                     .and_then(|()| stream.synchronize(Wait::FOREVER))?);
             }
-            (0..KERNELS).try_for_each(|_| rig.launch_raw(kernel.as_raw(), raw, [1, 32], values))?;
+            if which == 1 {
+                (0..KERNELS)
+                    .try_for_each(|_| rig.launch_raw(kernel.as_raw(), raw, [1, 32], values))?;
+            } else {
+                cu!(rig.driver, cuGraphLaunch(graph.as_raw(), raw));
+            }
             cu!(rig.driver, cuStreamSynchronize(raw));
             Ok(())
         })
     })?;
     let mut counts = [0; 32];
     stream.download(&mut counts, &counters)?;
-    ensure!(counts == [(2 * ROUNDS * KERNELS) as u32; 32], "some kernels did not run");
+    ensure!(counts == [(3 * ROUNDS * KERNELS) as u32; 32], "some kernels did not run");
     report.figure("graph_replayed_us", replayed * 1e6);
+    report.figure("graph_replayed_raw_us", replayed_raw * 1e6);
     report.figure("graph_launched_us", launched * 1e6);
     report.ratio("graph_vs_launches", launched / replayed, Goal::AtLeast(3.0));
     Ok(())
