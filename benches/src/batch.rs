@@ -7,6 +7,7 @@ use crate::report::{Goal, Report};
 use crate::rig::*;
 
 const ITEMS: usize = 1024;
+const ROUNDS: usize = 5;
 const ORDERS: [u32; 3] = [
     sys::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM,
     sys::CU_MEMCPY_SRC_ACCESS_ORDER_DURING_API_CALL,
@@ -21,12 +22,11 @@ fn scattered(index: usize, size: usize, step: usize) -> usize {
 pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
     ensure!(rig.driver.has("cuMemcpyBatchAsync_v2"), "the baseline needs a CUDA 13 driver");
     for (name, size, goal) in [("256b", 256, 12.0), ("4k", 4 << 10, 2.5), ("64k", 64 << 10, 2.5)] {
-        let runs = if size < 64 << 10 { 41 } else { 9 };
-        let ours = run(rig, size, runs, None)?;
-        let mut theirs = f64::INFINITY;
-        for order in ORDERS {
-            theirs = theirs.min(run(rig, size, runs, Some(order))?);
-        }
+        let runs = if size < 64 << 10 { 21 } else { 5 };
+        let [ours, theirs @ ..]: [f64; 4] = in_turns(ROUNDS, |which| {
+            run(rig, size, runs, which.checked_sub(1).map(|n| ORDERS[n]))
+        })?;
+        let theirs = theirs.into_iter().fold(f64::INFINITY, f64::min);
         report.figure(format!("batch_{name}_curail_us"), ours * 1e6);
         report.figure(format!("batch_{name}_driver_us"), theirs * 1e6);
         report.ratio(format!("batch_{name}_vs_driver_batch"), theirs / ours, Goal::AtLeast(goal));

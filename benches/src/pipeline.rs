@@ -17,22 +17,32 @@ pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
     let [pinned_source, pinned_target] = rig.pinned()?;
     let (source, mut target) = (std::mem::take(&mut rig.source), std::mem::take(&mut rig.target));
     let measured = (|| -> Result<[f64; 3]> {
-        let best = |runs, source: &[u8], target: &mut [u8]| -> Result<f64> {
-            let each = CHUNKS.map(|chunk| {
-                verified(runs, source, target, |target, add| {
-                    by_hand(rig, &kernel, source, target, chunk, add)
-                })
-            });
-            each.into_iter().try_fold(f64::INFINITY, |best, seconds| Ok(best.min(seconds?)))
+        let manual = |runs, chunk, source: &[u8], target: &mut [u8]| {
+            verified(runs, source, target, |target, add| {
+                by_hand(rig, &kernel, source, target, chunk, add)
+            })
         };
-        let ours = verified(11, &source, &mut target, |target, add| {
-            let (input, output) =
-                (cast_slice::<u8, u32>(&source), cast_slice_mut::<u8, u32>(target));
-            Ok(curail::process(&rig.context, input, output, input.len(), |chunk| {
-                launch(chunk.stream, &kernel, &chunk.input, &chunk.output, add)
-            })?)
+        let (mut naive, mut best_pinned) = (f64::INFINITY, (f64::INFINITY, 0));
+        for chunk in CHUNKS {
+            naive = naive.min(manual(1, chunk, &source, &mut target)?);
+            let seconds = manual(3, chunk, pinned_source, pinned_target)?;
+            if seconds < best_pinned.0 {
+                best_pinned = (seconds, chunk);
+            }
+        }
+        let [ours, pinned] = in_turns(5, |which| {
+            if which == 1 {
+                return manual(3, best_pinned.1, pinned_source, pinned_target);
+            }
+            verified(3, &source, &mut target, |target, add| {
+                let (input, output) =
+                    (cast_slice::<u8, u32>(&source), cast_slice_mut::<u8, u32>(target));
+                Ok(curail::process(&rig.context, input, output, input.len(), |chunk| {
+                    launch(chunk.stream, &kernel, &chunk.input, &chunk.output, add)
+                })?)
+            })
         })?;
-        Ok([ours, best(1, &source, &mut target)?, best(3, pinned_source, pinned_target)?])
+        Ok([ours, naive, pinned])
     })();
     (rig.source, rig.target) = (source, target);
 
