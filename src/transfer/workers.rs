@@ -298,7 +298,7 @@ fn start() -> Result<usize> {
 fn serve() {
     let surplus = |running| (running > WANTED.load(Relaxed)).then(|| running - 1);
     while RUNNING.fetch_update(Relaxed, Relaxed, surplus).is_err() {
-        let mut last_work = Instant::now();
+        let (mut last_work, mut misses) = (Instant::now(), 0u32);
         while last_work.elapsed() < LINGER {
             match QUEUE.pop() {
                 Some(piece) => {
@@ -309,13 +309,25 @@ fn serve() {
                     piece.run();
                     last_work = Instant::now();
                 }
-                None => (0..16).for_each(|_| std::hint::spin_loop()),
+                None => {
+                    misses = misses.wrapping_add(1);
+                    idle(misses);
+                }
             }
             if RUNNING.load(Relaxed) > WANTED.load(Relaxed) {
                 break;
             }
         }
         sleep();
+    }
+}
+
+/// A thread that has just been woken often shares a core with its waker, who must get to run.
+fn idle(misses: u32) {
+    if misses.is_multiple_of(4) {
+        std::thread::yield_now();
+    } else {
+        (0..16).for_each(|_| std::hint::spin_loop());
     }
 }
 
