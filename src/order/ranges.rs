@@ -126,17 +126,18 @@ impl Ranges {
         stamp: Stamp,
         is_settled: impl Fn(Stamp) -> bool,
     ) {
-        let mut entries = claims.iter().map(|claim| (stamp, claim.claim()));
-        let Some(newest) = entries.rfind(|(_, claim)| claim.ordered) else { return };
+        let Some((last, others)) = claims.split_last() else { return };
         self.log.drain(..self.log.iter().take_while(|&&(old, _)| is_settled(old)).count());
-        self.log.extend(self.newest.replace(newest).filter(|&(old, _)| !is_settled(old)));
-        self.log.extend(entries.filter(|(_, claim)| claim.ordered));
+        self.log.extend(
+            self.newest.replace((stamp, last.claim())).filter(|&(old, _)| !is_settled(old)),
+        );
+        self.log.extend(others.iter().map(|claim| (stamp, claim.claim())));
     }
 
     /// Moves the log into the segments. Call it before asking for conflicts, or recording.
     pub(super) fn catch_up(&mut self, is_settled: impl Fn(Stamp) -> bool) {
         while let Some((stamp, claim)) = self.log.pop_front().or_else(|| self.newest.take()) {
-            if !is_settled(stamp) {
+            if claim.ordered && !is_settled(stamp) {
                 self.record(&claim, &Record { stamp, origin: None }, |_| {});
             }
         }

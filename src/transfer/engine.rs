@@ -1,5 +1,7 @@
 //! Moves a plan's chunks through staging, with the CPU's copies and the GPU's overlapped.
 
+use std::ops::Deref;
+
 use super::staging::Lease;
 use super::workers::{self, Counter, Job};
 use crate::call::Call;
@@ -55,26 +57,34 @@ struct Stage<'a> {
 pub(super) struct Transfer<'a, P> {
     pub(super) stream: &'a Stream,
     pub(super) call: Call,
-    pub(super) uses: &'a [Use<'a>],
     pub(super) plan: &'a P,
 }
 
 impl<'a, P: Plan> Transfer<'a, P> {
-    /// Returns once the source has been read and every chunk is queued.
-    pub(super) fn upload(&self) -> Result<()> {
+    /// Returns once the source has been read and every chunk is queued. `declare` gives the uses.
+    pub(super) fn upload<'u, U: Deref<Target = [Use<'u>]>>(
+        &self,
+        declare: impl FnOnce() -> Result<U>,
+    ) -> Result<()> {
         let _span = trace::host(trace::Activity::Stage, self.call);
-        let total = self.plan.chunks();
-        if total == 1 {
-            let counter = Counter::default();
-            let mut stage = Stage::new(&counter, Some(self.lease_alone()?));
-            self.post(0, &stage);
-            // The ordering is worked out while the workers fill the chunk.
-            if self.enqueue_alone(&mut stage)? {
-                return Ok(());
-            }
+        if self.plan.chunks() > 1 {
+            return self.upload_chunks(&declare()?);
         }
-        let (open, start) =
-            self.stream.open(self.request(Work::Order, self.uses), Holder::Transfer)?;
+        let counter = Counter::default();
+        let mut stage = Stage::new(&counter, Some(self.lease_alone()?));
+        self.post(0, &stage);
+        // The uses and their ordering are worked out while the workers fill the chunk.
+        let uses = declare()?;
+        if self.enqueue_alone(&mut stage, &uses)? {
+            return Ok(());
+        }
+        drop(stage);
+        self.upload_chunks(&uses)
+    }
+
+    fn upload_chunks(&self, uses: &[Use]) -> Result<()> {
+        let total = self.plan.chunks();
+        let (open, start) = self.stream.open(self.request(Work::Order, uses), Holder::Transfer)?;
         let counters: [Counter; WINDOW] = Default::default();
         let mut stages = counters.each_ref().map(|counter| Stage::new(counter, None));
         let (mut filling, mut queued) = (0, 0);
@@ -101,13 +111,12 @@ impl<'a, P: Plan> Transfer<'a, P> {
     }
 
     /// Returns once the bytes have landed.
-    pub(super) fn download(&self) -> Result<()> {
+    pub(super) fn download(&self, uses: &[Use]) -> Result<()> {
         thread::refuse_waiting_in_callback()?;
-        let total = self.plan.chunks();
-        if total == 1 {
+        if self.plan.chunks() == 1 {
             let counter = Counter::default();
             let mut stage = Stage::new(&counter, Some(self.lease_alone()?));
-            if self.enqueue_alone(&mut stage)? {
+            if self.enqueue_alone(&mut stage, uses)? {
                 self.plan.prefetch();
                 if let Some(ticket) = &stage.ticket {
                     wait_until_over(self.call, ticket)?;
@@ -118,8 +127,12 @@ impl<'a, P: Plan> Transfer<'a, P> {
                 return Ok(());
             }
         }
-        let (open, start) =
-            self.stream.open(self.request(Work::Order, self.uses), Holder::Transfer)?;
+        self.download_chunks(uses)
+    }
+
+    fn download_chunks(&self, uses: &[Use]) -> Result<()> {
+        let total = self.plan.chunks();
+        let (open, start) = self.stream.open(self.request(Work::Order, uses), Holder::Transfer)?;
         let _span = trace::host(trace::Activity::Wait, self.call);
         let (mut open, mut end) = (Some(open), None);
         let counters: [Counter; WINDOW] = Default::default();
@@ -196,8 +209,8 @@ impl<'a, P: Plan> Transfer<'a, P> {
 
     /// Queues the only chunk, unless its bytes are held. To wait for another transfer now would
     /// keep staging from it.
-    fn enqueue_alone(&self, stage: &mut Stage) -> Result<bool> {
-        match self.enqueue(0, stage, self.uses) {
+    fn enqueue_alone(&self, stage: &mut Stage, uses: &[Use]) -> Result<bool> {
+        match self.enqueue(0, stage, uses) {
             Err(error) if error.kind() == ErrorKind::Busy => Ok(false),
             queued => queued.map(|()| true),
         }

@@ -227,8 +227,11 @@ impl Stream {
             return Ok(());
         }
         let plan = RowPlan { style: Style::of(total, chunk)?, ..plan };
-        let transfer = Transfer { stream: self, call, uses: &uses, plan: &plan };
-        if direction == Direction::Up { transfer.upload() } else { transfer.download() }?;
+        let transfer = Transfer { stream: self, call, plan: &plan };
+        match direction {
+            Direction::Up => transfer.upload(|| Ok(&uses[..])),
+            Direction::Down => transfer.download(&uses),
+        }?;
         context.staging().count(total, 0);
         Ok(())
     }

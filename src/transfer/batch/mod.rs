@@ -6,7 +6,7 @@ mod uses;
 use bytemuck::Pod;
 
 use self::plan::{BatchPlan, Entry};
-use self::uses::{in_order, joined, refuse_overlap};
+use self::uses::{disjoint, in_order, joined};
 use super::Direction;
 use super::engine::{Plan, Transfer};
 use crate::call::Call;
@@ -108,16 +108,18 @@ impl Stream {
             size: item.buffer.size,
         });
         let plan = BatchPlan::new(self.context(), direction, entries)?;
-        let uses = in_order(items.len(), |index| items[index].buffer);
+        if plan.chunks() == 0 {
+            return Ok(());
+        }
+        let transfer = Transfer { stream: self, call, plan: &plan };
+        let sorted = || in_order(items.len(), |index| items[index].buffer);
         match direction {
-            Direction::Up => refuse_overlap(&uses)?,
-            Direction::Down => refuse_host_overlap(items)?,
-        }
-        if plan.chunks() > 0 {
-            let transfer = Transfer { stream: self, call, uses: &joined(uses), plan: &plan };
-            if direction == Direction::Up { transfer.upload() } else { transfer.download() }?;
-            self.context().staging().count(plan.total, 0);
-        }
+            Direction::Up => transfer.upload(|| disjoint(sorted())),
+            Direction::Down => {
+                refuse_host_overlap(items).and_then(|()| transfer.download(&joined(sorted())))
+            }
+        }?;
+        self.context().staging().count(plan.total, 0);
         Ok(())
     }
 
@@ -129,8 +131,7 @@ impl Stream {
             source.check_memory(self.core())?;
         }
         let uses = in_order(2 * items.len(), |index| <[Use; 2]>::from(items[index / 2])[index % 2]);
-        refuse_overlap(&uses)?;
-        let uses = joined(uses);
+        let uses = disjoint(uses)?;
 
         // A table in staging would not last until a replay.
         if self.lane.turn.lock().capture.is_some() {
@@ -153,7 +154,7 @@ impl Stream {
         if plan.chunks() == 0 {
             Ok(())
         } else {
-            Transfer { stream: self, call, uses: &uses, plan: &plan }.upload()
+            Transfer { stream: self, call, plan: &plan }.upload(|| Ok(uses))
         }
     }
 }

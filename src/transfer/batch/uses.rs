@@ -25,20 +25,22 @@ fn sorted(keys: &[Key]) -> Vec<Key> {
     let shift = span_bits.saturating_sub(buckets.ilog2());
     let bucket = |key: &Key| ((key.0 - lowest) >> shift) as usize;
 
-    let mut ends = vec![0; buckets];
-    keys.iter().for_each(|key| ends[bucket(key)] += 1);
+    // Each bucket's end, which dealing moves down to its start.
+    let mut bounds = vec![0; buckets + 1];
+    keys.iter().for_each(|key| bounds[bucket(key)] += 1);
     let mut total = 0;
-    for end in &mut ends {
-        total += *end;
-        *end = total;
+    for bound in &mut bounds {
+        total += *bound;
+        *bound = total;
     }
     let mut dealt = vec![(0, 0); keys.len()];
     for key in keys {
-        ends[bucket(key)] -= 1;
-        dealt[ends[bucket(key)]] = *key;
+        let bound = &mut bounds[bucket(key)];
+        *bound -= 1;
+        dealt[*bound] = *key;
     }
-    for alike in dealt.chunk_by_mut(|a, b| bucket(a) == bucket(b)).filter(|keys| keys.len() > 1) {
-        alike.sort_unstable_by_key(|key| key.0);
+    for crowded in bounds.windows(2).filter(|pair| pair[1] - pair[0] > 1) {
+        dealt[crowded[0]..crowded[1]].sort_unstable_by_key(|key| key.0);
     }
     dealt
 }
@@ -49,9 +51,10 @@ pub(super) fn joined(mut uses: Vec<Use>) -> Vec<Use> {
     uses
 }
 
-pub(super) fn refuse_overlap(sorted: &[Use]) -> Result<()> {
+/// The same, unless a use that writes overlaps another.
+pub(super) fn disjoint(sorted: Vec<Use>) -> Result<Vec<Use>> {
     let (mut touched_to, mut written_to) = (0, 0);
-    for declared in sorted {
+    for declared in &sorted {
         let writes = declared.access == Access::Write;
         let (start, end) = (declared.address(), declared.address() + declared.size as u64);
         if start < if writes { touched_to } else { written_to } {
@@ -64,7 +67,7 @@ pub(super) fn refuse_overlap(sorted: &[Use]) -> Result<()> {
         touched_to = touched_to.max(end);
         written_to = if writes { end } else { written_to };
     }
-    Ok(())
+    Ok(joined(sorted))
 }
 
 #[cfg(test)]
