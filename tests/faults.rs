@@ -435,7 +435,8 @@ fn work_that_died_with_its_context_hides_none_that_runs_on_in_another() {
         let doomed = Gpu::new(Context::primary(1).unwrap());
         let (healthy, waiting, faulting) = (gpu().stream(), doomed.stream(), doomed.stream());
         let buffer = gpu().buffer::<u8>(Pinned, 64);
-        let gate = gpu().gate(&healthy);
+        let unrelated = gpu().stream();
+        let (gate, _long) = (gpu().gate(&healthy), gpu().gate(&unrelated));
         healthy.fill(&buffer, 9).unwrap();
         waiting.fill(&buffer, 5).unwrap();
         // SAFETY: the kernel only faults.

@@ -143,7 +143,7 @@ impl<Q: Queue> Lanes<Q> {
     }
 
     #[inline]
-    fn latest(&self, id: LaneId) -> Stamp {
+    pub(super) fn latest(&self, id: LaneId) -> Stamp {
         Stamp { lane: id, seq: self[id].issued }
     }
 
@@ -169,6 +169,11 @@ impl<Q: Queue> Lanes<Q> {
         earlier.lane == stamp.lane
             || self.is_settled(earlier)
             || self[stamp.lane].clock_at(stamp.seq).covers(earlier)
+    }
+
+    /// What the lane's last operation is known to run after.
+    pub(super) fn known_to(&self, id: LaneId) -> impl Iterator<Item = Stamp> + '_ {
+        self[id].clock_at(self[id].issued).stamps()
     }
 
     /// A ticket for the operation, unless it has finished.

@@ -146,7 +146,7 @@ impl Ranges {
 
     #[cfg(test)]
     pub(super) fn len(&self) -> usize {
-        self.segments.len()
+        self.segments.len() + self.log.len()
     }
 
     /// Reports what `claim` conflicts with, and records nothing.

@@ -86,7 +86,7 @@ impl<Q: Queue> Tracker<Q> {
         Self { lanes: Lanes::new(), resources: Slab::new(), last_hold: 0 }
     }
 
-    /// How many clocks and segments there are.
+    /// How many clocks, and how many segments and logged claims, there are.
     #[cfg(test)]
     pub(super) fn size(&self) -> (usize, usize) {
         (self.lanes.clocks(), self.resources.iter().map(|(_, found)| found.ranges.len()).sum())
@@ -104,6 +104,11 @@ impl<Q: Queue> Tracker<Q> {
     /// The last operation of each lane that is not known to be idle.
     pub(crate) fn busy_lanes(&self) -> Tickets<Q> {
         self.lanes.busy().collect()
+    }
+
+    /// The unfinished work that the lane's last operation comes after, on other lanes.
+    pub(crate) fn before_last_of(&self, lane: LaneId) -> Tickets<Q> {
+        self.lanes.known_to(lane).filter_map(|stamp| self.lanes.ticket(stamp)).collect()
     }
 
     /// The other lanes' work that a lane in `role` waits for unasked.
@@ -161,6 +166,15 @@ impl<Q: Queue> Tracker<Q> {
         for (resource, _) in by_resource(claims) {
             self.resources[resource].holds.retain(|hold| hold.id != id);
         }
+    }
+
+    /// Ends a hold that no operation could close: the lane's last one stands for its work instead.
+    pub(crate) fn abandon_hold(&mut self, id: HoldId, lane: LaneId, claims: &[impl Claiming]) {
+        let holding = Holding::Closes(id);
+        let closing =
+            Operation { claims, after: &[], holding, attaches: None, roams: false, origin: None };
+        self.release_hold(id, claims);
+        self.record(self.lanes.latest(lane), &closing, &mut Needs::default(), &mut Vec::new());
     }
 
     /// Gives `operation` its place on `lane`, after everything that conflicts with it, and fills in
@@ -345,7 +359,7 @@ impl<Q: Queue> Tracker<Q> {
             uses.advance(stamp);
             let is_alone = uses.stamps().all(|earlier| lanes.precedes(earlier, stamp));
             if is_alone && !lanes.is_checking() {
-                ranges.log(claims, stamp, |stamp| lanes.is_settled(stamp));
+                ranges.log(claims, stamp, |earlier| lanes.is_settled_for(stamp.lane, earlier));
             } else {
                 let record = Record { stamp, origin: operation.origin.clone() };
                 ranges.catch_up(|earlier| lanes.is_settled_for(stamp.lane, earlier));

@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 
 use smallvec::smallvec;
 
-use super::queue::{DriverQueue, LEDGER, Pen, busy_on};
+use super::queue::{DriverQueue, LEDGER, Pen};
 use super::raw::{Handle, RawStream, Shape};
 use crate::background::monitor;
 use crate::context::Core;
@@ -154,7 +154,10 @@ impl Drop for Lane {
         monitor::after(smallvec![last], move |outcome| match outcome {
             Ok(()) => close(outcome),
             // It stands in for what it was to wait for, which in another context may run on.
-            Err(_) => monitor::after(busy_on(|_| true), close),
+            Err(_) => {
+                let awaited = LEDGER.lock().before_last_of(lane);
+                monitor::after(awaited, close);
+            }
         });
     }
 }

@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use super::Stream;
 use super::queue::{LEDGER, Ticket};
 use super::submit::{Request, Work};
-use crate::background::monitor;
 use crate::call::Call;
 use crate::error::Result;
 use crate::graph::Recording;
@@ -72,26 +71,13 @@ impl Open {
         let submit = || self.stream.submit_for_ticket(request, |_| Ok(()));
         let closed = submit().or_else(|_| submit());
         if closed.is_err() {
-            self.abandon(hold, &uses);
+            match &self.capture {
+                Some(recording) => recording.release_hold(hold, &uses),
+                None => LEDGER.lock().abandon_hold(hold, self.stream.lane.timeline.lane, &uses),
+            }
         }
         self.stream.lane.turn.lock().open -= 1;
         closed.map(Some)
-    }
-
-    /// Gives up a hold that no operation could close.
-    fn abandon(&self, hold: HoldId, uses: &[Use]) {
-        match (&self.capture, self.by) {
-            (Some(recording), _) => recording.release_hold(hold, uses),
-            // Until its chunks are over, the hold is all that guards their bytes.
-            (None, Holder::Transfer) => {
-                let kept: Vec<OwnedUse> = uses.iter().map(Use::owned).collect();
-                monitor::after(smallvec![self.stream.lane.timeline.latest()], move |_| {
-                    let uses: Vec<Use> = kept.iter().map(OwnedUse::borrowed).collect();
-                    LEDGER.lock().release_hold(hold, &uses);
-                });
-            }
-            (None, _) => LEDGER.lock().release_hold(hold, uses),
-        }
     }
 }
 

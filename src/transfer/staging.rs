@@ -94,6 +94,8 @@ struct State {
     /// Where the last large chunk ended: a segment, and an offset in it.
     cursor: (usize, usize),
     growing: bool,
+    /// Whether the last try to pin a segment failed.
+    refused: bool,
     stats: StagingStats,
 }
 
@@ -135,6 +137,7 @@ impl Staging {
             parked: VecDeque::new(),
             cursor: (0, 0),
             growing: false,
+            refused: false,
             stats: StagingStats::default(),
         };
         Self { core: core.clone(), state: Mutex::new(state) }
@@ -145,7 +148,8 @@ impl Staging {
     pub(super) fn lease(&self, size: usize, moving: bool) -> Result<Option<Lease<'_>>> {
         let size = size.next_multiple_of(GRAIN).max(GRAIN);
         if size >= WORTH_ROTATING {
-            self.grow(State::rotated)?;
+            // Rotating is only quicker. A real need asks again below, and hears of any failure.
+            _ = self.grow(|state| if state.refused { 0 } else { state.rotated() });
         }
         if let Some(lease) = self.take(size, moving) {
             return Ok(Some(lease));
@@ -201,7 +205,7 @@ impl Staging {
         let source = if self.core.info.host_registration { Source::HugePages } else { pinned };
         let slab = Slab::new(&self.core, source, SEGMENT);
         let mut state = self.state.lock();
-        state.growing = false;
+        (state.growing, state.refused) = (false, slab.is_err());
         match slab {
             Ok(slab) => {
                 let count = state.segments.len().max(index + 1);

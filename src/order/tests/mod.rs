@@ -264,6 +264,31 @@ fn state_stays_bounded_though_nobody_waits() {
 }
 
 #[test]
+fn a_lane_that_nobody_polls_does_not_keep_a_log_from_draining() {
+    let mut rig = Rig::new(3);
+    rig.touch(0, &[claim(0, 0..1, Access::Write), claim(2, 0..1, Access::Write)]);
+    rig.touch(1, &[claim(2, 0..1, Access::Read)]);
+    rig.touch(2, &[claim(1, 0..1, Access::Read)]);
+    for step in 0..5000 {
+        rig.touch(1, &[claim(0, step..step + 1, Access::Write), claim(1, 0..1, Access::Read)]);
+        rig.run(1, 2);
+    }
+    assert!(rig.ledger.lock().size().1 < 200);
+}
+
+#[test]
+fn the_work_under_an_abandoned_hold_is_still_waited_for() {
+    let (mut rig, claims) = (Rig::new(2), &[claim(0, 0..8, Access::Write)]);
+    let holding = Holding::Opens(Holder::Transfer);
+    let (opening, opened) =
+        (Operation { claims, holding, ..Operation::default() }, &mut Decision::default());
+    rig.pens[0].submit(&rig.ledger, &opening, opened, |_| Ok(())).unwrap().unwrap();
+    rig.touch(0, &[]);
+    rig.ledger.lock().abandon_hold(opened.hold, rig.pens[0].timeline().lane, claims);
+    assert_eq!(rig.touch(1, claims), [rig.latest(0)]);
+}
+
+#[test]
 fn a_buffer_written_in_pieces_becomes_one_segment_again_when_it_is_read_whole() {
     for writer_is_polled in [true, false] {
         let mut rig = Rig::new(3);
