@@ -235,6 +235,24 @@ fn a_host_wait_inside_the_loop() {
 }
 
 #[test]
+fn uploads_and_downloads_on_one_stream_are_not_blamed_on_the_kernels_between_them() {
+    for (code, waits) in [("host-wait", true), ("stream-order", false)] {
+        let program = |lab: &Lab| {
+            let [copy, work] = lab.streams();
+            stages(lab, [&copy, &work, &copy], 16, || {
+                if waits {
+                    copy.synchronize(Wait::FOREVER.spinning()).unwrap();
+                }
+            });
+        };
+        let Some(run) = Traced::run(code, &[], program) else { continue };
+        let report = explain(&run.path);
+        assert_eq!(codes(&report).first(), Some(&code), "{report:#}");
+        assert!(!codes(&report).contains(&"shared-buffer"), "{report:#}");
+    }
+}
+
+#[test]
 fn an_upload_of_ordinary_memory_that_keeps_the_host_from_launching() {
     // With little staging and no helpers, the upload holds the host on any GPU.
     let alone: &[_] = &[("CURAIL_THREADS", "0")];

@@ -31,8 +31,9 @@ enum Rank {
     Hardware,
     Imposed,
     Queue,
-    Handover,
+    AskedFor,
     StreamOrder,
+    Handover,
 }
 
 struct Gap {
@@ -146,11 +147,18 @@ impl<'a> Blamer<'a> {
                     }
                 }
             }
-            if step.issued > unblocked {
-                add((Rank::Host, Cause::SlowHost), step.issued - unblocked, None);
+            let obstacle = step.after.and_then(|link| self.cause_of_link(operation, link));
+            // If the host came only as the stream fell idle, another stream would not have helped.
+            let in_lockstep = matches!(obstacle, Some((_, Cause::StreamOrder)))
+                && step.issued > unblocked - LATENCY
+                && self.host.waited_before(trace, operation);
+            let late =
+                (step.issued - unblocked).max(if in_lockstep { gap.span.length() } else { 0.0 });
+            if late > 0.0 {
+                add((Rank::Host, Cause::SlowHost), late, None);
             }
             let Some(link) = step.after else { break };
-            if let Some(obstacle) = self.cause_of_link(operation, link) {
+            if let Some(obstacle) = obstacle {
                 add(obstacle, link.slack, Some(link));
             }
             let before = &trace.operations[link.operation];
@@ -196,7 +204,7 @@ impl<'a> Blamer<'a> {
             Reason::OtherDirection => (Rank::Hardware, Cause::OneCopyEngine),
             Reason::LegacyStream => (Rank::Imposed, Cause::LegacyStream),
             Reason::Wait(wait) => match &operation.waits[wait] {
-                Wait { conflict: None, .. } => (Rank::Handover, Cause::EventWait),
+                Wait { conflict: None, .. } => (Rank::AskedFor, Cause::EventWait),
                 wait if is_handover(trace, wait) => (Rank::Handover, Cause::SharedBuffer),
                 _ => (Rank::Imposed, Cause::SharedBuffer),
             },

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::spans::{Cover, Span};
 use super::trace::CallKind::{self, *};
-use super::trace::Trace;
+use super::trace::{Operation, Trace};
 
 pub struct Host {
     inside: HashMap<(u64, CallKind), Cover>,
@@ -29,6 +29,13 @@ impl Host {
             previous_submission: previous_submission.collect(),
             inside: spans.into_iter().map(|(key, spans)| (key, Cover::from_iter(spans))).collect(),
         }
+    }
+
+    /// Whether the operation's thread has waited since it handed over the one before.
+    pub fn waited_before(&self, trace: &Trace, operation: usize) -> bool {
+        let Operation { thread, submitted, .. } = trace.operations[operation];
+        let since = Span::new(self.previous_submission[operation], submitted);
+        self.inside.get(&(thread, Wait)).is_some_and(|waits| waits.within(since) > 0.0)
     }
 
     /// Shares out the time in which `operation` was `late` among the calls that its thread made
