@@ -167,6 +167,13 @@ fn the_stub_is_named_though_it_names_no_result_and_a_later_call_starts_afresh() 
 }
 
 #[test]
+fn a_bad_setting_of_the_simulator_is_not_blamed_on_the_driver() {
+    in_own_process_with(&[("CURAIL_DRIVER", "sim"), ("CURAIL_SIM_PROFILE", "nano")], || {
+        assert_fails(Device::count(), NoDriver, &["CURAIL_SIM_"]);
+    });
+}
+
+#[test]
 fn hiding_every_gpu_gives_no_device() {
     in_own_process_with(&[("CUDA_VISIBLE_DEVICES", ""), ("CURAIL_SIM_INIT", "100")], || {
         assert_fails(Context::primary(0), NoDevice, &["CUDA_VISIBLE_DEVICES"]);

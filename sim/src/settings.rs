@@ -128,8 +128,10 @@ fn load_kernels() -> Result<Option<Library>, String> {
     let Some(path) = env::var_os("CURAIL_SIM_KERNELS").filter(|path| !path.is_empty()) else {
         return Ok(None);
     };
+    // The loader would search its own folders for a bare name.
+    let file = std::path::Path::new(".").join(&path);
     // SAFETY: running this library's code is what the user asked for.
-    unsafe { Library::new(&path) }.map(Some).map_err(|error| {
+    unsafe { Library::new(file.as_os_str()) }.map(Some).map_err(|error| {
         let cause = std::error::Error::source(&error).unwrap_or(&error);
         format!("CURAIL_SIM_KERNELS is {path:?}, which cannot be loaded ({cause})")
     })

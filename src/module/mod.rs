@@ -81,8 +81,14 @@ impl LoadedModule {
         let mut raw = std::ptr::null_mut();
         // SAFETY: the module is live, the name is a C string, and the pointer is to a live local.
         let result = unsafe { gpu.cuModuleGetFunction(&mut raw, self.raw(), c_name.as_ptr()) };
-        gpu.check(result)
-            .map_err(|e| if e.kind() == ErrorKind::NotFound { not_found(e) } else { e })?;
+        gpu.check(result).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => not_found(error),
+            kind @ ErrorKind::InvalidCode if gpu.is_simulator() => error.because(
+                kind,
+                format!("the simulator needs a CPU version of {name:?}; see CURAIL_SIM_KERNELS"),
+            ),
+            _ => error,
+        })?;
         if gpu.has("cuFuncLoad") {
             // SAFETY: the function is live.
             gpu.check(unsafe { gpu.cuFuncLoad(raw) })?;

@@ -190,6 +190,10 @@ fn start_failure(driver: &Driver, result: CUresult) -> Error {
             ErrorKind::NoDriver,
             format!("{path} does not match the kernel module; reboot after a driver update"),
         ),
+        CUDA_ERROR_INVALID_VALUE if driver.is_simulator() => (
+            ErrorKind::NoDriver,
+            format!("{path} did not start; correct the CURAIL_SIM_ setting that it has printed"),
+        ),
         _ => (
             ErrorKind::NoDriver,
             format!("{path} did not start; check that nvidia-smi works for this user"),
