@@ -2,7 +2,7 @@
 //!
 //! ```sh
 //! CURAIL_TRACE=trace.json cargo run --example trace_overlap
-//! curail explain trace.json --svg docs/timeline.svg
+//! curail explain trace.json --svg timeline.svg
 //! ```
 
 use curail::{Arg, Buffer, Context, LaunchConfig, MemoryKind, Module, Result, Stream, Wait};
