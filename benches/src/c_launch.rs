@@ -6,7 +6,7 @@ use std::ptr::{null, null_mut};
 use anyhow::{Context, Result, ensure};
 use libloading::Library;
 
-use crate::launch::{Launcher, ROUNDS, burst};
+use crate::launch::{BURST, Launcher, ROUNDS, burst};
 use crate::report::{Goal, Report};
 use crate::rig::*;
 
@@ -26,6 +26,7 @@ struct Arg {
     value: [usize; 2],
 }
 
+const LONG_BURST: usize = 6 * BURST;
 const READ: u32 = 1;
 const WRITE: u32 = 2;
 
@@ -78,21 +79,34 @@ pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
     check(new_stream(context, null(), &mut stream))?;
     buffers.iter_mut().try_for_each(|buffer| check(new_buffer(context, 1024, null(), buffer)))?;
 
-    let tracked = || {
+    let launch_on = |[a, b, c]: [Handle; 3]| {
         let config = Config(size_of::<Config>(), [1; 3], [32, 1, 1], [0; 2]);
-        let args = [whole(buffers[0], READ), whole(buffers[1], READ), whole(buffers[2], WRITE)];
+        let args = [whole(a, READ), whole(b, READ), whole(c, WRITE)];
         note_site(c"bench.c".as_ptr(), 1);
         check(launch(stream, kernel, &config, args.as_ptr(), args.len()))
     };
+    let drain = || check(synchronize(stream, u64::MAX, 0));
     let launcher = Launcher::new(rig)?;
-    let [bare, ours] = in_turns(ROUNDS, |which| {
-        if which == 0 {
-            launcher.bare(rig, None)
-        } else {
-            burst(tracked, || check(synchronize(stream, u64::MAX, 0)))
-        }
+    let [bare, ours] = in_turns(ROUNDS, |which| match which {
+        0 => launcher.bare(rig, BURST, None),
+        _ => burst(BURST, || launch_on(buffers), drain),
     })?;
     report.figure("launch_c_ns", ours * 1e9);
     report.ratio("launch_vs_raw", ours / bare, Goal::AtMost(1.10));
+
+    // Each launch reads what the one before wrote, and the stream has to poll its own progress.
+    let [bare, chained] = in_turns(ROUNDS / 4, |which| {
+        let next = || {
+            let [a, b, c] = buffers;
+            buffers = [b, c, a];
+            launch_on(buffers)
+        };
+        if which == 0 {
+            launcher.bare(rig, LONG_BURST, None)
+        } else {
+            burst(LONG_BURST, next, drain)
+        }
+    })?;
+    report.figure("launch_chain_vs_raw", chained / bare);
     Ok(())
 }

@@ -15,12 +15,13 @@ const TRACED_BURSTS: usize = 64;
 
 /// The seconds that each of a burst of launches takes the host.
 pub fn burst(
+    count: usize,
     mut launch: impl FnMut() -> Result<()>,
     drain: impl FnOnce() -> Result<()>,
 ) -> Result<f64> {
-    let seconds = time(|| (0..BURST).try_for_each(|_| launch()))?;
+    let seconds = time(|| (0..count).try_for_each(|_| launch()))?;
     drain()?;
-    Ok(seconds / BURST as f64)
+    Ok(seconds / count as f64)
 }
 
 /// A kernel that does nothing, with two buffers to read and one to write.
@@ -46,11 +47,11 @@ impl Launcher {
                 self.stream.launch(&self.kernel, LaunchConfig::new([1; 3], [32, 1, 1]), &args)
             }?)
         };
-        burst(launch, || Ok(self.stream.synchronize(Wait::FOREVER)?))
+        burst(BURST, launch, || Ok(self.stream.synchronize(Wait::FOREVER)?))
     }
 
     /// With an event after each launch, if one is given.
-    pub fn bare(&self, rig: &Rig, event: Option<CUevent>) -> Result<f64> {
+    pub fn bare(&self, rig: &Rig, count: usize, event: Option<CUevent>) -> Result<f64> {
         let (function, stream) = (self.kernel.as_raw(), rig.raw_streams[0]);
         let addresses = self.buffers.each_ref().map(Buffer::as_raw);
         let drain = || {
@@ -64,7 +65,7 @@ impl Launcher {
             }
             Ok(())
         };
-        burst(launch, drain)
+        burst(count, launch, drain)
     }
 }
 
@@ -73,8 +74,8 @@ pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
     let mut event = std::ptr::null_mut();
     cu!(rig.driver, cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING));
     let [bare, with_event, tracked] = in_turns(ROUNDS, |which| match which {
-        0 => launcher.bare(rig, None),
-        1 => launcher.bare(rig, Some(event)),
+        0 => launcher.bare(rig, BURST, None),
+        1 => launcher.bare(rig, BURST, Some(event)),
         _ => launcher.tracked(),
     })?;
     report.figure("launch_bare_ns", bare * 1e9);
@@ -137,7 +138,11 @@ pub fn against_cudarc(rig: &mut Rig, report: &mut Report) -> Result<()> {
             unsafe { stream.launch_builder(&function).arg(&a).arg(&b).arg(&mut c).launch(config) }?;
             Ok(())
         };
-        if which == 0 { launcher.tracked() } else { burst(launch, || Ok(stream.synchronize()?)) }
+        if which == 0 {
+            launcher.tracked()
+        } else {
+            burst(BURST, launch, || Ok(stream.synchronize()?))
+        }
     })?;
     report.figure("launch_cudarc_ns", theirs * 1e9);
     report.ratio("launch_vs_cudarc", ours / theirs, Goal::AtMost(0.75));
