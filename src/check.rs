@@ -23,12 +23,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crate::memory::Use;
+use crate::mode::Mode;
 use crate::order::{Access, Conflict, Origin, Site};
 use crate::os;
 use crate::stream::LEDGER;
 use crate::sync::Mutex;
 
-static ON: AtomicBool = AtomicBool::new(false);
 static PRINTING: AtomicBool = AtomicBool::new(false);
 static FOUND: Mutex<Option<Found>> = Mutex::new(None);
 
@@ -112,13 +112,13 @@ fn set(on: bool) {
     if !os::is_forked() {
         let mut ledger = LEDGER.lock();
         ledger.set_checking(on);
-        ON.store(on, Relaxed);
+        Mode::Check.set(on);
     }
 }
 
 #[inline]
 pub(crate) fn is_on() -> bool {
-    ON.load(Relaxed)
+    Mode::Check.is_on()
 }
 
 /// Obeys `CURAIL_CHECK`.

@@ -7,11 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::mode::Mode;
 
 /// A blocking free behind a long kernel must not hold up the process's exit for ever.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
-static FORKED: AtomicBool = AtomicBool::new(false);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static BACKGROUND_JOBS: AtomicUsize = AtomicUsize::new(0);
 
@@ -35,7 +35,7 @@ pub(crate) fn switch(name: &str) -> bool {
 /// In a forked child every lock may be held by a thread that no longer exists.
 #[inline]
 pub(crate) fn is_forked() -> bool {
-    FORKED.load(Relaxed)
+    Mode::Forked.is_on()
 }
 
 #[inline]
@@ -116,15 +116,15 @@ mod native {
 
     pub(super) fn watch_fork() {
         extern "C" fn in_child() {
-            FORKED.store(true, Relaxed);
+            Mode::Forked.set(true);
         }
-        // SAFETY: the handler only stores to an atomic, which is safe between fork and exec.
+        // SAFETY: the handler only changes an atomic, which is safe between fork and exec.
         unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
     }
 
     /// Our threads and handlers outlive a `dlclose` of whichever library this code is linked into.
     pub(super) fn stay_loaded() {
-        if let Some(name) = name_of((&raw const FORKED).cast_mut().cast()) {
+        if let Some(name) = name_of((&raw const EXITING).cast_mut().cast()) {
             let flags = libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE;
             // SAFETY: the name is a C string, and `RTLD_NOLOAD` runs no code.
             unsafe { libc::dlopen(name.as_ptr(), flags) };
@@ -161,7 +161,7 @@ mod native {
             fn GetModuleHandleExW(flags: u32, address: *const u16, module: *mut usize) -> i32;
         }
         // SAFETY: with these flags the second argument is any address inside the module.
-        unsafe { GetModuleHandleExW(FROM_ADDRESS_AND_PIN, (&raw const FORKED).cast(), &mut 0) };
+        unsafe { GetModuleHandleExW(FROM_ADDRESS_AND_PIN, (&raw const EXITING).cast(), &mut 0) };
     }
 
     pub(super) fn file_of(_address: *mut c_void) -> Option<PathBuf> {

@@ -3,6 +3,10 @@
 use std::sync::{self as native, PoisonError, TryLockError};
 pub(crate) use std::sync::{MutexGuard, atomic};
 
+/// For the two locks that every operation takes: it has no poisoning to check for, which is most of
+/// the standard lock's code. The others are the standard's, as this allocates when it first blocks.
+pub(crate) use parking_lot::{Mutex as HotMutex, MutexGuard as HotGuard};
+
 /// No user code runs under these locks, so a panic elsewhere cannot have broken what they guard.
 #[derive(Default)]
 pub(crate) struct Mutex<T>(native::Mutex<T>);

@@ -7,6 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::mode;
 
 /// The kind of user code that a thread is running on the library's behalf.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -34,9 +35,16 @@ pub(crate) fn id() -> u64 {
 /// Runs user code. A panic in it has been printed by the panic hook, and goes no further.
 pub(crate) fn run_guest(guest: Guest, code: impl FnOnce()) {
     let outer = GUEST.replace(Some(guest));
-    if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
-        // Dropping it runs user code too.
-        std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
+    let run = || {
+        if let Err(payload) = catch_unwind(AssertUnwindSafe(code)) {
+            // Dropping it runs user code too.
+            std::mem::forget(catch_unwind(AssertUnwindSafe(|| drop(payload))));
+        }
+    };
+    if guest == Guest::HostFunction {
+        mode::in_host_function(run)
+    } else {
+        run()
     }
     GUEST.set(outer);
 }

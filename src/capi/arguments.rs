@@ -117,6 +117,14 @@ pub(super) fn text_array<const N: usize>(text: &str) -> [c_char; N] {
     array.map(|byte| byte as c_char)
 }
 
+/// The integer that C has passed for an enumeration.
+#[inline]
+pub(super) fn number<E: Copy>(value: MaybeUninit<E>) -> u32 {
+    const { assert!(size_of::<E>() == size_of::<u32>()) };
+    // SAFETY: an enumeration is a `u32`, and one that C has passed is initialised.
+    unsafe { std::mem::transmute_copy(&value) }
+}
+
 /// What the C enumeration `value` stands for, among `meanings`.
 #[inline]
 pub(super) fn decode<E: Copy, T: Copy>(
@@ -124,9 +132,6 @@ pub(super) fn decode<E: Copy, T: Copy>(
     meanings: &[(E, T)],
     what: &str,
 ) -> Result<T> {
-    const { assert!(size_of::<E>() == size_of::<u32>()) };
-    // SAFETY: an enumeration is a `u32`, and one that C has passed is initialised.
-    let number = |value: MaybeUninit<E>| unsafe { std::mem::transmute_copy::<_, u32>(&value) };
     let meaning =
         meanings.iter().find(|(known, _)| number(MaybeUninit::new(*known)) == number(value));
     meaning.map(|&(_, meaning)| meaning).ok_or_else(|| unknown(number(value), what))

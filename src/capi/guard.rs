@@ -41,6 +41,21 @@ pub(super) fn guard(
     catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| remember_panic(operation, &*panic))
 }
 
+/// Runs a short way through a C function, which gives `None` to leave the call to [`guard`]. It must
+/// do so in a forked child, and where the call's site is wanted.
+#[inline(always)]
+pub(super) fn shortcut(
+    operation: &'static str,
+    body: impl FnOnce() -> Option<Result<()>>,
+) -> Option<curail_status> {
+    match catch_unwind(AssertUnwindSafe(body)) {
+        Ok(None) => None,
+        Ok(Some(Ok(()))) => Some(curail_status::CURAIL_OK),
+        Ok(Some(Err(error))) => Some(remember(&error.during(operation))),
+        Err(panic) => Some(remember_panic(operation, &*panic)),
+    }
+}
+
 /// The body of a function that releases a handle. A forked child has nothing of its own to release.
 pub(super) fn destroy<H, T>(
     operation: &'static str,

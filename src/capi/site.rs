@@ -5,9 +5,10 @@ use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char};
 
 use crate::call::FOREIGN_SITE;
+use crate::mode::Mode;
 use crate::order::Site;
+use crate::os;
 use crate::sync::Mutex;
-use crate::{check, os, trace};
 
 const UNKNOWN: Site = Site { file: "(unknown)", line: 0 };
 
@@ -25,15 +26,28 @@ thread_local! {
 /// unless the race check or a trace is on. `file` is copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_note_site(file: *const c_char, line: u32) {
-    if are_sites_wanted() && !file.is_null() && !os::is_forked() {
+    if are_sites_wanted() {
         // SAFETY: the caller passes a C string.
+        unsafe { note(file, line) };
+    }
+}
+
+/// Apart, so that the usual call is a few instructions.
+///
+/// # Safety
+/// Unless it is null, `file` must be a C string.
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn note(file: *const c_char, line: u32) {
+    if !file.is_null() && !os::is_forked() {
+        // SAFETY: the caller's promise.
         NOTED.set(Site { file: intern(unsafe { CStr::from_ptr(file) }), line });
     }
 }
 
 #[inline]
 fn are_sites_wanted() -> bool {
-    check::is_on() || trace::is_on()
+    Mode::Check.is_on_or(Mode::Trace)
 }
 
 fn intern(file: &CStr) -> &'static str {

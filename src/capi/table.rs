@@ -1,7 +1,8 @@
 //! Handle tables. A handle is a type, an index and a generation, and is never dereferenced.
 //!
 //! A lookup takes no lock: it counts itself into its entry, and out again when the call ends. If
-//! the handle is destroyed meanwhile, the last call to leave drops the object.
+//! the handle is destroyed meanwhile, the last call to leave drops the object. A launch has the
+//! ledger locked anyway, so it only peeks: no object is dropped until that lock has been free.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -10,23 +11,26 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::hint::{usually, usually_some};
+use crate::os;
+use crate::stream::{LEDGER, Locked};
 use crate::sync::Mutex;
 
 const _: () = assert!(usize::BITS == 64, "a handle needs 64 bits, as CUDA does");
 
-// A handle, from its lowest bit: the kind, the index, the generation.
+// A handle, from its lowest bit: the kind, the generation, a zero, the place, the segment.
 const KIND_BITS: u32 = 4;
-const INDEX_BITS: u32 = 28;
-// An entry's state, from its lowest bit: the calls in it, two flags, the generation.
-const CALLS: u64 = LENT - 1;
-const LENT: u64 = 1 << 30;
+const PLACE_BITS: u32 = 27;
+const SEGMENT_BITS: u32 = 5;
+// An entry's state, from its lowest bit: the same kind and generation, two flags, the calls in it.
+const TAG: u64 = LIVE - 1;
+const NEXT_GENERATION: u64 = 1 << KIND_BITS;
 const LIVE: u64 = 1 << 31;
-const GENERATION: u64 = !0 << 32;
-const NEXT_GENERATION: u64 = 1 << 32;
+const LENT: u64 = 1 << 32;
+const CALL: u64 = 1 << 33;
 
 /// Each segment is twice the one before, so that entries never move.
 const FIRST_SEGMENT: usize = 64;
-const SEGMENTS: usize = (INDEX_BITS + 1 - FIRST_SEGMENT.ilog2()) as usize;
 
 /// The type of a handle. None is a multiple of 8, so a real pointer is seldom taken for one.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -81,32 +85,61 @@ struct Entry<T> {
 // SAFETY: the value is only written while the entry is not live and no call is in it.
 unsafe impl<T: Send + Sync> Sync for Entry<T> {}
 
+/// Where an entry is: the upper half of its handles.
+#[derive(Clone, Copy)]
+struct Index(u32);
+
+impl Index {
+    #[inline]
+    fn of<H>(handle: *const H) -> Self {
+        Self((handle.addr() >> 32) as u32)
+    }
+
+    #[inline]
+    fn segment(self) -> usize {
+        self.0 as usize >> PLACE_BITS
+    }
+
+    #[inline]
+    fn place(self) -> usize {
+        self.0 as usize % (1 << PLACE_BITS)
+    }
+
+    fn segment_size(self) -> usize {
+        FIRST_SEGMENT << self.segment()
+    }
+
+    fn next(self) -> Self {
+        let is_last = self.place() + 1 == self.segment_size();
+        Self(if is_last { (self.segment() as u32 + 1) << PLACE_BITS } else { self.0 + 1 })
+    }
+}
+
 struct Vacancies {
-    reusable: Vec<usize>,
-    never_used: usize,
+    reusable: Vec<Index>,
+    never_used: Index,
 }
 
 /// The `T`s that C knows as pointers to `H`.
 pub(super) struct Table<H, T> {
     kind: Kind,
-    segments: [OnceLock<Box<[Entry<T>]>>; SEGMENTS],
+    segments: [OnceLock<Box<[Entry<T>]>>; 1 << SEGMENT_BITS],
     vacancies: Mutex<Vacancies>,
     handles: PhantomData<fn(H)>,
 }
 
-/// The segment that holds an index, and the place in it.
+/// Whether an entry in `state` is live, and of the handle's kind and generation.
 #[inline]
-fn locate(index: usize) -> (usize, usize) {
-    let segment = (index / FIRST_SEGMENT + 1).ilog2() as usize;
-    (segment, index + FIRST_SEGMENT - (FIRST_SEGMENT << segment))
+fn is_named<H>(state: u64, handle: *const H) -> bool {
+    state as u32 == (handle.addr() as u64 | LIVE) as u32
 }
 
 impl<H, T> Table<H, T> {
     pub(super) const fn new(kind: Kind) -> Self {
         Self {
             kind,
-            segments: [const { OnceLock::new() }; SEGMENTS],
-            vacancies: Mutex::new(Vacancies { reusable: Vec::new(), never_used: 0 }),
+            segments: [const { OnceLock::new() }; 1 << SEGMENT_BITS],
+            vacancies: Mutex::new(Vacancies { reusable: Vec::new(), never_used: Index(0) }),
             handles: PhantomData,
         }
     }
@@ -125,6 +158,15 @@ impl<H, T> Table<H, T> {
     #[inline(always)]
     pub(super) fn get(&self, handle: *const H) -> Result<Held<'_, H, T>> {
         self.find(handle).ok_or_else(|| self.refuse(handle))
+    }
+
+    /// The object, which stays alive while the ledger stays locked.
+    #[inline(always)]
+    pub(super) fn peek<'a>(&'a self, handle: *const H, _: &'a Locked) -> Option<&'a T> {
+        let entry = self.entry(handle)?;
+        usually(is_named(entry.state.load(Acquire), handle))?;
+        // SAFETY: the entry was live under the lock, and `vacate` waits for that lock.
+        Some(unsafe { (*entry.value.get()).as_ref().unwrap_unchecked() })
     }
 
     /// Ends the handle. Of several threads that try, one succeeds.
@@ -160,37 +202,51 @@ impl<H, T> Table<H, T> {
     }
 
     #[inline(always)]
-    fn find(&self, handle: *const H) -> Option<Held<'_, H, T>> {
-        let bits = handle.addr();
-        if bits % (1 << KIND_BITS) != self.kind as usize {
-            return None;
+    fn entry(&self, handle: *const H) -> Option<&Entry<T>> {
+        let index = Index::of(handle);
+        usually_some(usually_some(self.segments[index.segment()].get())?.get(index.place()))
+    }
+
+    #[inline(always)]
+    pub(super) fn find(&self, handle: *const H) -> Option<Held<'_, H, T>> {
+        let entry = self.entry(handle)?;
+        let enter = |state| is_named(state, handle).then(|| state + CALL);
+        usually(entry.state.fetch_update(Acquire, Relaxed, enter).is_ok())?;
+        Some(Held { table: self, entry, index: Index::of(handle) })
+    }
+
+    /// For the last call to leave an entry that is not live.
+    #[cold]
+    fn vacate(&self, entry: &Entry<T>, index: Index, tag: u64) {
+        if !os::is_forked() {
+            drop(LEDGER.lock());
         }
-        let index = (bits >> KIND_BITS) % (1 << INDEX_BITS);
-        let (segment, place) = locate(index);
-        let entry = self.segments.get(segment)?.get()?.get(place)?;
-        let wanted = bits as u64 & GENERATION | LIVE;
-        let enter = |state| (state & (GENERATION | LIVE) == wanted).then(|| state + 1);
-        entry.state.fetch_update(Acquire, Relaxed, enter).ok()?;
-        Some(Held { table: self, entry, index })
+        // SAFETY: no call is in the entry, and any that peeked at it has let go of the ledger.
+        let value = unsafe { (*entry.value.get()).take() };
+        // An entry whose generations are used up is never used again.
+        if tag + NEXT_GENERATION <= TAG {
+            entry.state.store(tag + NEXT_GENERATION, Relaxed);
+            self.vacancies.lock().reusable.push(index);
+        }
+        drop(value);
     }
 
     fn occupy(&self, value: T, flags: u64) -> *mut H {
         let index = {
             let Vacancies { reusable, never_used } = &mut *self.vacancies.lock();
-            reusable.pop().unwrap_or_else(|| std::mem::replace(never_used, *never_used + 1))
+            let size = never_used.segment_size();
+            assert!(size < 1 << PLACE_BITS, "too many {} handles are open", self.kind.name());
+            reusable.pop().unwrap_or_else(|| std::mem::replace(never_used, never_used.next()))
         };
-        assert!(index < 1 << INDEX_BITS, "too many {} handles are open", self.kind.name());
-        let (segment, place) = locate(index);
-        let vacant = |_| Entry { state: AtomicU64::new(NEXT_GENERATION), value: None.into() };
-        let grow = || (0..FIRST_SEGMENT << segment).map(vacant).collect();
-        let entry = &self.segments[segment].get_or_init(grow)[place];
+        let first_state = NEXT_GENERATION | self.kind as u64;
+        let vacant = |_| Entry { state: AtomicU64::new(first_state), value: None.into() };
+        let grow = || (0..index.segment_size()).map(vacant).collect();
+        let entry = &self.segments[index.segment()].get_or_init(grow)[index.place()];
         // SAFETY: the entry is not live, and its index was given to this call alone.
         unsafe { *entry.value.get() = Some(value) };
-        let generation = entry.state.load(Relaxed);
-        entry.state.store(generation | flags, Release);
-        std::ptr::without_provenance_mut(
-            generation as usize | index << KIND_BITS | self.kind as usize,
-        )
+        let tag = entry.state.load(Relaxed);
+        entry.state.store(tag | flags, Release);
+        std::ptr::without_provenance_mut((index.0 as usize) << 32 | tag as usize)
     }
 }
 
@@ -198,25 +254,13 @@ impl<H, T> Table<H, T> {
 pub(super) struct Held<'a, H, T> {
     table: &'a Table<H, T>,
     entry: &'a Entry<T>,
-    index: usize,
+    index: Index,
 }
 
 impl<H, T> Held<'_, H, T> {
     /// Turns later lookups away. Returns whether this call was the one to do so.
     fn kill(&self) -> bool {
         self.entry.state.fetch_and(!LIVE, Relaxed) & LIVE != 0
-    }
-
-    #[cold]
-    fn vacate(&self, state: u64) {
-        // SAFETY: the entry is not live, and the last call has left it.
-        let value = unsafe { (*self.entry.value.get()).take() };
-        // An entry whose generations are used up is never used again.
-        if let Some(next) = (state & GENERATION).checked_add(NEXT_GENERATION) {
-            self.entry.state.store(next, Relaxed);
-            self.table.vacancies.lock().reusable.push(self.index);
-        }
-        drop(value);
     }
 }
 
@@ -233,9 +277,9 @@ impl<H, T> Deref for Held<'_, H, T> {
 impl<H, T> Drop for Held<'_, H, T> {
     #[inline]
     fn drop(&mut self) {
-        let state = self.entry.state.fetch_sub(1, AcqRel);
-        if state & (LIVE | CALLS) == 1 {
-            self.vacate(state);
+        let state = self.entry.state.fetch_sub(CALL, AcqRel);
+        if state & LIVE == 0 && state / CALL == 1 {
+            self.table.vacate(self.entry, self.index, state & TAG);
         }
     }
 }
@@ -272,7 +316,7 @@ mod tests {
         let stale = table.insert(Arc::new(1));
         table.remove(stale).unwrap();
         let fresh = table.insert(Arc::new(2));
-        assert_eq!(stale.addr() as u32, fresh.addr() as u32);
+        assert_eq!(Index::of(stale).0, Index::of(fresh).0);
         assert!(table.get(stale).is_err() && table.remove(stale).is_err());
         assert_eq!(**table.get(fresh).unwrap(), 2);
     }
@@ -290,7 +334,7 @@ mod tests {
         let table = Counted::new(Kind::Buffer);
         let handles: Vec<_> = (0..1000).map(|n| table.insert(Arc::new(n))).collect();
         assert!(handles.iter().enumerate().all(|(n, &handle)| **table.get(handle).unwrap() == n));
-        assert_eq!(locate((1 << INDEX_BITS) - 1).0, SEGMENTS - 1);
+        assert_eq!(table.segments.iter().filter_map(OnceLock::get).count(), 5);
     }
 
     #[test]

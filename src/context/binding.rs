@@ -63,8 +63,23 @@ impl Binding {
 
     /// Fails if the context has been reset or destroyed. Our handles must then stay away from
     /// the driver, as their addresses may be someone else's.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check_alive(&self) -> Result<()> {
+        let mut now = 0;
+        // SAFETY: as in `context_id`.
+        let mut ask = || unsafe { self.driver.cuCtxGetId(self.raw, &mut now) };
+        match self.identity {
+            Identity::Id(id)
+                if !self.is_known_lost() && ask() == sys::CUDA_SUCCESS && now == id =>
+            {
+                Ok(())
+            }
+            _ => self.check_alive_in_full(),
+        }
+    }
+
+    #[cold]
+    fn check_alive_in_full(&self) -> Result<()> {
         if !self.lost.load(Relaxed) {
             let same = match self.identity {
                 Identity::Unknown => Ok(true),
@@ -180,6 +195,7 @@ pub(crate) struct Pushed {
 }
 
 impl Pushed {
+    #[inline(never)]
     pub(crate) fn new(driver: &'static Driver, raw: CUcontext) -> Result<Self> {
         // SAFETY: callers pass a live context.
         check(unsafe { driver.cuCtxPushCurrent_v2(raw) }).map(|()| Self::adopt(driver))
@@ -192,6 +208,7 @@ impl Pushed {
 }
 
 impl Drop for Pushed {
+    #[inline(never)]
     fn drop(&mut self) {
         if !crate::os::is_forked() {
             // SAFETY: pops what `new` pushed, into a live temporary.

@@ -59,13 +59,24 @@ impl Core {
     /// The same, also after a fault.
     #[inline]
     pub(crate) fn enter_to_clean_up(&self) -> Result<Entered<'_>> {
+        let pushed = self.make_current()?;
+        Ok(Entered { core: self, _allowed: AnyCallAllowed::new(self.driver)?, _pushed: pushed })
+    }
+
+    /// Enough for a launch, a wait or a record, which harm no capture of another stream.
+    #[inline(always)]
+    pub(crate) fn enter_to_queue(&self) -> Result<Option<Pushed>> {
+        self.check_fault()?;
+        self.make_current()
+    }
+
+    #[inline(always)]
+    fn make_current(&self) -> Result<Option<Pushed>> {
         self.check_alive().map_err(|error| self.note(error))?;
-        let driver = self.driver;
         let mut current = std::ptr::null_mut();
         // SAFETY: the pointer is to a live local.
-        check(unsafe { driver.cuCtxGetCurrent(&mut current) })?;
-        let pushed = if current == self.raw { None } else { Some(Pushed::new(driver, self.raw)?) };
-        Ok(Entered { core: self, _allowed: AnyCallAllowed::new(driver)?, _pushed: pushed })
+        check(unsafe { self.driver.cuCtxGetCurrent(&mut current) })?;
+        if current == self.raw { Ok(None) } else { Pushed::new(self.driver, self.raw).map(Some) }
     }
 
     /// Turns a result into a [`Result`], and remembers the first fatal one.
@@ -76,7 +87,10 @@ impl Core {
 
     #[inline]
     pub(crate) fn check_fault(&self) -> Result<()> {
-        self.fault.get().map_or(Ok(()), |first| Err(first.clone()))
+        match self.fault.get() {
+            None => Ok(()),
+            Some(first) => Err(self.note(first.clone())),
+        }
     }
 
     /// Fails if the context has been found faulted or lost, without asking the driver.

@@ -74,8 +74,8 @@ impl Marker {
     }
 
     /// # Safety
-    /// `stream` must be a live stream of the marker's context, which must have been entered.
-    #[inline]
+    /// `stream` must be a live stream of the marker's context, which must be current.
+    #[inline(always)]
     pub(crate) unsafe fn record(&self, stream: CUstream) -> Result<()> {
         // SAFETY: the caller vouches for the stream, and the event lives as long as its context.
         self.core.check(unsafe { self.core.driver.cuEventRecord(self.raw.0, stream) })

@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::event::marker::Marker;
 use crate::order::{Queue, Role};
 use crate::stream::{DriverQueue, Stream, is_default, raw};
-use crate::sync::{Mutex, MutexGuard};
+use crate::sync::{HotGuard, Mutex};
 use crate::sys::{self, CUgraph};
 use crate::{inspect, os, thread};
 
@@ -81,7 +81,7 @@ impl Capture {
                     return Err(refusal("a default stream cannot be captured; create a stream"));
                 } else if turn.open > 0 {
                     return Err(refusal("the stream has an open scope or transfer; end it first"));
-                } else if raw::is_capturing(&gpu, handle)? {
+                } else if raw::is_capturing(gpu.core, handle)? {
                     return Err(refusal("the stream is being captured already"));
                 }
             }
@@ -164,7 +164,7 @@ impl std::fmt::Debug for Capture {
 }
 
 /// The streams are in address order, so two captures cannot deadlock.
-fn take_turns(streams: &[Stream]) -> Vec<MutexGuard<'_, crate::stream::Turn>> {
+fn take_turns(streams: &[Stream]) -> Vec<HotGuard<'_, crate::stream::Turn>> {
     streams.iter().map(|stream| stream.lane.turn.lock()).collect()
 }
 
@@ -182,7 +182,7 @@ fn finish(streams: &[Stream]) -> Result<CapturedGraph> {
     let gpu = enter().or_else(|_| enter())?;
     let mut joined = Ok(());
     for other in &streams[1..] {
-        if raw::is_capturing(&gpu, other.queue().handle.0).unwrap_or(true) {
+        if raw::is_capturing(gpu.core, other.queue().handle.0).unwrap_or(true) {
             joined = joined.and(link(other, origin));
         }
     }
@@ -191,7 +191,7 @@ fn finish(streams: &[Stream]) -> Result<CapturedGraph> {
     let mut end =
         || gpu.check(unsafe { gpu.cuStreamEndCapture(origin.queue().handle.0, &mut graph) });
     let mut ended = end();
-    if ended.is_err() && raw::is_capturing(&gpu, origin.queue().handle.0).unwrap_or(false) {
+    if ended.is_err() && raw::is_capturing(gpu.core, origin.queue().handle.0).unwrap_or(false) {
         ended = end();
     }
     let captured = CapturedGraph { origin: origin.clone(), raw: graph };

@@ -39,7 +39,7 @@ impl Recording {
         tracker.set_checking(check::is_on());
         Arc::new_cyclic(|this| Self {
             label: Label::new("graph"),
-            ledger: Mutex::new(tracker),
+            ledger: Ledger::new(tracker),
             contents: Mutex::default(),
             this: this.clone(),
         })

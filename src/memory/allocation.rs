@@ -1,13 +1,13 @@
 //! What a buffer and all its sub-ranges share, and what happens when the last of them goes.
 
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use super::MemoryKind;
 use super::borrow::Loan;
 use super::managed::Managed;
 use super::pool::{Block, Release};
-use crate::context::Context;
+use crate::context::{Context, Core};
 use crate::label::Label;
 use crate::order::{Attachment, ResourceId};
 use crate::os;
@@ -36,6 +36,8 @@ pub(crate) struct Allocation {
     pub(crate) context: Context,
     pub(crate) resource: ResourceId,
     pub(crate) place: Place,
+    /// The address of the context's core, if the memory is [plain](Self::is_plain_in) there.
+    plain_in: usize,
     pub(crate) label: Label,
     pub(super) managed: Option<Managed>,
     /// The fill that zeroes new memory. Even unordered work waits for it.
@@ -52,8 +54,12 @@ impl Allocation {
         attachment: Option<Attachment>,
         backing: Backing,
     ) -> Self {
+        let core = context.core();
+        let is_plain = !matches!(place.kind, MemoryKind::Managed | MemoryKind::Opaque)
+            && [0, core.raw.addr()].contains(&place.home);
         Self {
             context: context.clone(),
+            plain_in: if is_plain { Arc::as_ptr(core).addr() } else { 0 },
             resource: LEDGER.lock().add_resource(attachment),
             place,
             label: Label::new("buffer"),
@@ -62,6 +68,12 @@ impl Allocation {
             zeroing: OnceLock::new(),
             backing: Mutex::new(Some(backing)),
         }
+    }
+
+    /// Whether the memory is `core`'s own, and its kernels reach it with nothing attached or fetched.
+    #[inline]
+    pub(crate) fn is_plain_in(&self, core: &Core) -> bool {
+        self.plain_in == std::ptr::from_ref(core).addr()
     }
 
     pub(crate) fn needs_attaching(&self) -> bool {

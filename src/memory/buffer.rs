@@ -94,12 +94,22 @@ impl<T> Buffer<T> {
     /// Declares access to some of the bytes, without the cost of a new handle.
     #[inline]
     pub(crate) fn bytes(&self, offset: usize, size: usize, access: Access) -> Result<Use<'_>> {
-        if offset.checked_add(size).is_none_or(|end| end > self.size) {
+        self.bytes_within(offset, size, access).ok_or_else(|| {
             let detail =
                 format!("{size} bytes at offset {offset} do not fit in the buffer's {}", self.size);
-            return Err(Error::invalid(detail).on(self.allocation.label.get()));
-        }
-        Ok(Use::new(&self.allocation, self.offset + offset, size, access))
+            Error::invalid(detail).on(self.allocation.label.get())
+        })
+    }
+
+    #[inline]
+    pub(crate) fn bytes_within(
+        &self,
+        offset: usize,
+        size: usize,
+        access: Access,
+    ) -> Option<Use<'_>> {
+        let fits = offset.checked_add(size).is_some_and(|end| end <= self.size);
+        fits.then(|| Use::new(&self.allocation, self.offset + offset, size, access))
     }
 
     #[inline]

@@ -8,7 +8,8 @@ use smallvec::SmallVec;
 use super::attachment::LaneSerial;
 use super::clock::{Clock, LaneId, Stamp};
 use super::operation::Dependency;
-use super::timeline::{Pen, Queue, Ticket, Timeline};
+use super::pen::Pen;
+use super::timeline::{Queue, Ticket, Timeline};
 
 /// The race check remembers work until the host has waited for it, which may be never. Past this
 /// many lanes, or clocks of one lane, it takes finished work as waited for.

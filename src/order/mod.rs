@@ -16,6 +16,7 @@ mod attachment;
 mod clock;
 mod lanes;
 mod operation;
+mod pen;
 mod ranges;
 #[cfg(test)]
 mod tests;
@@ -27,7 +28,8 @@ pub(crate) use clock::Stamp;
 pub(crate) use lanes::Role;
 pub(crate) use operation::*;
 pub use operation::{Access, Policy};
-pub(crate) use timeline::{Pen, Queue, Ticket, Tickets, Timeline};
+pub(crate) use pen::Pen;
+pub(crate) use timeline::{Queue, Ticket, Tickets, Timeline};
 pub(crate) use tracker::Tracker;
 
-pub(crate) type Ledger<Q> = crate::sync::Mutex<Tracker<Q>>;
+pub(crate) type Ledger<Q> = crate::sync::HotMutex<Tracker<Q>>;

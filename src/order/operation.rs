@@ -43,6 +43,14 @@ pub(crate) struct Claim {
     pub(crate) ordered: bool,
 }
 
+impl Claim {
+    /// Whether two claims on one resource are the same.
+    #[inline]
+    pub(super) fn is_like(&self, other: &Self) -> bool {
+        self.range == other.range && (self.access, self.ordered) == (other.access, other.ordered)
+    }
+}
+
 /// What a claim can be read from, so that callers need not copy theirs into a list.
 pub(crate) trait Claiming {
     fn claim(&self) -> Claim;

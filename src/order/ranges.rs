@@ -87,8 +87,9 @@ pub(super) struct Ranges {
     /// Newer claims, oldest first. Most finish before another lane or the host comes to the
     /// resource, and so never need a place among the segments.
     log: VecDeque<(Stamp, Claim)>,
-    /// The log's last entry, kept here so that most resources never allocate one.
-    newest: Option<(Stamp, Claim)>,
+    /// The log's last two entries, newest first. A loop tends to write and read the same range again
+    /// and again, and then only the stamps here change.
+    recent: [Option<(Stamp, Claim)>; 2],
 }
 
 impl Ranges {
@@ -98,50 +99,62 @@ impl Ranges {
             sweep_at: FIRST_SWEEP,
             walked: 0,
             log: VecDeque::new(),
-            newest: None,
+            recent: [None, None],
         }
     }
 
     /// Records claims that are known to need no wait.
-    #[inline]
+    #[inline(always)]
     pub(super) fn log(
         &mut self,
         claims: &[impl Claiming],
         stamp: Stamp,
         is_settled: impl Fn(Stamp) -> bool,
     ) {
-        if let ([only], Some((last, before))) = (claims, &mut self.newest)
-            && last.lane == stamp.lane
-            && *before == only.claim()
-        {
-            *last = stamp;
-        } else {
-            self.log_afresh(claims, stamp, is_settled);
+        if let [only] = claims {
+            let [last, before] = &mut self.recent;
+            if renew(last, stamp, &only.claim()) {
+                return;
+            }
+            if renew(before, stamp, &only.claim()) {
+                return std::mem::swap(last, before);
+            }
         }
+        self.log_afresh(claims, stamp, is_settled);
     }
 
+    #[inline(never)]
     fn log_afresh(
         &mut self,
         claims: &[impl Claiming],
         stamp: Stamp,
         is_settled: impl Fn(Stamp) -> bool,
     ) {
-        let Some((last, others)) = claims.split_last() else { return };
-        self.log.drain(..self.log.iter().take_while(|&&(old, _)| is_settled(old)).count());
-        self.log.extend(
-            self.newest.replace((stamp, last.claim())).filter(|&(old, _)| !is_settled(old)),
-        );
-        self.log.extend(others.iter().map(|claim| (stamp, claim.claim())));
+        while self.log.front().is_some_and(|&(old, _)| is_settled(old)) {
+            self.log.pop_front();
+        }
+        for claim in claims {
+            let [last, before] = &mut self.recent;
+            if let Some(older) = std::mem::replace(before, last.replace((stamp, claim.claim())))
+                && (older.0 == stamp || !is_settled(older.0))
+            {
+                self.log.push_back(older);
+            }
+        }
     }
 
     /// Moves the log into the segments. Call it before asking for conflicts, or recording.
     pub(super) fn catch_up(&mut self, is_settled: impl Fn(Stamp) -> bool) {
-        while let Some((stamp, claim)) = self.log.pop_front().or_else(|| self.newest.take()) {
+        while let Some((stamp, claim)) = self.take_oldest() {
             if claim.ordered && !is_settled(stamp) {
                 self.record(&claim, &Record { stamp, origin: None }, |_| {});
             }
         }
         self.sweep(is_settled);
+    }
+
+    fn take_oldest(&mut self) -> Option<(Stamp, Claim)> {
+        self.log.pop_front().or_else(|| self.recent.iter_mut().rev().find_map(Option::take))
     }
 
     #[cfg(test)]
@@ -233,5 +246,18 @@ impl Ranges {
             segment.end = at;
             self.segments.insert(at, upper);
         }
+    }
+}
+
+/// Moves an entry of the log on to `stamp`, if it is the same claim on the same lane. Whatever
+/// conflicts with the earlier one does so with the later one too.
+#[inline(always)]
+fn renew(entry: &mut Option<(Stamp, Claim)>, stamp: Stamp, claim: &Claim) -> bool {
+    match entry {
+        Some((was, same)) if was.lane == stamp.lane && same.is_like(claim) => {
+            was.seq = stamp.seq;
+            true
+        }
+        _ => false,
     }
 }

@@ -1,25 +1,23 @@
-//! A lane's markers: how its operations are queued, waited for and found to have finished.
+//! A lane's markers: how far its operations have been queued, and how far they have finished.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Deref;
+use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
-use super::Ledger;
 use super::clock::{LaneId, Stamp};
-use super::operation::{Claiming, Decision, Operation, Refusal};
+use crate::Error;
 use crate::error::Result;
 use crate::sync::Mutex;
 use crate::sync::atomic::{AtomicU64, Ordering::*};
-use crate::wait::Backoff;
-
-/// A lane that nobody waits for looks at its own progress once in this many operations.
-const RETIRE_EVERY: u64 = 64;
 
 /// A stream, as far as ordering needs one.
 pub(crate) trait Queue {
     /// An event.
     type Marker;
+    /// How many markers a [`Sheet`] has.
+    const SHEET: u64 = 32;
 
     fn new_marker(&self) -> Result<Self::Marker>;
     fn record(&self, marker: &Self::Marker) -> Result<()>;
@@ -28,7 +26,7 @@ pub(crate) trait Queue {
     /// Whether the work before one of this queue's markers is done.
     fn is_done(&self, marker: &Self::Marker) -> Result<bool>;
     /// After `failure` left an operation without a marker: blocks until the queue is empty.
-    fn drain(&self, failure: crate::Error) -> Result<()>;
+    fn drain(&self, failure: Error) -> Result<()>;
     /// Whether the work is being captured instead of run, so that it never finishes.
     fn is_captured(&self) -> bool;
 }
@@ -63,22 +61,56 @@ impl<Q: Queue> Ticket<Q> {
     }
 }
 
+/// The markers of consecutive operations, each made at its first use. The pen fills a sheet without
+/// a lock, and takes one only to turn to the next.
+pub(super) type Sheet<Q> = Arc<[OnceLock<<Q as Queue>::Marker>]>;
+
+/// A marker that will not be recorded again while this lives.
+pub(super) struct HeldMarker<Q: Queue> {
+    sheet: Sheet<Q>,
+    slot: usize,
+}
+
+impl<Q: Queue> Deref for HeldMarker<Q> {
+    type Target = Q::Marker;
+
+    fn deref(&self) -> &Q::Marker {
+        self.sheet[self.slot].get().expect("a published operation has a marker or a failure")
+    }
+}
+
 struct Markers<Q: Queue> {
-    /// One for each operation after `finished` up to `published`.
-    pending: VecDeque<Result<Arc<Q::Marker>, crate::Error>>,
-    spare: Vec<Arc<Q::Marker>>,
+    /// They cover every unfinished operation. Operation `seq` is on sheet number `seq / SHEET`.
+    sheets: VecDeque<Sheet<Q>>,
+    /// The number of the first of them.
+    first: u64,
+    spare: Vec<Sheet<Q>>,
+    /// Operations whose marker could not be recorded.
+    unmarked: BTreeMap<u64, Error>,
 }
 
 pub(crate) struct Timeline<Q: Queue> {
     pub(crate) queue: Q,
     pub(crate) lane: LaneId,
-    // Both change only under `markers`, which is never held during a call to the queue.
     published: AtomicU64,
     finished: AtomicU64,
+    /// Never held during a call to the queue.
     markers: Mutex<Markers<Q>>,
 }
 
 impl<Q: Queue> Timeline<Q> {
+    /// Its first operation is `start + 1`. It has no sheet yet.
+    pub(super) fn new(queue: Q, lane: LaneId, start: u64) -> Self {
+        let markers = Markers {
+            sheets: VecDeque::new(),
+            first: (start + 1) / Q::SHEET,
+            spare: Vec::new(),
+            unmarked: BTreeMap::new(),
+        };
+        let [published, finished] = [start; 2].map(AtomicU64::new);
+        Self { queue, lane, published, finished, markers: Mutex::new(markers) }
+    }
+
     #[inline]
     pub(crate) fn published(&self) -> u64 {
         self.published.load(Acquire)
@@ -113,20 +145,10 @@ impl<Q: Queue> Timeline<Q> {
 
     /// Notes that everything up to `seq`, which is published, is done.
     pub(crate) fn finish(&self, seq: u64) {
-        let Markers { pending, spare } = &mut *self.markers.lock();
-        let finished = self.finished();
-        for _ in finished..seq {
-            // A marker that someone still holds must not be recorded again under them.
-            if let Some(Ok(marker)) = pending.pop_front()
-                && Arc::strong_count(&marker) == 1
-            {
-                spare.push(marker);
-            }
-        }
-        self.finished.store(finished.max(seq), Release);
+        self.finished.fetch_max(seq, AcqRel);
     }
 
-    fn poll(&self, seq: u64) -> Result<bool> {
+    pub(super) fn poll(&self, seq: u64) -> Result<bool> {
         if seq <= self.finished() {
             return Ok(true);
         }
@@ -137,119 +159,49 @@ impl<Q: Queue> Timeline<Q> {
             if !self.queue.is_done(&marker)? {
                 return Ok(false);
             }
-            drop(marker);
             self.finish(seq);
         }
         Ok(true)
     }
 
     /// The marker of a published operation, unless it has finished.
-    fn marker(&self, seq: u64) -> Result<Option<Arc<Q::Marker>>> {
+    pub(super) fn marker(&self, seq: u64) -> Result<Option<HeldMarker<Q>>> {
         let markers = self.markers.lock();
-        let Some(index) = seq.checked_sub(self.finished() + 1) else { return Ok(None) };
-        markers.pending[index as usize].clone().map(Some)
-    }
-}
-
-/// The right to add operations to a lane.
-pub(crate) struct Pen<Q: Queue> {
-    timeline: Arc<Timeline<Q>>,
-    next_marker: Option<Arc<Q::Marker>>,
-}
-
-impl<Q: Queue> Pen<Q> {
-    pub(super) fn new(queue: Q, lane: LaneId, start: u64) -> Self {
-        let timeline = Timeline {
-            queue,
-            lane,
-            published: AtomicU64::new(start),
-            finished: AtomicU64::new(start),
-            markers: Mutex::new(Markers { pending: VecDeque::new(), spare: Vec::new() }),
-        };
-        Self { timeline: Arc::new(timeline), next_marker: None }
+        if seq <= self.finished() {
+            return Ok(None);
+        }
+        if let Some(failure) = markers.unmarked.get(&seq) {
+            return Err(failure.clone());
+        }
+        let sheet = markers.sheets[(seq / Q::SHEET - markers.first) as usize].clone();
+        Ok(Some(HeldMarker { sheet, slot: (seq % Q::SHEET) as usize }))
     }
 
-    pub(crate) fn timeline(&self) -> &Arc<Timeline<Q>> {
-        &self.timeline
-    }
-
-    /// Queues the operation's waits, then `work`, then its marker.
-    ///
-    /// Once decided, an operation stands in for those that it waits for, even if its work fails.
-    /// So the waits and the marker are made good on every path. `decision` must be fresh.
+    /// The next operation has its marker, has finished, or has been noted as unmarked.
     #[inline]
-    pub(crate) fn submit(
-        &mut self,
-        ledger: &Ledger<Q>,
-        operation: &Operation<impl Claiming>,
-        decision: &mut Decision<Q>,
-        work: impl FnOnce(&Decision<Q>) -> Result<()>,
-    ) -> Result<Result<()>, Refusal> {
-        ledger.lock().decide(self.timeline.lane, operation, decision)?;
-        let waited = if decision.waits.is_empty() { Ok(()) } else { self.wait_for_all(decision) };
-        let outcome = waited.and_then(|()| work(decision)).and(self.publish(decision.seq));
-        if outcome.is_err() && decision.hold != 0 {
-            ledger.lock().release_hold(decision.hold, operation.claims);
-        }
-        Ok(outcome)
+    pub(super) fn publish(&self, seq: u64) {
+        self.published.store(seq, Release);
     }
 
-    /// Goes on after a failure.
-    #[inline(never)]
-    fn wait_for_all(&self, decision: &Decision<Q>) -> Result<()> {
-        let waits = decision.waits.iter().map(|dependency| self.wait_for(&dependency.ticket));
-        waits.reduce(Result::and).unwrap_or(Ok(()))
+    /// Whoever waits for the operation gets `failure`, until later work shows that it is over.
+    pub(super) fn note_unmarked(&self, seq: u64, failure: Error) {
+        let unmarked = &mut self.markers.lock().unmarked;
+        *unmarked = unmarked.split_off(&(self.finished() + 1));
+        unmarked.insert(seq, failure);
     }
 
-    fn wait_for(&self, ticket: &Ticket<Q>) -> Result<()> {
-        let mut backoff = Backoff::new();
-        while ticket.seq > ticket.timeline.published() {
-            backoff.pause();
-        }
-        let Some(marker) = ticket.timeline.marker(ticket.seq)? else { return Ok(()) };
-        self.timeline.queue.wait(&marker).inspect_err(|_| {
-            while !self.timeline.queue.is_captured() && matches!(ticket.poll(), Ok(false)) {
-                backoff.pause();
-            }
-        })
-    }
-
-    #[inline]
-    fn publish(&mut self, seq: u64) -> Result<()> {
-        let timeline = &*self.timeline;
-        let marker = (self.next_marker.take())
-            .map_or_else(|| timeline.queue.new_marker().map(Arc::new), Ok)
-            .and_then(|marker| timeline.queue.record(&marker).map(|()| marker));
-        let marker = match marker {
-            Ok(marker) => marker,
-            Err(failure) => return self.publish_unmarked(seq, failure),
-        };
-        {
-            let mut markers = timeline.markers.lock();
-            markers.pending.push_back(Ok(marker));
-            self.next_marker = markers.spare.pop();
-            timeline.published.store(seq, Release);
-        }
-        if seq.is_multiple_of(RETIRE_EVERY) && !timeline.queue.is_captured() {
-            // A failure is for whoever waits for that work to see.
-            while let Ok(true) = timeline.poll(timeline.finished() + RETIRE_EVERY / 2) {}
-        }
-        Ok(())
-    }
-
-    #[cold]
-    fn publish_unmarked(&self, seq: u64, failure: crate::Error) -> Result<()> {
-        let timeline = &*self.timeline;
-        let drained = timeline.queue.drain(failure.clone());
-        let mut markers = timeline.markers.lock();
-        if drained.is_ok() {
-            markers.pending.clear();
-            timeline.published.store(seq, Release);
-            timeline.finished.store(seq, Release);
-        } else {
-            markers.pending.push_back(Err(failure));
-            timeline.published.store(seq, Release);
-        }
-        drained
+    /// Adds a sheet for the operations after the last one's, and reuses a finished one if it can.
+    pub(super) fn add_sheet(&self) -> Sheet<Q> {
+        let Markers { sheets, first, spare, .. } = &mut *self.markers.lock();
+        let first_needed = (self.finished() + 1) / Q::SHEET;
+        let over = sheets.drain(..(first_needed - *first) as usize);
+        // A marker that someone still holds must not be recorded again under them.
+        spare.extend(
+            over.filter_map(|mut sheet| Arc::get_mut(&mut sheet).is_some().then_some(sheet)),
+        );
+        *first = first_needed;
+        let sheet = spare.pop().unwrap_or_else(|| (0..Q::SHEET).map(|_| OnceLock::new()).collect());
+        sheets.push_back(sheet.clone());
+        sheet
     }
 }

@@ -5,11 +5,13 @@ use std::ops::Range;
 use slab::Slab;
 
 use super::attachment::{Attachment, Reach};
-use super::clock::{Clock, LaneId, Stamp};
+use super::clock::{LaneId, Stamp, Users};
 use super::lanes::{Lanes, Needs, Role};
 use super::operation::*;
+use super::pen::Pen;
 use super::ranges::{Earlier, Ranges, Record};
-use super::timeline::{Pen, Queue, Tickets};
+use super::timeline::{Queue, Tickets};
+use crate::hint::usually;
 
 struct Hold {
     id: HoldId,
@@ -30,10 +32,15 @@ impl Hold {
     }
 }
 
+/// No lane has this number.
+const NOBODY: LaneId = LaneId::MAX;
+
 struct Resource {
+    /// What [`find_owner`](Self::find_owner) gives, kept ready.
+    owner: LaneId,
     ranges: Ranges,
     /// When these are over, all its work is. Unlike `ranges` this holds under either policy.
-    uses: Clock<2>,
+    uses: Users,
     holds: Vec<Hold>,
     policy: Policy,
     /// For managed memory that needs attaching.
@@ -48,10 +55,10 @@ impl Resource {
         self.attachment.filter(|_| self.policy == Policy::Automatic)
     }
 
-    /// Whether all of its unfinished work is on `lane`, and nothing else stands in the way.
-    #[inline]
-    fn belongs_to(&self, lane: LaneId) -> bool {
-        self.uses.is_of(lane) && self.holds.is_empty() && self.attachment.is_none()
+    /// The lane that all of its unfinished work is on, if nothing else stands in that lane's way.
+    fn find_owner(&self) -> LaneId {
+        let is_free = self.holds.is_empty() && self.attachment.is_none();
+        self.uses.only_lane().filter(|_| is_free).unwrap_or(NOBODY)
     }
 
     /// Fails if another's hold keeps `claim` out. An `exclusive` claim gets on with none.
@@ -72,6 +79,7 @@ impl Resource {
 
     fn hold(&mut self, id: HoldId, by: Holder, claim: &Claim) {
         self.holds.push(Hold { id, by, range: claim.range.clone(), access: claim.access });
+        self.owner = NOBODY;
     }
 }
 
@@ -127,8 +135,9 @@ impl<Q: Queue> Tracker<Q> {
 
     pub(crate) fn add_resource(&mut self, attachment: Option<Attachment>) -> ResourceId {
         self.resources.insert(Resource {
+            owner: NOBODY,
             ranges: Ranges::new(),
-            uses: Clock::default(),
+            uses: Users::new(),
             holds: Vec::new(),
             policy: Policy::Automatic,
             attachment,
@@ -163,8 +172,10 @@ impl<Q: Queue> Tracker<Q> {
     }
 
     pub(crate) fn release_hold(&mut self, id: HoldId, claims: &[impl Claiming]) {
-        for (resource, _) in by_resource(claims) {
-            self.resources[resource].holds.retain(|hold| hold.id != id);
+        for run in by_resource(claims) {
+            let resource = &mut self.resources[resource_of(run)];
+            resource.holds.retain(|hold| hold.id != id);
+            resource.owner = resource.find_owner();
         }
     }
 
@@ -188,30 +199,39 @@ impl<Q: Queue> Tracker<Q> {
     ) -> Result<(), Refusal> {
         let is_plain =
             matches!(operation, Operation { after: [], holding: Holding::No, attaches: None, .. });
-        let is_ours = |resource: ResourceId| self.resources[resource].belongs_to(lane);
-        let mut resources = by_resource(operation.claims).map(|(resource, _)| resource);
-        if is_plain && !self.lanes.is_checking() && resources.all(is_ours) {
-            decision.seq = self.continue_chain(lane, operation.claims);
-        } else {
-            *decision = self.decide_among_others(lane, operation)?;
+        let runs = || by_resource(operation.claims);
+        match is_plain.then(|| self.continue_chain(lane, runs)).flatten() {
+            Some(seq) => decision.seq = seq,
+            None => *decision = self.decide_among_others(lane, operation)?,
         }
         Ok(())
     }
 
-    /// The usual case: the lane has all of these resources to itself, so nothing can conflict.
-    #[inline]
-    fn continue_chain(&mut self, lane: LaneId, claims: &[impl Claiming]) -> u64 {
-        let (stamp, finished) = (self.lanes.issue(lane), self.lanes[lane].finished());
-        for (resource, claims) in by_resource(claims) {
-            let Resource { ranges, uses, .. } = &mut self.resources[resource];
-            uses.set_only(stamp);
-            ranges.log(claims, stamp, |earlier| earlier.lane != lane || earlier.seq <= finished);
+    /// The usual case: if the lane has all of these resources to itself, nothing can conflict.
+    /// Each of `runs` is some claims on one resource.
+    #[inline(always)]
+    pub(super) fn continue_chain<'a, C: Claiming + 'a, I: Iterator<Item = &'a [C]>>(
+        &mut self,
+        lane: LaneId,
+        runs: impl Fn() -> I,
+    ) -> Option<u64> {
+        usually(!self.lanes.is_checking())?;
+        for run in runs() {
+            let resource = &self.resources[resource_of(run)];
+            debug_assert_eq!(resource.owner, resource.find_owner());
+            usually(resource.owner == lane)?;
         }
-        stamp.seq
+        let (stamp, lanes) = (self.lanes.issue(lane), &self.lanes);
+        for run in runs() {
+            let Resource { ranges, uses, .. } = &mut self.resources[resource_of(run)];
+            uses.go_on(stamp.seq);
+            ranges.log(run, stamp, |earlier| earlier.lane != lane || lanes.is_finished(earlier));
+        }
+        Some(stamp.seq)
     }
 
     #[inline(never)]
-    fn decide_among_others(
+    pub(super) fn decide_among_others(
         &mut self,
         lane: LaneId,
         operation: &Operation<impl Claiming>,
@@ -352,11 +372,11 @@ impl<Q: Queue> Tracker<Q> {
         // The operation that opened the hold has waited already, and nothing has come between.
         let closes = matches!(operation.holding, Holding::Closes(_));
         let mut first = 0;
-        for (resource, claims) in by_resource(operation.claims) {
-            let Resource { ranges, uses, policy, .. } = &mut self.resources[resource];
+        for claims in by_resource(operation.claims) {
+            let resource = &mut self.resources[resource_of(claims)];
+            let Resource { ranges, uses, policy, .. } = resource;
             // Work that this one follows stays in: a fault in another context may end this first.
-            uses.retain(|earlier| !lanes.is_settled_for(stamp.lane, earlier));
-            uses.advance(stamp);
+            uses.add(stamp, |earlier| lanes.is_settled_for(stamp.lane, earlier));
             let is_alone = uses.stamps().all(|earlier| lanes.precedes(earlier, stamp));
             if is_alone && !lanes.is_checking() {
                 ranges.log(claims, stamp, |earlier| lanes.is_settled_for(stamp.lane, earlier));
@@ -372,6 +392,7 @@ impl<Q: Queue> Tracker<Q> {
                     });
                 }
             }
+            resource.owner = resource.find_owner();
             first += claims.len();
         }
     }
@@ -392,9 +413,13 @@ impl<Q: Queue> Tracker<Q> {
 
 /// The runs of claims on one resource.
 #[inline]
-fn by_resource<C: Claiming>(claims: &[C]) -> impl Iterator<Item = (ResourceId, &[C])> {
-    let runs = claims.chunk_by(|a, b| a.claim().resource == b.claim().resource);
-    runs.map(|run| (run[0].claim().resource, run))
+fn by_resource<C: Claiming>(claims: &[C]) -> impl Iterator<Item = &[C]> {
+    claims.chunk_by(|a, b| a.claim().resource == b.claim().resource)
+}
+
+#[inline]
+fn resource_of(run: &[impl Claiming]) -> ResourceId {
+    run[0].claim().resource
 }
 
 /// Notes a conflict that is a race unless something orders it. Neighbouring segments of one

@@ -11,9 +11,10 @@ use crate::background::monitor;
 use crate::context::Core;
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::Recording;
+use crate::hint::usually;
 use crate::label::Label;
 use crate::order::{Role, Timeline};
-use crate::sync::Mutex;
+use crate::sync::{HotMutex, Mutex};
 use crate::sys::{self, CUstream};
 use crate::{inspect, os, thread};
 
@@ -31,7 +32,7 @@ pub(crate) struct Turn {
 
 pub(crate) struct Lane {
     pub(crate) timeline: Arc<Timeline<DriverQueue>>,
-    pub(crate) turn: Mutex<Turn>,
+    pub(crate) turn: HotMutex<Turn>,
     /// Held while a capture begins, and while the stream is queried, which would break one. Unlike
     /// the turn, it is never held for long.
     pub(crate) not_capturing: Mutex<()>,
@@ -73,7 +74,7 @@ impl Lane {
         let mut exposed = EXPOSED.lock();
         let same = |lane: &Arc<Self>| {
             let queue = &lane.timeline.queue;
-            Arc::ptr_eq(&queue.core, core) && queue.handle == handle && lane.check_thread().is_ok()
+            Arc::ptr_eq(&queue.core, core) && queue.handle == handle && lane.is_for_this_thread()
         };
         if let Some(lane) = exposed.iter().filter_map(Weak::upgrade).find(same) {
             return Ok(lane);
@@ -101,7 +102,7 @@ impl Lane {
         let pen = LEDGER.lock().open_lane(queue, role);
         Arc::new(Self {
             timeline: pen.timeline().clone(),
-            turn: Mutex::new(Turn { pen, capture: None, open: 0 }),
+            turn: HotMutex::new(Turn { pen, capture: None, open: 0 }),
             not_capturing: Mutex::new(()),
             role,
             exposed: AtomicBool::new(false),
@@ -127,9 +128,14 @@ impl Lane {
         self.exposed.load(Relaxed)
     }
 
+    #[inline(always)]
+    pub(crate) fn is_for_this_thread(&self) -> bool {
+        usually(self.thread.is_none()).is_some() || self.thread == Some(thread::id())
+    }
+
     #[inline]
     pub(crate) fn check_thread(&self) -> Result<()> {
-        if self.thread.is_some_and(|owner| owner != thread::id()) {
+        if !self.is_for_this_thread() {
             return Err(Error::new(
                 ErrorKind::WrongThread,
                 "this is another thread's per-thread stream; borrow this thread's own",

@@ -175,7 +175,7 @@ impl Stream {
         let gpu = self.core().enter()?;
         let stream = self.queue().handle.0;
         let _not_capturing = self.lane.not_capturing.lock();
-        if raw::is_capturing(&gpu, stream)? {
+        if raw::is_capturing(gpu.core, stream)? {
             let detail = "the stream is being captured, so its work does not run; end the capture";
             return Err(Error::new(ErrorKind::Capture, detail));
         }

@@ -8,16 +8,18 @@ use crate::error::{Error, Result};
 use crate::event::marker::Marker;
 use crate::label::Label;
 use crate::order::{self, Queue, Stamp, Tracker};
-use crate::sync::Mutex;
+use crate::sync::HotGuard;
 
 pub(crate) type Ledger = order::Ledger<DriverQueue>;
+/// The ledger, locked.
+pub(crate) type Locked = HotGuard<'static, Tracker<DriverQueue>>;
 pub(crate) type Pen = order::Pen<DriverQueue>;
 pub(crate) type Ticket = order::Ticket<DriverQueue>;
 pub(crate) type Tickets = order::Tickets<DriverQueue>;
 pub(crate) type Decision = order::Decision<DriverQueue>;
 
 /// One ledger for all contexts, as a buffer may be used from any of them.
-pub(crate) static LEDGER: Ledger = Mutex::new(Tracker::new());
+pub(crate) static LEDGER: Ledger = Ledger::new(Tracker::new());
 
 /// Tells the race check that the user has seen an operation finish.
 #[inline]
@@ -34,7 +36,7 @@ pub(crate) fn busy_on(wanted: impl Fn(&Core) -> bool) -> Tickets {
     busy
 }
 
-/// Only its pen's owner uses the stream, with the context entered. Everyone else uses markers,
+/// Only its pen's owner uses the stream, with the context current. Everyone else uses markers,
 /// which outlive the stream.
 pub(crate) struct DriverQueue {
     pub(crate) core: Arc<Core>,
@@ -51,9 +53,9 @@ impl Queue for DriverQueue {
         Marker::new(&self.core, false)
     }
 
-    #[inline]
+    #[inline(always)]
     fn record(&self, marker: &Marker) -> Result<()> {
-        // SAFETY: the pen's owner keeps the stream alive, and has entered its context.
+        // SAFETY: the pen's owner keeps the stream alive, and its context current.
         unsafe { marker.record(self.handle.0) }
     }
 
@@ -74,8 +76,9 @@ impl Queue for DriverQueue {
         if self.is_captured() {
             return Err(failure);
         }
+        let gpu = self.core.enter()?;
         // SAFETY: as in `record`.
-        self.core.check(unsafe { self.core.driver.cuStreamSynchronize(self.handle.0) })?;
+        gpu.check(unsafe { gpu.cuStreamSynchronize(self.handle.0) })?;
         let what = "record an event, so the host waited for the stream instead";
         self.core.report(failure.during(what).on(self.label.get()));
         Ok(())

@@ -50,7 +50,7 @@ impl StreamPool {
             };
             // SAFETY: the stream is ours and live.
             let is_idle = || unsafe { gpu.cuStreamQuery(handle.0) } == sys::CUDA_SUCCESS;
-            if matches!(is_capturing(gpu, handle.0), Ok(false)) && is_idle() {
+            if matches!(is_capturing(gpu.core, handle.0), Ok(false)) && is_idle() {
                 return Some(handle);
             }
             self.0.lock().push_back((shape, handle));
@@ -109,11 +109,11 @@ impl Drop for RawStream {
     }
 }
 
-/// Asking this never harms a capture, whereas a query would.
+/// Asking this never harms a capture, whereas a query would. The context must be current.
 #[inline]
-pub(crate) fn is_capturing(gpu: &Entered, stream: CUstream) -> Result<bool> {
+pub(crate) fn is_capturing(core: &Core, stream: CUstream) -> Result<bool> {
     let mut status = sys::CU_STREAM_CAPTURE_STATUS_NONE;
     // SAFETY: callers pass a live stream, and the pointer is to a live local.
-    gpu.check(unsafe { gpu.cuStreamIsCapturing(stream, &mut status) })?;
+    core.check(unsafe { core.driver.cuStreamIsCapturing(stream, &mut status) })?;
     Ok(status != sys::CU_STREAM_CAPTURE_STATUS_NONE)
 }

@@ -206,7 +206,7 @@ impl Stream {
             let detail = "what is waited for was captured, and this stream is not in that capture";
             return Err(Error::new(ErrorKind::Capture, detail));
         }
-        if self.lane.is_exposed() && raw::is_capturing(gpu, self.queue().handle.0)? {
+        if self.lane.is_exposed() && raw::is_capturing(gpu.core, self.queue().handle.0)? {
             return Err(Error::new(
                 ErrorKind::Capture,
                 "the stream's owner is capturing it, and curail could not order that graph's \

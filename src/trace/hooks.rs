@@ -1,7 +1,5 @@
 //! What the rest of the library tells the trace and NVTX. Each costs one load while both are off.
 
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-
 use super::inbox::{BATCH, Inbox, Pending, now};
 use super::record::{CallRecord, OperationRecord, Title, WaitRecord};
 use super::session::Session;
@@ -12,6 +10,7 @@ use crate::context::Core;
 use crate::error::Result;
 use crate::event::marker::Marker;
 use crate::launch::LaunchConfig;
+use crate::mode::Mode;
 use crate::module::Kernel;
 use crate::order::{Access, Holder, Holding};
 use crate::stream::{Request, Stream, Target, Work, busy_on};
@@ -19,30 +18,6 @@ use crate::{os, sys, thread};
 
 /// A call that is over in fewer nanoseconds has neither waited nor asked the driver for anything.
 const BRIEF_CALL: u64 = 2_000;
-
-pub(super) const TRACE: u8 = 1;
-pub(super) const NVTX: u8 = 2;
-static WATCHERS: AtomicU8 = AtomicU8::new(0);
-
-pub(super) fn watch(watcher: u8, on: bool) {
-    if on {
-        WATCHERS.fetch_or(watcher, Relaxed)
-    } else {
-        WATCHERS.fetch_and(!watcher, Relaxed)
-    };
-}
-
-#[inline]
-fn is_watching(watcher: u8) -> bool {
-    WATCHERS.load(Relaxed) & watcher != 0
-}
-
-/// Whether a trace is under way.
-#[cfg(feature = "capi")]
-#[inline]
-pub(crate) fn is_on() -> bool {
-    is_watching(TRACE)
-}
 
 /// Runs `work`, which queues an operation whose waits are queued already. Never called in a capture.
 #[inline]
@@ -52,7 +27,11 @@ pub(crate) fn operation(
     target: &Target,
     work: &mut impl FnMut(&Target) -> Result<()>,
 ) -> Result<()> {
-    if is_watching(TRACE | NVTX) { watched(stream, request, target, work) } else { work(target) }
+    if Mode::Trace.is_on_or(Mode::Nvtx) {
+        watched(stream, request, target, work)
+    } else {
+        work(target)
+    }
 }
 
 #[inline(never)]
@@ -65,11 +44,11 @@ fn watched(
     let title = title(request);
     let opens_scope = matches!(request.holding, Holding::Opens(Holder::Scope));
     let mut _range = None;
-    if is_watching(NVTX) {
+    if Mode::Nvtx.is_on() {
         nvtx::name_stream(target.stream, stream.queue().label.get());
         _range = title.as_ref().and_then(|title| nvtx::Range::open(&title.to_string()));
     }
-    if !is_watching(TRACE) {
+    if !Mode::Trace.is_on() {
         return work(target);
     }
 
@@ -216,7 +195,7 @@ pub(crate) struct HostSpan(Activity, Call, u64);
 
 #[inline]
 pub(crate) fn host(activity: Activity, call: Call) -> Option<HostSpan> {
-    is_watching(TRACE).then(|| HostSpan(activity, call, now()))
+    Mode::Trace.is_on().then(|| HostSpan(activity, call, now()))
 }
 
 impl Drop for HostSpan {
@@ -239,7 +218,7 @@ impl Drop for HostSpan {
 
 /// The user has let go of the context. The trace does too, once it has timed the remaining work.
 pub(crate) fn context_closes(core: &Core) {
-    if !is_watching(TRACE) || os::is_forked() {
+    if !Mode::Trace.is_on() || os::is_forked() {
         return;
     }
     let context = core.serial();

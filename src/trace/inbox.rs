@@ -5,9 +5,9 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
-use super::hooks;
 use super::record::{CallRecord, OperationRecord, WaitRecord};
 use crate::event::marker::Marker;
+use crate::mode::Mode;
 use crate::order::{HoldId, Role};
 use crate::stream::Ticket;
 use crate::sync::Mutex;
@@ -53,11 +53,11 @@ impl Inbox {
         OFFERED.store(0, Relaxed);
         LIMIT.store(limit, Relaxed);
         let _earlier = INBOX.lock().replace(Self { origin, ..Self::default() });
-        hooks::watch(hooks::TRACE, true);
+        Mode::Trace.set(true);
     }
 
     pub(super) fn close() {
-        hooks::watch(hooks::TRACE, false);
+        Mode::Trace.set(false);
         let _unread = INBOX.lock().take();
     }
 

@@ -27,6 +27,7 @@ use self::inbox::Inbox;
 use self::session::Session;
 use crate::call::Call;
 use crate::error::{Error, Result};
+use crate::mode::Mode;
 use crate::sync::Mutex;
 use crate::{os, sys};
 
@@ -77,7 +78,7 @@ pub(crate) fn start_if_asked() {
     static FIRST: Once = Once::new();
     FIRST.call_once(|| {
         if nvtx::attach() {
-            hooks::watch(hooks::NVTX, true);
+            Mode::Nvtx.set(true);
         }
         let Some(path) = os::setting("CURAIL_TRACE") else { return };
         let with_id = |text: &str| text.replace("%p", &std::process::id().to_string()).into();

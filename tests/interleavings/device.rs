@@ -118,6 +118,8 @@ impl ModelQueue {
 
 impl Queue for ModelQueue {
     type Marker = usize;
+    /// So that a few operations are enough to bring a marker round again.
+    const SHEET: u64 = 2;
 
     fn new_marker(&self) -> Result<usize> {
         let mut device = self.device.lock();

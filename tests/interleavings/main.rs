@@ -14,6 +14,7 @@ mod order {
     pub mod clock;
     pub mod lanes;
     pub mod operation;
+    pub mod pen;
     pub mod ranges;
     pub mod timeline;
     pub mod tracker;
@@ -21,8 +22,11 @@ mod order {
     pub(crate) type Ledger<Q> = crate::sync::Mutex<tracker::Tracker<Q>>;
 }
 
+#[path = "../../src/hint.rs"]
+mod hint;
+
 mod sync {
-    pub use shuttle::sync::atomic;
+    pub use shuttle::sync::{MutexGuard as HotGuard, atomic};
 
     pub struct Mutex<T>(shuttle::sync::Mutex<T>);
 
@@ -31,7 +35,7 @@ mod sync {
             Self(shuttle::sync::Mutex::new(value))
         }
 
-        pub fn lock(&self) -> shuttle::sync::MutexGuard<'_, T> {
+        pub fn lock(&self) -> HotGuard<'_, T> {
             self.0.lock().unwrap()
         }
     }
@@ -66,7 +70,8 @@ use order::Ledger;
 use order::lanes::Role;
 use order::operation::Access::{Read, Write};
 use order::operation::*;
-use order::timeline::{Pen, Ticket};
+use order::pen::Pen;
+use order::timeline::Ticket;
 use order::tracker::Tracker;
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::thread::{scope, yield_now};

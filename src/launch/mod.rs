@@ -1,24 +1,24 @@
 //! Kernel launches, with the bytes that they read and write.
 
+mod direct;
+mod enqueue;
+
 use std::ffi::c_void;
 use std::sync::Arc;
 
 use bytemuck::NoUninit;
 use smallvec::SmallVec;
 
+#[cfg(feature = "capi")]
+pub(crate) use self::direct::{Gathered, Launchable, MOST_ARGUMENTS};
+use self::enqueue::{check_shape, enqueue};
 use crate::call::Call;
-use crate::context::Entered;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::inspect;
 use crate::memory::{Buffer, Use};
 use crate::module::Kernel;
-use crate::stream::{Stream, Target, Work};
-use crate::sync::Mutex;
-use crate::sys::{self, CUdeviceptr};
-
-/// The same on every device that CUDA 10.2 and later support.
-const LARGEST_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
-const LARGEST_BLOCK: [u32; 3] = [1024, 1024, 64];
+use crate::stream::{Stream, Work};
+use crate::sys::CUdeviceptr;
 
 /// The shape of a launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,21 +43,6 @@ impl LaunchConfig {
     /// Gives each block this much dynamic shared memory.
     pub fn shared_bytes(self, shared_bytes: u32) -> Self {
         Self { shared_bytes, ..self }
-    }
-
-    #[cold]
-    fn misshapen(self, error: Error) -> Error {
-        let Self { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = self;
-        if error.kind() != ErrorKind::InvalidArgument
-            || error.driver_code() == Some(sys::CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES)
-        {
-            return error;
-        }
-        let detail = format!(
-            "a grid of {gx}x{gy}x{gz} blocks of {bx}x{by}x{bz} threads with {shared_bytes} shared \
-             bytes is empty, or more than the device or the kernel allows"
-        );
-        error.because(ErrorKind::InvalidArgument, detail)
     }
 }
 
@@ -144,7 +129,31 @@ impl Stream {
         config: LaunchConfig,
         args: &[Arg<'_>],
     ) -> Result<()> {
-        Call::new("launch").on(&kernel.0.label, |call| {
+        let call = Call::new("launch");
+        // SAFETY: the caller's promise.
+        match unsafe { self.launch_directly((kernel, &config, args)) } {
+            Some(outcome) => {
+                outcome.map_err(|error| error.during(call.name).on(kernel.shared_label()))
+            }
+            // SAFETY: as above.
+            None => unsafe { self.launch_in_full(call, kernel, config, args) },
+        }
+    }
+
+    /// Takes any launch, and explains one that is wrong.
+    ///
+    /// # Safety
+    /// As for [`launch`](Self::launch).
+    #[cold]
+    #[inline(never)]
+    pub(crate) unsafe fn launch_in_full(
+        &self,
+        call: Call,
+        kernel: &Kernel,
+        config: LaunchConfig,
+        args: &[Arg<'_>],
+    ) -> Result<()> {
+        call.on(&kernel.0.label, |call| {
             let core = self.core();
             let home = kernel.0.context.core();
             if !Arc::ptr_eq(home, core) {
@@ -179,8 +188,13 @@ impl Stream {
 
             self.submit(call.to(Work::Launch(kernel, &config)).using(&uses), |on| {
                 uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));
+                if on.capture.is_some() {
+                    check_shape(on.gpu, kernel.as_raw(), config)?;
+                }
                 // SAFETY: the caller vouches for the arguments, which outlive this call.
-                unsafe { enqueue(on, kernel, config, &mut parameters) }
+                unsafe {
+                    enqueue(core, kernel.as_raw(), || config, on.stream, parameters.as_mut_ptr())
+                }
             })
         })
     }
@@ -210,78 +224,4 @@ fn check_arguments(kernel: &Kernel, args: &[Arg]) -> Result<()> {
         }
         _ => Ok(()),
     }
-}
-
-/// # Safety
-/// `parameters` must point to valid arguments of the kernel.
-#[inline]
-unsafe fn enqueue(
-    on: &Target,
-    kernel: &Kernel,
-    config: LaunchConfig,
-    parameters: &mut [*mut c_void],
-) -> Result<()> {
-    let LaunchConfig { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes } = config;
-    let (gpu, function) = (on.gpu, kernel.as_raw());
-    let misshapen = |error| config.misshapen(error);
-    if on.capture.is_some() {
-        check_shape(gpu, kernel, config).map_err(misshapen)?;
-    }
-    if shared_bytes > 0 {
-        allow_shared_bytes(gpu, kernel, shared_bytes).map_err(misshapen)?;
-    }
-    let (parameters, extra) = (parameters.as_mut_ptr(), std::ptr::null_mut());
-    // SAFETY: the caller's promise; the function and the stream are live.
-    let result = unsafe {
-        gpu.cuLaunchKernel(
-            function,
-            gx,
-            gy,
-            gz,
-            bx,
-            by,
-            bz,
-            shared_bytes,
-            on.stream,
-            parameters,
-            extra,
-        )
-    };
-    gpu.check(result).map_err(misshapen)
-}
-
-/// A launch that the driver refuses breaks its capture, so there the shape is checked first.
-#[cold]
-fn check_shape(gpu: &Entered, kernel: &Kernel, config: LaunchConfig) -> Result<()> {
-    let within =
-        |sides: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&sides[i]));
-    let most_threads = attribute(gpu, kernel, sys::CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)?;
-    let fits = within(config.grid, LARGEST_GRID)
-        && within(config.block, LARGEST_BLOCK)
-        && config.block.iter().product::<u32>() <= most_threads as u32;
-    if fits { Ok(()) } else { Err(Error::invalid("")) }
-}
-
-fn attribute(gpu: &Entered, kernel: &Kernel, which: u32) -> Result<i32> {
-    let mut value = 0;
-    // SAFETY: the function is live, and the pointer is to a live local.
-    gpu.check(unsafe { gpu.cuFuncGetAttribute(&mut value, which, kernel.as_raw()) }).map(|()| value)
-}
-
-/// Beyond 48 KiB, less the kernel's static share, dynamic shared memory must be asked for.
-fn allow_shared_bytes(gpu: &Entered, kernel: &Kernel, shared_bytes: u32) -> Result<()> {
-    /// Without it, a thread could lower the limit that another has just raised for its launch.
-    static RAISING: Mutex<()> = Mutex::new(());
-
-    let limit = sys::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-    let (function, wanted) = (kernel.as_raw(), i32::try_from(shared_bytes).unwrap_or(i32::MAX));
-    let is_allowed = || attribute(gpu, kernel, limit).map(|allowed| wanted <= allowed);
-    if !is_allowed()? {
-        let _raising = RAISING.lock();
-        if !is_allowed()? {
-            // SAFETY: the function is live.
-            gpu.check(unsafe { gpu.cuFuncSetAttribute(function, limit, wanted) })?;
-        }
-    }
-    Ok(())
 }
