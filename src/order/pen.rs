@@ -14,7 +14,7 @@ use crate::sync::HotGuard;
 use crate::wait::Backoff;
 
 /// A lane that nobody waits for looks at its own progress when it has this many sheets unfinished.
-const POLL_AT_SHEETS: u64 = 4;
+const POLL_AT_SHEETS: u64 = 3;
 
 /// The right to add operations to a lane.
 pub(crate) struct Pen<Q: Queue> {
@@ -144,7 +144,7 @@ impl<Q: Queue> Pen<Q> {
         let timeline = &*self.timeline;
         // A failure is for whoever waits for that work to see.
         let is_over = |seq| matches!(timeline.poll(seq), Ok(true));
-        let lags = last - timeline.finished() >= POLL_AT_SHEETS * Q::SHEET;
+        let lags = (last + 1) / Q::SHEET - (timeline.finished() + 1) / Q::SHEET >= POLL_AT_SHEETS;
         // A poll that succeeds costs a quarter of a launch, so first try to get far with one.
         if lags && !timeline.queue.is_captured() && !is_over(last - Q::SHEET) {
             while is_over(timeline.finished() + Q::SHEET) {}

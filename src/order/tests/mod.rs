@@ -72,10 +72,17 @@ impl Rig {
         self.device.borrow().latest(self.pens[lane].timeline().queue.index)
     }
 
-    /// Returns the waits that reached the queue.
+    /// Returns the waits that reached the queue. Every other plain operation goes the short way.
     fn submit(&mut self, lane: usize, operation: &Operation) -> Vec<Point> {
-        let decision = &mut Decision::default();
-        self.pens[lane].submit(&self.ledger, operation, decision, |_| Ok(())).unwrap().unwrap();
+        let is_plain = operation.after.is_empty() && matches!(operation.holding, Holding::No);
+        let is_short = is_plain && self.latest(lane).nth.is_multiple_of(2);
+        let (pen, ledger) = (&mut self.pens[lane], &self.ledger);
+        let outcome = if is_short {
+            pen.submit_claims(ledger.lock(), operation.claims, || Ok(()))
+        } else {
+            pen.submit(ledger, operation, &mut Decision::default(), |_| Ok(())).ok()
+        };
+        outcome.unwrap().unwrap();
         std::mem::take(&mut self.device.borrow_mut().waits)
     }
 
@@ -240,6 +247,23 @@ fn a_failed_operation_still_stands_in_for_those_that_it_waited_for() {
             .unwrap()
             .is_err()
     );
+    rig.touch(2, claims);
+    assert!(rig.device.borrow().up_to(rig.latest(2)).includes(rig.latest(0)));
+}
+
+#[test]
+fn the_short_way_changes_nothing_when_refused_and_keeps_the_order_when_it_fails() {
+    let mut rig = Rig::new(3);
+    let claims = &[claim(0, 0..8, Access::Write)];
+    let hold = rig.ledger.lock().new_hold();
+    assert!(rig.ledger.lock().map(&claims[0], hold, false).is_ok());
+    assert!(rig.pens[0].submit_claims(rig.ledger.lock(), claims, || unreachable!()).is_none());
+    assert_eq!(rig.latest(0).nth, 0);
+    rig.ledger.lock().release_hold(hold, claims);
+
+    rig.touch(0, claims);
+    let fails = || Err(crate::Error::invalid("no"));
+    assert!(rig.pens[1].submit_claims(rig.ledger.lock(), claims, fails).unwrap().is_err());
     rig.touch(2, claims);
     assert!(rig.device.borrow().up_to(rig.latest(2)).includes(rig.latest(0)));
 }
