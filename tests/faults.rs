@@ -399,6 +399,18 @@ fn another_threads_global_capture_survives_all_that_the_library_does() {
     on_simulator("jetson-nano", body);
 }
 
+/// Enough launches for new markers, waits between streams, and a stream's own polls.
+#[test]
+fn another_threads_global_capture_survives_a_long_run_of_launches() {
+    in_own_process(|| {
+        let (host, streams) = (HostCapture::prepare(), [(); 2].map(|()| gpu().stream()));
+        let count = holding(&streams[0], Device, &[0u32]);
+        let launch = |step: usize| gpu().add(&streams[step / 7 % 2], &count, &count, 1).unwrap();
+        host.around(|| on_new_thread(|| (0..1000).for_each(launch)));
+        assert_eq!(download(&streams[0], &count), [1000]);
+    });
+}
+
 #[test]
 fn tracked_work_on_a_stream_that_its_owner_captures_is_refused_and_the_capture_survives() {
     in_own_process(|| {

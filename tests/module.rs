@@ -1,4 +1,4 @@
-//! Loading modules, and launching their kernels.
+//! Loading modules, and finding their kernels.
 
 mod common;
 
@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use common::*;
-use curail::ErrorKind::{InvalidArgument, InvalidCode, Io, NotFound, WrongContext};
-use curail::{Arg, Context, Kernel, LaunchConfig, MemoryKind, Module, Stream, Use, sys};
+use curail::ErrorKind::{InvalidArgument, InvalidCode, Io, NotFound};
+use curail::{Kernel, LaunchConfig, MemoryKind, Module};
 
 const PTX: &str = include_str!("../kernels/testing.ptx");
 
@@ -19,17 +19,6 @@ fn load(image: &[u8]) -> curail::Result<Module> {
 fn load_file(path: PathBuf) -> curail::Result<Module> {
     // SAFETY: as in `load`.
     unsafe { Module::load_file(&gpu().context, path) }
-}
-
-/// Launches `add_scalar` over a few numbers in this shape, and checks its result.
-fn add_with(kernel: &Kernel, config: LaunchConfig) -> curail::Result<()> {
-    let stream = gpu().stream();
-    let numbers = holding(&stream, MemoryKind::Device, &[1u32, 2, 3]);
-    let args = [Arg::input(&numbers), Arg::output(&numbers), Arg::value(&10u32), Arg::value(&3u64)];
-    // SAFETY: the kernel reads and writes three elements.
-    unsafe { stream.launch(kernel, config, &args) }?;
-    assert_eq!(download(&stream, &numbers), [11, 12, 13]);
-    Ok(())
 }
 
 #[track_caller]
@@ -193,80 +182,4 @@ fn borrowed_modules_and_kernels_launch_and_are_left_loaded() {
         assert_fails(Kernel::borrow(context, std::ptr::null_mut()), InvalidArgument, &["NULL"]);
     }
     assert_works(Ok(owner));
-}
-
-#[test]
-fn the_count_and_sizes_of_arguments_are_checked() {
-    if !sys::driver().unwrap().has("cuFuncGetParamInfo") {
-        return skip("this driver cannot tell a kernel's parameters");
-    }
-    let (stream, buffer) = (gpu().stream(), gpu().buffer::<u32>(MemoryKind::Device, 1));
-    let launch = |name, args: &[Arg]| {
-        // SAFETY: the wrong arguments are refused, and the right ones cover one element.
-        unsafe { stream.launch(gpu().kernel(name), one_thread(), args) }
-    };
-    let (at, word, long) = (Arg::output(&buffer), Arg::value(&1u32), Arg::value(&1u64));
-    let refused = |args: &[Arg], why| {
-        assert_fails(launch("add_scalar", args), InvalidArgument, &["add_scalar", why]);
-    };
-    refused(&[at, at, word], "3 arguments are given, but the kernel takes 4");
-    refused(&[at, at, word, long, long], "5 arguments");
-    refused(&[at, at, word, word], "argument 3 has 4 bytes, but the kernel's parameter has 8");
-    refused(&[at, at, at, long], "argument 2 has 8 bytes");
-    assert_fails(launch("fault", &[word]), InvalidArgument, &["takes 0"]);
-    launch("add_scalar", &[at, Arg::indirect(Use::read(&buffer)), at, word, long]).unwrap();
-    assert_eq!(download(&stream, &buffer), [1]);
-}
-
-#[test]
-fn shapes_beyond_the_device_are_refused_and_all_others_launch() {
-    everywhere(|| {
-        let kernel = gpu().kernel("add_scalar");
-        for (config, shown) in [
-            (LaunchConfig::new([0, 1, 1], [1; 3]), "0x1x1 blocks"),
-            (LaunchConfig::new([1; 3], [1, 0, 1]), "1x0x1 threads"),
-            (LaunchConfig::new([1; 3], [64, 32, 1]), "64x32x1 threads"),
-            (LaunchConfig::new([1; 3], [1, 1, 65]), "1x1x65 threads"),
-            (LaunchConfig::new([1; 3], [1 << 16, 1 << 16, 1]), "65536x65536x1 threads"),
-            (LaunchConfig::new([1, 1 << 16, 1], [1; 3]), "1x65536x1 blocks"),
-            (one_thread().shared_bytes(1 << 20), "1048576 shared bytes"),
-            (one_thread().shared_bytes(u32::MAX), "4294967295 shared bytes"),
-        ] {
-            assert_fails(add_with(kernel, config), InvalidArgument, &[shown]);
-        }
-        for config in [LaunchConfig::new([2, 3, 4], [8, 4, 2]), LaunchConfig::linear(0)] {
-            add_with(kernel, config.shared_bytes(48 << 10)).unwrap();
-        }
-    });
-}
-
-#[test]
-fn shared_memory_beyond_the_default_is_asked_for_unseen() {
-    if gpu().context.device().info().unwrap().capability < (7, 0) {
-        return skip("this GPU has no more than the default");
-    }
-    let kernel = load(PTX.as_bytes()).unwrap().kernel("add_scalar").unwrap();
-    for size in [60 << 10, 64 << 10, 50 << 10] {
-        add_with(&kernel, one_thread().shared_bytes(size)).unwrap();
-    }
-    // Static shared memory lowers a kernel's limit in the same way.
-    let attribute = sys::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-    // SAFETY: the function is live.
-    let lower =
-        || unsafe { sys::driver().unwrap().cuFuncSetAttribute(kernel.as_raw(), attribute, 1024) };
-    assert_eq!(gpu().context.with_current(lower).unwrap(), sys::CUDA_SUCCESS);
-    add_with(&kernel, one_thread().shared_bytes(2048)).unwrap();
-}
-
-#[test]
-fn a_kernel_or_buffer_of_another_device_is_refused() {
-    sim::on_simulator("two-gpus", || {
-        let other = Gpu::new(Context::primary(1).unwrap());
-        let (here, there) = (gpu().stream(), Stream::new(&other.context).unwrap());
-        let far = other.buffer::<u32>(MemoryKind::Device, 1);
-        assert_fails(gpu().add(&there, &far, &far, 1), WrongContext, &["the kernel", "device 1"]);
-        assert_fails(gpu().add(&here, &far, &far, 1), WrongContext, &["the buffer", "device 1"]);
-        other.add(&there, &far, &far, 1).unwrap();
-        assert_eq!(download(&there, &far), [1]);
-    });
 }

@@ -350,6 +350,25 @@ mod tests {
     }
 
     #[test]
+    fn an_object_that_was_peeked_at_lives_until_the_ledger_is_unlocked() {
+        let (table, object) = (Counted::new(Kind::Buffer), Arc::new(7));
+        let address = table.insert(object.clone()).addr();
+        let handle = || std::ptr::without_provenance(address);
+        std::thread::scope(|scope| {
+            let ledger = LEDGER.lock();
+            let peeked = table.peek(handle(), &ledger).unwrap();
+            scope.spawn(|| table.remove(handle()).unwrap());
+            while table.peek(handle(), &ledger).is_some() {
+                std::thread::yield_now();
+            }
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            assert_eq!(Arc::strong_count(&object), 2);
+            assert_eq!(**peeked, 7);
+        });
+        assert_eq!(Arc::strong_count(&object), 1);
+    }
+
+    #[test]
     fn a_lent_handle_is_ended_by_its_owner_alone() {
         static TABLE: Counted = Table::new(Kind::Stream);
         let lent = TABLE.lend(Arc::new(0));

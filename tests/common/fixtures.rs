@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use curail::{Buffer, MemoryKind, Pod, Rect, Stream};
+use curail::{Arg, Buffer, Kernel, LaunchConfig, MemoryKind, Pod, Rect, Stream};
 
 pub const KINDS: [MemoryKind; 4] =
     [MemoryKind::Device, MemoryKind::Pinned, MemoryKind::WriteCombined, MemoryKind::Managed];
@@ -54,4 +54,15 @@ impl Drop for Scratch {
     fn drop(&mut self) {
         drop(std::fs::remove_dir_all(&self.0));
     }
+}
+
+/// Launches `add_scalar` over a few numbers in this shape, and checks its result.
+pub fn add_with(kernel: &Kernel, config: LaunchConfig) -> curail::Result<()> {
+    let stream = super::gpu().stream();
+    let numbers = holding(&stream, MemoryKind::Device, &[1u32, 2, 3]);
+    let args = [Arg::input(&numbers), Arg::output(&numbers), Arg::value(&10u32), Arg::value(&3u64)];
+    // SAFETY: the kernel reads and writes three elements.
+    unsafe { stream.launch(kernel, config, &args) }?;
+    assert_eq!(super::download(&stream, &numbers), [11, 12, 13]);
+    Ok(())
 }

@@ -144,6 +144,20 @@ impl World {
         self.operate(lane, claims, Holding::No);
     }
 
+    /// The short way, as a launch takes it.
+    fn launch(&self, lane: &Lane, claims: &[Claim]) {
+        let mut pen = lane.lock();
+        let timeline = pen.timeline().clone();
+        let submitted = pen.submit_claims(self.ledger.lock(), claims, || {
+            timeline.queue.work(claims);
+            Ok(())
+        });
+        drop(pen);
+        if submitted.is_none() {
+            self.submit(lane, claims);
+        }
+    }
+
     fn scope(&self, lane: &Lane, claims: &[Claim]) {
         let hold = self.operate(lane, claims, Holding::Opens(Holder::Scope));
         let timeline = lane.lock().timeline().clone();
@@ -208,7 +222,7 @@ fn opposite_orders(world: &World) {
     let (ab, ba) = ([whole(A, Write), whole(B, Write)], [whole(B, Write), whole(A, Write)]);
     together(&[
         &|| (0..4).for_each(|_| world.submit(&one, &ab)),
-        &|| (0..4).for_each(|_| world.submit(&two, &ba)),
+        &|| (0..4).for_each(|_| world.launch(&two, &ba)),
         &|| (0..4).for_each(|_| world.sweep()),
     ]);
 }
@@ -236,7 +250,7 @@ fn a_marker_is_not_reused_under_a_thread_that_is_about_to_wait_for_it() {
         world.submit(&writer, &[whole(A, Write)]);
         let move_on = || {
             world.sweep();
-            (0..2).for_each(|_| world.submit(&writer, &[]));
+            (0..4).for_each(|_| world.submit(&writer, &[]));
         };
         together(&[&move_on, &|| world.submit(&reader, &[whole(A, Read)])]);
     });
@@ -264,6 +278,7 @@ fn maps_and_scopes_keep_conflicting_work_out() {
         let (one, two) = (world.lane(), world.lane());
         together(&[
             &|| [A, B, A].into_iter().for_each(|on| world.submit(&one, &[whole(on, Write)])),
+            &|| [B, A].into_iter().for_each(|on| world.launch(&one, &[whole(on, Write)])),
             &|| world.scope(&two, &[whole(B, Write), whole(A, Read)]),
             &|| world.map(whole(A, Write), true),
             &|| [B, A].into_iter().for_each(|on| world.map(claim(on, 2..4, Read), false)),
@@ -278,6 +293,7 @@ fn lanes_come_and_go_under_work_that_depends_on_them() {
             for _ in 0..2 {
                 let lane = world.lane();
                 world.submit(&lane, &[whole(A, Write)]);
+                world.launch(&lane, &[whole(A, Write)]);
                 world.close(lane);
             }
         };
