@@ -1,4 +1,4 @@
-//! The one path by which work reaches a stream.
+//! The path by which work reaches a stream. Only an ordinary launch has a shorter one.
 
 use std::sync::Arc;
 
