@@ -117,7 +117,7 @@ fn a_refused_launch_leaves_no_claim_behind() {
         let [free, mapped] = [(); 2].map(|()| holding(&stream, MemoryKind::Pinned, &[1u32]));
         stream.synchronize(PATIENCE).unwrap();
         let (gate, view) = (gpu().gate(&stream), mapped.map(Wait::FOREVER).unwrap());
-        assert_fails(gpu().add(&stream, &free, &mapped, 1), Busy, &["add_scalar", "mapped"]);
+        assert_fails(gpu().add(&stream, &free, &mapped, 1), Busy, &["cannot launch", "mapped"]);
         assert_eq!(*free.map_mut(order::A_WHILE).unwrap(), [1]);
         drop((view, gate));
         gpu().add(&stream, &free, &mapped, 1).unwrap();

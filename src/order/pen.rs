@@ -14,7 +14,7 @@ use crate::sync::HotGuard;
 use crate::wait::Backoff;
 
 /// A lane that nobody waits for looks at its own progress when it has this many sheets unfinished.
-const POLL_AT_SHEETS: u64 = 3;
+const POLL_AT_SHEETS: u64 = 6;
 
 /// The right to add operations to a lane.
 pub(crate) struct Pen<Q: Queue> {

@@ -17,7 +17,7 @@ pub(crate) trait Queue {
     /// An event.
     type Marker;
     /// How many markers a [`Sheet`] has.
-    const SHEET: u64 = 32;
+    const SHEET: u64 = 16;
 
     fn new_marker(&self) -> Result<Self::Marker>;
     fn record(&self, marker: &Self::Marker) -> Result<()>;

@@ -36,7 +36,7 @@ mod sync {
         }
 
         pub fn lock(&self) -> HotGuard<'_, T> {
-            self.0.lock().unwrap()
+            self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
         }
     }
 }
