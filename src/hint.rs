@@ -7,6 +7,11 @@
 #[inline(never)]
 fn rare() {}
 
+#[inline(always)]
+pub(crate) fn likely(condition: bool) -> bool {
+    usually(condition).is_some()
+}
+
 /// Goes on with `?` if `condition` holds, as it nearly always does.
 #[inline(always)]
 pub(crate) fn usually(condition: bool) -> Option<()> {

@@ -56,7 +56,9 @@ impl Sweep {
     pub(crate) fn is_over(&self, ticket: &Ticket) -> bool {
         match self.status(ticket) {
             Poll::Ready(Err(error)) => {
+                // Until it is published, its thread may yet hand the driver what it uses.
                 matches!(error.kind(), ErrorKind::Fatal | ErrorKind::ContextLost)
+                    && ticket.seq <= ticket.timeline.published()
             }
             status => status.is_ready(),
         }

@@ -48,12 +48,12 @@ pub(super) fn shortcut(
     operation: &'static str,
     body: impl FnOnce() -> Option<Result<()>>,
 ) -> Option<curail_status> {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(None) => None,
-        Ok(Some(Ok(()))) => Some(curail_status::CURAIL_OK),
-        Ok(Some(Err(error))) => Some(remember(&error.during(operation))),
-        Err(panic) => Some(remember_panic(operation, &*panic)),
-    }
+    let run = || match body()? {
+        Ok(()) => Some(curail_status::CURAIL_OK),
+        Err(error) => Some(remember(&error.during(operation))),
+    };
+    catch_unwind(AssertUnwindSafe(run))
+        .unwrap_or_else(|panic| Some(remember_panic(operation, &*panic)))
 }
 
 /// The body of a function that releases a handle. A forked child has nothing of its own to release.

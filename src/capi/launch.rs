@@ -96,6 +96,12 @@ struct Given<'a> {
     args: &'a [curail_arg],
 }
 
+/// Neither null nor so high that its bytes could wrap round, as those of `MAP_FAILED` do.
+#[inline(always)]
+fn is_plausible<T>(pointer: *const T) -> bool {
+    pointer.addr() as isize > 0
+}
+
 impl Given<'_> {
     /// # Safety
     /// As for [`curail_launch`].
@@ -107,8 +113,8 @@ impl Given<'_> {
         count: usize,
     ) -> Option<Self> {
         let args = if count == 0 { std::ptr::dangling() } else { args };
-        usually(count <= MOST_ARGUMENTS && !args.is_null() && args.is_aligned())?;
-        usually(!config.is_null() && config.is_aligned())?;
+        usually(count <= MOST_ARGUMENTS && is_plausible(args) && args.is_aligned())?;
+        usually(is_plausible(config) && config.is_aligned())?;
         // SAFETY: a config of any version starts with its size.
         usually(unsafe { config.cast::<usize>().read() } == size_of::<curail_launch_config>())?;
         // SAFETY: the config is whole, and there are `count` arguments.
@@ -136,7 +142,7 @@ impl Launchable for Given<'_> {
             if kind == CURAIL_ARG_POINTER as u32 {
                 gathered.pointer(arg.memory.peek(ledger)?)?;
             } else if kind == CURAIL_ARG_VALUE as u32 {
-                usually(!arg.value.is_null() && (1..=LARGEST_VALUE).contains(&arg.size))?;
+                usually(is_plausible(arg.value) && (1..=LARGEST_VALUE).contains(&arg.size))?;
                 gathered.value(arg.value, arg.size)?;
             } else {
                 usually(kind == CURAIL_ARG_INDIRECT as u32)?;

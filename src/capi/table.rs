@@ -82,7 +82,7 @@ struct Entry<T> {
     value: UnsafeCell<Option<T>>,
 }
 
-// SAFETY: the value is only written while the entry is not live and no call is in it.
+// SAFETY: the value is only written while the entry is not live, and no call is in it or peeks.
 unsafe impl<T: Send + Sync> Sync for Entry<T> {}
 
 /// Where an entry is: the upper half of its handles.
@@ -90,6 +90,9 @@ unsafe impl<T: Send + Sync> Sync for Entry<T> {}
 struct Index(u32);
 
 impl Index {
+    /// Not zero, so that a handle which was cut to 32 bits names nothing.
+    const FIRST: Self = Self(1);
+
     #[inline]
     fn of<H>(handle: *const H) -> Self {
         Self((handle.addr() >> 32) as u32)
@@ -139,7 +142,7 @@ impl<H, T> Table<H, T> {
         Self {
             kind,
             segments: [const { OnceLock::new() }; 1 << SEGMENT_BITS],
-            vacancies: Mutex::new(Vacancies { reusable: Vec::new(), never_used: Index(0) }),
+            vacancies: Mutex::new(Vacancies { reusable: Vec::new(), never_used: Index::FIRST }),
             handles: PhantomData,
         }
     }
@@ -215,7 +218,8 @@ impl<H, T> Table<H, T> {
         Some(Held { table: self, entry, index: Index::of(handle) })
     }
 
-    /// For the last call to leave an entry that is not live.
+    /// For the last call to leave an entry that is not live. It passes through the ledger's lock in
+    /// every table, so that `peek` is sound in every table.
     #[cold]
     fn vacate(&self, entry: &Entry<T>, index: Index, tag: u64) {
         if !os::is_forked() {
@@ -319,6 +323,15 @@ mod tests {
         assert_eq!(Index::of(stale).0, Index::of(fresh).0);
         assert!(table.get(stale).is_err() && table.remove(stale).is_err());
         assert_eq!(**table.get(fresh).unwrap(), 2);
+    }
+
+    #[test]
+    fn a_handle_that_went_through_an_int_is_refused() {
+        let table = Counted::new(Kind::Buffer);
+        for handle in [1, 2].map(|n| table.insert(Arc::new(n))) {
+            let cut = handle.map_addr(|address| address as u32 as usize);
+            assert!(table.get(cut).is_err() && table.peek(cut, &LEDGER.lock()).is_none());
+        }
     }
 
     #[test]

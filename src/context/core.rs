@@ -89,6 +89,7 @@ impl Core {
     pub(crate) fn check_fault(&self) -> Result<()> {
         match self.fault.get() {
             None => Ok(()),
+            // `note` changes nothing here, but marks the branch as cold.
             Some(first) => Err(self.note(first.clone())),
         }
     }

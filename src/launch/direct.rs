@@ -13,7 +13,7 @@ use super::enqueue::enqueue;
 use super::{Arg, ArgKind, LaunchConfig};
 use crate::context::Core;
 use crate::error::Result;
-use crate::hint::{usually, usually_some};
+use crate::hint::{likely, usually, usually_some};
 use crate::memory::Use;
 use crate::mode;
 use crate::module::Kernel;
@@ -94,7 +94,7 @@ impl Gathered<'_> {
     #[inline(always)]
     pub(crate) fn value(&mut self, bytes: *const c_void, size: usize) -> Option<()> {
         let expected = *usually_some(self.sizes.get(self.passed))?;
-        usually(expected == size).or_else(|| usually(expected == ANY_SIZE))?;
+        usually(likely(expected == size) || expected == ANY_SIZE)?;
         self.parameters[self.passed].write(bytes);
         self.passed += 1;
         Some(())
@@ -111,10 +111,7 @@ impl Stream {
         usually(mode::is_ordinary())?;
         usually(self.lane.is_for_this_thread())?;
         let (core, stream): (&Core, _) = (self.core(), self.queue().handle.0);
-        let _current = match core.enter_to_queue() {
-            Ok(current) => current,
-            Err(error) => return Some(Err(error)),
-        };
+        let _current = usually_some(core.enter_to_queue().ok())?;
         let mut turn = self.lane.turn.lock();
         usually(turn.capture.is_none())?;
         usually(!self.lane.is_exposed() || is_known_uncaptured(core, stream))?;
@@ -134,7 +131,7 @@ impl Stream {
             addresses: &[const { Cell::new(MaybeUninit::uninit()) }; MOST_ARGUMENTS],
         };
         launch.gather(&ledger, &mut gathered)?;
-        usually(gathered.passed == sizes.len()).or_else(|| usually(kernel.parameters.is_none()))?;
+        usually(likely(gathered.passed == sizes.len()) || kernel.parameters.is_none())?;
 
         let (function, parameters) = (kernel.function.0, gathered.parameters.as_mut_ptr().cast());
         // SAFETY: that many have been written.

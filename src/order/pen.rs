@@ -9,7 +9,7 @@ use super::timeline::{Queue, Sheet, Ticket, Timeline};
 use super::tracker::Tracker;
 use crate::Error;
 use crate::error::Result;
-use crate::hint::usually;
+use crate::hint::likely;
 use crate::sync::HotGuard;
 use crate::wait::Backoff;
 
@@ -71,7 +71,7 @@ impl<Q: Queue> Pen<Q> {
             }
             None => self.begin_among_others(tracker, claims)?,
         };
-        let outcome = if usually(waited.is_ok()).is_some() { work() } else { waited };
+        let outcome = if likely(waited.is_ok()) { work() } else { waited };
         Some(outcome.and(self.publish(seq)))
     }
 

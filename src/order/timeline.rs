@@ -143,7 +143,7 @@ impl<Q: Queue> Timeline<Q> {
         Ok(())
     }
 
-    /// Notes that everything up to `seq`, which is published, is done.
+    /// Notes that everything up to `seq`, which has been queued, is done.
     pub(crate) fn finish(&self, seq: u64) {
         self.finished.fetch_max(seq, AcqRel);
     }

@@ -11,7 +11,7 @@ use crate::background::monitor;
 use crate::context::Core;
 use crate::error::{Error, ErrorKind, Result};
 use crate::graph::Recording;
-use crate::hint::usually;
+use crate::hint::likely;
 use crate::label::Label;
 use crate::order::{Role, Timeline};
 use crate::sync::{HotMutex, Mutex};
@@ -130,7 +130,7 @@ impl Lane {
 
     #[inline(always)]
     pub(crate) fn is_for_this_thread(&self) -> bool {
-        usually(self.thread.is_none()).is_some() || self.thread == Some(thread::id())
+        likely(self.thread.is_none()) || self.thread == Some(thread::id())
     }
 
     #[inline]
