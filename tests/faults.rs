@@ -304,6 +304,11 @@ fn a_fault_is_sticky_and_the_context_can_still_be_closed() {
         let first = context.check_health().unwrap_err();
         assert_eq!((first.kind(), first.driver_code()), (Fatal, Some(CUDA_ERROR_ILLEGAL_ADDRESS)));
         objects.all_fail(Fatal, "CUDA_ERROR_ILLEGAL_ADDRESS");
+        if driver().unwrap().has("cuFuncGetParamInfo") {
+            // SAFETY: the launch is refused.
+            let mistaken = unsafe { stream.launch(gpu.kernel("add_scalar"), one_thread(), &[]) };
+            assert_fails(mistaken, InvalidArgument, &["0 arguments"]);
+        }
         eventually("the released buffer is named", || {
             context.take_error().is_some_and(|error| error.to_string().contains("scratch"))
         });

@@ -30,6 +30,7 @@ static curail_context *lasting_context;
 static curail_stream *lasting_stream;
 static curail_module *lasting_module;
 static curail_kernel *lasting_kernel;
+static curail_buffer *lasting_buffer;
 static void *device_memory;
 static const char *ptx_path, *trace_path;
 static const char host_source[SIZE];
@@ -109,8 +110,10 @@ static void *fresh_page(void) {
 
 static const uint32_t ADDEND = 1;
 static const uint64_t WORDS = SIZE / sizeof(uint32_t);
-#define ADD_SCALAR_ARGS \
-    curail_in(back()), curail_out(front()), CURAIL_VALUE(ADDEND), CURAIL_VALUE(WORDS)
+/* Device memory, so that a launch's direct path meets each mistake before the full one does. */
+#define ADD_SCALAR_ARGS                                                                \
+    curail_in(curail_whole(lasting_buffer)), curail_out(curail_whole(lasting_buffer)), \
+        CURAIL_VALUE(ADDEND), CURAIL_VALUE(WORDS)
 
 static void ignore_status(curail_status status, void *user_data) { (void)status, (void)user_data; }
 

@@ -142,6 +142,7 @@ def bad_values(header: Header, place: str, field: Field) -> Iterator[Mistake]:
         for inner in header.structs[field.type]:
             which = "args_data[2]" if inner.name in ("value", "size") else place
             yield from bad_values(header, f"{which}.{inner.name}", inner)
+        yield from (Mistake("args = (void *)-8"), Mistake("args_data[2].value = (void *)-1"))
     elif field.type in header.structs:
         for inner in header.structs[field.type]:
             if inner.name != "struct_size":

@@ -94,14 +94,13 @@ static const char *judge(const misuse *misuse, int mistake, curail_status expect
 }
 
 static void make_lasting_and_dead_objects(void) {
-    curail_buffer *buffer;
     curail_buffer_info info = {.struct_size = sizeof info};
     CHECK(curail_context_primary(0, NULL, &lasting_context));
     CHECK(curail_stream_create(lasting_context, NULL, &lasting_stream));
     CHECK(curail_module_load(lasting_context, testing_ptx, sizeof testing_ptx, &lasting_module));
     CHECK(curail_kernel_load(lasting_module, "add_scalar", &lasting_kernel));
-    CHECK(curail_buffer_create(lasting_context, SIZE, NULL, &buffer));
-    CHECK(curail_buffer_get_info(buffer, &info));
+    CHECK(curail_buffer_create(lasting_context, SIZE, NULL, &lasting_buffer));
+    CHECK(curail_buffer_get_info(lasting_buffer, &info));
     device_memory = info.device_pointer;
 
     /* Their places in the tables go to the live ones. */
