@@ -148,7 +148,7 @@ fn a_launch_from_a_host_function_is_refused_and_other_threads_launch_meanwhile()
 #[test]
 fn a_chain_costs_one_launch_and_one_event_each_and_reuses_its_events() {
     // The first driver cannot tell a kernel's parameters.
-    for profile in ["jetson-nano", "discrete"] {
+    for (profile, launch) in [("jetson-nano", "cuLaunchKernel"), ("discrete", "cuLaunchKernelEx")] {
         sim::on_simulator(profile, || {
             let stream = gpu().stream();
             let numbers = holding(&stream, MemoryKind::Device, &[0u32]);
@@ -157,7 +157,7 @@ fn a_chain_costs_one_launch_and_one_event_each_and_reuses_its_events() {
                 stream.synchronize(PATIENCE).unwrap();
             };
             (0..10).for_each(|_| chain());
-            let names = ["cuLaunchKernel", "cuEventRecord", "cuStreamWaitEvent", "cuEventCreate"];
+            let names = [launch, "cuEventRecord", "cuStreamWaitEvent", "cuEventCreate"];
             let before = names.map(|name| sim::calls(Some(name)));
             (0..10).for_each(|_| chain());
             let made: [_; 4] = std::array::from_fn(|i| sim::calls(Some(names[i])) - before[i]);

@@ -11,6 +11,7 @@ use crate::entry::*;
 use crate::kernel::Kernel;
 use crate::queue::{self, Work};
 use crate::settings::Profile;
+use crate::state::Guard;
 use crate::sys::*;
 use crate::table::Handle;
 
@@ -99,30 +100,61 @@ entry_points! {
         sim, function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
         block_z: u32, shared_bytes: u32, stream: Handle, values: *const *const u8, extra: usize,
     ) {
-        let context = sim.current()?;
-        let stream = sim.stream(stream)?;
-        let function = sim.function(function)?;
-        let is_at_home = function.context == context && sim.streams[stream].context == context;
-        require(is_at_home, CUDA_ERROR_INVALID_HANDLE)?;
-        require(extra == 0, CUDA_ERROR_NOT_SUPPORTED)?;
-
-        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
-        let is_within = |sizes: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&sizes[i]));
-        let threads = block.into_iter().fold(1, u32::saturating_mul);
-        let fits = is_within(grid, MAX_GRID)
-            && is_within(block, MAX_BLOCK)
-            && threads <= MAX_THREADS_PER_BLOCK
-            && shared_bytes <= function.max_shared_bytes;
-        let kernel = function.kernel.clone();
-        valid(fits).inspect_err(|_| sim.invalidate_capture_of(stream))?;
-
+        let shape = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z], shared_bytes);
         // SAFETY: the caller gives a value for each parameter.
-        let arguments = unsafe { gather(&kernel, values) }?;
-        let mut launch = Launch { kernel, grid, block, shared_bytes, demand: Demand::Nothing, arguments };
-        let profile = &sim.settings.profile;
-        let blocks: f64 = grid.map(f64::from).iter().product();
-        let waves = blocks / f64::from(profile.multiprocessors * profile.occupancy(threads, shared_bytes));
-        launch.demand = Demand::Kernel { share: waves.min(1.0), ns: launch.duration(waves) };
-        queue::submit(sim, stream, Work::Kernel(Arc::new(launch)))
+        unsafe { launch(sim, function, shape, stream, values, extra) }
     }
+
+    fn cuLaunchKernelEx(
+        sim, config: Option<&CUlaunchConfig>, function: Handle, values: *const *const u8,
+        extra: usize,
+    ) {
+        sim.since(11060)?;
+        let config = config.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        require(config.numAttrs == 0, CUDA_ERROR_NOT_SUPPORTED)?;
+        let grid = [config.gridDimX, config.gridDimY, config.gridDimZ];
+        let block = [config.blockDimX, config.blockDimY, config.blockDimZ];
+        let shape = (grid, block, config.sharedMemBytes);
+        // SAFETY: the caller gives a value for each parameter.
+        unsafe { launch(sim, function, shape, config.hStream.addr(), values, extra) }
+    }
+}
+
+/// # Safety
+/// As for [`gather`].
+unsafe fn launch(
+    sim: &mut Guard,
+    function: Handle,
+    (grid, block, shared_bytes): ([u32; 3], [u32; 3], u32),
+    stream: Handle,
+    values: *const *const u8,
+    extra: usize,
+) -> Result {
+    let context = sim.current()?;
+    let stream = sim.stream(stream)?;
+    let function = sim.function(function)?;
+    let is_at_home = function.context == context && sim.streams[stream].context == context;
+    require(is_at_home, CUDA_ERROR_INVALID_HANDLE)?;
+    require(extra == 0, CUDA_ERROR_NOT_SUPPORTED)?;
+
+    let is_within =
+        |sizes: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&sizes[i]));
+    let threads = block.into_iter().fold(1, u32::saturating_mul);
+    let fits = is_within(grid, MAX_GRID)
+        && is_within(block, MAX_BLOCK)
+        && threads <= MAX_THREADS_PER_BLOCK
+        && shared_bytes <= function.max_shared_bytes;
+    let kernel = function.kernel.clone();
+    valid(fits).inspect_err(|_| sim.invalidate_capture_of(stream))?;
+
+    // SAFETY: the caller's promise.
+    let arguments = unsafe { gather(&kernel, values) }?;
+    let mut launch =
+        Launch { kernel, grid, block, shared_bytes, demand: Demand::Nothing, arguments };
+    let profile = &sim.settings.profile;
+    let blocks: f64 = grid.map(f64::from).iter().product();
+    let waves =
+        blocks / f64::from(profile.multiprocessors * profile.occupancy(threads, shared_bytes));
+    launch.demand = Demand::Kernel { share: waves.min(1.0), ns: launch.duration(waves) };
+    queue::submit(sim, stream, Work::Kernel(Arc::new(launch)))
 }

@@ -5,8 +5,9 @@ use std::ffi::c_void;
 use super::LaunchConfig;
 use crate::context::{Core, Entered};
 use crate::error::{Error, ErrorKind, Result};
+use crate::hint::likely;
 use crate::sync::Mutex;
-use crate::sys::{self, CUfunction, CUstream};
+use crate::sys::{self, CUfunction, CUlaunchConfig, CUstream};
 
 /// The same on every device that CUDA 10.2 and later support.
 const LARGEST_GRID: [u32; 3] = [i32::MAX as u32, 65535, 65535];
@@ -46,9 +47,27 @@ pub(super) unsafe fn enqueue(
         allow_shared_bytes(core, function, shared).map_err(misshapen)?;
     }
     let (driver, extra) = (core.driver, std::ptr::null_mut());
-    // SAFETY: the caller's promise.
-    let result = unsafe {
-        driver.cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra)
+    // With no attributes the two calls do the same, and the newer takes the driver less time.
+    let result = if likely(driver.has("cuLaunchKernelEx")) {
+        let config = CUlaunchConfig {
+            gridDimX: gx,
+            gridDimY: gy,
+            gridDimZ: gz,
+            blockDimX: bx,
+            blockDimY: by,
+            blockDimZ: bz,
+            sharedMemBytes: shared,
+            hStream: stream,
+            ..CUlaunchConfig::default()
+        };
+        // SAFETY: the caller's promise.
+        unsafe { driver.cuLaunchKernelEx(&config, function, parameters, extra) }
+    } else {
+        // SAFETY: the caller's promise.
+        unsafe {
+            driver
+                .cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra)
+        }
     };
     core.check(result).map_err(misshapen)
 }

@@ -220,6 +220,8 @@ entry_points! {
         11020 fn cuMemFreeAsync(address: CUdeviceptr, stream: CUstream);
         11040 fn cuGraphInstantiateWithFlags(executable: *mut CUgraphExec, graph: CUgraph,
             flags: u64);
+        11060 fn cuLaunchKernelEx(config: *const CUlaunchConfig, function: CUfunction,
+            parameters: *mut *mut c_void, extra: *mut *mut c_void);
         11070 fn cuModuleGetLoadingMode(mode: *mut c_uint);
         12000 fn cuCtxGetId(context: CUcontext, id: *mut u64);
         12040 fn cuFuncGetParamInfo(function: CUfunction, index: usize, offset: *mut usize,

@@ -59,6 +59,24 @@ pub struct CUDA_MEMCPY2D {
     pub Height: usize,
 }
 
+/// The shape and the stream of a launch.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs)]
+pub struct CUlaunchConfig {
+    pub gridDimX: c_uint,
+    pub gridDimY: c_uint,
+    pub gridDimZ: c_uint,
+    pub blockDimX: c_uint,
+    pub blockDimY: c_uint,
+    pub blockDimZ: c_uint,
+    pub sharedMemBytes: c_uint,
+    pub hStream: CUstream,
+    /// An array of `CUlaunchAttribute`, which this crate does not declare.
+    pub attrs: *mut c_void,
+    pub numAttrs: c_uint,
+}
+
 /// A place where memory can reside.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default)]

@@ -129,6 +129,10 @@ fn every_structure_has_the_headers_layout() {
             srcXInBytes srcY srcMemoryType srcHost srcDevice srcArray srcPitch
             dstXInBytes dstY dstMemoryType dstHost dstDevice dstArray dstPitch WidthInBytes Height
         } },
+        layout! { CUlaunchConfig {
+            gridDimX gridDimY gridDimZ blockDimX blockDimY blockDimZ sharedMemBytes hStream attrs
+            numAttrs
+        } },
         layout! { CUmemLocation { r#type id } },
         layout! { CUmemPoolProps { allocType handleTypes location win32SecurityAttributes } },
         layout! { CUmemcpyAttributes { srcAccessOrder srcLocHint dstLocHint flags } },
