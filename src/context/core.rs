@@ -80,7 +80,7 @@ impl Core {
     }
 
     /// Turns a result into a [`Result`], and remembers the first fatal one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, result: CUresult) -> Result<()> {
         check(result).map_err(|error| self.note(error))
     }
@@ -169,7 +169,7 @@ pub(crate) struct Entered<'a> {
 }
 
 impl Entered<'_> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, result: CUresult) -> Result<()> {
         self.core.check(result)
     }

@@ -41,11 +41,11 @@ pub(super) unsafe fn enqueue(
     stream: CUstream,
     parameters: *mut *mut c_void,
 ) -> Result<()> {
-    let LaunchConfig { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes: shared } = config();
     let misshapen = |error| config().misshapen(error);
-    if shared > 0 {
-        allow_shared_bytes(core, function, shared).map_err(misshapen)?;
+    if config().shared_bytes > 0 {
+        allow_shared_bytes(core, function, config().shared_bytes).map_err(misshapen)?;
     }
+    let LaunchConfig { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes: shared } = config();
     let (driver, extra) = (core.driver, std::ptr::null_mut());
     // With no attributes the two calls do the same, and the newer takes the driver less time.
     let result = if likely(driver.has("cuLaunchKernelEx")) {

@@ -72,7 +72,7 @@ macro_rules! entry_points {
         #[allow(clippy::too_many_arguments)]
         impl Driver {
             /// Whether this driver has the entry point called `name` in [`ENTRY_POINTS`].
-            #[inline]
+            #[inline(always)] // With a literal name, the match folds to one load.
             pub fn has(&self, name: &str) -> bool {
                 match name {
                     $(stringify!($newer) => self.table.$newer.is_some(),)*
