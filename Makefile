@@ -5,12 +5,14 @@
 # make header     include/curail.h, afresh from src/capi; check-header only compares them
 #
 # PROFILE=dev builds without optimisation, in target/debug. CARGO_TARGET_DIR and
-# CARGO_BUILD_TARGET mean what they do to cargo.
+# CARGO_BUILD_TARGET mean what they do to cargo, and CROSS_COMPILE is the prefix of its binutils.
 
 CARGO ?= cargo
 PROFILE ?= release
 CFLAGS ?= -O2 -g
 EXAMPLES_DIR ?= target/c-examples
+TARGET_CPU := $(firstword $(subst -, ,$(CARGO_BUILD_TARGET)))
+CROSS_COMPILE ?= $(addsuffix -linux-gnu-,$(filter-out $(shell uname -m),$(TARGET_CPU)))
 
 TARGET_DIR := $(or $(CARGO_TARGET_DIR),target)
 profile_dir = $(TARGET_DIR)/$(addsuffix /,$(CARGO_BUILD_TARGET))$(patsubst dev,debug,$1)
@@ -30,6 +32,7 @@ BUILD_LIBRARY = $(CARGO) rustc --profile $(PROFILE) --lib --features capi \
 
 library:
 	$(BUILD_LIBRARY)
+	@CROSS_COMPILE='$(CROSS_COMPILE)' packaging/localize-archive '$(LIB_DIR)/libcurail.a'
 	@ln -sf libcurail.so '$(LIB_DIR)/$(SONAME)'
 
 simulator:
