@@ -445,6 +445,12 @@ typedef struct {
     int device;
     /** Whether it is that device's primary context. */
     bool is_primary;
+    /**
+     * Not zero: curail's own copy kernels are loaded. They are not if the driver cannot compile
+     * PTX. Everything works without them, but batches and wide fills are slower, and the driver
+     * blocks in a copy between two pinned buffers, or of managed memory that prefers the host.
+     */
+    uint32_t has_copy_kernels;
 } curail_context_info;
 
 /** The state of one of a context's pools. Sizes are in bytes, after rounding. */
@@ -453,9 +459,12 @@ typedef struct {
     size_t struct_size;
     /** Held by live buffers. */
     size_t in_use;
-    /** Released while in flight, and waiting for that work. */
+    /**
+     * Released, and waiting for its work or for a quiet device. For pinned memory, that includes
+     * staging and registered memory.
+     */
     size_t pending;
-    /** Ready for reuse. */
+    /** Ready for reuse. What is over the cap is waiting to be freed. */
     size_t cached;
     /** How much may stay cached. */
     size_t cap;
@@ -464,10 +473,15 @@ typedef struct {
     /** Allocations that went to the driver. */
     uint64_t misses;
     /**
-     * Whether the memory comes from a stream-ordered pool of the driver's, and so can be given
-     * back while kernels run.
+     * Whether the driver frees the memory in stream order, so that it can be given back while
+     * kernels run.
      */
     bool stream_ordered;
+    /**
+     * How many of the driver's blocking frees have been put off. For device memory, that includes
+     * the unloading of modules.
+     */
+    size_t deferred_frees;
 } curail_pool_stats;
 
 /** How a context has moved ordinary memory. Sizes are in bytes. */
@@ -482,6 +496,8 @@ typedef struct {
     uint64_t staged;
     /** Moved without it, as memory that was pinned already is. */
     uint64_t direct;
+    /** How much of `staged` the driver had to stage again, for want of pinned memory. */
+    uint64_t unpinned;
 } curail_staging_stats;
 
 /** How to make a stream. */
@@ -823,7 +839,8 @@ curail_status curail_context_separate(int device,
  * `curail_context_primary` does.
  *
  * A primary context is retained. Any other must outlive all that curail has in it:
- * `curail_context_close` waits for that.
+ * `curail_context_close` waits for that. A green context, from `cuCtxFromGreenCtx`, shares buffers
+ * and kernels with the primary one.
  */
 curail_status curail_context_borrow(struct CUctx_st *raw, curail_context **context);
 
@@ -881,7 +898,7 @@ curail_status curail_context_get_pool_stats(curail_context *context,
  * Sets how many released bytes the pool for one kind of memory keeps.
  *
  * The default is a sixteenth of the device's memory, and at most 1 GiB. Unless the pool is
- * stream-ordered, the excess is freed once the device is quiet.
+ * stream-ordered, the excess waits for a quiet device.
  */
 curail_status curail_context_set_pool_cap(curail_context *context,
                                           curail_memory_kind kind,
@@ -907,7 +924,8 @@ curail_status curail_stream_create(curail_context *context,
  *
  * NULL or `CU_STREAM_LEGACY` is the legacy default stream, and `CU_STREAM_PER_THREAD` the calling
  * thread's own, which only that thread may use. Gives `CURAIL_ERROR_WRONG_CONTEXT`, naming both,
- * if the stream belongs to another context.
+ * if the stream belongs to another context. The stream of a green context may be borrowed into
+ * the primary one.
  */
 curail_status curail_stream_borrow(curail_context *context,
                                    struct CUstream_st *raw,
@@ -1015,7 +1033,8 @@ curail_status curail_event_create_descriptor(curail_event *event, int *descripto
  * Allocates `size` bytes, from the context's pool if it can. They are not zeroed by default.
  *
  * Blocks only if memory has run out: it then waits for the work on destroyed buffers, and frees
- * what the pools have cached.
+ * what the pools have cached. A pool that is far over its cap, because the device is never quiet,
+ * also frees its excess before it grows.
  */
 curail_status curail_buffer_create(curail_context *context,
                                    size_t size,
@@ -1035,7 +1054,8 @@ curail_status curail_buffer_create_pitched(curail_context *context,
 
 /**
  * Makes a buffer with no memory, which stands for something else in declarations: an array, a
- * texture, a TensorRT execution context. Its `parts`, at least one, are ordered apart like bytes.
+ * texture, a TensorRT execution context. Its `parts` are ordered apart like bytes, so with none it
+ * orders nothing.
  */
 curail_status curail_buffer_create_opaque(curail_context *context,
                                           size_t parts,
@@ -1045,7 +1065,7 @@ curail_status curail_buffer_create_opaque(curail_context *context,
 
 /**
  * Wraps `size` bytes of someone else's device, pinned or managed memory, such as a decoder's
- * surface or a PyTorch tensor.
+ * surface or a PyTorch tensor. With no bytes, the pointer may be anything, even NULL.
  *
  * The memory must stay valid until `release` is called. Until then, declare all access to it
  * through this buffer: two buffers over the same memory are not ordered against each other.
@@ -1060,8 +1080,11 @@ curail_status curail_buffer_borrow(curail_context *context,
                                    curail_buffer **buffer);
 
 /**
- * Pins `size` bytes of ordinary memory, and wraps them as `curail_buffer_borrow` does. Blocks
- * while the driver pins the pages, but not for GPU work.
+ * Pins `size` bytes of ordinary memory, and wraps them as `curail_buffer_borrow` does. If the
+ * pages are read-only, so is the buffer.
+ *
+ * Blocks while the driver pins the pages. It waits for running kernels only if it must unpin
+ * released memory first: some of these bytes, or so much that more would be too much.
  *
  * `release` follows the unpinning, which stalls every thread while kernels run, and so is put off
  * until the device is quiet or the context is trimmed. Needs the device's `host_registration`.
@@ -1126,6 +1149,9 @@ curail_status curail_copy(curail_stream *stream, curail_range target, curail_ran
 /**
  * Copies `source` as it is when the stream gets there, without waiting for its writers or making
  * later ones wait: to watch a long kernel's progress. `target` is ordered as usual.
+ *
+ * A map for writing still has the bytes to itself: it waits for a snapshot, and a snapshot under
+ * it gets `CURAIL_ERROR_BUSY`.
  */
 curail_status curail_snapshot(curail_stream *stream, curail_range target, curail_range source);
 
@@ -1285,7 +1311,9 @@ curail_status curail_kernel_load(curail_module *module, const char *name, curail
 
 /**
  * Wraps someone else's kernel of `context`, as from `cudaGetFuncBySymbol`, which must stay loaded
- * while it is in use.
+ * while it is in use. A `CUkernel`, cast as for `cuLaunchKernel`, will do too.
+ *
+ * It is loaded now if it has not been, which may block until running kernels end.
  */
 curail_status curail_kernel_borrow(curail_context *context,
                                    struct CUfunc_st *raw,
@@ -1439,7 +1467,7 @@ curail_status curail_inspect_stream(struct CUstream_st *raw, curail_stream_info 
 curail_status curail_inspect_pointer(const void *pointer, curail_pointer_info *info);
 
 /**
- * Checks that kernels on a live raw stream can reach each of `pointers`.
+ * Checks that kernels on a live raw stream can reach each of `pointers` that is not NULL.
  *
  * `CURAIL_ERROR_WRONG_CONTEXT` names the first that another context or device owns, and both
  * contexts. `CURAIL_ERROR_INVALID_ARGUMENT` names one that is not CUDA memory.

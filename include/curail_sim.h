@@ -57,6 +57,9 @@ int curail_sim_register_kernel(const char *name, curail_sim_kernel kernel);
  * Returns 0, or -1 if the driver has no such function. */
 int curail_sim_fail(const char *function, uint64_t nth, uint32_t code);
 
+/* The same for `count` calls in a row, from the `nth` on. */
+int curail_sim_fail_many(const char *function, uint64_t nth, uint64_t count, uint32_t code);
+
 /* 1 if the failure last asked for has happened, else 0. */
 int curail_sim_failed(void);
 

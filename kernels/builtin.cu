@@ -85,7 +85,7 @@ KERNEL curail_copy_items(const Item *items, u32 count) {
     if (warp >= warps) return;
     for (u64 i = warp; i < count; i += warps) {
         Item item = items[i];
-        copy_span((u8 *)item.target, (const u8 *)item.source, item.size, thread_index() % WARP,
-                  lanes);
+        copy_span((u8 *)follow(item.target), (const u8 *)follow(item.source), item.size,
+                  thread_index() % WARP, lanes);
     }
 }

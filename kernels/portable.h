@@ -47,6 +47,8 @@ HELPER void wait_ns(u64 ns) {
     }
 }
 
+/* An address that was read from memory, as a pointer. */
+HELPER void *follow(u64 address) { return (void *)address; }
 HELPER void let_others_run(void) {}
 HELPER void publish_writes(void) { __nvvm_membar_sys(); }
 HELPER void atomic_increment(u32 *counter) { __nvvm_atom_add_gen_i((int *)counter, 1); }
@@ -75,6 +77,8 @@ HELPER void wait_ns(u64 ns) {
     if (ns > 0) curail_sim_private_sleep(ns);
 }
 
+/* A simulated device may know registered memory by its host address with bit 55 set. */
+HELPER void *follow(u64 address) { return (void *)(address & ~(1ull << 55)); }
 HELPER void let_others_run(void) { curail_sim_private_sleep(0); }
 HELPER void publish_writes(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 HELPER void atomic_increment(u32 *counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }

@@ -1,10 +1,11 @@
-//! The one error type, and what each of the driver's codes means for a user.
+//! The one error type.
 
 use std::borrow::Cow;
 use std::fmt;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+use crate::remedy::explain;
 use crate::sync::Mutex;
 use crate::sys::{self, CUresult, Driver};
 
@@ -197,81 +198,4 @@ impl std::error::Error for Error {}
 #[inline]
 pub(crate) fn check(code: CUresult) -> Result<()> {
     if code == sys::CUDA_SUCCESS { Ok(()) } else { Err(Error::from_driver(code)) }
-}
-
-fn explain(code: CUresult) -> (ErrorKind, &'static str) {
-    use ErrorKind::*;
-    use sys::*;
-    match code {
-        CUDA_ERROR_INVALID_VALUE => {
-            (InvalidArgument, "the driver rejected an argument; check sizes, flags and raw handles")
-        }
-        CUDA_ERROR_OUT_OF_MEMORY => {
-            (OutOfMemory, "memory ran out; release buffers, or see who holds it with nvidia-smi")
-        }
-        CUDA_ERROR_DEINITIALIZED => {
-            (ContextLost, "the driver has shut down; finish GPU work before the process exits")
-        }
-        CUDA_ERROR_DEVICE_UNAVAILABLE => {
-            (NoDevice, "the GPU is in exclusive use elsewhere; check its compute mode")
-        }
-        CUDA_ERROR_NO_DEVICE | CUDA_ERROR_INVALID_DEVICE => {
-            (NoDevice, "there is no such GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
-        }
-        CUDA_ERROR_INVALID_IMAGE => (
-            InvalidCode,
-            "this is not valid PTX, which begins with .version, nor a cubin or fatbin; build it again",
-        ),
-        CUDA_ERROR_INVALID_PTX | CUDA_ERROR_INVALID_SOURCE => {
-            (InvalidCode, "this is not valid PTX; build it again")
-        }
-        CUDA_ERROR_NO_BINARY_FOR_GPU => {
-            (InvalidCode, "the module has no code for this GPU; build for it, or include PTX")
-        }
-        CUDA_ERROR_UNSUPPORTED_PTX_VERSION => {
-            (InvalidCode, "the PTX is newer than the driver; use an older toolkit or a cubin")
-        }
-        CUDA_ERROR_JIT_COMPILER_NOT_FOUND => {
-            (Unsupported, "the driver's PTX compiler is missing; install libnvidia-ptxjitcompiler")
-        }
-        CUDA_ERROR_INVALID_CONTEXT | CUDA_ERROR_CONTEXT_IS_DESTROYED => (
-            ContextLost,
-            "the context was reset or destroyed; release its objects and open it again",
-        ),
-        CUDA_ERROR_INVALID_HANDLE => {
-            (InvalidHandle, "a raw handle was destroyed, or belongs to another context")
-        }
-        CUDA_ERROR_NOT_FOUND => (NotFound, "the driver knows no such name"),
-        CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES => {
-            (InvalidArgument, "a block needs more registers than there are; use smaller blocks")
-        }
-        CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED => {
-            (InvalidArgument, "some of these pages are pinned already; borrow the pointer instead")
-        }
-        CUDA_ERROR_NOT_SUPPORTED => {
-            (Unsupported, "this device or driver lacks the feature; see `curail doctor`")
-        }
-        CUDA_ERROR_LAUNCH_TIMEOUT => {
-            (Fatal, "a kernel ran past the watchdog's limit; split it, and restart the process")
-        }
-        CUDA_ERROR_ASSERT => (Fatal, "an assertion failed in a kernel; restart the process"),
-        CUDA_ERROR_ILLEGAL_ADDRESS | CUDA_ERROR_HARDWARE_STACK_ERROR..=CUDA_ERROR_LAUNCH_FAILED => {
-            (
-                Fatal,
-                "a kernel faulted, here or in earlier work; restart the process, under \
-             compute-sanitizer to find which",
-            )
-        }
-        CUDA_ERROR_ECC_UNCORRECTABLE
-        | CUDA_ERROR_CONTAINED
-        | CUDA_ERROR_TENSOR_MEMORY_LEAK
-        | CUDA_ERROR_MPS_CLIENT_TERMINATED
-        | CUDA_ERROR_EXTERNAL_DEVICE => {
-            (Fatal, "the device reported an error that it cannot recover from; restart the process")
-        }
-        CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED..=CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD => {
-            (Capture, "a graph capture forbids this, or was broken by a call that it forbids")
-        }
-        _ => (Driver, "curail has no advice for this code; look it up in cuda.h"),
-    }
 }

@@ -14,7 +14,7 @@ use std::ffi::{c_uint, c_void};
 
 use crate::call::Call;
 use crate::context::Context;
-use crate::context::binding::identify;
+use crate::context::binding::{identify, is_primary, parent_context};
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, check};
 use crate::memory::MemoryKind;
@@ -71,17 +71,14 @@ pub fn pointer(address: CUdeviceptr) -> Result<Option<PointerInfo>> {
     Call::new("inspect the pointer").run(|_| {
         let found = locate(address)?;
         let Some(kind) = found.kind else { return Ok(None) };
-        let owner = match found.context {
-            context if context.is_null() => {
-                Owner { context, device: Device::get(found.ordinal)?, is_primary: false }
-            }
-            context => owner_of(context)?,
-        };
+        // Another thread may be destroying that context, so it must not reach the driver.
+        let (context, device) = (found.context, Device::get(found.ordinal)?);
+        let owner = Owner { context, device, is_primary: is_primary(context, device)? };
         Ok(Some(PointerInfo { kind, owner, start: found.start, size: found.size }))
     })
 }
 
-/// Checks that kernels on a raw stream can reach each of `pointers`.
+/// Checks that kernels on a raw stream can reach each of `pointers` that is not null.
 ///
 /// # Errors
 /// [`ErrorKind::WrongContext`] names the first pointer that another context or device owns, and
@@ -93,7 +90,10 @@ pub unsafe fn together(raw: CUstream, pointers: &[CUdeviceptr]) -> Result<()> {
     Call::new("use the stream and the pointers together").run(|_| {
         // SAFETY: the caller's promise.
         let ours = unsafe { stream(raw) }?;
-        for (index, &address) in pointers.iter().enumerate() {
+        // SAFETY: as above.
+        let parent = unsafe { parent_context(sys::driver()?, raw) }?;
+        // An empty tensor's pointer is null.
+        for (index, &address) in pointers.iter().enumerate().filter(|&(_, &address)| address != 0) {
             let name = format!("pointer {index} ({address:#x})");
             let Some(PointerInfo { kind, owner, .. }) = pointer(address)? else {
                 return Err(Error::invalid(format!(
@@ -101,7 +101,7 @@ pub unsafe fn together(raw: CUstream, pointers: &[CUdeviceptr]) -> Result<()> {
                 )));
             };
             let pooled_here = owner.context.is_null() && owner.device == ours.device;
-            if kind == MemoryKind::Device && owner.context != ours.context && !pooled_here {
+            if kind == MemoryKind::Device && owner.context != parent && !pooled_here {
                 return Err(explain_mismatch(
                     &name,
                     &owner.to_string(),
@@ -159,13 +159,21 @@ pub(crate) struct Located {
 }
 
 impl Located {
-    /// Whether the allocation holds all of these bytes. Reserved ranges may be mapped in pieces,
-    /// and some memory has no known range: that is given the benefit of the doubt.
-    pub(crate) fn holds(&self, address: CUdeviceptr, size: usize) -> bool {
-        let end = address.checked_add(size as u64);
-        end.is_some_and(|end| {
-            self.size == 0 || address >= self.start && end <= self.start + self.size as u64
-        })
+    /// Whether the allocation holds `size` bytes from the address. Reserved ranges may be mapped in
+    /// pieces, and some memory has no known range: that is given the benefit of the doubt.
+    pub(crate) fn holds(&self, size: usize) -> bool {
+        // Registered memory may have two addresses, and the driver's range is in one of them.
+        let offset = [self.device_address, self.host_address as u64]
+            .map(|address| address.wrapping_sub(self.start))
+            .into_iter()
+            .fold(u64::MAX, u64::min);
+        self.device_address.checked_add(size as u64).is_some()
+            && (self.size == 0 || offset.saturating_add(size as u64) <= self.size as u64)
+    }
+
+    /// Whether this is the memory of a stream-ordered pool, or mapped by hand.
+    pub(crate) fn is_pooled(&self) -> bool {
+        self.kind == Some(MemoryKind::Device) && self.context.is_null()
     }
 
     /// The context whose kernels reach this device memory, exposed.
@@ -179,8 +187,20 @@ impl Located {
                 &owner_of(context.as_raw())?.to_string(),
             ));
         }
-        Ok(if self.context.is_null() { context.as_raw() } else { self.context }.expose_provenance())
+        Ok(if self.context.is_null() { context.core().parent } else { self.context }
+            .expose_provenance())
     }
+}
+
+/// The same question as [`locate`] asks, for a small transfer, which notices each attribute.
+pub(crate) fn is_pageable(address: CUdeviceptr) -> Result<bool> {
+    let (mut attribute, mut memory_type): (_, c_uint) = (sys::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0);
+    let mut value = (&raw mut memory_type).cast();
+    // SAFETY: the attribute is an integer. An unknown address leaves it zero.
+    check(unsafe {
+        sys::driver()?.cuPointerGetAttributes(1, &mut attribute, &mut value, address)
+    })?;
+    Ok(memory_type == 0)
 }
 
 pub(crate) fn locate(address: CUdeviceptr) -> Result<Located> {

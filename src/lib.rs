@@ -51,8 +51,10 @@ mod mode;
 mod module;
 mod order;
 mod os;
+mod remedy;
 #[cfg(doctest)]
 mod safety;
+mod spawn;
 mod stream;
 mod sync;
 pub mod sys;

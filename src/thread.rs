@@ -60,6 +60,12 @@ pub(crate) fn refuse_in_host_function() -> Result<()> {
     Ok(())
 }
 
+/// Whether this thread may wait for something that the monitor is to bring about. It may not in a
+/// callback, which runs on the monitor, nor once the monitor has stopped for the process's exit.
+pub(crate) fn can_wait_for_monitor() -> bool {
+    GUEST.get().is_none() && !crate::os::is_exiting()
+}
+
 pub(crate) fn refuse_waiting_in_callback() -> Result<()> {
     if GUEST.get().is_some() {
         return Err(Error::new(
@@ -69,11 +75,4 @@ pub(crate) fn refuse_waiting_in_callback() -> Result<()> {
         ));
     }
     Ok(())
-}
-
-pub(crate) fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<()> {
-    match std::thread::Builder::new().name(name.into()).spawn(body) {
-        Ok(_) => Ok(()),
-        Err(error) => Err(Error::new(ErrorKind::Io, format!("no thread can be started: {error}"))),
-    }
 }

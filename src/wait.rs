@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use crate::background::stall::{Stall, has_full_queue};
+use crate::context::Core;
 use crate::error::{Error, ErrorKind, Result};
 use crate::thread;
 
@@ -78,6 +80,12 @@ impl Waiter {
         Ok(())
     }
 
+    /// For a wait that has to queue something itself, which no timeout could cut short.
+    pub(crate) fn until_work_is_taken(&mut self, core: &Core) -> Result<()> {
+        let is_endless = self.wait.is_endless();
+        self.until(|| Ok(is_endless || !Stall::holds_up(core) && !has_full_queue(core)))
+    }
+
     /// Lets a little time pass, or fails if there is none left.
     pub(crate) fn pause(&mut self) -> Result<()> {
         let left = self.time_left()?;
@@ -126,7 +134,7 @@ impl Backoff {
         self.pause_within(Duration::MAX);
     }
 
-    fn elapsed(&mut self) -> Duration {
+    pub(crate) fn elapsed(&mut self) -> Duration {
         self.since.get_or_insert_with(Instant::now).elapsed()
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use common::*;
 use curail::ErrorKind::{InvalidArgument, OutOfMemory};
-use curail::{Arg, Buffer, Context, MemoryKind, Rect, Stream};
+use curail::{Arg, Buffer, Context, ErrorKind, MemoryKind, Rect, Stream};
 
 fn pairs_of_kinds() -> impl Iterator<Item = (MemoryKind, MemoryKind)> {
     KINDS.into_iter().flat_map(|to| KINDS.map(|from| (to, from)))
@@ -224,4 +224,87 @@ fn a_snapshot_sees_a_kernel_half_done() {
     assert!(done < STEPS as usize, "the snapshot waited for the kernel");
     watch.copy(&seen, &image).unwrap();
     assert!(seen.map(PATIENCE).unwrap().iter().copied().eq(1..=STEPS));
+}
+
+#[test]
+fn copies_of_managed_memory_that_prefers_the_host_do_not_block() {
+    use curail::{Advice, Location};
+    let (stream, sent) = (gpu().stream(), pattern(100_000, 1));
+    for kind in KINDS {
+        let (advised, other) =
+            (gpu().buffer(MemoryKind::Managed, sent.len()), holding(&stream, kind, &sent));
+        advised.advise(Advice::PreferredLocation(Location::Host)).unwrap();
+        let gate = gpu().gate(&stream);
+        stream.upload(&advised, &vec![1; sent.len()]).unwrap();
+        stream.copy(&advised, &other).unwrap();
+        stream.fill(&other, 0).unwrap();
+        stream.copy(&other, &advised).unwrap();
+        assert!(!stream.query().unwrap(), "{kind:?} blocked until the gate gave way");
+        drop(gate);
+        assert!(download(&stream, &other) == sent);
+    }
+}
+
+#[test]
+fn a_snapshot_and_a_map_for_writing_keep_apart() {
+    use curail::Wait;
+    let (stream, source) = (gpu().stream(), gpu().buffer::<u8>(MemoryKind::Pinned, 8));
+    let (front, back) = (source.slice(..4).unwrap(), source.slice(4..).unwrap());
+    let target = gpu().buffer(MemoryKind::Device, 4);
+    let guard = front.map_mut(Wait::TRY).unwrap();
+    assert_fails(stream.snapshot(&target, &front), ErrorKind::Busy, &["mapped"]);
+    stream.snapshot(&target, &back).unwrap();
+    drop(guard);
+
+    back.map_mut(PATIENCE).unwrap();
+    let gate = gpu().gate(&stream);
+    stream.snapshot(&target, &front).unwrap();
+    assert_fails(front.map_mut(Wait::TRY), ErrorKind::Busy, &[]);
+    drop((front.map(Wait::TRY).unwrap(), back.map_mut(Wait::TRY).unwrap(), gate));
+    front.map_mut(PATIENCE).unwrap();
+}
+
+#[test]
+fn empty_things_are_borrowed_registered_and_mapped_at_any_address() {
+    let (context, stream) = (&gpu().context, gpu().stream());
+    let device = gpu().buffer::<u32>(MemoryKind::Device, 128);
+    let mut empties =
+        vec![gpu().buffer(MemoryKind::Device, 0), gpu().buffer(MemoryKind::Pinned, 0)];
+    for address in [0, 4, device.as_raw(), device.as_raw() + 512] {
+        // SAFETY: there is no memory to vouch for.
+        unsafe {
+            empties.push(Buffer::borrow(context, address, 0, || ()).unwrap());
+            let pointer = std::ptr::without_provenance_mut(address as usize);
+            empties.push(Buffer::register(context, pointer, 0, || ()).unwrap());
+        }
+    }
+    for empty in &empties {
+        stream.copy(empty, &empties[1]).unwrap();
+        stream.fill(empty, 1).unwrap();
+        stream.upload(empty, &[]).unwrap();
+        stream.upload_batch(&[(empty, &[][..]); 4]).unwrap();
+        gpu().add(&stream, empty, empty, 1).unwrap();
+        assert!(download(&stream, empty).is_empty() && empty.map_mut(PATIENCE).unwrap().is_empty());
+    }
+    assert!(Buffer::opaque(context, 0, || ()).unwrap().is_empty());
+    // SAFETY: the stream is live.
+    unsafe { curail::inspect::together(stream.as_raw(), &[0]) }.unwrap();
+}
+
+#[test]
+fn interleaved_channels_of_many_rows_run_side_by_side_and_the_whole_waits_for_both() {
+    const PIXELS: usize = 100_000;
+    let [gated, free, reader] = [0; 3].map(|_| gpu().stream());
+    let image = gpu().buffer::<u8>(MemoryKind::Device, 3 * PIXELS);
+    let planes = [1, 2].map(|value| holding(&free, MemoryKind::Device, &vec![value; PIXELS]));
+    let rect = Rect { width: 1, rows: PIXELS, target_pitch: 3, source_pitch: 1 };
+    let gate = gpu().gate(&gated);
+    gated.copy_2d(&image, &planes[0], rect).unwrap();
+    free.copy_2d(&image.slice(1..).unwrap(), &planes[1], rect).unwrap();
+    order::assert_overtakes(&free, &gated);
+    assert_eq!(download(&free, &image.slice(301..303).unwrap()), [2, 0]);
+    reader.copy(&planes[1].slice(..1).unwrap(), &image.slice(303..304).unwrap()).unwrap();
+    order::assert_held_up(&reader);
+    drop(gate);
+    assert!(download(&free, &image).chunks(3).all(|pixel| pixel == [1, 2, 0]));
 }

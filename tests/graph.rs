@@ -348,3 +348,40 @@ fn a_scope_that_outlives_its_capture_fails_and_hides_no_work() {
     assert_eq!(*buffer.map(PATIENCE).unwrap(), [9; 4]);
     assert_eq!(download(&captured, &buffer), [9; 4]);
 }
+
+#[test]
+fn no_event_of_an_open_capture_is_handed_to_another_thread() {
+    in_own_process(|| {
+        let (streams, buffer) = ([0; 2].map(|_| gpu().stream()), words(MemoryKind::Device));
+        let capture = Capture::begin(&[&streams[0], &streams[1]]).unwrap();
+        streams[0].wait_stream(&streams[1]).unwrap();
+        let captured = [streams[0].record().unwrap(), streams[1].record_timed().unwrap()];
+        let handles = captured.map(|event| event.as_raw().addr());
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                let stream = gpu().stream();
+                stream.fill(&buffer, 1).unwrap();
+                let events = [stream.record().unwrap(), stream.record_timed().unwrap()];
+                assert!(events.iter().all(|event| !handles.contains(&event.as_raw().addr())));
+                stream.synchronize(PATIENCE).unwrap();
+            });
+        });
+        capture.end().unwrap();
+    });
+}
+
+#[test]
+fn a_capture_that_a_wait_for_the_whole_context_broke_says_so() {
+    in_own_process(|| {
+        let stream = gpu().stream();
+        let capture = Capture::begin(&[&stream]).unwrap();
+        // SAFETY: the call has no preconditions.
+        let synchronize = || unsafe { curail::sys::driver().unwrap().cuCtxSynchronize() };
+        std::thread::spawn(move || gpu().context.with_current(synchronize))
+            .join()
+            .unwrap()
+            .unwrap();
+        assert_fails(capture.end(), ErrorKind::Capture, &["cudaDeviceSynchronize"]);
+        stream.synchronize(PATIENCE).unwrap();
+    });
+}

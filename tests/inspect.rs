@@ -111,3 +111,15 @@ fn memory_of_another_gpu_is_named_with_its_device() {
         }
     });
 }
+
+#[test]
+fn inspecting_a_pointer_never_makes_its_context_current() {
+    sim::on_simulator("discrete", || {
+        let other = curail::Context::separate(0, 0).unwrap();
+        let buffer = curail::Buffer::<u8>::new(&other, MemoryKind::Pinned, 64).unwrap();
+        let pushes = sim::calls(Some("cuCtxPushCurrent_v2"));
+        let owner = inspect::pointer(buffer.as_raw()).unwrap().unwrap().owner;
+        assert_eq!((owner.context, owner.is_primary), (other.as_raw(), false));
+        assert_eq!(sim::calls(Some("cuCtxPushCurrent_v2")), pushes);
+    });
+}

@@ -140,7 +140,9 @@ fn each_way_in_which_a_driver_fails_to_start_has_its_own_advice() {
     for (code, kind, words) in [
         ("34", NoDriver, ["CUDA_ERROR_STUB_LIBRARY (34)", "toolkit's stub"]),
         ("100", NoDevice, ["CUDA_ERROR_NO_DEVICE (100)", "CUDA_VISIBLE_DEVICES"]),
-        ("803", NoDriver, ["(803)", "reboot"]),
+        ("802", NoDriver, ["(802)", "fabric manager"]),
+        ("803", NoDriver, ["compatibility library", "reboot"]),
+        ("804", NoDriver, ["(804)", "/usr/local/cuda/compat"]),
         ("31337", NoDriver, ["unknown driver result (31337)", "did not start"]),
     ] {
         in_own_process_with(&[("CURAIL_DRIVER", "sim"), ("CURAIL_SIM_INIT", code)], || {

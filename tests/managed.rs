@@ -474,3 +474,64 @@ fn the_simulator_exposes_polling_the_wrong_streams_event_as_a_fault_on_managed_m
     assert!(run("no").success());
     assert_eq!(run("yes").signal(), Some(libc::SIGSEGV));
 }
+
+#[test]
+fn a_host_function_reaches_memory_that_other_streams_use_beside_an_unrelated_kernel() {
+    as_on_jetson(|| {
+        let [first, second, unrelated] = [0; 3].map(|_| gpu().stream());
+        // SAFETY: the legacy stream lives as long as its context.
+        let legacy = unsafe { Stream::borrow(&gpu().context, std::ptr::null_mut()) }.unwrap();
+        let (buffer, copy) = (managed(), managed());
+        let (sender, seen) = std::sync::mpsc::channel();
+        let _gate = gpu().gate(&unrelated);
+        for (round, stream) in (1..).zip([&second, &legacy, &first]) {
+            increment(&first, &buffer);
+            let (start, sender) =
+                (buffer.host_pointer().unwrap().expose_provenance(), sender.clone());
+            let read = move |_| {
+                // Meanwhile another stream comes to read the buffer, which must not take it away.
+                std::thread::sleep(std::time::Duration::from_millis(20));
+                // SAFETY: the function declares the buffer.
+                sender.send(unsafe { *std::ptr::with_exposed_provenance::<u32>(start) }).unwrap();
+            };
+            stream.host_function(&[Use::read(&buffer)], read).unwrap();
+            gpu().stream().copy(&copy, &buffer).unwrap();
+            assert_eq!(seen.recv_timeout(PATIENCE), Ok(round));
+        }
+    });
+}
+
+#[test]
+fn a_scope_may_fork_to_a_stream_of_its_own_and_rejoin() {
+    as_on_jetson(|| {
+        let (stream, branch, buffer) = (gpu().stream(), gpu().stream(), managed());
+        increment(&stream, &buffer);
+        let fork = |_| {
+            branch.wait_stream(&stream).unwrap();
+            let (address, len) = (buffer.as_raw(), buffer.len() as u64);
+            let args = [&address, &address].map(curail::Arg::value);
+            let args = [args[0], args[1], curail::Arg::value(&1u32), curail::Arg::value(&len)];
+            // SAFETY: the scope declares the buffer.
+            unsafe { branch.launch(gpu().kernel("add_scalar"), one_thread(), &args) }.unwrap();
+            stream.wait_stream(&branch).unwrap();
+        };
+        // SAFETY: the work touches the buffer alone, and is joined back.
+        unsafe { stream.scope(&[Use::write(&buffer)], fork) }.unwrap();
+        assert_holds(&buffer, 2);
+    });
+}
+
+#[test]
+fn fills_and_copies_are_captured_of_memory_that_the_host_or_another_stream_has() {
+    as_on_jetson(|| {
+        let (stream, other, fresh, used) = (gpu().stream(), gpu().stream(), managed(), managed());
+        increment(&other, &used);
+        let capture = curail::Capture::begin(&[&stream]).unwrap();
+        stream.fill(&fresh, 5).unwrap();
+        stream.copy(&used, &fresh).unwrap();
+        let graph = capture.end().unwrap();
+        assert_holds(&used, 1);
+        other.replay(&graph).unwrap();
+        assert_holds(&used, 5);
+    });
+}

@@ -162,7 +162,7 @@ fn allocating_for_each_message_calls_no_allocator_of_the_drivers_once_warm() {
             assert_overtakes(&stream, &busy);
         };
         let calls = || {
-            ["cuMemHostAlloc", "cuMemAllocFromPoolAsync", "cuMemFreeHost", "cuMemFreeAsync"]
+            ["cuMemHostAlloc", "cuMemAlloc_v2", "cuMemFreeHost", "cuMemFreeAsync"]
                 .map(|function| sim::calls(Some(function)))
         };
         message();

@@ -69,13 +69,6 @@ fn memory_stays_flat_over_a_million_operations_on_a_gpu() {
     if is_simulator() { skip("needs a GPU") } else { check_flat_memory(1_000_000) }
 }
 
-fn thread_nanoseconds() -> f64 {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is to a live local.
-    assert_eq!(unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) }, 0);
-    time.tv_sec as f64 * 1e9 + time.tv_nsec as f64
-}
-
 /// The CPU time of a launch on the next three of `buffers`, in the best of some rounds. All of them
 /// have been written before.
 fn cost(buffers: &[Buffer]) -> f64 {
@@ -84,12 +77,12 @@ fn cost(buffers: &[Buffer]) -> f64 {
     buffers.iter().for_each(|buffer| launch(&stream, buffer, buffer, buffer));
     let round = |_| {
         stream.synchronize(PATIENCE).unwrap();
-        let start = thread_nanoseconds();
+        let start = thread_time();
         for _ in 0..LAUNCHES {
             let [a, b, out] = [0; 3].map(|_| next.next().unwrap());
             launch(&stream, a, b, out);
         }
-        (thread_nanoseconds() - start) / LAUNCHES as f64
+        (thread_time() - start).as_nanos() as f64 / LAUNCHES as f64
     };
     (0..7).map(round).fold(f64::INFINITY, f64::min)
 }

@@ -371,3 +371,49 @@ fn a_scope_that_a_fault_left_open_does_not_keep_its_context() {
         context.close(common::PATIENCE).unwrap();
     });
 }
+
+#[test]
+#[cfg(target_os = "linux")]
+fn a_flush_that_fails_leaves_the_last_good_trace() {
+    let program = |lab: &Lab| {
+        let path = Traced::expected_path();
+        trace::start(&path).unwrap();
+        kernels(lab, 1);
+        trace::flush().unwrap();
+        let good = fs::read(&path).unwrap();
+        kernels(lab, 50);
+        let size = good.len() as u64 + 100;
+        // SAFETY: the calls take integers, and a pointer to a live temporary.
+        unsafe {
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+            libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: size, rlim_max: size });
+        }
+        assert_eq!(trace::flush().unwrap_err().kind(), ErrorKind::Io);
+        assert_eq!(trace::stop().unwrap_err().kind(), ErrorKind::Io);
+        assert!(fs::read(&path).unwrap() == good);
+    };
+    let Some(run) = Traced::run("full", &[], program) else { return };
+    assert_eq!(events(&read(&run.path), "X", "kernel").len(), 1);
+    assert_eq!(fs::read_dir(run.path.parent().unwrap()).unwrap().count(), 1);
+}
+
+#[test]
+fn a_pipelines_results_are_downloads_on_a_jetson_nano_too() {
+    let program = |lab: &Lab| {
+        let options = curail::PipelineOptions::new(MIB, MIB);
+        let pipeline: curail::Pipeline = curail::Pipeline::new(&lab.context, options).unwrap();
+        let mut frame = vec![0; MIB];
+        lab.trace(&[], || {
+            for _ in 0..3 {
+                let slot = pipeline.acquire(Wait::TRY).unwrap();
+                slot.upload(&frame).unwrap();
+                slot.submit(MIB).unwrap();
+                pipeline.receive(&mut frame, Wait::FOREVER).unwrap();
+            }
+        });
+    };
+    let settings = [SIMULATOR, ("CURAIL_SIM_PROFILE", "jetson-nano")];
+    let Some(run) = Traced::run("nano", &settings, program) else { return };
+    let trace = read(&run.path);
+    assert_eq!(["download", "copy"].map(|kind| events(&trace, "X", kind).len()), [3, 0]);
+}

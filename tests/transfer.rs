@@ -178,11 +178,11 @@ fn staging_stays_within_its_limit_whatever_the_size() {
 #[test]
 fn staging_makes_do_with_the_pinned_memory_there_is() {
     sim::on_simulator("discrete", || {
-        let (stream, buffer) = (gpu().stream(), gpu().buffer::<u8>(MemoryKind::Device, MIB));
-        sim::limit("pinned_bytes", 0);
-        assert_fails(stream.upload(&buffer, &[1; MIB]), ErrorKind::OutOfMemory, &["upload"]);
+        let stream = gpu().stream();
         sim::limit("pinned_bytes", 8 * MIB as u64);
         round_trip(&stream, 40 * MIB, 9);
+        let stats = gpu().context.staging_stats().unwrap();
+        assert_eq!((stats.held, stats.staged), (8 * MIB, 80 * MIB as u64));
     });
 }
 
@@ -381,5 +381,51 @@ fn a_short_transfer_does_not_queue_behind_all_of_a_long_one() {
             other.upload(&small, &short).unwrap();
             assert!(!uploading.is_finished());
         });
+    });
+}
+
+#[test]
+fn a_device_address_is_refused_as_host_memory_at_every_size_and_by_every_call() {
+    let (context, stream) = (&gpu().context, gpu().stream());
+    let [buffer, device] = [0; 2].map(|_| gpu().buffer::<u8>(MemoryKind::Device, MIB));
+    let pipeline: curail::Pipeline =
+        curail::Pipeline::new(context, curail::PipelineOptions::new(MIB, MIB)).unwrap();
+    for size in [1, 4096, MIB] {
+        // SAFETY: this is the mistake, and no call gets as far as to touch the bytes.
+        let wrong = unsafe { std::slice::from_raw_parts_mut(device.as_raw() as *mut u8, size) };
+        let (part, mut right) = (buffer.slice(..size).unwrap(), vec![0; size]);
+        let others: Vec<curail::Buffer> =
+            (0..3).map(|_| gpu().buffer(MemoryKind::Device, size)).collect();
+        let mut items: Vec<_> = others.iter().map(|other| (other, &right[..])).collect();
+        items.push((&part, &*wrong));
+        let slot = pipeline.acquire(PATIENCE).unwrap();
+        let copy = |chunk: &curail::Chunk| chunk.stream.copy(&chunk.output, &chunk.input);
+        let refusals = [
+            stream.upload_batch(&items),
+            stream.upload(&part, wrong),
+            stream.download(wrong, &part),
+            stream.download_batch(&mut [(&mut *wrong, &part)]),
+            slot.upload(wrong),
+            slot.submit(size).and_then(|()| pipeline.receive(wrong, PATIENCE).map(drop)),
+            curail::process(context, wrong, &mut right, size, copy),
+            curail::process(context, &right, wrong, size, copy),
+        ];
+        for refused in refusals {
+            assert_fails(refused, ErrorKind::InvalidArgument, &["device memory"]);
+        }
+        pipeline.receive(&mut right, PATIENCE).unwrap();
+    }
+}
+
+#[test]
+fn a_download_into_pinned_memory_returns_only_when_it_has_landed_however_often_polls_fail() {
+    sim::on_simulator("discrete", || {
+        let (stream, pinned) = (gpu().stream(), gpu().buffer::<u8>(MemoryKind::Pinned, MIB));
+        let source = holding(&stream, MemoryKind::Device, &[7; MIB]);
+        let mut target = pinned.map_mut(PATIENCE).unwrap();
+        gpu().spin(&stream, std::time::Duration::from_millis(100));
+        sim::fail_many("cuEventQuery", 100, curail::sys::CUDA_ERROR_UNKNOWN);
+        stream.download(&mut target, &source).unwrap();
+        assert!(sim::failed() && *target == [7; MIB]);
     });
 }

@@ -14,6 +14,8 @@ pub struct Context {
     pub flags: u32,
     /// Zero while a primary context is inactive.
     pub id: u64,
+    /// Of a green context, the primary one, which holds all that is made in it.
+    pub parent: Option<Handle>,
     /// The sticky error.
     pub fault: CUresult,
     pub legacy_stream: Handle,
@@ -35,7 +37,29 @@ impl Sim {
     /// The thread's context, which may have faulted.
     pub fn current_even_if_faulted(&self) -> Result<Handle> {
         let handle = thread::current_context().ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
+        let handle = self.live_context(handle)?.parent.unwrap_or(handle);
         self.live_context(handle).map(|_| handle)
+    }
+
+    /// The thread's context, if that is a green one.
+    pub fn current_green(&self) -> Option<Handle> {
+        thread::current_context().filter(|&current| self.parent_of_green(current).is_ok())
+    }
+
+    pub fn parent_of_green(&self, green: Handle) -> Result<Handle> {
+        self.contexts
+            .get(green)
+            .and_then(|context| context.parent)
+            .ok_or(CUDA_ERROR_INVALID_CONTEXT)
+    }
+
+    pub fn retain_primary(&mut self, device: usize) -> Handle {
+        let primary = self.devices[device].primary;
+        self.devices[device].primary_references += 1;
+        if !self.contexts[primary].is_active() {
+            self.activate(primary);
+        }
+        primary
     }
 
     pub fn current(&self) -> Result<Handle> {
@@ -53,11 +77,15 @@ impl Sim {
         context.ok_or(CUDA_ERROR_CONTEXT_IS_DESTROYED)
     }
 
-    /// Drops the context's queued work, and makes its calls return `code` from now on.
+    /// Drops the queued work of every context on the device, and makes their calls return `code`
+    /// from now on.
     pub fn fault(&mut self, context: Handle, code: CUresult) {
-        if self.healthy(context).is_ok() {
-            self.contexts[context].fault = code;
-            self.abandon_work(context);
+        let device = self.contexts[context].device;
+        for context in self.contexts.find_all(|other| other.device == device) {
+            if self.healthy(context).is_ok() {
+                self.contexts[context].fault = code;
+                self.abandon_work(context);
+            }
         }
     }
 
@@ -102,7 +130,7 @@ fn check_flags(flags: u32) -> Result {
     valid(flags <= 0xff && (flags & CU_CTX_SCHED_MASK).count_ones() <= 1)
 }
 
-fn release_primary(sim: &mut Guard, device: CUdevice) -> Result {
+pub fn release_primary(sim: &mut Guard, device: CUdevice) -> Result {
     let index = sim.device(device)?;
     let device = &mut sim.devices[index];
     let left = device.primary_references.checked_sub(1).ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
@@ -136,13 +164,8 @@ fn set_primary_flags(sim: &mut Sim, device: CUdevice, flags: u32, even_if_active
 entry_points! {
     fn cuDevicePrimaryCtxRetain(sim, context: Out<Handle>, device: CUdevice) {
         let device = sim.device(device)?;
-        let primary = sim.devices[device].primary;
-        put(context, primary)?;
-        sim.devices[device].primary_references += 1;
-        if !sim.contexts[primary].is_active() {
-            sim.activate(primary);
-        }
-        Ok(())
+        valid(context.is_some())?;
+        put(context, sim.retain_primary(device))
     }
 
     fn cuDevicePrimaryCtxRelease(sim, device: CUdevice) {
@@ -182,6 +205,8 @@ entry_points! {
         let device = sim.device(device)?;
         check_flags(flags)?;
         valid(context.is_some())?;
+        let faults = sim.contexts.values().filter(|other| other.device == device);
+        faults.map(|other| other.fault).find(|&fault| fault != CUDA_SUCCESS).map_or(Ok(()), Err)?;
         let handle = sim.contexts.insert(Context { flags, ..Context::inactive(device) });
         sim.activate(handle);
         thread::push_context(handle).ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;

@@ -31,7 +31,9 @@ pub struct Controls {
 
 struct Failure {
     function: Option<String>,
-    calls_left: u64,
+    /// How many calls succeed before the failures, and how many of those there are.
+    calls_before: u64,
+    failures: u64,
     code: CUresult,
 }
 
@@ -66,14 +68,18 @@ impl Controls {
     /// Returns the code that this call is to fail with.
     pub fn count_call(&mut self, name: &'static str) -> Option<CUresult> {
         *self.calls.entry(name).or_default() += 1;
-        let due = self.failure.take_if(|failure| {
-            let counts = failure.function.as_ref().is_none_or(|function| function == name);
-            failure.calls_left -= u64::from(counts);
-            failure.calls_left == 0
+        let counts = |failure: &&mut Failure| {
+            failure.function.as_ref().is_none_or(|function| function == name)
+        };
+        let due = self.failure.as_mut().filter(counts).and_then(|failure| {
+            let is_due = failure.calls_before == 0;
+            *(if is_due { &mut failure.failures } else { &mut failure.calls_before }) -= 1;
+            is_due.then_some(failure.code)
         });
+        self.failure.take_if(|failure| failure.failures == 0);
         self.is_failing_this_call = due.is_some();
         self.has_failed |= due.is_some();
-        due.map(|failure| failure.code)
+        due
     }
 
     pub fn log(&mut self, name: &'static CStr, stream: Handle, bytes: u64, span: Span) {
@@ -116,7 +122,9 @@ impl Sim {
             "contexts" => self
                 .contexts
                 .values()
-                .filter(|context| context.device == device && context.is_active())
+                .filter(|context| {
+                    context.device == device && context.is_active() && context.parent.is_none()
+                })
                 .count(),
             "streams" => self
                 .streams
@@ -180,13 +188,29 @@ unsafe extern "C" fn curail_sim_register_kernel(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn curail_sim_fail(function: *const c_char, nth: u64, code: CUresult) -> c_int {
     // SAFETY: the caller gives a C string or null.
+    unsafe { curail_sim_fail_many(function, nth, 1, code) }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn curail_sim_fail_many(
+    function: *const c_char,
+    nth: u64,
+    count: u64,
+    code: CUresult,
+) -> c_int {
+    // SAFETY: the caller gives a C string or null.
     let function = unsafe { optional(function) };
     if !function.is_none_or(is_entry_point) {
         return -1;
     }
     let function = function.map(|name| name.to_string_lossy().into_owned());
     let controls = &mut state::lock().controls;
-    controls.failure = (nth > 0).then_some(Failure { function, calls_left: nth, code });
+    controls.failure = (nth > 0 && count > 0).then(|| Failure {
+        function,
+        calls_before: nth - 1,
+        failures: count,
+        code,
+    });
     controls.has_failed = false;
     0
 }

@@ -43,6 +43,10 @@ struct End {
     /// From the first byte to the last.
     extent: usize,
     place: Place,
+    prefers_host: bool,
+    is_read_only: bool,
+    /// The device whose pool it is from, if it is.
+    pool: Option<usize>,
 }
 
 #[derive(Clone)]
@@ -74,22 +78,26 @@ impl Sim {
         let extent = pitch.checked_mul(rows - 1).and_then(|start| start.checked_add(width));
         let extent = extent.filter(|&extent| address.checked_add(extent).is_some());
         let extent = extent.ok_or(CUDA_ERROR_INVALID_VALUE)?;
-        // A graph needs its memory attached when it is replayed, not now.
-        let is_captured = self.streams[stream].capture.is_some();
-        let place = match self.memory.find(address) {
+        let address = self.unaliased(address);
+        let found = self.memory.find(address);
+        let place = match found {
             None if address == 0 || self.memory.heap.contains(address) => None,
             None => Some(Place::Pageable),
             Some(found) if !found.holds(address, extent) => None,
             Some(found) if found.kind.is_host() => Some(Place::Pinned),
-            Some(found) if !is_captured && !found.will_be_attached_for(stream) => {
-                Some(Place::ThroughHost)
+            // The driver decides when it is called, also in a capture, which cannot use the CPU.
+            Some(found) if !found.will_be_attached_for(stream) => {
+                self.streams[stream].capture.is_none().then_some(Place::ThroughHost)
             }
             Some(found) if claim == Claim::Host && found.kind != Kind::Managed => None,
             Some(_) => Some(Place::Device),
         };
         let place = place.ok_or(CUDA_ERROR_INVALID_VALUE)?;
         valid(claim != Claim::Device || matches!(place, Place::Device | Place::Pinned))?;
-        Ok(End { address, pitch, extent, place })
+        let prefers_host = found.is_some_and(|found| found.stays_on_host(address, extent));
+        let is_read_only = found.is_some_and(|found| found.is_read_only);
+        let pool = found.filter(|found| found.kind == Kind::Pooled).map(|found| found.device);
+        Ok(End { address, pitch, extent, place, prefers_host, is_read_only, pool })
     }
 
     /// Each end is an address, a pitch and a claim. Neither `width` nor `rows` is zero.
@@ -101,13 +109,39 @@ impl Sim {
         width: usize,
         rows: usize,
     ) -> Result<Transfer> {
-        Ok(Transfer {
-            target: self.locate(stream, target, width, rows)?,
-            source: self.locate(stream, source, width, rows)?,
-            width,
-            rows,
-            snapshot: None,
-        })
+        let transfer = self.plan_between_peers(stream, target, source, width, rows)?;
+        // A pool's memory is closed to other devices.
+        let current = self.contexts[self.current()?].device;
+        valid(
+            [transfer.target, transfer.source]
+                .iter()
+                .all(|end| end.pool.is_none_or(|of| of == current)),
+        )?;
+        Ok(transfer)
+    }
+
+    fn plan_between_peers(
+        &self,
+        stream: Handle,
+        target: (usize, usize, Claim),
+        source: (usize, usize, Claim),
+        width: usize,
+        rows: usize,
+    ) -> Result<Transfer> {
+        let (target, source) =
+            (self.locate(stream, target, width, rows)?, self.locate(stream, source, width, rows)?);
+        valid(!target.is_read_only)?;
+        Ok(Transfer { target, source, width, rows, snapshot: None })
+    }
+
+    /// Checks what both peer copies need, and returns the stream.
+    fn stream_for_peers(&mut self, stream: Handle, contexts: [Handle; 2]) -> Result<Handle> {
+        for context in contexts {
+            self.contexts.get(context).ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
+            self.healthy(context)?;
+        }
+        let stream = self.stream_for_work(stream)?;
+        self.refuse_if_capturing(stream).map(|()| stream)
     }
 
     /// Checks an end again when its turn has come.
@@ -154,6 +188,8 @@ impl Transfer {
     /// Whether the call returns only when the bytes have landed.
     fn blocks(&self) -> bool {
         self.target.place == Place::Pageable
+            || self.target.prefers_host
+            || self.source.prefers_host
             || (self.target.place != Place::Device && self.source.place != Place::Device)
     }
 
@@ -227,13 +263,14 @@ fn fill(sim: &mut Guard, target: usize, value: &[u8], count: usize, stream: Hand
     }
     valid(target.is_multiple_of(value.len()))?;
     let target = sim.locate(stream, (target, bytes, Claim::Device), bytes, 1)?;
+    valid(!target.is_read_only)?;
     let pattern = std::array::from_fn(|index| value[index % value.len()]);
     queue::submit(sim, stream, Work::Fill(Fill { target, bytes, pattern }))
 }
 
 /// One end of a 2D copy, whose corner is at `x` and `y`.
 fn corner(
-    copy: &CUDA_MEMCPY2D,
+    (width, rows): (usize, usize),
     memory_type: u32,
     host: usize,
     device: u64,
@@ -246,7 +283,7 @@ fn corner(
         CU_MEMORYTYPE_UNIFIED => (device as usize, Claim::Inferred),
         _ => return Err(CUDA_ERROR_INVALID_VALUE),
     };
-    valid(copy.Height == 1 || (x.saturating_add(copy.WidthInBytes)..=MAX_PITCH).contains(&pitch))?;
+    valid(rows == 1 || (x.saturating_add(width)..=MAX_PITCH).contains(&pitch))?;
     let address = y.checked_mul(pitch).and_then(|row| row.checked_add(x)?.checked_add(base));
     Ok((address.ok_or(CUDA_ERROR_INVALID_VALUE)?, pitch, claim))
 }
@@ -268,11 +305,27 @@ entry_points! {
         sim, target: usize, target_context: Handle, source: usize, source_context: Handle,
         size: usize, stream: Handle,
     ) {
-        for context in [target_context, source_context] {
-            sim.contexts.get(context).ok_or(CUDA_ERROR_INVALID_CONTEXT)?;
-            sim.healthy(context)?;
+        let stream = sim.stream_for_peers(stream, [target_context, source_context])?;
+        if size == 0 {
+            return Ok(());
         }
-        copy(sim, (target, Claim::Device), (source, Claim::Device), size, stream)
+        let [target, source] = [target, source].map(|address| (address, size, Claim::Device));
+        sim.plan_between_peers(stream, target, source, size, 1)?.submit(sim, stream)
+    }
+
+    fn cuMemcpy3DPeerAsync(sim, copy: Option<&CUDA_MEMCPY3D_PEER>, stream: Handle) {
+        let copy = copy.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let stream = sim.stream_for_peers(stream, [copy.dstContext.addr(), copy.srcContext.addr()])?;
+        let size @ (width, rows) = (copy.WidthInBytes, copy.Height);
+        if width == 0 || rows == 0 || copy.Depth == 0 {
+            return Ok(());
+        }
+        require((copy.Depth, copy.dstZ, copy.srcZ) == (1, 0, 0), CUDA_ERROR_NOT_SUPPORTED)?;
+        let (to, from) = ((copy.dstXInBytes, copy.dstY), (copy.srcXInBytes, copy.srcY));
+        let (to_host, from_host) = (copy.dstHost as usize, copy.srcHost as usize);
+        let target = corner(size, copy.dstMemoryType, to_host, copy.dstDevice, to, copy.dstPitch)?;
+        let source = corner(size, copy.srcMemoryType, from_host, copy.srcDevice, from, copy.srcPitch)?;
+        sim.plan_between_peers(stream, target, source, width, rows)?.submit(sim, stream)
     }
 
     fn cuMemcpy2DAsync_v2(sim, copy: Option<&CUDA_MEMCPY2D>, stream: Handle) {
@@ -282,10 +335,11 @@ entry_points! {
             return Ok(());
         }
         let (to, from) = ((copy.dstXInBytes, copy.dstY), (copy.srcXInBytes, copy.srcY));
+        let size = (copy.WidthInBytes, copy.Height);
         let (to_host, from_host) = (copy.dstHost as usize, copy.srcHost as usize);
-        let target = corner(copy, copy.dstMemoryType, to_host, copy.dstDevice, to, copy.dstPitch)?;
+        let target = corner(size, copy.dstMemoryType, to_host, copy.dstDevice, to, copy.dstPitch)?;
         let source =
-            corner(copy, copy.srcMemoryType, from_host, copy.srcDevice, from, copy.srcPitch)?;
+            corner(size, copy.srcMemoryType, from_host, copy.srcDevice, from, copy.srcPitch)?;
         sim.plan(stream, target, source, copy.WidthInBytes, copy.Height)?.submit(sim, stream)
     }
 

@@ -59,9 +59,12 @@ fn attribute_of(profile: &Profile, attribute: u32) -> Result<u32> {
         CU_DEVICE_ATTRIBUTE_INTEGRATED => profile.integrated.into(),
         CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT => (profile.capability == (5, 3)).into(),
         CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS => profile.concurrent_managed_access.into(),
-        CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED
-        | CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM => {
-            profile.host_registration.into()
+        CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED => profile.host_registration.into(),
+        CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM => {
+            (profile.host_registration && profile.same_address_when_registered).into()
+        }
+        CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED => {
+            profile.registers_read_only().into()
         }
         CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED if profile.driver_version < 11020 => {
             return Err(CUDA_ERROR_INVALID_VALUE);

@@ -4,11 +4,12 @@ use smallvec::smallvec;
 
 use crate::capture::Frontier;
 use crate::entry::*;
+use crate::errors::complain;
 use crate::queue::{self, Point, Points, Work};
-use crate::scheduler;
 use crate::state::{Guard, Sim};
 use crate::sys::*;
 use crate::table::Handle;
+use crate::{scheduler, thread};
 
 pub struct Event {
     pub context: Handle,
@@ -20,7 +21,8 @@ pub struct Event {
 enum Record {
     Never,
     At(Point),
-    Captured(Frontier),
+    /// With the thread that recorded it.
+    Captured(Frontier, u64),
 }
 
 impl Sim {
@@ -35,7 +37,7 @@ impl Sim {
         match event.record {
             Record::Never => Ok((event.context, None)),
             Record::At(point) => Ok((event.context, Some(point))),
-            Record::Captured(Frontier { capture, .. }) => match self.invalidate(capture) {
+            Record::Captured(Frontier { capture, .. }, _) => match self.invalidate(capture) {
                 true => Err(CUDA_ERROR_CAPTURED_EVENT),
                 false => Err(CUDA_ERROR_INVALID_VALUE),
             },
@@ -88,8 +90,16 @@ entry_points! {
         let stream = sim.stream(stream)?;
         require(sim.streams[stream].context == context, CUDA_ERROR_INVALID_HANDLE)?;
         sim.is_capturing(stream)?;
+        if let Record::Captured(Frontier { capture, .. }, by) = sim.events[event].record
+            && by != thread::id()
+            && sim.invalidate(capture)
+        {
+            complain("an event of an open capture is recorded by another thread, which crashes the driver");
+            sim.fault(context, CUDA_ERROR_UNKNOWN);
+            return Err(CUDA_ERROR_UNKNOWN);
+        }
         sim.events[event].record = match sim.streams[stream].capture.clone() {
-            Some(frontier) => Record::Captured(frontier),
+            Some(frontier) => Record::Captured(frontier, thread::id()),
             None => Record::At(sim.mark(stream, is_timed)),
         };
         Ok(())
@@ -128,7 +138,7 @@ entry_points! {
         let is_capturing = sim.is_capturing(stream)?;
         match record {
             Record::Never => Ok(()),
-            Record::Captured(frontier) => sim.join_capture(stream, frontier),
+            Record::Captured(frontier, _) => sim.join_capture(stream, frontier),
             Record::At(_) if is_capturing => {
                 sim.invalidate_capture_of(stream);
                 Err(CUDA_ERROR_STREAM_CAPTURE_ISOLATION)

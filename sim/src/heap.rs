@@ -88,10 +88,11 @@ impl Block {
     }
 }
 
+/// Maps whole aligned slabs, as the driver does: none of them has any of the program's own memory.
 fn map(length: usize) -> Option<usize> {
     let rights = libc::PROT_READ | libc::PROT_WRITE;
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
     // SAFETY: a new anonymous mapping touches no existing memory.
-    let start = unsafe { libc::mmap(std::ptr::null_mut(), length, rights, flags, -1, 0) };
-    (start != libc::MAP_FAILED).then_some(start as usize)
+    let start = unsafe { libc::mmap(std::ptr::null_mut(), length + SLAB, rights, flags, -1, 0) };
+    (start != libc::MAP_FAILED).then(|| (start as usize).next_multiple_of(SLAB))
 }

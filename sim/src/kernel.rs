@@ -82,8 +82,11 @@ impl Sim {
 
     /// Faults a launch whose arguments point to memory that it may not use.
     fn check_arguments(&self, launch: &Launch, stream: Handle) -> Result {
-        for address in launch.possible_addresses().filter(|&word| self.memory.heap.contains(word)) {
+        let is_ours =
+            |&word: &usize| self.memory.heap.contains(word) || self.unaliased(word) != word;
+        for address in launch.possible_addresses().filter(is_ours) {
             let problem = match self.memory.find(address) {
+                None if self.unaliased(address) != address => "is registered, by its host address",
                 // The end of a range is a fair argument.
                 None if self.memory.find(address - 1).is_some() => continue,
                 None => "is not allocated",
@@ -93,7 +96,7 @@ impl Sim {
                 }
                 Some(_) => continue,
             };
-            let name = launch.kernel.name;
+            let (name, address) = (launch.kernel.name, self.unaliased(address));
             complain(format_args!(
                 "the kernel {name:?} is given memory at {address:#x} that {problem}"
             ));

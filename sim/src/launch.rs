@@ -9,9 +9,10 @@ use crate::clock::Demand;
 use crate::device::{MAX_BLOCK, MAX_GRID, MAX_THREADS_PER_BLOCK, SHARED_BYTES_PER_BLOCK};
 use crate::entry::*;
 use crate::kernel::Kernel;
+use crate::memory::ALIAS;
 use crate::queue::{self, Work};
 use crate::settings::Profile;
-use crate::state::Guard;
+use crate::state::{Guard, Sim};
 use crate::sys::*;
 use crate::table::Handle;
 
@@ -41,10 +42,24 @@ impl Launch {
 
     /// Every aligned word of the arguments that could be an address, inside structures too.
     pub fn possible_addresses(&self) -> impl Iterator<Item = usize> {
+        self.wide_words().map(|word| (self.arguments[word / 2] >> (word % 2 * 64)) as usize)
+    }
+
+    /// Swaps the two addresses of registered memory: the CPU version can follow the one that the
+    /// device could, and a launch that is given the other one faults.
+    fn swap_aliases(&mut self, sim: &Sim) {
+        let is_aliased =
+            |address| sim.memory.find(address & !ALIAS).is_some_and(|found| sim.is_aliased(found));
+        let words = self.wide_words().zip(self.possible_addresses());
+        let words: SmallVec<[_; 4]> = words.filter(|&(_, address)| is_aliased(address)).collect();
+        for (word, _) in words {
+            self.arguments[word / 2] ^= (ALIAS as u128) << (word % 2 * 64);
+        }
+    }
+
+    fn wide_words(&self) -> impl Iterator<Item = usize> {
         let wide = self.kernel.parameters.iter().filter(|parameter| parameter.offset % 8 == 0);
-        let words = wide
-            .flat_map(|parameter| parameter.offset / 8..(parameter.offset + parameter.size) / 8);
-        words.map(|word| (self.arguments[word / 2] >> (word % 2 * 64)) as usize)
+        wide.flat_map(|parameter| parameter.offset / 8..(parameter.offset + parameter.size) / 8)
     }
 }
 
@@ -132,6 +147,7 @@ unsafe fn launch(
 ) -> Result {
     let context = sim.current()?;
     let stream = sim.stream(stream)?;
+    let function = sim.load(function)?;
     let function = sim.function(function)?;
     let is_at_home = function.context == context && sim.streams[stream].context == context;
     require(is_at_home, CUDA_ERROR_INVALID_HANDLE)?;
@@ -152,6 +168,9 @@ unsafe fn launch(
     let mut launch =
         Launch { kernel, grid, block, shared_bytes, demand: Demand::Nothing, arguments };
     let profile = &sim.settings.profile;
+    if !profile.same_address_when_registered {
+        launch.swap_aliases(sim);
+    }
     let blocks: f64 = grid.map(f64::from).iter().product();
     let waves =
         blocks / f64::from(profile.multiprocessors * profile.occupancy(threads, shared_bytes));

@@ -19,6 +19,7 @@ mod device;
 mod errors;
 mod event;
 mod graph;
+mod green;
 mod heap;
 mod kernel;
 mod launch;

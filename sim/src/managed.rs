@@ -4,6 +4,7 @@
 //! run. Pages that it may not touch are protected, so a mistake is a real segmentation fault.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 
 use crate::entry::*;
 use crate::memory::{Allocation, Kind};
@@ -64,6 +65,13 @@ impl Allocation {
         self.managed.as_ref().is_none_or(|managed| {
             managed.unobserved.back().map_or(managed.for_host, |&(_, to)| to).admits(stream)
         })
+    }
+
+    /// Whether all of these bytes have been advised to prefer the host.
+    pub fn stays_on_host(&self, address: usize, size: usize) -> bool {
+        let shared =
+            |range: &Range<usize>| (range.start.max(address)..range.end.min(address + size)).len();
+        self.prefers_host.iter().map(shared).sum::<usize>() == size
     }
 
     pub fn is_attached_for(&self, stream: Handle) -> bool {
@@ -183,6 +191,7 @@ impl Sim {
         if let Some(allocation) = self.memory.same(address, id) {
             allocation.change(|managed| managed.for_device = to);
         }
+        self.update_protection();
     }
 
     pub fn update_protection(&mut self) {
@@ -191,6 +200,9 @@ impl Sim {
             return;
         }
         let device_is_idle = streams.values().all(|stream| stream.activity.is_idle());
+        let in_host_function =
+            streams.iter().find(|(_, stream)| stream.activity.is_in_host_function);
+        let in_host_function = in_host_function.map(|(handle, _)| handle);
         let permits = |attachment| match attachment {
             Attachment::Host => true,
             Attachment::Global => device_is_idle,
@@ -212,8 +224,13 @@ impl Sim {
                     managed.for_host = to;
                 }
                 // Any of the pending attaches may have run by now, or none.
-                managed.host_may_touch =
+                let is_permitted =
                     permits(managed.for_host) && pending.iter().all(|&(_, to)| permits(to));
+                // A host function runs in stream order, so it knows which have.
+                let is_for_function = in_host_function.is_some_and(|stream| {
+                    [Attachment::Host, Attachment::Single(stream)].contains(&managed.for_device)
+                });
+                managed.host_may_touch = is_permitted || is_for_function;
                 is_the_hosts = pending.is_empty() && managed.for_host == Attachment::Host;
             });
             !is_the_hosts
@@ -296,6 +313,29 @@ entry_points! {
             advice,
             CU_MEM_ADVISE_SET_PREFERRED_LOCATION | CU_MEM_ADVISE_SET_ACCESSED_BY | CU_MEM_ADVISE_UNSET_ACCESSED_BY
         );
-        sim.check_hint(address, size, names_a_device.then_some(device))
+        sim.check_hint(address, size, names_a_device.then_some(device))?;
+        if let Some((_, found)) = sim.memory.allocations.range_mut(..=address).next_back()
+            && matches!(advice, CU_MEM_ADVISE_SET_PREFERRED_LOCATION | CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION)
+        {
+            let end = address + size;
+            let rest = |was: Range<usize>| [was.start..was.end.min(address), was.start.max(end)..was.end];
+            let ranges = &mut found.prefers_host;
+            *ranges = ranges.drain(..).flat_map(rest).filter(|range| !range.is_empty()).collect();
+            if (advice, device) == (CU_MEM_ADVISE_SET_PREFERRED_LOCATION, CU_DEVICE_CPU) {
+                ranges.push(address..end);
+            }
+        }
+        Ok(())
+    }
+
+    fn cuMemRangeGetAttribute(
+        sim, location: Out<CUdevice>, value_size: usize, attribute: u32, address: usize, size: usize,
+    ) {
+        const NO_PREFERENCE: CUdevice = -2;
+        sim.check_hint(address, size, None)?;
+        require(attribute == CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION, CUDA_ERROR_NOT_SUPPORTED)?;
+        valid(value_size == size_of::<CUdevice>())?;
+        let on_host = sim.memory.find(address).is_some_and(|found| found.stays_on_host(address, size));
+        put(location, if on_host { CU_DEVICE_CPU } else { NO_PREFERENCE })
     }
 }

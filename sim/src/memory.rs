@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::c_void;
+use std::ops::Range;
 
 use crate::clock::ALLOCATION_NS;
 use crate::entry::*;
@@ -15,6 +16,10 @@ use crate::table::Handle;
 
 /// More than this is refused even with no limit set, as a real machine would.
 const PINNABLE_BYTES: u64 = 64 << 30;
+
+/// Set in the device's address for registered memory, where that is not the host's. No process has
+/// such addresses, and `kernels/portable.h` knows the bit.
+pub const ALIAS: usize = 1 << 55;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
@@ -47,6 +52,9 @@ pub struct Allocation {
     pub is_being_freed: bool,
     /// Only without concurrent managed access.
     pub managed: Option<Box<Managed>>,
+    /// Disjoint ranges of addresses.
+    pub prefers_host: Vec<Range<usize>>,
+    pub is_read_only: bool,
 }
 
 impl Allocation {
@@ -79,6 +87,18 @@ impl Memory {
 impl Sim {
     fn device_capacity(&self) -> u64 {
         self.controls.device_limit.min(self.settings.profile.memory_bytes)
+    }
+
+    /// Whether kernels know the allocation by another address than the host does.
+    pub fn is_aliased(&self, allocation: &Allocation) -> bool {
+        allocation.kind == Kind::Registered && !self.settings.profile.same_address_when_registered
+    }
+
+    /// The host's address for what the device knows by `address`.
+    pub fn unaliased(&self, address: usize) -> usize {
+        let is_alias =
+            self.memory.find(address ^ ALIAS).is_some_and(|found| self.is_aliased(found));
+        if is_alias { address ^ ALIAS } else { address }
     }
 
     fn usage(&mut self, kind: Kind, device: usize) -> &mut u64 {
@@ -125,6 +145,8 @@ impl Sim {
             valid_from: Point::default(),
             is_being_freed: false,
             managed: None,
+            prefers_host: Vec::new(),
+            is_read_only: false,
         };
         Ok(self.memory.allocations.entry(allocation.address).or_insert(allocation))
     }
@@ -172,14 +194,17 @@ impl Sim {
         value: *mut c_void,
     ) -> Result {
         const NO_DEVICE: i32 = -2;
+        let address = self.unaliased(address);
         let found = self.memory.find(address);
+        let alias =
+            if found.is_some_and(|found| self.is_aliased(found)) { ALIAS as u64 } else { 0 };
         let of = |field: fn(&Allocation) -> usize| found.map_or(0, field) as u64;
         let if_known = |is: fn(Kind) -> bool| {
             if found.is_some_and(|found| is(found.kind)) { address as u64 } else { 0 }
         };
         let (number, is_wide) = match attribute {
             CU_POINTER_ATTRIBUTE_CONTEXT => (of(|found| found.context), true),
-            CU_POINTER_ATTRIBUTE_DEVICE_POINTER => (if_known(|_| true), true),
+            CU_POINTER_ATTRIBUTE_DEVICE_POINTER => (if_known(|_| true) | alias, true),
             CU_POINTER_ATTRIBUTE_HOST_POINTER => {
                 (if_known(|kind| kind.is_host() || kind == Kind::Managed), true)
             }
@@ -190,7 +215,7 @@ impl Sim {
             {
                 return Ok(());
             }
-            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => (of(|found| found.address), true),
+            CU_POINTER_ATTRIBUTE_RANGE_START_ADDR => (of(|found| found.address) | alias, true),
             CU_POINTER_ATTRIBUTE_RANGE_SIZE => (of(|found| found.size), true),
             CU_POINTER_ATTRIBUTE_IS_MANAGED => {
                 (of(|found| (found.kind == Kind::Managed).into()), false)
@@ -217,6 +242,22 @@ impl Sim {
         }
         Ok(())
     }
+}
+
+/// Whether all of `bytes` are mapped, with rights that begin as `wanted` does.
+fn has_rights(mut bytes: Range<usize>, wanted: &str) -> bool {
+    let Ok(maps) = std::fs::read("/proc/self/maps") else { return true };
+    for line in String::from_utf8_lossy(&maps).lines() {
+        let mut fields = line.splitn(3, ['-', ' ']);
+        let mut address = || usize::from_str_radix(fields.next()?, 16).ok();
+        let (Some(start), Some(end)) = (address(), address()) else { continue };
+        if (start..end).contains(&bytes.start)
+            && fields.next().is_some_and(|rest| rest.starts_with(wanted))
+        {
+            bytes.start = end;
+        }
+    }
+    bytes.is_empty()
 }
 
 /// A free that first waits for all queued work that could be using the memory.
@@ -278,7 +319,12 @@ entry_points! {
         let last_before_end = sim.memory.allocations.range(..end).next_back();
         let overlaps = last_before_end.is_some_and(|(start, other)| start + other.size > pointer);
         require(!overlaps, CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED)?;
-        sim.allocate_now(Kind::Registered, pointer, size).map(drop)
+        let is_read_only = flags & CU_MEMHOSTREGISTER_READ_ONLY != 0;
+        require(!is_read_only || sim.settings.profile.registers_read_only(), CUDA_ERROR_NOT_SUPPORTED)?;
+        valid(has_rights(pointer..end, if is_read_only { "r" } else { "rw" }))?;
+        sim.allocate_now(Kind::Registered, pointer, size)?;
+        sim.memory.allocations.entry(pointer).and_modify(|new| new.is_read_only = is_read_only);
+        Ok(())
     }
 
     fn cuMemHostUnregister(sim, pointer: usize) {
@@ -291,8 +337,9 @@ entry_points! {
 
     fn cuMemHostGetDevicePointer_v2(sim, address: Out<usize>, pointer: usize, flags: u32) {
         sim.current()?;
-        valid(flags == 0 && sim.memory.find(pointer).is_some_and(|found| found.kind.is_host()))?;
-        put(address, pointer)
+        let found = sim.memory.find(pointer).filter(|found| flags == 0 && found.kind.is_host());
+        let is_aliased = sim.is_aliased(found.ok_or(CUDA_ERROR_INVALID_VALUE)?);
+        put(address, if is_aliased { pointer | ALIAS } else { pointer })
     }
 
     fn cuPointerGetAttributes(

@@ -1,6 +1,6 @@
-//! Modules and their functions.
+//! Modules, libraries and their functions.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, CString, c_char};
 use std::slice;
 use std::sync::Arc;
 
@@ -29,6 +29,14 @@ pub struct Function {
     pub context: Handle,
     pub kernel: Arc<Kernel>,
     pub max_shared_bytes: u32,
+    /// One that was only enumerated is not, and has no attributes yet.
+    is_loaded: bool,
+}
+
+/// Code of no context. It becomes a module of each one that uses it.
+pub struct Library {
+    entries: Vec<Entry>,
+    modules: Vec<Handle>,
 }
 
 impl Sim {
@@ -37,10 +45,69 @@ impl Sim {
         self.healthy(function.context).map(|()| function)
     }
 
+    /// Loads a function, or a library's kernel in the current context. Returns the function.
+    pub fn load(&mut self, handle: Handle) -> Result<Handle> {
+        let handle = if self.kernels.get(handle).is_some() {
+            self.function_of_kernel(handle)?
+        } else {
+            handle
+        };
+        self.function(handle)?;
+        self.functions[handle].is_loaded = true;
+        Ok(handle)
+    }
+
+    fn function_of_kernel(&mut self, kernel: Handle) -> Result<Handle> {
+        let &(library, index) = self.kernels.get(kernel).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+        let context = self.current()?;
+        let is_here = |module: &Handle| {
+            self.modules.get(*module).is_some_and(|module| module.context == context)
+        };
+        let module =
+            self.libraries[library].modules.iter().copied().find(is_here).unwrap_or_else(|| {
+                let module = self.add_module(context, self.libraries[library].entries.clone());
+                self.libraries[library].modules.push(module);
+                module
+            });
+        self.function_at(module, index)
+    }
+
+    fn add_module(&mut self, context: Handle, entries: Vec<Entry>) -> Handle {
+        let entries = entries.into_iter().map(|entry| (entry, None)).collect();
+        self.modules.insert(Module { context, entries })
+    }
+
+    /// The function of a module's entry, which may not be loaded yet.
+    fn function_at(&mut self, module: Handle, index: usize) -> Result<Handle> {
+        let Module { context, ref entries } = self.modules[module];
+        let (Entry { name, parameters }, None) = entries[index].clone() else {
+            return Ok(entries[index].1.unwrap_or_default());
+        };
+        let name = CString::new(name).or(Err(CUDA_ERROR_INVALID_VALUE))?;
+        let kernel = self.find_kernel(&name, parameters).ok_or_else(|| {
+            complain(format_args!(
+                "the kernel {name:?} has no CPU version; give it one with \
+                 curail_sim_register_kernel or CURAIL_SIM_KERNELS"
+            ));
+            CUDA_ERROR_NO_BINARY_FOR_GPU
+        })?;
+        let (kernel, max_shared_bytes) = (kernel.into(), SHARED_BYTES_PER_BLOCK);
+        let handle =
+            self.functions.insert(Function { context, kernel, max_shared_bytes, is_loaded: false });
+        self.modules[module].entries[index].1 = Some(handle);
+        Ok(handle)
+    }
+
     fn compile(&self, image: &[u8]) -> std::result::Result<Vec<Entry>, Rejection> {
         if image.starts_with(CUBIN_MAGIC) || image.starts_with(FATBIN_MAGIC) {
             let log = "the simulator loads PTX only, not a cubin or fatbin".into();
             return Err(Rejection { code: CUDA_ERROR_NO_BINARY_FOR_GPU, log });
+        }
+        if !self.settings.compiles_ptx {
+            return Err(Rejection {
+                code: CUDA_ERROR_JIT_COMPILATION_DISABLED,
+                log: String::new(),
+            });
         }
         let profile = &self.settings.profile;
         let newest = match profile.driver_version {
@@ -88,8 +155,7 @@ entry_points! {
             }
         }
         let entries = compiled.map_err(|rejection| rejection.code)?;
-        let entries = entries.into_iter().map(|entry| (entry, None)).collect();
-        put(module, sim.modules.insert(Module { context, entries }))
+        put(module, sim.add_module(context, entries))
     }
 
     fn cuModuleUnload(sim, module: Handle) {
@@ -108,24 +174,60 @@ entry_points! {
         // SAFETY: the caller gives a C string.
         let name = unsafe { CStr::from_ptr(name) };
         valid(!name.is_empty())?;
-        let &Module { context, ref entries } = sim.modules.get(module).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+        let entries = &sim.modules.get(module).ok_or(CUDA_ERROR_INVALID_HANDLE)?.entries;
         let index = entries.iter().position(|(entry, _)| entry.name.as_bytes() == name.to_bytes());
-        let index = index.ok_or(CUDA_ERROR_NOT_FOUND)?;
-        if let Some(known) = entries[index].1 {
-            return put(function, known);
+        let handle = sim.function_at(module, index.ok_or(CUDA_ERROR_NOT_FOUND)?)?;
+        put(function, sim.load(handle)?)
+    }
+
+    fn cuModuleGetFunctionCount(sim, count: Out<u32>, module: Handle) {
+        sim.since(12040)?;
+        put(count, sim.modules.get(module).ok_or(CUDA_ERROR_INVALID_HANDLE)?.entries.len() as u32)
+    }
+
+    fn cuModuleEnumerateFunctions(sim, functions: *mut Handle, count: u32, module: Handle) {
+        sim.since(12040)?;
+        let entries = sim.modules.get(module).ok_or(CUDA_ERROR_INVALID_HANDLE)?.entries.len();
+        valid(!functions.is_null())?;
+        for index in 0..entries.min(count as usize) {
+            let function = sim.function_at(module, index)?;
+            // SAFETY: the caller gives room for `count` functions.
+            unsafe { functions.add(index).write(function) };
         }
-        let parameters = entries[index].0.parameters.clone();
-        let kernel = sim.find_kernel(name, parameters).ok_or_else(|| {
-            complain(format_args!(
-                "the kernel {name:?} has no CPU version; give it one with \
-                 curail_sim_register_kernel or CURAIL_SIM_KERNELS"
-            ));
-            CUDA_ERROR_NO_BINARY_FOR_GPU
-        })?;
-        let max_shared_bytes = SHARED_BYTES_PER_BLOCK;
-        let handle = sim.functions.insert(Function { context, kernel: kernel.into(), max_shared_bytes });
-        sim.modules[module].entries[index].1 = Some(handle);
-        put(function, handle)
+        Ok(())
+    }
+
+    fn cuFuncGetName(sim, name: Out<*const c_char>, function: Handle) {
+        sim.since(12030)?;
+        put(name, sim.function(function)?.kernel.name.as_ptr())
+    }
+
+    fn cuLibraryLoadData(
+        sim, library: Out<Handle>, image: *const c_char, _jit_options: usize, _jit_values: usize,
+        _jit_count: u32, _options: usize, _values: usize, _count: u32,
+    ) {
+        sim.since(12000)?;
+        valid(library.is_some() && !image.is_null())?;
+        // SAFETY: PTX ends with a zero, and a binary's header has one.
+        let compiled = sim.compile(unsafe { CStr::from_ptr(image) }.to_bytes());
+        let entries = compiled.map_err(|rejection| rejection.code)?;
+        put(library, sim.libraries.insert(Library { entries, modules: Vec::new() }))
+    }
+
+    fn cuLibraryGetKernel(sim, kernel: Out<Handle>, library: Handle, name: *const c_char) {
+        sim.since(12000)?;
+        valid(kernel.is_some() && !name.is_null())?;
+        // SAFETY: the caller gives a C string.
+        let name = unsafe { CStr::from_ptr(name) }.to_bytes();
+        let entries = &sim.libraries.get(library).ok_or(CUDA_ERROR_INVALID_HANDLE)?.entries;
+        let index = entries.iter().position(|entry| entry.name.as_bytes() == name);
+        put(kernel, sim.kernels.insert((library, index.ok_or(CUDA_ERROR_NOT_FOUND)?)))
+    }
+
+    fn cuKernelGetFunction(sim, function: Out<Handle>, kernel: Handle) {
+        sim.since(12000)?;
+        let handle = sim.function_of_kernel(kernel)?;
+        put(function, sim.load(handle)?)
     }
 
     fn cuModuleGetLoadingMode(sim, mode: Out<u32>) {
@@ -135,7 +237,8 @@ entry_points! {
 
     fn cuFuncLoad(sim, function: Handle) {
         sim.since(12040)?;
-        sim.function(function).map(drop)
+        sim.function(function)?;
+        sim.load(function).map(drop)
     }
 
     fn cuFuncGetParamInfo(sim, function: Handle, index: usize, offset: Out<usize>, size: Out<usize>) {
@@ -148,6 +251,7 @@ entry_points! {
 
     fn cuFuncGetAttribute(sim, value: Out<u32>, attribute: u32, function: Handle) {
         let function = sim.function(function)?;
+        require(function.is_loaded, CUDA_ERROR_FUNCTION_NOT_LOADED)?;
         valid(attribute <= LAST_ATTRIBUTE)?;
         put(value, match attribute {
             CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK => MAX_THREADS_PER_BLOCK,

@@ -4,6 +4,7 @@ use std::iter::Peekable;
 
 use crate::sys::*;
 
+#[derive(Clone)]
 pub struct Entry {
     pub name: String,
     pub parameters: Vec<Parameter>,

@@ -125,6 +125,7 @@ impl Sim {
         self.note_waits(point, &after);
         let own = &mut self.streams[stream];
         if own.queue.is_empty() {
+            own.busy_index = self.scheduler.busy_streams.len();
             self.scheduler.busy_streams.push(stream);
         }
         own.tail = point;
@@ -152,7 +153,11 @@ impl Sim {
         let queue = &mut self.streams.get_mut(stream)?.queue;
         let operation = queue.pop_front()?;
         if queue.is_empty() {
-            self.scheduler.busy_streams.retain(|&busy| busy != stream);
+            let (busy, index) = (&mut self.scheduler.busy_streams, self.streams[stream].busy_index);
+            busy.swap_remove(index);
+            if let Some(&moved) = busy.get(index) {
+                self.streams[moved].busy_index = index;
+            }
             self.remove_if_finished(stream);
         }
         scheduler::announce_progress();
@@ -193,6 +198,11 @@ pub fn hold_back_batch(sim: &mut Guard, stream: Handle, count: usize) {
     let Some(queue) = sim.streams.get(stream).map(|stream| &stream.queue) else { return };
     if let Some(excess) = queue.len().checked_sub(DEPTH + count) {
         let ticket = queue[excess].ticket;
+        sim.streams[stream].held_back += 1;
         scheduler::run_until(sim, Point { stream, ticket, time: 0 });
+        if let Some(stream) = sim.streams.get_mut(stream) {
+            stream.held_back = stream.held_back.saturating_sub(1);
+        }
+        scheduler::announce_progress();
     }
 }

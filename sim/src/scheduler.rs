@@ -94,6 +94,13 @@ pub fn run_until(sim: &mut Guard, point: Point) {
     }
 }
 
+/// Blocks while another thread is stuck in a call on `stream`, as if it held the stream's lock.
+pub fn wait_while_held_back(sim: &mut Guard, stream: Handle) {
+    while sim.streams.get(stream).is_some_and(|stream| stream.held_back > 0) {
+        PROGRESS.wait(sim);
+    }
+}
+
 /// Blocks until `point` is reached, and lets the host know it.
 pub fn wait_for(sim: &mut Guard, point: Point) {
     run_until(sim, point);

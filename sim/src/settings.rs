@@ -25,6 +25,8 @@ pub struct Profile {
     pub integrated: bool,
     pub concurrent_managed_access: bool,
     pub host_registration: bool,
+    /// Whether the device knows registered memory by the host's address.
+    pub same_address_when_registered: bool,
     pub pools: bool,
 }
 
@@ -42,10 +44,11 @@ const DISCRETE: Profile = Profile {
     integrated: false,
     concurrent_managed_access: true,
     host_registration: true,
+    same_address_when_registered: true,
     pools: true,
 };
 
-const PROFILES: [Profile; 4] = [
+const PROFILES: [Profile; 6] = [
     DISCRETE,
     Profile { name: "two-gpus", devices: 2, ..DISCRETE },
     Profile {
@@ -63,6 +66,7 @@ const PROFILES: [Profile; 4] = [
         concurrent_managed_access: false,
         host_registration: false,
         pools: false,
+        ..DISCRETE
     },
     Profile {
         name: "jetson-orin",
@@ -77,19 +81,46 @@ const PROFILES: [Profile; 4] = [
         concurrent_managed_access: false,
         ..DISCRETE
     },
+    Profile {
+        name: "wsl",
+        concurrent_managed_access: false,
+        same_address_when_registered: false,
+        ..DISCRETE
+    },
+    Profile {
+        name: "kepler",
+        driver_version: 10020,
+        capability: (3, 0),
+        multiprocessors: 8,
+        shared_bytes_per_multiprocessor: 48 << 10,
+        copy_engines: 1,
+        link_bytes_per_ns: 10,
+        memory_bytes: 4 * GIB,
+        concurrent_managed_access: false,
+        pools: false,
+        ..DISCRETE
+    },
 ];
 
 pub struct Settings {
     pub profile: Profile,
     pub seed: u64,
     pub connections: usize,
+    pub compiles_ptx: bool,
     pub init_result: CUresult,
     pub kernels: Option<Library>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { profile: DISCRETE, seed: 0, connections: 8, init_result: 0, kernels: None }
+        Self {
+            profile: DISCRETE,
+            seed: 0,
+            connections: 8,
+            compiles_ptx: true,
+            init_result: 0,
+            kernels: None,
+        }
     }
 }
 
@@ -110,6 +141,7 @@ impl Settings {
             seed: read("CURAIL_SIM_SEED", "a whole number below 2^64", number)?.unwrap_or(0),
             // The driver's own variable: it overlooks nonsense there.
             connections: connections.ok().flatten().unwrap_or(default.connections).clamp(1, 32),
+            compiles_ptx: env::var_os("CUDA_DISABLE_PTX_JIT").is_none_or(|value| value != "1"),
             init_result: read("CURAIL_SIM_INIT", "a driver result code", number)?.unwrap_or(0),
             kernels: load_kernels()?,
         })
@@ -117,6 +149,10 @@ impl Settings {
 }
 
 impl Profile {
+    pub fn registers_read_only(&self) -> bool {
+        self.driver_version >= 11010 && !self.integrated
+    }
+
     pub fn from_environment() -> Result<Self, String> {
         let names = PROFILES.map(|profile| profile.name).join(", ");
         let named = |name: &str| PROFILES.into_iter().find(|profile| profile.name == name);

@@ -11,12 +11,12 @@ use crate::device::Device;
 use crate::event::Event;
 use crate::graph::{Executable, Graph};
 use crate::memory::Memory;
-use crate::module::{Function, Module};
+use crate::module::{Function, Library, Module};
 use crate::pool::Pool;
 use crate::scheduler::Scheduler;
 use crate::settings::Settings;
 use crate::stream::Stream;
-use crate::table::Table;
+use crate::table::{Handle, Table};
 
 /// The locked state. A function that takes this, rather than a [`Sim`], may release the lock for
 /// a while: any object can be gone when it returns.
@@ -40,6 +40,9 @@ pub struct Sim {
     pub pools: Table<Pool, 6>,
     pub graphs: Table<Graph, 7>,
     pub executables: Table<Executable, 8>,
+    pub libraries: Table<Library, 9>,
+    /// Each is a library, and the index of an entry in it.
+    pub kernels: Table<(Handle, usize), 10>,
     pub captures: Vec<Capture>,
     last_id: u64,
 }

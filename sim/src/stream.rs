@@ -30,6 +30,8 @@ pub enum Role {
 
 pub struct Stream {
     pub context: Handle,
+    /// The green context that it was made in, whose parent `context` is.
+    pub green: Option<Handle>,
     pub device: usize,
     pub role: Role,
     /// Whether it waits for the legacy stream, and that for it.
@@ -39,12 +41,17 @@ pub struct Stream {
     pub tail: Point,
     pub capture: Option<Frontier>,
     pub activity: Activity,
+    /// How many threads are stuck in a call because the queue is full.
+    pub held_back: usize,
+    /// Its place among the scheduler's busy streams, while its queue is not empty.
+    pub busy_index: usize,
 }
 
 impl Stream {
     pub fn new(context: Handle, device: usize, role: Role) -> Self {
         Self {
             context,
+            green: None,
             device,
             role,
             is_blocking: false,
@@ -53,6 +60,8 @@ impl Stream {
             tail: Point::default(),
             capture: None,
             activity: Activity::default(),
+            held_back: 0,
+            busy_index: 0,
         }
     }
 }
@@ -105,6 +114,13 @@ impl Sim {
         }
     }
 
+    /// The context of `handle`, and the green context if it is of one.
+    fn contexts_of(&mut self, handle: Handle) -> Result<(Handle, Option<Handle>)> {
+        let stream = self.stream_even_if_faulted(handle)?;
+        let Stream { context, green, .. } = self.streams[stream];
+        Ok((context, if handle <= PER_THREAD { self.current_green() } else { green }))
+    }
+
     /// The context of `handle`, and what has to be reached for the stream to count as idle.
     fn outstanding(&mut self, handle: Handle) -> Result<(Handle, Points)> {
         let stream = self.stream(handle)?;
@@ -123,6 +139,7 @@ entry_points! {
         valid(stream.is_some() && flags <= CU_STREAM_NON_BLOCKING)?;
         let handle = sim.add_stream(context, Role::Created, flags == CU_STREAM_DEFAULT);
         sim.streams[handle].priority = priority.clamp(GREATEST_PRIORITY, 0);
+        sim.streams[handle].green = sim.current_green();
         sim.spend(STREAM_CREATION_NS);
         put(stream, handle)
     }
@@ -138,6 +155,8 @@ entry_points! {
     }
 
     fn cuStreamQuery(sim, stream: Handle) {
+        let resolved = sim.stream(stream)?;
+        scheduler::wait_while_held_back(sim, resolved);
         let (context, points) = sim.outstanding(stream)?;
         sim.check_capture_safety()?;
         let is_idle = points.iter().all(|&point| scheduler::poll(sim, point));
@@ -155,8 +174,16 @@ entry_points! {
     }
 
     fn cuStreamGetCtx(sim, stream: Handle, context: Out<Handle>) {
-        let stream = sim.stream_even_if_faulted(stream)?;
-        put(context, sim.streams[stream].context)
+        let (parent, green) = sim.contexts_of(stream)?;
+        put(context, green.unwrap_or(parent))
+    }
+
+    fn cuStreamGetCtx_v2(sim, stream: Handle, context: Out<Handle>, green_context: Out<Handle>) {
+        sim.since(12050)?;
+        let (parent, green) = sim.contexts_of(stream)?;
+        offer(context, parent);
+        offer(green_context, green.unwrap_or(0));
+        Ok(())
     }
 
     fn cuStreamGetFlags(sim, stream: Handle, flags: Out<u32>) {

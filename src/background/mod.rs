@@ -4,3 +4,6 @@
 
 pub(crate) mod monitor;
 pub(crate) mod reaper;
+pub(crate) mod stall;
+pub(crate) mod sweep;
+pub(crate) mod waitlist;

@@ -164,7 +164,8 @@ unsafe fn hook(release: curail_release_hook, user_data: *mut c_void) -> impl FnO
 /// Allocates `size` bytes, from the context's pool if it can. They are not zeroed by default.
 ///
 /// Blocks only if memory has run out: it then waits for the work on destroyed buffers, and frees
-/// what the pools have cached.
+/// what the pools have cached. A pool that is far over its cap, because the device is never quiet,
+/// also frees its excess before it grows.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_create(
     context: *mut curail_context,
@@ -200,7 +201,8 @@ pub unsafe extern "C" fn curail_buffer_create_pitched(
 }
 
 /// Makes a buffer with no memory, which stands for something else in declarations: an array, a
-/// texture, a TensorRT execution context. Its `parts`, at least one, are ordered apart like bytes.
+/// texture, a TensorRT execution context. Its `parts` are ordered apart like bytes, so with none it
+/// orders nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_create_opaque(
     context: *mut curail_context,
@@ -217,7 +219,7 @@ pub unsafe extern "C" fn curail_buffer_create_opaque(
 }
 
 /// Wraps `size` bytes of someone else's device, pinned or managed memory, such as a decoder's
-/// surface or a PyTorch tensor.
+/// surface or a PyTorch tensor. With no bytes, the pointer may be anything, even NULL.
 ///
 /// The memory must stay valid until `release` is called. Until then, declare all access to it
 /// through this buffer: two buffers over the same memory are not ordered against each other.
@@ -241,8 +243,11 @@ pub unsafe extern "C" fn curail_buffer_borrow(
     })
 }
 
-/// Pins `size` bytes of ordinary memory, and wraps them as `curail_buffer_borrow` does. Blocks
-/// while the driver pins the pages, but not for GPU work.
+/// Pins `size` bytes of ordinary memory, and wraps them as `curail_buffer_borrow` does. If the
+/// pages are read-only, so is the buffer.
+///
+/// Blocks while the driver pins the pages. It waits for running kernels only if it must unpin
+/// released memory first: some of these bytes, or so much that more would be too much.
 ///
 /// `release` follows the unpinning, which stalls every thread while kernels run, and so is put off
 /// until the device is quiet or the context is trimmed. Needs the device's `host_registration`.

@@ -42,6 +42,10 @@ pub struct curail_context_info {
     pub device: c_int,
     /// Whether it is that device's primary context.
     pub is_primary: bool,
+    /// Not zero: curail's own copy kernels are loaded. They are not if the driver cannot compile
+    /// PTX. Everything works without them, but batches and wide fills are slower, and the driver
+    /// blocks in a copy between two pinned buffers, or of managed memory that prefers the host.
+    pub has_copy_kernels: u32,
 }
 
 /// The state of one of a context's pools. Sizes are in bytes, after rounding.
@@ -51,9 +55,10 @@ pub struct curail_pool_stats {
     pub struct_size: usize,
     /// Held by live buffers.
     pub in_use: usize,
-    /// Released while in flight, and waiting for that work.
+    /// Released, and waiting for its work or for a quiet device. For pinned memory, that includes
+    /// staging and registered memory.
     pub pending: usize,
-    /// Ready for reuse.
+    /// Ready for reuse. What is over the cap is waiting to be freed.
     pub cached: usize,
     /// How much may stay cached.
     pub cap: usize,
@@ -61,9 +66,12 @@ pub struct curail_pool_stats {
     pub hits: u64,
     /// Allocations that went to the driver.
     pub misses: u64,
-    /// Whether the memory comes from a stream-ordered pool of the driver's, and so can be given
-    /// back while kernels run.
+    /// Whether the driver frees the memory in stream order, so that it can be given back while
+    /// kernels run.
     pub stream_ordered: bool,
+    /// How many of the driver's blocking frees have been put off. For device memory, that includes
+    /// the unloading of modules.
+    pub deferred_frees: usize,
 }
 
 /// How a context has moved ordinary memory. Sizes are in bytes.
@@ -79,6 +87,8 @@ pub struct curail_staging_stats {
     pub staged: u64,
     /// Moved without it, as memory that was pinned already is.
     pub direct: u64,
+    /// How much of `staged` the driver had to stage again, for want of pinned memory.
+    pub unpinned: u64,
 }
 
 /// Opens a device's primary context: the one that the runtime API and most libraries use.
@@ -125,7 +135,8 @@ pub unsafe extern "C" fn curail_context_separate(
 /// `curail_context_primary` does.
 ///
 /// A primary context is retained. Any other must outlive all that curail has in it:
-/// `curail_context_close` waits for that.
+/// `curail_context_close` waits for that. A green context, from `cuCtxFromGreenCtx`, shares buffers
+/// and kernels with the primary one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_context_borrow(
     raw: *mut CUctx_st,
@@ -184,7 +195,12 @@ pub unsafe extern "C" fn curail_context_get_info(
     let describe = || {
         let context = CONTEXTS.get(context)?;
         let device = context.device().ordinal() as c_int;
-        Ok(curail_context_info { struct_size: 0, device, is_primary: context.is_primary() })
+        Ok(curail_context_info {
+            struct_size: 0,
+            device,
+            is_primary: context.is_primary(),
+            has_copy_kernels: context.has_copy_kernels().into(),
+        })
     };
     // SAFETY: the struct is as large as it says.
     guard("describe the context", |_| unsafe { give_info(info, describe) })
@@ -231,8 +247,16 @@ pub unsafe extern "C" fn curail_context_get_pool_stats(
     stats: *mut curail_pool_stats,
 ) -> curail_status {
     let read = || {
-        let PoolStats { in_use, pending, cached, cap, hits, misses, stream_ordered } =
-            CONTEXTS.get(context)?.pool_stats(memory_kind(kind)?)?;
+        let PoolStats {
+            in_use,
+            pending,
+            cached,
+            cap,
+            hits,
+            misses,
+            stream_ordered,
+            deferred_frees,
+        } = CONTEXTS.get(context)?.pool_stats(memory_kind(kind)?)?;
         let struct_size = 0;
         Ok(curail_pool_stats {
             struct_size,
@@ -243,6 +267,7 @@ pub unsafe extern "C" fn curail_context_get_pool_stats(
             hits,
             misses,
             stream_ordered,
+            deferred_frees,
         })
     };
     // SAFETY: the struct is as large as it says.
@@ -252,7 +277,7 @@ pub unsafe extern "C" fn curail_context_get_pool_stats(
 /// Sets how many released bytes the pool for one kind of memory keeps.
 ///
 /// The default is a sixteenth of the device's memory, and at most 1 GiB. Unless the pool is
-/// stream-ordered, the excess is freed once the device is quiet.
+/// stream-ordered, the excess waits for a quiet device.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_set_pool_cap(
     context: *mut curail_context,
@@ -269,9 +294,9 @@ pub unsafe extern "C" fn curail_context_get_staging_stats(
     stats: *mut curail_staging_stats,
 ) -> curail_status {
     let read = || {
-        let StagingStats { held, limit, staged, direct } =
+        let StagingStats { held, limit, staged, direct, unpinned } =
             CONTEXTS.get(context)?.staging_stats()?;
-        Ok(curail_staging_stats { struct_size: 0, held, limit, staged, direct })
+        Ok(curail_staging_stats { struct_size: 0, held, limit, staged, direct, unpinned })
     };
     // SAFETY: the struct is as large as it says.
     guard("read the staging statistics", |_| unsafe { give_info(stats, read) })

@@ -11,7 +11,7 @@ use super::stream::{STREAMS, curail_stream};
 use crate::Access::{Read, Write};
 use crate::call::Call;
 use crate::transfer::{Direction, HostItem};
-use crate::{Error, Rect, Result, Stream, Use};
+use crate::{Error, Rect, Result, Stream};
 
 /// The shape of a 2D copy, in bytes. Each side starts at its first byte.
 #[repr(C)]
@@ -137,6 +137,9 @@ pub extern "C" fn curail_copy(
 
 /// Copies `source` as it is when the stream gets there, without waiting for its writers or making
 /// later ones wait: to watch a long kernel's progress. `target` is ordered as usual.
+///
+/// A map for writing still has the bytes to itself: it waits for a snapshot, and a snapshot under
+/// it gets `CURAIL_ERROR_BUSY`.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_snapshot(
     stream: *mut curail_stream,
@@ -145,7 +148,7 @@ pub extern "C" fn curail_snapshot(
 ) -> curail_status {
     queue("take a snapshot", stream, |call, stream, buffers| {
         let target = buffers.range(target, Write)?;
-        let source = Use { ordered: false, ..buffers.range(source, Read)? };
+        let source = buffers.range(source, Read)?.as_snapshot();
         stream.copy_rect(call, target, source, Rect::whole(target.size, source.size)?)
     })
 }
@@ -162,9 +165,12 @@ pub unsafe extern "C" fn curail_fill(
 ) -> curail_status {
     queue("fill", stream, |call, stream, buffers| {
         let target = buffers.range(target, Write)?;
-        if size == 0 || !target.size.is_multiple_of(size) {
+        if !target.size.is_multiple_of(size) {
             let detail = format!("{} bytes do not hold whole values of {size}", target.size);
             return Err(target.blame(Error::invalid(detail)));
+        }
+        if size > 0 {
+            crate::transfer::refuse_device_memory([value.cast()])?;
         }
         // SAFETY: the caller passes `size` bytes.
         let value = unsafe { array(value.cast(), size, "the value") }?;

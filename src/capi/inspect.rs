@@ -90,7 +90,7 @@ pub unsafe extern "C" fn curail_inspect_pointer(
     guard("inspect the pointer", |_| unsafe { give_info(info, describe) })
 }
 
-/// Checks that kernels on a live raw stream can reach each of `pointers`.
+/// Checks that kernels on a live raw stream can reach each of `pointers` that is not NULL.
 ///
 /// `CURAIL_ERROR_WRONG_CONTEXT` names the first that another context or device owns, and both
 /// contexts. `CURAIL_ERROR_INVALID_ARGUMENT` names one that is not CUDA memory.

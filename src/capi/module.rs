@@ -101,7 +101,9 @@ pub unsafe extern "C" fn curail_kernel_load(
 }
 
 /// Wraps someone else's kernel of `context`, as from `cudaGetFuncBySymbol`, which must stay loaded
-/// while it is in use.
+/// while it is in use. A `CUkernel`, cast as for `cuLaunchKernel`, will do too.
+///
+/// It is loaded now if it has not been, which may block until running kernels end.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_kernel_borrow(
     context: *mut curail_context,

@@ -53,7 +53,8 @@ pub unsafe extern "C" fn curail_stream_create(
 ///
 /// NULL or `CU_STREAM_LEGACY` is the legacy default stream, and `CU_STREAM_PER_THREAD` the calling
 /// thread's own, which only that thread may use. Gives `CURAIL_ERROR_WRONG_CONTEXT`, naming both,
-/// if the stream belongs to another context.
+/// if the stream belongs to another context. The stream of a green context may be borrowed into
+/// the primary one.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_stream_borrow(
     context: *mut curail_context,

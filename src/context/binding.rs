@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result, check};
-use crate::sys::{self, CUcontext, CUdeviceptr, Driver};
+use crate::sys::{self, CUcontext, CUdeviceptr, CUstream, Driver};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Ownership {
@@ -29,6 +29,9 @@ enum Identity {
 pub(crate) struct Binding {
     pub(crate) driver: &'static Driver,
     pub(crate) raw: CUcontext,
+    /// The context whose memory, kernels and events this one shares: itself, unless it is a green
+    /// context, which is a part of its device's primary one.
+    pub(crate) parent: CUcontext,
     pub(crate) device: Device,
     pub(crate) ownership: Ownership,
     identity: Identity,
@@ -45,7 +48,12 @@ impl Binding {
     pub(super) fn new(raw: CUcontext, device: Device, ownership: Ownership) -> Result<Self> {
         let driver = sys::driver()?;
         let (identity, lost) = (Identity::Unknown, AtomicBool::new(false));
-        let mut binding = Self { driver, raw, device, ownership, identity, lost };
+        let mut binding = Self { driver, raw, parent: raw, device, ownership, identity, lost };
+        if ownership == Ownership::Borrowed {
+            let _pushed = Pushed::new(driver, raw)?;
+            // SAFETY: the legacy stream is that of the context, which is current.
+            binding.parent = unsafe { parent_context(driver, sys::CU_STREAM_LEGACY) }?;
+        }
         if driver.has("cuCtxGetId") {
             binding.identity = Identity::Id(binding.context_id()?);
         } else {
@@ -180,12 +188,35 @@ pub(crate) fn identify(raw: CUcontext) -> Result<(Device, bool)> {
         check(unsafe { driver.cuCtxGetDevice(&mut device) })?;
     }
     let device = Device::from_raw(device)?;
+    Ok((device, is_primary(raw, device)?))
+}
+
+/// Whether `raw` is the device's primary context. It is only compared, so it need not be live.
+pub(crate) fn is_primary(raw: CUcontext, device: Device) -> Result<bool> {
     if !device.primary_state()?.active {
-        return Ok((device, false));
+        return Ok(false);
     }
+    let driver = sys::driver()?;
     let primary = retain_primary(driver, device)?;
     release_primary(driver, device);
-    Ok((device, primary == raw))
+    Ok(primary == raw)
+}
+
+/// The context of a stream, or for the stream of a green context, the primary one.
+///
+/// # Safety
+/// `stream` must be a live stream, or a default one.
+pub(crate) unsafe fn parent_context(driver: &Driver, stream: CUstream) -> Result<CUcontext> {
+    let (mut context, mut green) = (std::ptr::null_mut(), std::ptr::null_mut());
+    // SAFETY: the caller's promise, and the pointers are to live locals.
+    check(unsafe {
+        if driver.has("cuStreamGetCtx_v2") {
+            driver.cuStreamGetCtx_v2(stream, &mut context, &mut green)
+        } else {
+            driver.cuStreamGetCtx(stream, &mut context)
+        }
+    })?;
+    Ok(context)
 }
 
 /// A context on top of this thread's stack, until dropped.

@@ -11,6 +11,7 @@ use crate::device::DeviceInfo;
 use crate::error::{Error, ErrorKind, Result, check};
 use crate::event::marker::EventPool;
 use crate::label::Label;
+use crate::memory::Backlog;
 use crate::stream::raw::StreamPool;
 use crate::sync::Mutex;
 use crate::sys::{self, CUresult, Driver};
@@ -24,6 +25,7 @@ pub(crate) struct Core {
     pub(crate) label: Label,
     pub(crate) events: EventPool,
     pub(crate) streams: StreamPool,
+    pub(crate) backlog: Backlog,
     fault: OnceLock<Error>,
     late_errors: Mutex<VecDeque<Error>>,
     /// Lives until the binding has been given up.
@@ -38,6 +40,7 @@ impl Core {
             label: Label::new("context"),
             events: EventPool::default(),
             streams: StreamPool::default(),
+            backlog: Backlog::default(),
             fault: OnceLock::new(),
             late_errors: Mutex::default(),
             remains: Arc::new(()),
@@ -47,6 +50,31 @@ impl Core {
     /// A number that no other context of the process has had.
     pub(crate) fn serial(&self) -> u64 {
         self.label.serial()
+    }
+
+    /// Fails unless `thing`, which was made in `home`, works in this context, where the stream is.
+    pub(crate) fn accept(&self, thing: &str, home: &Self) -> Result<()> {
+        if std::ptr::eq(home, self) {
+            return Ok(());
+        }
+        home.check_alive()?;
+        self.check_alive()?;
+        if home.parent != self.parent {
+            return Err(crate::inspect::mismatch(thing, home.raw, "the stream is in", self.raw));
+        }
+        Ok(())
+    }
+
+    /// Has the driver write out what kernels have printed, which polling does not make it do.
+    pub(crate) fn flush_printf(&self) {
+        // Any synchronising call does it, even for an event that was never recorded. The work has
+        // been seen to end well, so a failure here is for a later call to find.
+        if let Ok(gpu) = self.enter()
+            && let Ok(event) = self.events.never_recorded(&gpu)
+        {
+            // SAFETY: the event lives as long as its context.
+            unsafe { gpu.cuEventSynchronize(event) };
+        }
     }
 
     /// Makes the context current, unless it has been lost or has faulted.
@@ -129,8 +157,26 @@ impl Core {
     fn note(&self, error: Error) -> Error {
         match error.kind() {
             ErrorKind::Fatal => self.fault.get_or_init(|| error).clone(),
+            ErrorKind::ContextLost => error,
+            _ if error.driver_code().is_some_and(|code| self.is_sticky(code)) => {
+                let detail = "every call in the context now fails this way; look for an Xid in the \
+                              kernel's log, and restart the process";
+                self.note(error.because(ErrorKind::Fatal, detail))
+            }
             _ => error,
         }
+    }
+
+    /// Whether a call that has no other reason to fail gives `code` too. New codes keep appearing,
+    /// and no list says which of them end a context.
+    fn is_sticky(&self, code: CUresult) -> bool {
+        // In someone else's host function, every call is refused.
+        let possible = code != sys::CUDA_ERROR_NOT_PERMITTED;
+        let Some(_pushed) = possible.then(|| self.push_to_clean_up()).flatten() else {
+            return false;
+        };
+        // SAFETY: the pointers are to live temporaries.
+        code == unsafe { self.driver.cuCtxGetStreamPriorityRange(&mut 0, &mut 0) }
     }
 }
 

@@ -12,14 +12,14 @@ use once_cell::sync::OnceCell;
 use self::binding::{Binding, Ownership};
 pub(crate) use self::core::{Core, Entered};
 pub(crate) use self::current::Current;
-use crate::background::monitor::Sweep;
 use crate::background::reaper;
+use crate::background::sweep::Sweep;
 use crate::call::Call;
 use crate::device::Device;
 use crate::error::{Error, ErrorKind, Result};
 use crate::label::labelled;
 use crate::memory::{Builtins, Pools};
-use crate::stream::{Lane, Stream, busy_on};
+use crate::stream::{Lane, Stream};
 use crate::sys::CUcontext;
 use crate::transfer::Staging;
 use crate::wait::Wait;
@@ -43,7 +43,8 @@ pub(crate) struct Shared {
     core: Arc<Core>,
     pools: Pools,
     staging: Staging,
-    builtins: OnceCell<Builtins>,
+    /// `None` if the driver could not load them.
+    builtins: Option<Builtins>,
     /// Zeroes new buffers and prefetches to the host.
     chores: OnceCell<Arc<Lane>>,
     /// Only ever attaches memory to the host, so waiting for it never means waiting for a kernel.
@@ -84,7 +85,8 @@ impl Context {
         Call::new("create a context").run(|_| registry::separate(Device::get(device)?, flags))
     }
 
-    /// Someone else's context, which curail never destroys. A primary context is retained.
+    /// Someone else's context, which curail never destroys. A primary context is retained. A green
+    /// context, from `cuCtxFromGreenCtx`, shares buffers and kernels with the primary one.
     /// Blocks as [`primary`](Self::primary) does.
     ///
     /// # Safety
@@ -114,6 +116,13 @@ impl Context {
         self.core().ownership == Ownership::Primary
     }
 
+    /// Whether curail's own copy kernels are loaded. They are not if the driver cannot compile PTX.
+    /// Everything works without them, but batches and wide fills are slower, and the driver blocks
+    /// in a copy between two pinned buffers, or of managed memory that prefers the host.
+    pub fn has_copy_kernels(&self) -> bool {
+        self.0.builtins.is_some()
+    }
+
     /// Runs `calls` with this context current, and then restores the thread's own.
     pub fn with_current<R>(&self, calls: impl FnOnce() -> R) -> Result<R> {
         let _current = self.make_current()?;
@@ -140,7 +149,7 @@ impl Context {
     /// is not a primary one. Call this before you destroy such a context.
     ///
     /// Call it before a device reset too. A reset is noticed afterwards, but nothing can keep it
-    /// apart from a release in the background, and it does not free stream-ordered memory.
+    /// apart from a release in the background.
     ///
     /// # Errors
     /// [`ErrorKind::Busy`] or [`ErrorKind::Timeout`] if other handles, streams or buffers keep the
@@ -148,16 +157,20 @@ impl Context {
     pub fn close(self, wait: impl Into<Wait>) -> Result<()> {
         Call::new("close the context").run(|_| {
             let (serial, remains) = (self.core().serial(), Arc::downgrade(&self.core().remains));
+            let (device, wait) = (self.device(), wait.into());
             drop((registry::unpark(&self), self));
-            let closed = wait.into().start().until(|| {
+            let closed = wait.start().until(|| {
                 // At exit our threads have stopped, and what is left goes with the process.
                 if os::is_exiting() {
                     return Ok(true);
                 }
-                // Until then the frees would wait for the work, whatever the timeout.
-                let sweep = Sweep::new();
-                if busy_on(|core| core.serial() == serial).iter().all(|work| sweep.is_over(work)) {
-                    reaper::run_now(serial);
+                // A free lasts as long as anyone's kernels do, so a wait with a limit leaves it to
+                // the reaper. A try has no time for that, and frees if we know of no kernel.
+                if Sweep::of_contexts(|core| core.serial() == serial).is_idle() {
+                    let is_quiet = || Sweep::of_contexts(|core| core.device == device).is_idle();
+                    if wait.is_endless() || wait.is_try() && is_quiet() || !reaper::hurry(serial) {
+                        reaper::run_now(serial);
+                    }
                 }
                 Ok(remains.strong_count() == 0)
             });
@@ -174,20 +187,26 @@ impl Context {
             trace::start_if_asked();
         });
         let core = Core::new(binding)?;
-        let context = Self(Arc::new(Shared {
-            pools: Pools::new(&core),
+        // Loading a module waits for running kernels, so a later copy must not have to.
+        let builtins = match Builtins::load(&core) {
+            Err(error) if matches!(error.kind(), ErrorKind::Fatal | ErrorKind::ContextLost) => {
+                return Err(error);
+            }
+            loaded => loaded.ok(),
+        };
+        Ok(Self(Arc::new(Shared {
+            pools: Pools::new(&core)?,
             staging: Staging::new(&core),
-            builtins: OnceCell::new(),
+            builtins,
             chores: OnceCell::new(),
             attacher: OnceCell::new(),
             core,
-        }));
-        // Loading a module waits for running kernels, so a later copy must not have to. Without a
-        // PTX compiler, only the calls that need these kernels fail.
-        match context.builtins() {
-            Err(error) if error.kind() != ErrorKind::Unsupported => Err(error),
-            _ => Ok(context),
-        }
+        })))
+    }
+
+    /// Every context that is open.
+    pub(crate) fn all() -> Vec<Self> {
+        registry::all()
     }
 
     pub(crate) fn make_current(&self) -> Result<Current> {
@@ -207,8 +226,8 @@ impl Context {
         &self.0.staging
     }
 
-    pub(crate) fn builtins(&self) -> Result<&Builtins> {
-        self.0.builtins.get_or_try_init(|| Builtins::load(self.core()))
+    pub(crate) fn builtins(&self) -> Option<&Builtins> {
+        self.0.builtins.as_ref()
     }
 
     pub(crate) fn chores(&self) -> Result<Stream> {

@@ -18,13 +18,15 @@ struct Entry {
 
 static CONTEXTS: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
 
+/// Every context that is open.
+pub(super) fn all() -> Vec<Context> {
+    let mut entries = CONTEXTS.lock();
+    entries.retain(|entry| entry.shared.strong_count() > 0);
+    entries.iter().filter_map(|entry| entry.shared.upgrade()).map(Context).collect()
+}
+
 fn find(wanted: impl Fn(&Binding) -> bool) -> Option<Context> {
-    let open: Vec<Context> = {
-        let mut entries = CONTEXTS.lock();
-        entries.retain(|entry| entry.shared.strong_count() > 0);
-        entries.iter().filter_map(|entry| entry.shared.upgrade()).map(Context).collect()
-    };
-    let mut matching = open.into_iter().filter(|context| wanted(context.core()));
+    let mut matching = all().into_iter().filter(|context| wanted(context.core()));
     matching.find(|context| {
         let lost = context.core().is_lost();
         if lost {

@@ -5,8 +5,10 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, Waker};
 
+use smallvec::smallvec;
+
 use super::Event;
-use crate::background::monitor::{self, Sweep};
+use crate::background::monitor;
 use crate::call::Call;
 use crate::error::Result;
 use crate::stream::observe;
@@ -22,16 +24,20 @@ impl Event {
         Call::new("watch the event").on(&self.0.label, |_| {
             self.refuse_captured()?;
             monitor::start()?;
-            let (event, mut callback) = (self.clone(), Some(callback));
-            monitor::watch(move |sweep| {
-                let Poll::Ready(status) = event.status(sweep) else { return false };
+            let event = self.clone();
+            let finish = move |status: Result<()>| {
                 let status =
                     status.map_err(|e| e.during("complete the work").on(event.0.label.get()));
-                if let Some(callback) = callback.take() {
-                    run_guest(Guest::Callback, || callback(status));
+                if status.is_ok() {
+                    event.ticket().inspect(|ticket| observe(ticket.stamp()));
+                    event.marker().core.flush_printf();
                 }
-                true
-            });
+                run_guest(Guest::Callback, || callback(status));
+            };
+            match self.ticket() {
+                Some(ticket) => monitor::after(smallvec![ticket.clone()], finish),
+                None => self.poll_until_done(finish),
+            }
             Ok(())
         })
     }
@@ -60,14 +66,17 @@ impl Event {
         })
     }
 
-    fn status(&self, sweep: &Sweep) -> Poll<Result<()>> {
-        let Some(ticket) = self.ticket() else {
-            return match self.marker().is_done().or_else(|_| self.marker().is_done()) {
-                Ok(false) => Poll::Pending,
-                done => Poll::Ready(done.map(drop)),
-            };
-        };
-        sweep.status(ticket).map_ok(|()| observe(ticket.stamp()))
+    /// For an event that someone else records.
+    fn poll_until_done(&self, then: impl FnOnce(Result<()>) + Send + 'static) {
+        let (marker, mut then) = (self.0.marker.clone(), Some(then));
+        monitor::watch(move || {
+            // One failed poll may be a passing fault, and must not be taken for the work's status.
+            let done = marker.is_done().or_else(|_| marker.is_done());
+            if let Some(then) = then.take_if(|_| !matches!(done, Ok(false))) {
+                then(done.map(drop));
+            }
+            then.is_none()
+        });
     }
 }
 

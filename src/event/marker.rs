@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use crate::context::Core;
+use once_cell::sync::OnceCell;
+
+use crate::background::reaper;
+use crate::context::{Core, Entered};
 use crate::error::Result;
 use crate::sync::Mutex;
 use crate::sys::{self, CUevent, CUstream, Driver};
@@ -16,53 +19,75 @@ unsafe impl Send for RawEvent {}
 // SAFETY: as above.
 unsafe impl Sync for RawEvent {}
 
-/// Unused events: untimed, then timed. It holds no more than were once in use together.
 #[derive(Default)]
-pub(crate) struct EventPool([Mutex<Vec<RawEvent>>; 2]);
+pub(crate) struct EventPool {
+    /// Untimed, then timed. They are no more than were once in use together.
+    unused: [Mutex<Vec<RawEvent>>; 2],
+    never_recorded: OnceCell<RawEvent>,
+}
 
 impl EventPool {
+    /// An event for which a wait is over at once.
+    pub(crate) fn never_recorded(&self, gpu: &Entered) -> Result<CUevent> {
+        self.never_recorded.get_or_try_init(|| create(gpu, false)).map(|event| event.0)
+    }
+
     /// The pool's context must be alive and current.
     pub(crate) fn destroy(self, driver: &Driver) {
-        for mut events in self.0 {
-            for event in events.get_mut() {
-                // SAFETY: the event is ours, and no handle to it is left.
-                unsafe { driver.cuEventDestroy_v2(event.0) };
-            }
+        let unused =
+            self.unused.into_iter().flat_map(|mut events| std::mem::take(events.get_mut()));
+        for event in unused.chain(self.never_recorded.into_inner()) {
+            // SAFETY: the event is ours, and no handle to it is left.
+            unsafe { driver.cuEventDestroy_v2(event.0) };
         }
     }
 }
 
-/// A raw event. One of ours goes back to the pool when dropped.
+fn create(gpu: &Entered, timed: bool) -> Result<RawEvent> {
+    let flags = if timed { sys::CU_EVENT_DEFAULT } else { sys::CU_EVENT_DISABLE_TIMING };
+    let mut raw = std::ptr::null_mut();
+    // SAFETY: the pointer is to a live local.
+    gpu.check(unsafe { gpu.cuEventCreate(&mut raw, flags) }).map(|()| RawEvent(raw))
+}
+
+/// What becomes of a marker's event when it is dropped.
+#[derive(Clone, Copy, PartialEq)]
+enum Fate {
+    Pooled {
+        timed: bool,
+    },
+    /// The user records it, perhaps in a capture that is still open, so it is never used again.
+    Destroyed,
+    Borrowed,
+}
+
+/// A raw event.
+///
+/// One that was recorded in a capture must outlive that capture: the driver crashes if another
+/// thread records it before then.
 pub(crate) struct Marker {
     pub(crate) core: Arc<Core>,
     raw: RawEvent,
-    /// Which of the pool's lists it came from; `None` if it is borrowed.
-    timed: Option<bool>,
+    fate: Fate,
 }
 
 impl Marker {
     /// The event may hold some earlier record, until it is recorded.
     pub(crate) fn new(core: &Arc<Core>, timed: bool) -> Result<Self> {
-        let pooled = core.events.0[usize::from(timed)].lock().pop();
-        match pooled {
-            Some(raw) => Ok(Self { core: core.clone(), raw, timed: Some(timed) }),
-            None => Self::fresh(core, timed),
-        }
+        let pooled = core.events.unused[usize::from(timed)].lock().pop();
+        let raw = pooled.map_or_else(|| create(&core.enter()?, timed), Ok)?;
+        Ok(Self { core: core.clone(), raw, fate: Fate::Pooled { timed } })
     }
 
-    pub(crate) fn fresh(core: &Arc<Core>, timed: bool) -> Result<Self> {
-        let gpu = core.enter()?;
-        let flags = if timed { sys::CU_EVENT_DEFAULT } else { sys::CU_EVENT_DISABLE_TIMING };
-        let mut raw = std::ptr::null_mut();
-        // SAFETY: the pointer is to a live local.
-        gpu.check(unsafe { gpu.cuEventCreate(&mut raw, flags) })?;
-        Ok(Self { core: core.clone(), raw: RawEvent(raw), timed: Some(timed) })
+    /// A timed event that has never been recorded.
+    pub(crate) fn for_the_user(core: &Arc<Core>) -> Result<Self> {
+        Ok(Self { core: core.clone(), raw: create(&core.enter()?, true)?, fate: Fate::Destroyed })
     }
 
     /// # Safety
     /// `raw` must stay a live event for as long as the marker is used.
     pub(crate) unsafe fn borrow(core: &Arc<Core>, raw: CUevent) -> Self {
-        Self { core: core.clone(), raw: RawEvent(raw), timed: None }
+        Self { core: core.clone(), raw: RawEvent(raw), fate: Fate::Borrowed }
     }
 
     pub(crate) fn raw(&self) -> CUevent {
@@ -70,7 +95,7 @@ impl Marker {
     }
 
     pub(crate) fn is_untimed(&self) -> bool {
-        self.timed == Some(false)
+        self.fate == Fate::Pooled { timed: false }
     }
 
     /// # Safety
@@ -91,7 +116,7 @@ impl Marker {
     pub(crate) fn milliseconds_since(&self, start: &Self) -> Result<f32> {
         start.core.check_alive()?;
         let gpu = self.core.enter()?;
-        if !Arc::ptr_eq(&start.core, &self.core) {
+        if start.core.parent != self.core.parent {
             return Err(inspect::mismatch(
                 "the start",
                 start.core.raw,
@@ -116,8 +141,20 @@ impl Marker {
 
 impl Drop for Marker {
     fn drop(&mut self) {
-        if let (Some(timed), false) = (self.timed, os::is_forked()) {
-            self.core.events.0[usize::from(timed)].lock().push(self.raw);
+        match self.fate {
+            _ if os::is_forked() => {}
+            Fate::Pooled { timed } => {
+                self.core.events.unused[usize::from(timed)].lock().push(self.raw)
+            }
+            Fate::Destroyed => {
+                let (core, raw) = (self.core.clone(), self.raw);
+                reaper::soon(core.serial(), move || {
+                    let raw = raw;
+                    // SAFETY: the event is ours, and no handle to it is left.
+                    core.release("destroy an event", |gpu| unsafe { gpu.cuEventDestroy_v2(raw.0) });
+                });
+            }
+            Fate::Borrowed => {}
         }
     }
 }

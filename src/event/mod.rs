@@ -31,7 +31,8 @@ use crate::wait::Wait;
 pub struct Event(Arc<Inner>);
 
 struct Inner {
-    marker: Marker,
+    /// A capture that it is recorded in shares it.
+    marker: Arc<Marker>,
     /// `None` for an event that someone else records.
     ticket: Option<Ticket>,
     label: Label,
@@ -54,9 +55,12 @@ impl Stream {
 
     fn record_event(&self, call: Call, timed: bool) -> Result<Event> {
         self.call(call, |call| {
-            let marker = Marker::new(self.core(), timed)?;
-            // SAFETY: `submit` has entered the context, and passes its live stream.
-            let record = |on: &crate::stream::Target| unsafe { marker.record(on.stream) };
+            let marker = Arc::new(Marker::new(self.core(), timed)?);
+            let record = |on: &crate::stream::Target| {
+                on.capture.inspect(|recording| recording.keep_until_ended(marker.clone()));
+                // SAFETY: `submit` has entered the context, and passes its live stream.
+                unsafe { marker.record(on.stream) }
+            };
             let ticket = self.submit_for_ticket(call.to(Work::Order), record)?;
             Ok(Event::over(marker, Some(ticket)))
         })
@@ -85,7 +89,7 @@ impl Event {
     /// Until it has been recorded it holds no work, so every wait for it succeeds at once.
     pub unsafe fn unrecorded(context: &Context) -> Result<Self> {
         Call::new("create an event")
-            .run(|_| Ok(Self::over(Marker::fresh(context.core(), true)?, None)))
+            .run(|_| Ok(Self::over(Marker::for_the_user(context.core())?, None)))
     }
 
     /// The driver's handle, valid while this `Event` lives. Wait for it, but do not record it
@@ -104,7 +108,9 @@ impl Event {
     pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
         Call::new("wait for the event").on(&self.0.label, |call| {
             let _span = trace::host(trace::Activity::Wait, call);
-            wait.into().start().until(|| self.poll())
+            wait.into().start().until(|| self.poll())?;
+            self.0.marker.core.flush_printf();
+            Ok(())
         })
     }
 
@@ -127,8 +133,8 @@ impl Event {
         })
     }
 
-    fn over(marker: Marker, ticket: Option<Ticket>) -> Self {
-        Self(Arc::new(Inner { marker, ticket, label: Label::new("event") }))
+    fn over(marker: impl Into<Arc<Marker>>, ticket: Option<Ticket>) -> Self {
+        Self(Arc::new(Inner { marker: marker.into(), ticket, label: Label::new("event") }))
     }
 
     pub(crate) fn marker(&self) -> &Marker {

@@ -33,7 +33,8 @@ pub(crate) fn refuse_on_capturing_thread(why: &str) -> Result<()> {
 /// Copies, fills, launches, scopes and events can be captured, and the waits between them become
 /// edges. Uploads, downloads, host functions and prefetches are refused with
 /// [`ErrorKind::Capture`], as are maps and allocations on the thread that began the capture; it
-/// stays usable. Dropping it discards it. Other threads' CUDA calls cannot break it.
+/// stays usable. Dropping it discards it. Of other threads' CUDA calls, only a wait for the whole
+/// context breaks it, such as `cudaDeviceSynchronize`.
 ///
 /// ```no_run
 /// # use curail::{Buffer, Capture, Stream};
@@ -70,7 +71,8 @@ impl Capture {
                 let (core, handle) = (stream.core(), stream.queue().handle.0);
                 let refusal =
                     |why| Error::new(ErrorKind::Capture, why).on(stream.queue().label.get());
-                if !Arc::ptr_eq(core, origin.core()) {
+                core.check_alive()?;
+                if core.parent != origin.core().parent {
                     return Err(inspect::mismatch(
                         "one stream",
                         core.raw,
@@ -87,14 +89,16 @@ impl Capture {
             }
 
             let unqueried: Vec<_> = streams.iter().map(|s| s.lane.not_capturing.lock()).collect();
+            let recording = Recording::new();
             let mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
             // SAFETY: the stream is live, and its turn is ours.
             gpu.check(unsafe { gpu.cuStreamBeginCapture_v2(origin.queue().handle.0, mode) })?;
-            if let Err(error) = streams[1..].iter().try_for_each(|other| link(origin, other)) {
-                drop(finish(&streams));
+            if let Err(error) =
+                streams[1..].iter().try_for_each(|other| link(origin, other, &recording))
+            {
+                drop(finish(&streams, &recording));
                 return Err(error);
             }
-            let recording = Recording::new();
             for (stream, turn) in streams.iter().zip(&mut turns) {
                 let DriverQueue { core, handle, label, .. } = stream.queue();
                 let capture = Some(recording.label.serial());
@@ -137,7 +141,7 @@ impl Capture {
 
         let mut turns = take_turns(&streams);
         turns.iter_mut().for_each(|turn| turn.capture = None);
-        let captured = finish(&streams)?;
+        let captured = finish(&streams, &self.recording)?;
         if turns.iter().any(|turn| turn.open > 0) {
             return Err(Error::new(
                 ErrorKind::Capture,
@@ -169,21 +173,22 @@ fn take_turns(streams: &[Stream]) -> Vec<HotGuard<'_, crate::stream::Turn>> {
 }
 
 /// Makes `to` wait for `from`. The caller has both turns, and has entered the context.
-fn link(from: &Stream, to: &Stream) -> Result<()> {
-    let marker = Marker::new(from.core(), false)?;
+fn link(from: &Stream, to: &Stream, recording: &Recording) -> Result<()> {
+    let marker = Arc::new(Marker::new(from.core(), false)?);
+    recording.keep_until_ended(marker.clone());
     from.queue().record(&marker)?;
     to.queue().wait(&marker)
 }
 
 /// Ends the driver's capture, even if it is broken.
-fn finish(streams: &[Stream]) -> Result<CapturedGraph> {
+fn finish(streams: &[Stream], recording: &Recording) -> Result<CapturedGraph> {
     let origin = &streams[0];
     let enter = || origin.core().enter_to_clean_up();
     let gpu = enter().or_else(|_| enter())?;
     let mut joined = Ok(());
     for other in &streams[1..] {
         if raw::is_capturing(gpu.core, other.queue().handle.0).unwrap_or(true) {
-            joined = joined.and(link(other, origin));
+            joined = joined.and(link(other, origin, recording));
         }
     }
     let mut graph = std::ptr::null_mut();

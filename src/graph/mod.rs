@@ -14,10 +14,8 @@ use crate::background::reaper;
 use crate::call::Call;
 use crate::context::Context;
 use crate::error::Result;
-use crate::inspect;
 use crate::label::{Label, labelled};
-use crate::memory::{Buffer, OwnedUse, Use};
-use crate::order::Access;
+use crate::memory::{Buffer, MemoryKind, OwnedUse, Use, condensed};
 use crate::stream::{Request, Stream, Work};
 use crate::sys::CUgraphExec;
 
@@ -52,7 +50,7 @@ impl Graph {
         let gpu = context.core().enter()?;
         let mut raw = std::ptr::null_mut();
         // SAFETY: the graph is live, the pointer is to a live local, and no log is asked for.
-        gpu.check(unsafe {
+        let mut instantiate = || unsafe {
             if gpu.has("cuGraphInstantiateWithFlags") {
                 gpu.cuGraphInstantiateWithFlags(&mut raw, captured.raw, 0)
             } else {
@@ -64,7 +62,8 @@ impl Graph {
                     0,
                 )
             }
-        })?;
+        };
+        context.with_recovery(MemoryKind::Device, |_| gpu.check(instantiate()))?;
         let (raw, core) = (raw.expose_provenance(), context.core().clone());
         let destroy = move || {
             reaper::soon(core.serial(), move || {
@@ -75,20 +74,9 @@ impl Graph {
         };
         let itself = Buffer::opaque(context, 1, destroy.clone()).inspect_err(|_| destroy())?;
         itself.set_label("the graph itself");
-        contents.uses = merged(&contents.uses);
+        contents.uses = condensed(contents.uses.iter().map(OwnedUse::borrowed));
         Ok(Self(Arc::new(Inner { raw, itself, contents, label: Label::new("graph") })))
     }
-}
-
-/// The same bytes in as few uses as there can be, which keeps a replay cheap.
-fn merged(uses: &[OwnedUse]) -> Vec<OwnedUse> {
-    let kind = |declared: &Use| {
-        (declared.allocation.resource, declared.ordered, declared.access == Access::Write)
-    };
-    let mut uses: Vec<Use> = uses.iter().map(OwnedUse::borrowed).collect();
-    uses.sort_by_key(|declared| (kind(declared), declared.offset));
-    uses.dedup_by(|next, kept| kept.absorb(next));
-    uses.iter().map(Use::owned).collect()
 }
 
 impl Stream {
@@ -98,16 +86,7 @@ impl Stream {
     pub fn replay(&self, graph: &Graph) -> Result<()> {
         let Inner { itself, contents, label, .. } = &*graph.0;
         Call::new("replay").on(label, |call| {
-            let home = itself.context().core();
-            if !Arc::ptr_eq(home, self.core()) {
-                home.check_alive()?;
-                return Err(inspect::mismatch(
-                    "the graph",
-                    home.raw,
-                    "the stream is in",
-                    self.core().raw,
-                ));
-            }
+            self.core().accept("the graph", itself.context().core())?;
             let why = "graphs do not nest; capture the calls themselves";
             for ticket in contents.tickets.iter().filter(|ticket| !ticket.is_finished()) {
                 let request = Request { after: Some(ticket), ..call.to(Work::Order) };

@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use crate::check;
 use crate::error::{Error, ErrorKind, Result};
 use crate::event::Event;
+use crate::event::marker::Marker;
 use crate::label::Label;
 use crate::memory::{OwnedUse, Use};
 use crate::module::Kernel;
@@ -30,6 +31,8 @@ pub(crate) struct Recording {
     pub(super) label: Label,
     pub(super) ledger: Ledger,
     pub(super) contents: Mutex<Contents>,
+    /// The events recorded in the capture, but for the streams' markers, which the ledger keeps.
+    recorded: Mutex<Vec<Arc<Marker>>>,
     this: Weak<Self>,
 }
 
@@ -41,12 +44,23 @@ impl Recording {
             label: Label::new("graph"),
             ledger: Ledger::new(tracker),
             contents: Mutex::default(),
+            recorded: Mutex::default(),
             this: this.clone(),
         })
     }
 
     pub(crate) fn share(&self) -> Option<Arc<Self>> {
         self.this.upgrade()
+    }
+
+    /// Keeps an event that is recorded in the capture out of its pool.
+    pub(crate) fn keep_until_ended(&self, marker: Arc<Marker>) {
+        self.recorded.lock().push(marker);
+    }
+
+    /// Adds memory that the graph works on, and that no captured call declares.
+    pub(crate) fn add_use(&self, declared: Use) {
+        self.contents.lock().uses.push(declared.owned());
     }
 
     pub(crate) fn wait_at_replay(&self, event: &Event) {
@@ -92,9 +106,15 @@ impl Recording {
             }
             self.translate(&mut contents, operation.claims)
         };
-        let Operation { holding, attaches, roams, ref origin, .. } = *operation;
-        let operation =
-            Operation { claims: &claims, after, holding, attaches, roams, origin: origin.clone() };
+        let Operation { holding, attaches, requires, ref origin, .. } = *operation;
+        let operation = Operation {
+            claims: &claims,
+            after,
+            holding,
+            attaches,
+            requires,
+            origin: origin.clone(),
+        };
         Ok(pen.submit(&self.ledger, &operation, decision, work))
     }
 

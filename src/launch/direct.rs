@@ -18,8 +18,8 @@ use crate::memory::Use;
 use crate::mode;
 use crate::module::Kernel;
 use crate::order::{Claim, Claiming};
-use crate::stream::{LEDGER, Locked, Stream, raw};
-use crate::sys::{CUdeviceptr, CUstream};
+use crate::stream::{LEDGER, Locked, Stream, Turn, raw};
+use crate::sys::CUdeviceptr;
 
 pub(crate) const MOST_ARGUMENTS: usize = 32;
 /// What a parameter may have where the driver does not tell.
@@ -114,7 +114,7 @@ impl Stream {
         let _current = usually_some(core.enter_to_queue().ok())?;
         let mut turn = self.lane.turn.lock();
         usually(turn.capture.is_none())?;
-        usually(!self.lane.is_exposed() || is_known_uncaptured(core, stream))?;
+        usually(!self.lane.is_exposed() || takes_work_as_it_is(self, &turn))?;
 
         let ledger = LEDGER.lock();
         let Kernel(kernel) = launch.kernel(&ledger)?;
@@ -149,6 +149,7 @@ impl Stream {
 }
 
 #[inline(never)]
-fn is_known_uncaptured(core: &Core, stream: CUstream) -> bool {
-    matches!(raw::is_capturing(core, stream), Ok(false))
+fn takes_work_as_it_is(stream: &Stream, turn: &Turn) -> bool {
+    !stream.lane.is_marker_wanted(turn)
+        && matches!(raw::is_capturing(stream.core(), stream.queue().handle.0), Ok(false))
 }

@@ -4,7 +4,6 @@ mod direct;
 mod enqueue;
 
 use std::ffi::c_void;
-use std::sync::Arc;
 
 use bytemuck::NoUninit;
 use smallvec::SmallVec;
@@ -14,7 +13,6 @@ pub(crate) use self::direct::{Gathered, Launchable, MOST_ARGUMENTS};
 use self::enqueue::{check_shape, enqueue};
 use crate::call::Call;
 use crate::error::{Error, Result};
-use crate::inspect;
 use crate::memory::{Buffer, Use};
 use crate::module::Kernel;
 use crate::stream::{Stream, Work};
@@ -155,17 +153,7 @@ impl Stream {
     ) -> Result<()> {
         call.on(&kernel.0.label, |call| {
             let core = self.core();
-            let home = kernel.0.context.core();
-            if !Arc::ptr_eq(home, core) {
-                home.check_alive()?;
-                core.check_alive()?;
-                return Err(inspect::mismatch(
-                    "the kernel",
-                    home.raw,
-                    "the stream is in",
-                    core.raw,
-                ));
-            }
+            core.accept("the kernel", kernel.0.context.core())?;
             check_arguments(kernel, args)?;
 
             let mut uses: SmallVec<[Use; 8]> = SmallVec::new();

@@ -5,8 +5,8 @@ use std::sync::{Arc, OnceLock};
 
 use super::MemoryKind;
 use super::borrow::Loan;
+use super::cache::{Block, History};
 use super::managed::Managed;
-use super::pool::{Block, Release};
 use crate::context::{Context, Core};
 use crate::label::Label;
 use crate::order::{Attachment, ResourceId};
@@ -30,6 +30,17 @@ pub(crate) struct Place {
     pub(crate) size: usize,
     /// The exposed address of the context whose kernels reach the memory; zero if those of all do.
     pub(crate) home: usize,
+    /// Whether it is borrowed from a stream-ordered pool of the driver's.
+    pub(crate) pooled: bool,
+    /// Whether it is registered, and its pages cannot be written.
+    pub(crate) read_only: bool,
+}
+
+impl Place {
+    /// Memory that every context reaches, and the CPU does not.
+    pub(super) fn new(kind: MemoryKind, address: CUdeviceptr, size: usize) -> Self {
+        Self { kind, address, host: 0, size, home: 0, pooled: false, read_only: false }
+    }
 }
 
 pub(crate) struct Allocation {
@@ -56,7 +67,8 @@ impl Allocation {
     ) -> Self {
         let core = context.core();
         let is_plain = !matches!(place.kind, MemoryKind::Managed | MemoryKind::Opaque)
-            && [0, core.raw.addr()].contains(&place.home);
+            && !place.read_only
+            && [0, core.parent.addr()].contains(&place.home);
         Self {
             context: context.clone(),
             plain_in: if is_plain { Arc::as_ptr(core).addr() } else { 0 },
@@ -91,11 +103,12 @@ impl Drop for Allocation {
         let label = self.label.take();
         match backing {
             Backing::Lent(loan) => loan.end(self.context.core(), self.place, uses, label),
-            Backing::Pooled(block) => {
-                let reusable =
-                    !self.managed.as_ref().is_some_and(|managed| managed.tampered.load(Relaxed));
+            Backing::Pooled(mut block) => {
+                let steered =
+                    self.managed.as_ref().is_some_and(|managed| managed.tampered.load(Relaxed));
+                block.history = if steered { History::Steered } else { History::Used };
                 if let Ok(pool) = self.context.pools().of(self.place.kind) {
-                    pool.release(Release { block, uses, reusable, label });
+                    pool.release(block, uses, label);
                 }
             }
         }

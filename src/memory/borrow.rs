@@ -5,8 +5,9 @@ use std::sync::Arc;
 use bytemuck::Pod;
 
 use super::allocation::{Allocation, Backing, Place};
-use super::{Buffer, MemoryKind, ReleaseHook, slab};
-use crate::background::{monitor, reaper};
+use super::managed::attach_globally;
+use super::{Buffer, MemoryKind, ReleaseHook, registration};
+use crate::background::monitor;
 use crate::call::Call;
 use crate::context::{Context, Core, Current};
 use crate::error::{Error, ErrorKind, Result};
@@ -14,8 +15,7 @@ use crate::inspect;
 use crate::label::Label;
 use crate::order::Attachment;
 use crate::stream::Tickets;
-use crate::stream::raw::{RawStream, Shape};
-use crate::sys::{self, CUdeviceptr};
+use crate::sys::CUdeviceptr;
 use crate::thread::{Guest, run_guest};
 
 /// What must be undone before the owner has its memory back.
@@ -33,30 +33,25 @@ pub(super) struct Loan {
 
 impl Loan {
     pub(super) fn end(self, core: &Arc<Core>, place: Place, uses: Tickets, label: Label) {
-        let core = core.clone();
-        monitor::after(uses, move |outcome| {
-            let report = |core: &Core, error: Error| {
-                core.report(error.during("finish the work on a released buffer").on(label.get()));
-            };
+        let (core, reporting) = (core.clone(), core.clone());
+        let report = move |outcome: Result<()>| {
             if let Err(error) = outcome {
-                report(&core, error);
+                reporting
+                    .report(error.during("finish the work on a released buffer").on(label.get()));
             }
-            match self.undo {
-                Undo::Nothing => self.call_hook(&core),
-                Undo::Attachment => {
-                    attach_globally(&core, place.address).unwrap_or_else(|e| report(&core, e));
-                    self.call_hook(&core);
-                }
-                Undo::Registration => reaper::when_quiet(&core.clone(), move || {
-                    let host = std::ptr::with_exposed_provenance_mut(place.host);
-                    // SAFETY: we registered the memory, and its work is over.
-                    core.release("unregister memory", |gpu| unsafe {
-                        gpu.cuMemHostUnregister(host)
-                    });
-                    // A trim runs this job on its caller's thread, which may hold the hook's locks.
-                    monitor::after(Tickets::new(), move |_| self.call_hook(&core));
-                }),
+        };
+        if let Undo::Registration = self.undo {
+            let pinned_in = core.clone();
+            return registration::unpin_later(pinned_in, place, uses, report, move || {
+                self.call_hook(&core)
+            });
+        }
+        monitor::after(uses, move |outcome| {
+            report(outcome);
+            if let Undo::Attachment = self.undo {
+                report(attach_globally(&core, place.address));
             }
+            self.call_hook(&core);
         });
     }
 
@@ -66,21 +61,10 @@ impl Loan {
     }
 }
 
-/// Leaves managed memory as its owner's kernels expect it.
-fn attach_globally(core: &Arc<Core>, address: CUdeviceptr) -> Result<()> {
-    let gpu = core.enter()?;
-    let idle = RawStream::new(core, Shape::default())?;
-    // SAFETY: the stream is ours, and the address is that of a live managed allocation.
-    gpu.check(unsafe {
-        gpu.cuStreamAttachMemAsync(idle.handle.0, address, 0, sys::CU_MEM_ATTACH_GLOBAL)
-    })?;
-    // SAFETY: as above.
-    gpu.check(unsafe { gpu.cuStreamSynchronize(idle.handle.0) })
-}
-
 impl<T: Pod> Buffer<T> {
     /// A buffer over `len` elements of someone else's device, pinned or managed memory, such as a
-    /// decoder's surface or a PyTorch tensor. Does not block.
+    /// decoder's surface or a PyTorch tensor. With no elements, the address may be anything. Does
+    /// not block.
     ///
     /// If this returns `Ok`, `release` is called once, when the last handle is gone and the last
     /// use is over. It runs on a thread of the library's, with the context current: it may call
@@ -104,13 +88,20 @@ impl<T: Pod> Buffer<T> {
             Self::check_layout(address, size)?;
             let _gpu = context.core().enter()?;
             let found = inspect::locate(address)?;
-            let Some(kind) = found.kind else {
+            let is_kept_pinned = found.kind != Some(MemoryKind::Pinned)
+                || !registration::is_released(found.host_address..found.host_address.saturating_add(size));
+            let kind = found.kind.filter(|_| is_kept_pinned);
+            if size == 0 {
+                let place = Place { host: kind.map_or(0, |_| found.host_address), ..Place::new(kind.unwrap_or(MemoryKind::Device), found.device_address, 0) };
+                return Self::lent(context, place, Loan { undo: Undo::Nothing, hook: Box::new(release) });
+            }
+            let Some(kind) = kind else {
                 return Err(Error::invalid(format!(
                     "{address:#x} is not device, pinned or managed memory; register ordinary \
                      memory, or upload it"
                 )));
             };
-            if !found.holds(address, size) {
+            if !found.holds(size) {
                 return Err(Error::invalid(format!(
                     "{size} bytes at {address:#x} run past the end of their allocation, which has \
                      {} bytes at {:#x}",
@@ -126,18 +117,21 @@ impl<T: Pod> Buffer<T> {
                 MemoryKind::Device => found.home_for(context)?,
                 _ => 0,
             };
-            let place = Place { kind, address: found.device_address, host: found.host_address, size, home };
+            let place = Place { host: found.host_address, home, pooled: found.is_pooled(), ..Place::new(kind, found.device_address, size) };
             let undo = if needs_attaching { Undo::Attachment } else { Undo::Nothing };
             Self::lent(context, place, Loan { undo, hook: Box::new(release) })
         })
     }
 
-    /// Pins `len` elements of ordinary memory, and makes a buffer of them. Blocks while the driver
-    /// pins the pages, but not for GPU work.
+    /// Pins `len` elements of ordinary memory, and makes a buffer of them. If the pages are
+    /// read-only, so is the buffer.
     ///
     /// `release` is called as for [`borrow`](Self::borrow), after the memory has been unpinned.
     /// Unpinning stalls every thread while kernels run, so it is put off until the device is quiet
     /// or the context is [trimmed](Context::trim).
+    ///
+    /// Blocks while the driver pins the pages. It waits for running kernels only if it must unpin
+    /// released memory first: some of these bytes, or so much that more would be too much.
     ///
     /// # Errors
     /// [`ErrorKind::Unsupported`] without [`host_registration`](crate::DeviceInfo::host_registration).
@@ -152,20 +146,21 @@ impl<T: Pod> Buffer<T> {
     ) -> Result<Self> {
         Call::new("register memory").run(|_| {
             let (host, size) = (pointer.expose_provenance(), Self::size_of(len)?);
-            if host == 0 || size == 0 || host.checked_add(size).is_none() {
-                return Err(Error::invalid("the memory is NULL or empty, or its end overflows"));
+            if host == 0 && size > 0 || host.checked_add(size).is_none() {
+                return Err(Error::invalid("the memory is NULL, or its end overflows"));
             }
             Self::check_layout(host as u64, size)?;
-            if !context.core().info.host_registration {
-                let detail =
-                    "this device cannot pin existing memory; allocate by purpose, or upload";
-                return Err(Error::new(ErrorKind::Unsupported, detail));
+            if size == 0 {
+                let place = Place { host, ..Place::new(MemoryKind::Pinned, host as u64, 0) };
+                return Self::lent(
+                    context,
+                    place,
+                    Loan { undo: Undo::Nothing, hook: Box::new(release) },
+                );
             }
             monitor::start()?;
             // SAFETY: the caller keeps the memory valid until the hook, which follows unpinning.
-            let address =
-                unsafe { slab::register(&context.core().enter()?, pointer.cast(), size) }?;
-            let place = Place { kind: MemoryKind::Pinned, address, host, size, home: 0 };
+            let place = unsafe { registration::pin(context, pointer.cast(), size) }?;
             Self::lent(context, place, Loan { undo: Undo::Registration, hook: Box::new(release) })
         })
     }
@@ -180,20 +175,14 @@ impl<T: Pod> Buffer<T> {
 impl Buffer {
     /// A buffer with no memory, which stands for something else in declarations: an array, a
     /// texture, a TensorRT execution context. Its `parts` can be sliced and ordered apart, like
-    /// bytes. `release` is called as for [`borrow`](Self::borrow).
+    /// bytes, so with none it orders nothing. `release` is called as for [`borrow`](Self::borrow).
     pub fn opaque(
         context: &Context,
         parts: usize,
         release: impl FnOnce() + Send + 'static,
     ) -> Result<Self> {
         Call::new("create an opaque buffer").run(|_| {
-            if parts == 0 {
-                return Err(Error::invalid(
-                    "with no parts it would order nothing; give it at least one",
-                ));
-            }
-            let size = Self::size_of(parts)?;
-            let place = Place { kind: MemoryKind::Opaque, address: 0, host: 0, size, home: 0 };
+            let place = Place::new(MemoryKind::Opaque, 0, Self::size_of(parts)?);
             Self::lent(context, place, Loan { undo: Undo::Nothing, hook: Box::new(release) })
         })
     }

@@ -9,6 +9,7 @@ use once_cell::sync::Lazy;
 use smallvec::smallvec;
 
 use super::allocation::{Allocation, Backing, Place};
+use super::cache::History;
 use super::{MemoryKind, Purpose, Use};
 use crate::background::monitor;
 use crate::call::Call;
@@ -122,7 +123,8 @@ impl<T: Pod> Buffer<T> {
     /// Allocates `len` zeroed elements, from the context's pool if it can.
     ///
     /// Does not wait for the GPU, unless memory has run out: then it first waits for the work on
-    /// released buffers, and frees what the pools have cached.
+    /// released buffers, and frees what the pools have cached. A pool that is far over its cap,
+    /// because the device is never quiet, also frees its excess before it grows.
     #[track_caller]
     pub fn new(context: &Context, options: impl Into<BufferOptions>, len: usize) -> Result<Self> {
         Call::new("allocate").run(|call| {
@@ -273,30 +275,41 @@ impl<T: Pod> Buffer<T> {
     }
 
     fn allocate(call: Call, context: &Context, options: BufferOptions, len: usize) -> Result<Self> {
-        static FORCE_ATTACH: Lazy<bool> = Lazy::new(|| os::switch("CURAIL_FORCE_ATTACH"));
-
-        let core = context.core();
-        let size = Self::size_of(len)?;
-        let kind = options.wish.unwrap_or_else(|purpose| core.info.memory_for(purpose));
         graph::refuse_on_capturing_thread(
             "a replay would not allocate again; allocate beforehand",
         )?;
+        let _span = trace::host(trace::Activity::Allocate, call);
+        Self::scratch(context, options, len)
+    }
+
+    /// Memory that holds anything, for the library's own use. A capture does not forbid it.
+    pub(super) fn scratch(
+        context: &Context,
+        options: impl Into<BufferOptions>,
+        len: usize,
+    ) -> Result<Self> {
+        static FORCE_ATTACH: Lazy<bool> = Lazy::new(|| os::switch("CURAIL_FORCE_ATTACH"));
+
+        let (core, options, size) = (context.core(), options.into(), Self::size_of(len)?);
+        let kind = options.wish.unwrap_or_else(|purpose| core.info.memory_for(purpose));
         core.check_fault()?;
         core.check_alive()?;
-        let _span = trace::host(trace::Activity::Allocate, call);
         let block = context.allocate_block(kind, size)?;
 
+        let (history, block_size) = (block.history, block.size);
         let needs_attaching = kind == MemoryKind::Managed
             && (!core.info.concurrent_managed_access || options.force_attach || *FORCE_ATTACH);
-        let starts_on_host = !core.info.concurrent_managed_access && !block.recycled;
+        let starts_on_host = !core.info.concurrent_managed_access && history == History::Fresh;
         let attachment = if starts_on_host { Attachment::Host } else { Attachment::Unknown };
-        let home = if kind == MemoryKind::Device { core.raw.expose_provenance() } else { 0 };
-        let place = Place { kind, address: block.address(), host: block.host(), size, home };
+        let home = if kind == MemoryKind::Device { core.parent.expose_provenance() } else { 0 };
+        let place = Place { host: block.host, home, ..Place::new(kind, block.address, size) };
         let attachment = needs_attaching.then_some(attachment);
-        let buffer =
-            Self::whole(Allocation::new(context, place, attachment, Backing::Pooled(block)));
+        let allocation = Allocation::new(context, place, attachment, Backing::Pooled(block));
+        if history == History::Steered {
+            allocation.undo_steering(block_size)?;
+        }
         Self::check_layout(place.address, size)?;
-        Ok(buffer)
+        Ok(Self::whole(allocation))
     }
 
     fn zero(&self, call: Call) -> Result<()> {

@@ -1,12 +1,16 @@
 //! Copies between buffers. None of them blocks.
 
-use bytemuck::Pod;
-use smallvec::SmallVec;
+use std::sync::Arc;
 
+use bytemuck::Pod;
+
+use super::managed::prefers_host;
+use super::peer::enqueue_peer_copy;
 use super::{Buffer, Use};
 use crate::call::Call;
-use crate::context::Context;
+use crate::context::{Context, Core};
 use crate::error::{Error, Result};
+use crate::order::{Bytes, Pattern, Tracking};
 use crate::stream::{Request, Stream, Target, Work};
 use crate::sys::{self, CUdeviceptr};
 
@@ -96,14 +100,37 @@ impl Shape {
         self.width * self.rows
     }
 
-    /// The bytes of `side` that rows at `pitch` touch: one span if only padding lies between them,
-    /// and otherwise each row, so that tiles side by side are not ordered against each other.
-    pub(crate) fn uses<'a>(self, side: Use<'a>, pitch: usize) -> SmallVec<[Use<'a>; 2]> {
-        if self.rows == 1 || pitch - self.width < self.width.min(LARGEST_PADDING) {
-            return [side.part(0, pitch * (self.rows - 1) + self.width)].into_iter().collect();
-        }
-        (0..self.rows).map(|row| side.part(row * pitch, self.width)).collect()
+    /// The bytes from the first row's start to the last one's end.
+    pub(crate) fn extent(self, pitch: usize) -> usize {
+        pitch * (self.rows - 1) + self.width
     }
+
+    /// Which bytes of their extent rows at `pitch` count as touching, unless only padding lies
+    /// between them. Tiles side by side are then not ordered against each other.
+    pub(crate) fn pattern(self, pitch: usize) -> Option<Arc<Pattern>> {
+        let has_gaps = self.rows > 1 && pitch - self.width >= self.width.min(LARGEST_PADDING);
+        has_gaps.then(|| Arc::new(Pattern::Rows { width: self.width, pitch }))
+    }
+
+    /// The bytes of `side` that rows at `pitch` touch, given their [`pattern`](Self::pattern).
+    pub(crate) fn declare<'a>(
+        self,
+        side: Use<'a>,
+        pitch: usize,
+        pattern: &'a Option<Arc<Pattern>>,
+    ) -> Use<'a> {
+        Use { pattern: pattern.as_ref(), ..side.part(0, self.extent(pitch)) }
+    }
+}
+
+/// What one side of a copy is in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Memory {
+    Device,
+    Managed,
+    Pinned,
+    /// The driver stages it, and may block meanwhile. No kernel reaches it.
+    Pageable,
 }
 
 /// Where one side of a copy starts.
@@ -111,14 +138,25 @@ impl Shape {
 pub(crate) struct End {
     pub(crate) address: CUdeviceptr,
     pub(crate) pitch: usize,
-    pub(crate) on_host: bool,
+    pub(crate) memory: Memory,
     /// As in `Place`.
     pub(crate) home: usize,
+    pub(crate) pooled: bool,
 }
 
 impl End {
-    pub(crate) fn pinned(address: CUdeviceptr, pitch: usize) -> Self {
-        Self { address, pitch, on_host: true, home: 0 }
+    pub(crate) fn on_host(memory: Memory, address: CUdeviceptr, pitch: usize) -> Self {
+        Self { address, pitch, memory, home: 0, pooled: false }
+    }
+
+    pub(crate) fn is_on_host(self) -> bool {
+        matches!(self.memory, Memory::Pinned | Memory::Pageable)
+    }
+
+    /// Whether it is the device memory of another context than `core`.
+    #[inline]
+    pub(crate) fn is_foreign_to(self, core: &Core) -> bool {
+        self.home != 0 && self.home != core.parent.addr()
     }
 
     pub(crate) fn pitched(self, pitch: usize) -> Self {
@@ -141,13 +179,22 @@ pub(crate) unsafe fn enqueue_copy(
     source: End,
     shape: Shape,
 ) -> Result<()> {
-    let (gpu, size) = (on.gpu, shape.bytes());
-    if size == 0 {
+    let (core, ends) = (on.gpu.core, [target, source]);
+    if shape.bytes() == 0 {
         return Ok(());
     }
-    if target.on_host && source.on_host {
-        // SAFETY: the caller's promise. The driver would wait for the stream, and copy on the CPU.
-        return unsafe { context.builtins()?.copy_rows(on, target, source, shape) };
+    let is_foreign = ends.iter().any(|end| end.is_foreign_to(core));
+    // For these the driver would wait for the stream, and copy on the CPU.
+    let stays_on_host = |end: &End| {
+        end.memory == Memory::Managed && prefers_host(on.gpu, end.address, shape.extent(end.pitch))
+    };
+    if let Some(builtins) = context.builtins()
+        && !is_foreign
+        && ends.iter().all(|end| end.memory != Memory::Pageable)
+        && (ends.iter().all(|end| end.is_on_host()) || ends.iter().any(stays_on_host))
+    {
+        // SAFETY: the caller's promise, and the context's kernels reach both ends.
+        return unsafe { builtins.copy_rows(on, target, source, shape) };
     }
     if shape.rows > 1 && target.pitch.max(source.pitch) > LARGEST_PITCH {
         let row = Shape { rows: 1, ..shape };
@@ -156,6 +203,27 @@ pub(crate) unsafe fn enqueue_copy(
             enqueue_copy(context, on, target.at(y, 0), source.at(y, 0), row)
         });
     }
+    // SAFETY: the caller's promise, and only device memory can be foreign.
+    unsafe {
+        if is_foreign {
+            enqueue_peer_copy(context, on, target, source, shape)
+        } else {
+            enqueue_plain_copy(on, target, source, shape)
+        }
+    }
+}
+
+/// Leaves the copy to the driver, which works out from the addresses what it is.
+///
+/// # Safety
+/// As for [`enqueue_copy`].
+pub(crate) unsafe fn enqueue_plain_copy(
+    on: &Target,
+    target: End,
+    source: End,
+    shape: Shape,
+) -> Result<()> {
+    let gpu = on.gpu;
     if shape.rows > 1 {
         let copy = sys::CUDA_MEMCPY2D {
             srcMemoryType: sys::CU_MEMORYTYPE_UNIFIED,
@@ -171,15 +239,8 @@ pub(crate) unsafe fn enqueue_copy(
         // SAFETY: the caller's promise.
         return gpu.check(unsafe { gpu.cuMemcpy2DAsync_v2(&copy, on.stream) });
     }
-    if target.home != 0 && source.home != 0 && target.home != source.home && on.capture.is_none() {
-        let [to, from] = [target.home, source.home].map(std::ptr::with_exposed_provenance_mut);
-        // SAFETY: the caller's promise.
-        return gpu.check(unsafe {
-            gpu.cuMemcpyPeerAsync(target.address, to, source.address, from, size, on.stream)
-        });
-    }
     // SAFETY: the caller's promise.
-    gpu.check(unsafe { gpu.cuMemcpyAsync(target.address, source.address, size, on.stream) })
+    gpu.check(unsafe { gpu.cuMemcpyAsync(target.address, source.address, shape.width, on.stream) })
 }
 
 impl Stream {
@@ -221,10 +282,13 @@ impl Stream {
     /// Copies `source` as it is when the stream gets there, without waiting for its writers or
     /// making later ones wait: to watch a long kernel's progress. `target` is ordered as usual.
     /// Does not block.
+    ///
+    /// A map for writing still has the bytes to itself: it waits for a snapshot, and a snapshot
+    /// under it gets [`Busy`](crate::ErrorKind::Busy).
     #[track_caller]
     pub fn snapshot<T: Pod>(&self, target: &Buffer<T>, source: &Buffer<T>) -> Result<()> {
         self.call(Call::new("take a snapshot"), |call| {
-            let unordered = Use { ordered: false, ..Use::read(source) };
+            let unordered = Use::read(source).as_snapshot();
             self.copy_rect(
                 call,
                 Use::write(target),
@@ -241,34 +305,36 @@ impl Stream {
         let shape = rect.shape();
         let (to, from) =
             (target.end().pitched(rect.target_pitch), source.end().pitched(rect.source_pitch));
-        if target.overlaps(&source) && rows_overlap(to, from, shape) {
+        if Arc::ptr_eq(target.allocation, source.allocation) && rows_overlap(to, from, shape) {
             return Err(target.blame(Error::invalid(
                 "the source and the target overlap; copy through another buffer",
             )));
         }
-        let mut uses = shape.uses(source, rect.source_pitch);
-        uses.extend(shape.uses(target, rect.target_pitch));
+        let patterns = [from.pitch, to.pitch].map(|pitch| shape.pattern(pitch));
+        let uses = [
+            shape.declare(source, from.pitch, &patterns[0]),
+            shape.declare(target, to.pitch, &patterns[1]),
+        ];
         let zeroing = source
             .allocation
             .zeroing
             .get()
-            .filter(|zeroing| !source.ordered && !zeroing.is_finished());
-        let request =
-            Request { after: zeroing, ..call.to(Work::copy(to, from, shape.bytes())).using(&uses) };
+            .filter(|zeroing| source.tracking == Tracking::Snapshot && !zeroing.is_finished());
+        let request = Request {
+            after: zeroing,
+            ..call.to(Work::copy(self.core(), to, from, shape.bytes())).using(&uses)
+        };
         // SAFETY: the rectangle fits in both buffers, which the uses keep alive.
         self.submit(request, |on| unsafe { enqueue_copy(self.context(), on, to, from, shape) })
     }
 }
 
-/// Walks both sides' rows in address order.
+/// Whether the rows themselves share a byte, whatever the padding does.
 fn rows_overlap(a: End, b: End, shape: Shape) -> bool {
-    let (mut row_a, mut row_b) = (0, 0);
-    while row_a < shape.rows && row_b < shape.rows {
-        let (at_a, at_b) = (a.at(row_a, 0).address, b.at(row_b, 0).address);
-        if at_a.abs_diff(at_b) < shape.width as u64 {
-            return true;
-        }
-        *(if at_a < at_b { &mut row_a } else { &mut row_b }) += 1;
-    }
-    false
+    let patterns = [a, b].map(|end| Pattern::Rows { width: shape.width, pitch: end.pitch });
+    let bytes = |end: End, pattern| {
+        let start = end.address as usize;
+        Bytes { start, end: start + shape.extent(end.pitch), pattern: Some(pattern) }
+    };
+    bytes(a, &patterns[0]).overlaps(bytes(b, &patterns[1]))
 }

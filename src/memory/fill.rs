@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 
-use super::{Buffer, Shape, Use};
+use super::{Buffer, Shape, Use, enqueue_plain_copy};
 use crate::call::Call;
 use crate::error::{Error, Result};
 use crate::stream::{Stream, Target, Ticket, Work};
@@ -42,7 +42,7 @@ impl Stream {
                 // SAFETY: the bytes are of a live buffer, aligned to the word.
                 return unsafe { repeat(on, first.address, &value[..word], size / word) };
             }
-            let (builtins, word) = (self.context().builtins()?, words.clone().max().unwrap_or(1));
+            let word = words.clone().max().unwrap_or(1);
             for (index, part) in value.chunks(word).enumerate() {
                 // SAFETY: as above, within the first element.
                 unsafe { repeat(on, first.at(0, index * word).address, part, 1) }?;
@@ -50,6 +50,16 @@ impl Stream {
             if size == value.len() {
                 return Ok(());
             }
+            let Some(builtins) = self.context().builtins() else {
+                // Each copy doubles what has been filled.
+                let filled =
+                    std::iter::successors(Some(value.len()), |filled| filled.checked_mul(2));
+                return filled.take_while(|&filled| filled < size).try_for_each(|filled| {
+                    let line = Shape { width: filled.min(size - filled), rows: 1 };
+                    // SAFETY: both parts are within the target, and do not overlap.
+                    unsafe { enqueue_plain_copy(on, first.at(0, filled), first, line) }
+                });
+            };
             let rest = Shape { width: value.len(), rows: size / value.len() - 1 };
             let second = first.pitched(rest.width).at(1, 0);
             // SAFETY: each other element is a row, copied from the first as its pitch is zero.

@@ -6,15 +6,17 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::allocation::Allocation;
 use super::{Buffer, Use};
+use crate::background::stall::{Stall, has_full_queue};
 use crate::call::Call;
-use crate::context::Entered;
+use crate::context::{Core, Entered};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::order::{Access, HoldId, Holding, Policy, Reach};
+use crate::order::{Access, HoldId, Holding, Policy, Reach, Tracking};
+use crate::stream::raw::{RawStream, Shape};
 use crate::stream::{LEDGER, Request, Stream, Target, Ticket, Work, is_default};
 use crate::sync::Mutex;
-use crate::sys::{self, CUdevice, CUstream};
-use crate::wait::Backoff;
+use crate::sys::{self, CUdevice, CUdeviceptr, CUstream};
+use crate::wait::{Backoff, Waiter};
 
 /// Below this, a few page faults cost less than a prefetch.
 const WORTH_PREFETCHING: usize = 256 << 10;
@@ -105,13 +107,64 @@ impl Managed {
     }
 }
 
+/// Leaves managed memory as the driver makes it, and as its owner's kernels expect it.
+pub(super) fn attach_globally(core: &Arc<Core>, address: CUdeviceptr) -> Result<()> {
+    let gpu = core.enter()?;
+    let idle = RawStream::new(core, Shape::default())?;
+    // SAFETY: the stream is ours, and the address is that of a live managed allocation.
+    gpu.check(unsafe {
+        gpu.cuStreamAttachMemAsync(idle.handle.0, address, 0, sys::CU_MEM_ATTACH_GLOBAL)
+    })?;
+    // SAFETY: as above.
+    gpu.check(unsafe { gpu.cuStreamSynchronize(idle.handle.0) })
+}
+
+/// Whether all of these managed bytes have been advised to stay on the host, by anyone.
+pub(super) fn prefers_host(gpu: &Entered, address: CUdeviceptr, size: usize) -> bool {
+    let (mut location, attribute): (CUdevice, _) =
+        (0, sys::CU_MEM_RANGE_ATTRIBUTE_PREFERRED_LOCATION);
+    let value = (&raw mut location).cast();
+    gpu.core.info.concurrent_managed_access
+        // SAFETY: the attribute is one integer, and the driver only looks the bytes up.
+        && unsafe { gpu.cuMemRangeGetAttribute(value, 4, attribute, address, size) } == sys::CUDA_SUCCESS
+        && location == sys::CU_DEVICE_CPU
+}
+
+impl Allocation {
+    /// Takes back the advice and attachments that an earlier buffer left on the block's `size`
+    /// bytes. To free such a block instead would have to wait for a quiet device.
+    pub(super) fn undo_steering(&self, size: usize) -> Result<()> {
+        let (core, address) = (self.context.core(), self.place.address);
+        let undo = || {
+            let gpu = core.enter()?;
+            // SAFETY: the bytes are of a live managed allocation.
+            let advise =
+                |advice, at| gpu.check(unsafe { gpu.cuMemAdvise(address, size, advice, at) });
+            advise(sys::CU_MEM_ADVISE_UNSET_READ_MOSTLY, sys::CU_DEVICE_CPU)?;
+            advise(sys::CU_MEM_ADVISE_UNSET_PREFERRED_LOCATION, sys::CU_DEVICE_CPU)?;
+            advise(sys::CU_MEM_ADVISE_UNSET_ACCESSED_BY, sys::CU_DEVICE_CPU)?;
+            for ordinal in 0..Device::count()? {
+                let device = Device::get(ordinal)?;
+                if device.attribute(sys::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)? != 0 {
+                    advise(sys::CU_MEM_ADVISE_UNSET_ACCESSED_BY, device.as_raw())?;
+                }
+            }
+            attach_globally(core, address)
+        };
+        undo().inspect_err(|_| {
+            self.managed.iter().for_each(|managed| managed.tampered.store(true, Relaxed))
+        })
+    }
+}
+
 impl Use<'_> {
     /// The residence of memory that the library prefetches for.
     #[inline]
     fn residence(&self) -> Option<&Mutex<Residence>> {
         let managed = self.allocation.managed.as_ref()?;
         let ours_to_move = self.size >= WORTH_PREFETCHING
-            && self.ordered
+            && self.tracking == Tracking::Ordered
+            && self.pattern.is_none()
             && !managed.needs_attaching
             && !managed.tampered.load(Relaxed)
             && LEDGER.lock().policy(self.allocation.resource) == Policy::Automatic;
@@ -140,9 +193,15 @@ impl Use<'_> {
     }
 
     /// Readies mapped memory for the CPU: attaches it under `attach`, or starts to fetch it.
-    pub(super) fn bring_to_host(&self, call: Call, attach: Option<HoldId>) -> Result<()> {
+    pub(super) fn bring_to_host(
+        &self,
+        call: Call,
+        attach: Option<HoldId>,
+        waiter: &mut Waiter,
+    ) -> Result<()> {
         let context = &self.allocation.context;
         if let Some(hold) = attach {
+            waiter.until_work_is_taken(context.core())?;
             let attacher = context.attacher()?;
             let attached = attacher.attach_allocation(
                 call,
@@ -163,9 +222,14 @@ impl Use<'_> {
                 let Residence { on_host, on_device } = &mut *residence.lock();
                 migrate(self.range(), on_device, on_host)
             };
-            if moving.len() >= WORTH_PREFETCHING {
-                let moving =
-                    Use { ordered: false, ..self.part(moving.start - self.offset, moving.len()) };
+            if moving.len() >= WORTH_PREFETCHING
+                && !Stall::holds_up(context.core())
+                && !has_full_queue(context.core())
+            {
+                let moving = Use {
+                    tracking: Tracking::KeepAlive,
+                    ..self.part(moving.start - self.offset, moving.len())
+                };
                 let started =
                     context.chores().and_then(|on| on.prefetch_bytes(call, moving, Location::Host));
                 started.unwrap_or_else(|error| self.hint_failed(error));

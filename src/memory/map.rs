@@ -10,7 +10,7 @@ use super::{Buffer, OwnedUse, Use};
 use crate::call::Call;
 use crate::error::{Error, Result};
 use crate::order::{Access, Claiming, HoldId, Holder, HostAccess, Origin, Refusal};
-use crate::stream::{LEDGER, Tickets, observe};
+use crate::stream::{LEDGER, Ticket, Tickets, observe};
 use crate::wait::{Wait, Waiter};
 use crate::{check, graph, os, trace};
 
@@ -23,7 +23,8 @@ pub(crate) struct Mapping {
 impl Mapping {
     pub(crate) fn new(call: Call, wanted: Use, wait: Wait) -> Result<Self> {
         let allocation = wanted.allocation;
-        if allocation.place.host == 0 {
+        wanted.check_writable()?;
+        if allocation.place.host == 0 && allocation.place.size > 0 {
             return Err(Error::invalid(format!(
                 "the host cannot touch {:?} memory; download it, or copy it to a pinned buffer",
                 allocation.place.kind
@@ -36,12 +37,15 @@ impl Mapping {
         allocation.context.core().check_alive()?;
 
         let mapping = Self { held: wanted.owned(), hold: LEDGER.lock().new_hold() };
-        let mut waiter = wait.start();
+        let (mut waiter, mut awaited) = (wait.start(), Tickets::new());
         loop {
             // A map that may give up must not turn others away meanwhile.
             let answer = LEDGER.lock().map(&wanted.claim(), mapping.hold, wait.is_endless());
             match answer {
-                Ok(HostAccess::After(work)) => wait_for(call, &work, &mut waiter)?,
+                Ok(HostAccess::After(work)) => {
+                    wait_for(call, &work, &mut waiter)?;
+                    awaited = work;
+                }
                 Ok(HostAccess::Granted { must_attach, races }) => {
                     if !races.is_empty() {
                         let (operation, site) = (call.name, call.site());
@@ -49,7 +53,8 @@ impl Mapping {
                             Arc::new(Origin { operation, kernel: None, stream: None, site });
                         check::report(races, &[wanted], Some(&origin));
                     }
-                    wanted.bring_to_host(call, must_attach.then_some(mapping.hold))?;
+                    wanted.bring_to_host(call, must_attach.then_some(mapping.hold), &mut waiter)?;
+                    wanted.flush_printf(&awaited);
                     return Ok(mapping);
                 }
                 Err(refusal) => wait_out(refusal, wanted, &mut waiter)?,
@@ -59,7 +64,10 @@ impl Mapping {
 
     pub(crate) fn pointer(&self) -> *mut u8 {
         let held = self.held.borrowed();
-        std::ptr::with_exposed_provenance_mut(held.allocation.place.host + held.offset)
+        // An empty buffer may have no address, and even an empty slice needs an aligned one.
+        let start =
+            if held.allocation.place.host == 0 { 1 << 30 } else { held.allocation.place.host };
+        std::ptr::with_exposed_provenance_mut(start + held.offset)
     }
 
     pub(crate) fn size(&self) -> usize {
@@ -92,6 +100,16 @@ fn wait_out(refusal: Refusal, wanted: Use, waiter: &mut Waiter) -> Result<()> {
 }
 
 impl Use<'_> {
+    /// After a wait for `work`. Earlier work may have been seen to end by a mere poll.
+    fn flush_printf(&self, work: &[Ticket]) {
+        let own = self.allocation.context.core();
+        let others = work.iter().map(|ticket| &ticket.timeline.queue.core);
+        others
+            .filter(|core| !Arc::ptr_eq(core, own))
+            .chain([own])
+            .for_each(|core| core.flush_printf());
+    }
+
     /// Waits for the work that conflicts with this use.
     pub(crate) fn synchronize(self, call: Call, wait: Wait) -> Result<()> {
         self.allocation.context.core().check_alive()?;
@@ -102,6 +120,7 @@ impl Use<'_> {
                 Ok((stamps, work)) => {
                     wait_for(call, &work, &mut waiter)?;
                     stamps.into_iter().for_each(observe);
+                    self.flush_printf(&work);
                     return Ok(());
                 }
                 Err(refusal) => wait_out(refusal, self, &mut waiter)?,
@@ -193,8 +212,7 @@ impl<T: Pod> Deref for MapGuardMut<T> {
 
 impl<T: Pod> DerefMut for MapGuardMut<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as for reading, and a mapping for writing keeps every reader out too but a
-        // snapshot, which is a device's read of bytes that may be half written.
+        // SAFETY: as for reading, and a mapping for writing keeps every reader out too.
         unsafe { &mut *self.0.elements() }
     }
 }

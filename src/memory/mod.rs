@@ -1,29 +1,35 @@
 //! Buffers, the pools behind them, and what can be done with them.
 
 mod allocation;
+mod backlog;
 mod borrow;
 mod buffer;
 mod builtins;
+mod cache;
 mod copy;
 mod fill;
 mod managed;
 mod map;
+mod peer;
 mod pool;
+mod recovery;
+pub(crate) mod registration;
 mod slab;
 mod usage;
 
+pub(crate) use backlog::{Backlog, DeferredFree};
 pub use buffer::{Buffer, BufferOptions};
 pub(crate) use builtins::{Builtins, Item};
 pub use copy::Rect;
-pub(crate) use copy::{End, Shape, enqueue_copy};
+pub(crate) use copy::{End, Memory, Shape, enqueue_copy, enqueue_plain_copy};
 pub use managed::{Advice, Attachment, Location};
 pub(crate) use map::Mapping;
 pub use map::{MapGuard, MapGuardMut};
 pub use pool::PoolStats;
 pub(crate) use pool::Pools;
 pub(crate) use slab::{Slab, Source};
-pub(crate) use usage::OwnedUse;
 pub use usage::Use;
+pub(crate) use usage::{MANY_USES, OwnedUse, condensed};
 
 /// Where a buffer's bytes are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

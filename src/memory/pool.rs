@@ -1,29 +1,30 @@
 //! Pools of released memory, so that neither allocating nor releasing needs the driver.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::sync::{Arc, Weak};
 
-use once_cell::sync::OnceCell;
-
 use super::MemoryKind;
-use super::slab::{DriverPool, Slab, Source};
-use crate::background::monitor::{self, Sweep};
-use crate::background::reaper;
+use super::cache::{Block, Cache};
+use super::slab::{Slab, Source};
+use crate::background::stall::Stall;
+use crate::background::sweep::Sweep;
+use crate::background::waitlist::Waitlist;
+use crate::background::{monitor, reaper};
 use crate::call::Call;
-use crate::context::binding::Ownership;
 use crate::context::{Context, Core};
 use crate::error::{Error, ErrorKind, Result};
 use crate::label::Label;
-use crate::stream::{Tickets, busy_on};
+use crate::stream::Tickets;
 use crate::sync::Mutex;
-use crate::sys::CUdeviceptr;
-use crate::wait::Wait;
+use crate::{sys, thread};
 
-const ALIGNMENT: usize = 256;
+/// What the driver's own allocations are aligned to, unless textures need more.
+const LEAST_ALIGNMENT: usize = 256;
+/// The driver rounds a large allocation up to this too.
+const LARGEST_STEP: usize = 2 << 20;
 /// Blocks up to this size are carved from a shared slab, this many at a time.
 const SMALL: usize = 64 << 10;
 const BLOCKS_PER_SLAB: usize = 16;
-/// How many of a class's pending releases an allocation looks at. The monitor sees to the rest.
+/// How many streams an allocation polls for pending releases. The monitor sees to the rest.
 const LOOK_AHEAD: usize = 16;
 const LARGEST_DEFAULT_CAP: usize = 1 << 30;
 
@@ -33,9 +34,10 @@ const LARGEST_DEFAULT_CAP: usize = 1 << 30;
 pub struct PoolStats {
     /// Held by live buffers.
     pub in_use: usize,
-    /// Released while in flight, and waiting for that work.
+    /// Released, and waiting for its work or for a quiet device. For pinned memory, that includes
+    /// staging and registered memory.
     pub pending: usize,
-    /// Ready for reuse.
+    /// Ready for reuse. What is over the cap is waiting to be freed.
     pub cached: usize,
     /// How much may stay cached.
     pub cap: usize,
@@ -43,53 +45,25 @@ pub struct PoolStats {
     pub hits: u64,
     /// Allocations that went to the driver.
     pub misses: u64,
-    /// Whether the memory comes from a stream-ordered pool of the driver's, and so can be given
-    /// back while kernels run.
+    /// Whether the driver frees the memory in stream order, so that it can be given back while
+    /// kernels run.
     pub stream_ordered: bool,
+    /// How many of the driver's blocking frees have been put off. For device memory, that includes
+    /// the unloading of modules.
+    pub deferred_frees: usize,
 }
 
-/// The size to which a request is rounded: eight classes to each power of two.
-fn class_of(size: usize) -> Option<usize> {
-    let step = ((1 << size.max(1).ilog2()) / 8).max(ALIGNMENT);
+/// The size to which a request is rounded: eight classes to each power of two, but never far apart.
+fn class_of(size: usize, alignment: usize) -> Option<usize> {
+    let step = ((1 << size.max(1).ilog2()) / 8).min(LARGEST_STEP).max(alignment);
     size.max(1).checked_next_multiple_of(step).filter(|&class| isize::try_from(class).is_ok())
 }
 
-pub(super) struct Block {
-    slab: Arc<Slab>,
-    offset: usize,
-    class: usize,
-    /// Whether a buffer has had it before.
-    pub(super) recycled: bool,
-}
-
-impl Block {
-    pub(super) fn address(&self) -> CUdeviceptr {
-        self.slab.address + self.offset as u64
-    }
-
-    pub(super) fn host(&self) -> usize {
-        if self.slab.host == 0 { 0 } else { self.slab.host + self.offset }
-    }
-}
-
-/// A block on its way back.
-pub(super) struct Release {
-    pub(super) block: Block,
-    pub(super) uses: Tickets,
-    /// Advice sticks to managed memory, so such a block is not given to another buffer.
-    pub(super) reusable: bool,
-    pub(super) label: Label,
-}
-
-#[derive(Default)]
-struct Class {
-    free: Vec<Block>,
-    pending: VecDeque<Release>,
-}
-
-#[derive(Default)]
 struct State {
-    classes: BTreeMap<usize, Class>,
+    cache: Cache,
+    /// Each with the label of the buffer that had it.
+    pending: Waitlist<(Block, Label)>,
+    /// Its `cached` and `deferred_frees` are not kept here.
     stats: PoolStats,
     watched: bool,
     shrinking: bool,
@@ -97,138 +71,141 @@ struct State {
 
 pub(super) struct Pool {
     core: Arc<Core>,
-    kind: MemoryKind,
-    source: OnceCell<Source>,
+    pub(super) kind: MemoryKind,
+    alignment: usize,
     state: Mutex<State>,
 }
 
 impl Pool {
-    fn new(core: &Arc<Core>, kind: MemoryKind) -> Arc<Self> {
-        // Stream-ordered memory outlives its context, and a borrowed one may go at any time.
-        let stream_ordered = kind == MemoryKind::Device
-            && core.info.memory_pools
-            && core.ownership != Ownership::Borrowed;
+    fn new(core: &Arc<Core>, kind: MemoryKind, alignment: usize) -> Arc<Self> {
         let cap = (core.info.total_memory / 16).min(LARGEST_DEFAULT_CAP);
-        let stats = PoolStats { cap, stream_ordered, ..PoolStats::default() };
-        let state = Mutex::new(State { stats, ..State::default() });
-        Arc::new(Self { core: core.clone(), kind, source: OnceCell::new(), state })
+        let stream_ordered = !Source::of(kind).free_stalls(core);
+        let state = Mutex::new(State {
+            cache: Cache::default(),
+            pending: Waitlist::new(),
+            stats: PoolStats { cap, stream_ordered, ..PoolStats::default() },
+            watched: false,
+            shrinking: false,
+        });
+        Arc::new(Self { core: core.clone(), kind, alignment, state })
     }
 
-    fn reuse(&self, class: usize) -> Option<Block> {
+    pub(super) fn stats(&self) -> PoolStats {
+        let state = self.state.lock();
+        let [deferred_frees, deferred] = self.core.backlog.frees_and_bytes(self.kind);
+        let (cached, pending) = (state.cache.free_bytes, state.stats.pending + deferred);
+        PoolStats { cached, pending, deferred_frees, ..state.stats }
+    }
+
+    /// A block of at least `size` bytes. As a `last_resort`, any that is to be had will do.
+    pub(super) fn allocate(self: &Arc<Self>, size: usize, last_resort: bool) -> Result<Block> {
+        let too_large = || Error::new(ErrorKind::OutOfMemory, "");
+        let class = class_of(size, self.alignment).ok_or_else(too_large)?;
+        if let Some(block) = self.reuse(|cache| cache.take(class)) {
+            return Ok(block);
+        }
+        self.collect(LOOK_AHEAD);
+        if let Some(block) = self.reuse(|cache| cache.take(class)) {
+            return Ok(block);
+        }
+        if last_resort {
+            let exact = size.max(1).next_multiple_of(self.alignment);
+            let larger = |error| self.reuse(|cache| cache.take_any(exact)).ok_or(error);
+            return self.grow(exact, 1).or_else(larger);
+        }
+        // An attachment covers a whole allocation, so managed blocks do not share one.
+        let shares = class <= SMALL && self.kind != MemoryKind::Managed;
+        self.grow(class, if shares { BLOCKS_PER_SLAB } else { 1 })
+    }
+
+    fn reuse(&self, take: impl FnOnce(&mut Cache) -> Option<Block>) -> Option<Block> {
         let mut state = self.state.lock();
-        let block = state.classes.get_mut(&class)?.free.pop()?;
-        state.stats.cached -= class;
-        state.stats.in_use += class;
+        let block = take(&mut state.cache)?;
+        state.stats.in_use += block.size;
         state.stats.hits += 1;
         Some(block)
     }
 
-    fn allocate(self: &Arc<Self>, class: usize) -> Result<Block> {
-        if let Some(block) = self.reuse(class) {
-            return Ok(block);
+    fn grow(&self, block_size: usize, blocks: usize) -> Result<Block> {
+        // On a device that is never quiet, sizes that do not come again would pile up for ever.
+        let PoolStats { cached, cap, .. } = self.stats();
+        if cached.saturating_sub(cap) > self.core.backlog_limit() && thread::can_wait_for_monitor()
+        {
+            let _stall = Stall::begin();
+            self.free_excess(u64::MAX);
         }
-        if self.state.lock().classes.get(&class).is_some_and(|class| !class.pending.is_empty()) {
-            self.collect(&Sweep::new(), class..=class, LOOK_AHEAD);
-            if let Some(block) = self.reuse(class) {
-                return Ok(block);
-            }
-        }
-        // An attachment covers a whole allocation, so managed blocks do not share one.
-        let blocks =
-            if class <= SMALL && self.kind != MemoryKind::Managed { BLOCKS_PER_SLAB } else { 1 };
-        let slab = Arc::new(Slab::new(&self.core, self.source()?, class * blocks)?);
-        let block =
-            |index| Block { slab: slab.clone(), offset: index * class, class, recycled: false };
+        let slab = Slab::new(&self.core, Source::of(self.kind), block_size * blocks)?;
         let mut state = self.state.lock();
-        state.classes.entry(class).or_default().free.extend((1..blocks).rev().map(block));
-        state.stats.cached += (blocks - 1) * class;
-        state.stats.in_use += class;
+        state.stats.in_use += block_size;
         state.stats.misses += 1;
-        Ok(block(0))
+        Ok(state.cache.add(slab, block_size))
     }
 
-    fn source(&self) -> Result<Source> {
-        let stream_ordered = self.state.lock().stats.stream_ordered;
-        let choose = || match self.kind {
-            _ if stream_ordered => DriverPool::new(&self.core).map(Source::StreamOrdered),
-            MemoryKind::Pinned => Ok(Source::Pinned { write_combined: false }),
-            MemoryKind::WriteCombined => Ok(Source::Pinned { write_combined: true }),
-            MemoryKind::Managed => Ok(Source::Managed),
-            MemoryKind::Device | MemoryKind::Opaque => Ok(Source::Device),
-        };
-        self.source.get_or_try_init(choose).cloned()
-    }
-
-    pub(super) fn release(self: &Arc<Self>, release: Release) {
-        let class = release.block.class;
+    /// Takes a block back, for reuse once `work` is over.
+    pub(super) fn release(self: &Arc<Self>, block: Block, work: Tickets, label: Label) {
         let mut state = self.state.lock();
-        state.stats.in_use -= class;
-        if release.uses.is_empty() {
-            return self.shelve(&mut state, release);
+        state.stats.in_use -= block.size;
+        if work.is_empty() {
+            state.cache.give_back(block);
+            return self.keep_to_cap(&mut state);
         }
-        state.stats.pending += class;
-        state.classes.entry(class).or_default().pending.push_back(release);
+        state.stats.pending += block.size;
+        state.pending.add(work, (block, label));
         if !std::mem::replace(&mut state.watched, true) {
             let pool = self.clone();
-            monitor::watch(move |sweep| {
-                pool.collect(sweep, .., usize::MAX);
+            monitor::watch(move || {
+                pool.collect(usize::MAX);
                 let mut state = pool.state.lock();
-                state.watched = state.stats.pending > 0;
+                state.watched = !state.pending.is_empty();
                 !state.watched
             });
         }
     }
 
-    /// Shelves the pending blocks whose work is over, among the first `limit` of each class.
-    fn collect(
-        self: &Arc<Self>,
-        sweep: &Sweep,
-        classes: impl std::ops::RangeBounds<usize>,
-        limit: usize,
-    ) {
+    /// Caches the pending blocks whose work is over, looking at no more than `streams` for that.
+    pub(super) fn collect(self: &Arc<Self>, streams: usize) {
+        let awaited = self.state.lock().pending.awaited(streams);
+        if awaited.is_empty() {
+            return;
+        }
+        let sweep = Sweep::of(awaited);
         let mut state = self.state.lock();
-        let mut over = Vec::new();
-        for (_, class) in state.classes.range_mut(classes) {
-            for _ in 0..class.pending.len().min(limit) {
-                let Some(release) = class.pending.pop_front() else { break };
-                match sweep.outcome(&release.uses) {
-                    Some(outcome) => over.push((release, outcome)),
-                    None => class.pending.push_back(release),
-                }
-            }
-        }
-        for (release, outcome) in over {
+        for ((block, label), outcome) in state.pending.take_over(&sweep) {
             if let Err(error) = outcome {
-                self.core.report(
-                    error.during("finish the work on a released buffer").on(release.label.get()),
-                );
+                self.core
+                    .report(error.during("finish the work on a released buffer").on(label.get()));
             }
-            state.stats.pending -= release.block.class;
-            self.shelve(&mut state, release);
+            state.stats.pending -= block.size;
+            state.cache.give_back(block);
         }
+        self.keep_to_cap(&mut state);
     }
 
-    fn shelve(self: &Arc<Self>, state: &mut State, release: Release) {
-        if release.reusable {
-            let block = Block { recycled: true, ..release.block };
-            state.stats.cached += block.class;
-            state.classes.entry(block.class).or_default().free.push(block);
-            self.keep_to_cap(state);
-        }
+    /// Work after which the blocks that are pending now will be free.
+    pub(super) fn pending_work(&self) -> Tickets {
+        self.state.lock().pending.last_awaited()
+    }
+
+    /// Hands every unused slab to the reaper.
+    pub(super) fn empty(&self) {
+        let mut state = self.state.lock();
+        while state.cache.evict(u64::MAX).is_some() {}
     }
 
     /// The excess stays reusable until the reaper can really free it.
     fn keep_to_cap(self: &Arc<Self>, state: &mut State) {
-        if state.stats.cached <= state.stats.cap || std::mem::replace(&mut state.shrinking, true) {
+        let can_shrink = state.cache.free_bytes > state.stats.cap && state.cache.has_unused_slab();
+        if !can_shrink || std::mem::replace(&mut state.shrinking, true) {
             return;
         }
-        let pool: Weak<Self> = Arc::downgrade(self);
+        let (pool, now): (Weak<Self>, _) = (Arc::downgrade(self), state.cache.clock);
         let shrink = move || {
             if let Some(pool) = pool.upgrade() {
+                // What has been used again since then would only have to be allocated again.
+                pool.free_excess(now);
                 let mut state = pool.state.lock();
                 state.shrinking = false;
-                let cap = state.stats.cap;
-                state.shrink_to(cap);
+                pool.keep_to_cap(&mut state);
             }
         };
         if state.stats.stream_ordered {
@@ -237,26 +214,14 @@ impl Pool {
             reaper::when_quiet(&self.core, shrink);
         }
     }
-}
 
-impl State {
-    /// Drops wholly free slabs, the largest first.
-    fn shrink_to(&mut self, keep: usize) {
-        for (&size, class) in self.classes.iter_mut().rev() {
-            let mut free_bytes: HashMap<*const Slab, usize> = HashMap::new();
-            for block in &class.free {
-                *free_bytes.entry(Arc::as_ptr(&block.slab)).or_default() += size;
-            }
-            let mut doomed = HashMap::new();
-            class.free.retain(|block| {
-                let slab = Arc::as_ptr(&block.slab);
-                !*doomed.entry(slab).or_insert_with(|| {
-                    let goes = self.stats.cached > keep && free_bytes[&slab] == block.slab.size;
-                    self.stats.cached -= if goes { block.slab.size } else { 0 };
-                    goes
-                })
-            });
-        }
+    /// Frees slabs that have been unused since `time`, down to the cap. Blocks as their frees do.
+    fn free_excess(&self, time: u64) {
+        let next = || {
+            let State { cache, stats, .. } = &mut *self.state.lock();
+            (cache.free_bytes > stats.cap).then(|| cache.evict(time)).flatten()
+        };
+        std::iter::from_fn(next).for_each(Slab::free_now);
     }
 }
 
@@ -264,14 +229,22 @@ impl State {
 pub(crate) struct Pools([Arc<Pool>; 4]);
 
 impl Pools {
-    pub(crate) fn new(core: &Arc<Core>) -> Self {
+    pub(crate) fn new(core: &Arc<Core>) -> Result<Self> {
         use MemoryKind::*;
-        Self([Device, Pinned, WriteCombined, Managed].map(|kind| Pool::new(core, kind)))
+        let texture = core.device.attribute(sys::CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT)?;
+        let alignment = LEAST_ALIGNMENT.max(texture as usize);
+        Ok(Self(
+            [Device, Pinned, WriteCombined, Managed].map(|kind| Pool::new(core, kind, alignment)),
+        ))
     }
 
     pub(super) fn of(&self, kind: MemoryKind) -> Result<&Arc<Pool>> {
-        let pool = self.0.iter().find(|pool| pool.kind == kind);
+        let pool = self.iter().find(|pool| pool.kind == kind);
         pool.ok_or_else(|| Error::invalid("an opaque buffer has no memory, and so no pool"))
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Arc<Pool>> {
+        self.0.iter()
     }
 }
 
@@ -279,12 +252,12 @@ impl Context {
     /// The state of the pool for `kind`.
     pub fn pool_stats(&self, kind: MemoryKind) -> Result<PoolStats> {
         Call::new("read the pool's statistics")
-            .on(&self.core().label, |_| Ok(self.pools().of(kind)?.state.lock().stats))
+            .on(&self.core().label, |_| Ok(self.pools().of(kind)?.stats()))
     }
 
     /// Sets how many released bytes the pool for `kind` keeps: by default a sixteenth of the
     /// device's memory, and at most 1 GiB. Does not block. Unless the pool is
-    /// [stream-ordered](PoolStats::stream_ordered), the excess is freed once the device is quiet.
+    /// [stream-ordered](PoolStats::stream_ordered), the excess waits for a quiet device.
     pub fn set_pool_cap(&self, kind: MemoryKind, bytes: usize) -> Result<()> {
         Call::new("set the pool's cap").on(&self.core().label, |_| {
             let pool = self.pools().of(kind)?;
@@ -294,69 +267,6 @@ impl Context {
             Ok(())
         })
     }
-
-    /// Gives all cached and staging memory back to the driver, and makes the frees that were put
-    /// off. Memory that was released in flight stays pending.
-    ///
-    /// Blocks until running kernels end, and the driver holds up other threads' launches meanwhile.
-    pub fn trim(&self) -> Result<()> {
-        Call::new("trim the pools").on(&self.core().label, |_| {
-            crate::thread::refuse_waiting_in_callback()?;
-            self.core().check_alive()?;
-            self.free_unused();
-            Ok(())
-        })
-    }
-
-    fn free_unused(&self) {
-        let sweep = Sweep::new();
-        for pool in &self.pools().0 {
-            pool.collect(&sweep, .., usize::MAX);
-            pool.state.lock().shrink_to(0);
-        }
-        self.staging().trim(&sweep);
-        reaper::run_now(self.core().serial());
-    }
-
-    /// Out of memory, this waits for pending releases and frees what is cached, before it fails.
-    pub(super) fn allocate_block(&self, kind: MemoryKind, size: usize) -> Result<Block> {
-        let pool = self.pools().of(kind)?;
-        let out_of_memory = |error: Error| {
-            let PoolStats { in_use, .. } = pool.state.lock().stats;
-            let detail = format!(
-                "{size} bytes of {kind:?} memory are not to be had, while this context's buffers \
-                 hold {in_use}; release some, or see who holds the rest with nvidia-smi"
-            );
-            error.because(ErrorKind::OutOfMemory, detail)
-        };
-        let Some(class) = class_of(size) else { return Err(out_of_memory(Error::invalid(""))) };
-        let pending =
-            || self.pools().0.iter().map(|pool| pool.state.lock().stats.pending).sum::<usize>();
-        let (mut last_chance, mut earlier_work) = (false, None);
-        loop {
-            match pool.allocate(class) {
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && last_chance => {
-                    return Err(out_of_memory(error));
-                }
-                Err(error) if error.kind() == ErrorKind::OutOfMemory => {}
-                done => return done,
-            }
-            // Other threads may go on releasing in flight for ever, so only this work is waited for.
-            let earlier_work = earlier_work.get_or_insert_with(|| busy_on(|_| true));
-            let before = pending();
-            let waited = Wait::FOREVER.start().until(|| {
-                let sweep = Sweep::new();
-                self.pools().0.iter().for_each(|pool| pool.collect(&sweep, .., usize::MAX));
-                last_chance = before == 0 || sweep.outcome(earlier_work).is_some();
-                Ok(last_chance || pending() < before)
-            });
-            last_chance |= waited.is_err();
-            if let Some(block) = pool.reuse(class) {
-                return Ok(block);
-            }
-            self.free_unused();
-        }
-    }
 }
 
 #[cfg(test)]
@@ -364,12 +274,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rounding_wastes_at_most_an_eighth_of_a_large_block() {
-        for size in (11..40).flat_map(|bits| [(1usize << bits) + 1, (3 << bits) - 1, 1 << bits]) {
-            let class = class_of(size).unwrap();
-            assert!(class >= size && class - size <= size / 8, "{size} became {class}");
+    fn rounding_wastes_at_most_an_eighth_of_a_block_and_less_than_two_mebibytes() {
+        for size in (12..40).flat_map(|bits| [(1usize << bits) + 1, (3 << bits) - 1, 1 << bits]) {
+            let waste = class_of(size, 512).unwrap() - size;
+            assert!(waste <= size / 8 && waste < 2 << 20, "{size} wastes {waste}");
         }
-        assert_eq!(class_of(0), Some(ALIGNMENT));
-        assert_eq!(class_of(usize::MAX), None);
+        assert_eq!(class_of(0, 512), Some(512));
+        assert_eq!(class_of(usize::MAX, 512), None);
     }
 }

@@ -3,17 +3,19 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
+use super::{DeferredFree, MemoryKind};
 use crate::background::reaper;
 use crate::context::{Core, Entered};
 use crate::error::{Error, ErrorKind, Result};
 use crate::stream::raw::{RawStream, Shape};
-use crate::sys::{self, CUdeviceptr, CUmemoryPool};
+use crate::sys::{self, CUdeviceptr, CUresult};
 
 /// Which of the driver's allocators a slab comes from.
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub(crate) enum Source {
+    /// Plain allocations, and not a pool of the driver's. That would grow in steps of 32 MiB, up to
+    /// a cap of the system's, and its memory would be closed to other devices.
     Device,
-    StreamOrdered(Arc<DriverPool>),
     Pinned {
         write_combined: bool,
     },
@@ -23,19 +25,39 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    /// What a failed free is called in the context's error queue.
-    fn freeing(&self) -> &'static str {
+    pub(super) fn of(kind: MemoryKind) -> Self {
+        match kind {
+            MemoryKind::Pinned => Self::Pinned { write_combined: false },
+            MemoryKind::WriteCombined => Self::Pinned { write_combined: true },
+            MemoryKind::Managed => Self::Managed,
+            MemoryKind::Device | MemoryKind::Opaque => Self::Device,
+        }
+    }
+
+    /// Whether a free waits for running kernels, and holds up other threads meanwhile.
+    pub(super) fn free_stalls(self, core: &Core) -> bool {
+        !(matches!(self, Self::Device) && core.info.memory_pools)
+    }
+
+    /// The kind of memory, and what a failed free is called in the context's error queue.
+    fn freeing(self) -> (MemoryKind, &'static str) {
         match self {
-            Self::Device | Self::StreamOrdered(_) => "free released device memory",
-            Self::Pinned { .. } | Self::HugePages => "free released pinned memory",
-            Self::Managed => "free released managed memory",
+            Self::Device => (MemoryKind::Device, "free released device memory"),
+            Self::Pinned { write_combined: true } => {
+                (MemoryKind::WriteCombined, "free released pinned memory")
+            }
+            Self::Pinned { .. } | Self::HugePages => {
+                (MemoryKind::Pinned, "free released pinned memory")
+            }
+            Self::Managed => (MemoryKind::Managed, "free released managed memory"),
         }
     }
 }
 
 /// One allocation of the driver's. Dropping it hands it to the reaper.
 pub(crate) struct Slab {
-    core: Arc<Core>,
+    /// `None` once it has been freed.
+    core: Option<Arc<Core>>,
     source: Source,
     /// For the GPU.
     pub(crate) address: CUdeviceptr,
@@ -49,13 +71,12 @@ impl Slab {
         let gpu = core.enter()?;
         let mut address = 0;
         let mut host = std::ptr::null_mut();
-        match &source {
+        match source {
             // SAFETY: the pointer is to a live local.
             Source::Device => gpu.check(unsafe { gpu.cuMemAlloc_v2(&mut address, size) })?,
-            Source::StreamOrdered(pool) => address = pool.allocate(&gpu, size)?,
             Source::Pinned { write_combined } => {
                 let mut flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
-                if *write_combined {
+                if write_combined {
                     flags |= sys::CU_MEMHOSTALLOC_WRITECOMBINED;
                 }
                 // SAFETY: the pointer is to a live local.
@@ -64,7 +85,7 @@ impl Slab {
             Source::HugePages => {
                 host = huge_pages::allocate(size)?;
                 // SAFETY: the pages are ours, and are freed only after being unregistered.
-                let registered = unsafe { register(&gpu, host, size) };
+                let registered = unsafe { register(&gpu, host, size, 0) };
                 // SAFETY: nothing else has seen the pages.
                 address = registered.inspect_err(|_| unsafe { huge_pages::free(host, size) })?;
             }
@@ -83,45 +104,72 @@ impl Slab {
             }
         }
         let host = host.expose_provenance();
-        let mut slab = Self { core: core.clone(), source, address, host, size };
+        let mut slab = Self { core: Some(core.clone()), source, address, host, size };
         if let Source::Pinned { .. } = slab.source {
             slab.address = device_address(&gpu, std::ptr::with_exposed_provenance_mut(host))?;
         }
         Ok(slab)
     }
-}
 
-impl Drop for Slab {
-    fn drop(&mut self) {
-        let Self { address, host, size, .. } = *self;
-        let (core, source) = (self.core.clone(), self.source.clone());
-        let stalls = !matches!(source, Source::StreamOrdered(_));
-        let free = move || {
-            let host: *mut c_void = std::ptr::with_exposed_provenance_mut(host);
-            // SAFETY: each allocator gets back what it gave, and the memory's work is over.
-            let freed = core.release(source.freeing(), |gpu| unsafe {
-                match &source {
-                    Source::Device | Source::Managed => gpu.cuMemFree_v2(address),
-                    Source::StreamOrdered(pool) => pool.free(gpu, address),
-                    Source::Pinned { .. } => gpu.cuMemFreeHost(host),
-                    Source::HugePages => gpu.cuMemHostUnregister(host),
+    /// Frees it on this thread, which may block until running kernels end.
+    pub(super) fn free_now(mut self) {
+        let Some(core) = self.core.take() else { return };
+        let Self { source, address, size, .. } = self;
+        let host: *mut c_void = std::ptr::with_exposed_provenance_mut(self.host);
+        // SAFETY: each allocator gets back what it gave, and the memory's work is over.
+        let freed = core.release(source.freeing().1, |gpu| unsafe {
+            match source {
+                Source::Device if core.info.memory_pools => {
+                    free_in_stream_order(&core, gpu, address)
                 }
-            });
-            // Pages that the driver still takes for pinned must not become ordinary memory again.
-            if let (Source::HugePages, true) = (source, freed) {
-                // SAFETY: the pages are ours, and no longer in use.
-                unsafe { huge_pages::free(host, size) };
+                Source::Device | Source::Managed => gpu.cuMemFree_v2(address),
+                Source::Pinned { .. } => gpu.cuMemFreeHost(host),
+                Source::HugePages => gpu.cuMemHostUnregister(host),
             }
-        };
-        if stalls {
-            reaper::when_quiet(&self.core, free)
-        } else {
-            reaper::soon(self.core.serial(), free)
+        });
+        // Pages that the driver still takes for pinned must not become ordinary memory again.
+        if let (Source::HugePages, true) = (source, freed) {
+            // SAFETY: the pages are ours, and no longer in use.
+            unsafe { huge_pages::free(host, size) };
         }
     }
 }
 
-/// Pins host memory, and returns its address for the GPU.
+impl Drop for Slab {
+    fn drop(&mut self) {
+        let Some(core) = self.core.take() else { return };
+        let slab = Self { core: Some(core.clone()), ..*self };
+        let free = move || slab.free_now();
+        if !self.source.free_stalls(&core) {
+            return reaper::soon(core.serial(), free);
+        }
+        let deferred = DeferredFree::new(&core, self.source.freeing().0, self.size);
+        reaper::when_quiet(&core, move || {
+            free();
+            drop(deferred);
+        });
+    }
+}
+
+/// Frees plain device memory on an idle stream, which unlike `cuMemFree` waits for no kernel.
+///
+/// # Safety
+/// `address` must be an allocation whose work is over.
+unsafe fn free_in_stream_order(core: &Arc<Core>, gpu: &Entered, address: CUdeviceptr) -> CUresult {
+    // SAFETY: the caller's promise, and the stream is ours.
+    unsafe {
+        let Ok(idle) = RawStream::new(core, Shape::default()) else {
+            return gpu.cuMemFree_v2(address);
+        };
+        match gpu.cuMemFreeAsync(address, idle.handle.0) {
+            // The driver gives the memory up when the stream is next waited for.
+            sys::CUDA_SUCCESS => gpu.cuStreamSynchronize(idle.handle.0),
+            failure => failure,
+        }
+    }
+}
+
+/// Pins host memory, with these flags beside the usual ones, and returns its address for the GPU.
 ///
 /// # Safety
 /// The memory must stay valid until it is unregistered.
@@ -129,8 +177,9 @@ pub(super) unsafe fn register(
     gpu: &Entered,
     host: *mut c_void,
     size: usize,
+    flags: u32,
 ) -> Result<CUdeviceptr> {
-    let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+    let flags = flags | sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
     // SAFETY: the caller's promise.
     gpu.check(unsafe { gpu.cuMemHostRegister_v2(host, size, flags) })?;
     // SAFETY: it has just been registered.
@@ -141,84 +190,6 @@ fn device_address(gpu: &Entered, host: *mut c_void) -> Result<CUdeviceptr> {
     let mut address = 0;
     // SAFETY: the driver only looks `host` up, and the other pointer is to a live local.
     gpu.check(unsafe { gpu.cuMemHostGetDevicePointer_v2(&mut address, host, 0) }).map(|()| address)
-}
-
-/// A stream-ordered pool of the driver's, whose frees stall nobody. It is our own, so that its
-/// settings touch no other library.
-pub(crate) struct DriverPool {
-    core: Arc<Core>,
-    raw: usize,
-    /// Never has GPU work, so an allocation on it is ready at once.
-    allocating: RawStream,
-    freeing: RawStream,
-}
-
-impl DriverPool {
-    pub(super) fn new(core: &Arc<Core>) -> Result<Arc<Self>> {
-        let gpu = core.enter()?;
-        let allocating = RawStream::new(core, Shape::default())?;
-        let freeing = RawStream::new(core, Shape::default())?;
-        let properties = sys::CUmemPoolProps {
-            allocType: sys::CU_MEM_ALLOCATION_TYPE_PINNED,
-            handleTypes: 0,
-            location: sys::CUmemLocation {
-                r#type: sys::CU_MEM_LOCATION_TYPE_DEVICE,
-                id: core.device.ordinal() as i32,
-            },
-            win32SecurityAttributes: std::ptr::null_mut(),
-            reserved: [0; 64],
-        };
-        let mut raw = std::ptr::null_mut();
-        // SAFETY: the pointers are to live locals.
-        gpu.check(unsafe { gpu.cuMemPoolCreate(&mut raw, &properties) })?;
-        let pool = Self { core: core.clone(), raw: raw.expose_provenance(), allocating, freeing };
-        let attribute = sys::CU_MEMPOOL_ATTR_REUSE_ALLOW_INTERNAL_DEPENDENCIES;
-        let mut off = 0i32;
-        // SAFETY: this attribute is an integer.
-        gpu.check(unsafe { gpu.cuMemPoolSetAttribute(raw, attribute, (&raw mut off).cast()) })?;
-        Ok(Arc::new(pool))
-    }
-
-    fn raw(&self) -> CUmemoryPool {
-        std::ptr::with_exposed_provenance_mut(self.raw)
-    }
-
-    fn allocate(&self, gpu: &Entered, size: usize) -> Result<CUdeviceptr> {
-        let stream = self.allocating.handle.0;
-        let mut address = 0;
-        // SAFETY: the pool and stream are ours, and the pointer is to a live local.
-        gpu.check(unsafe { gpu.cuMemAllocFromPoolAsync(&mut address, size, self.raw(), stream) })?;
-        // SAFETY: the stream is ours. After this, every stream may use the memory.
-        let ready = gpu.check(unsafe { gpu.cuStreamSynchronize(stream) });
-        // SAFETY: nothing has used the memory.
-        ready.map(|()| address).inspect_err(|_| _ = unsafe { self.free(gpu, address) })
-    }
-
-    /// Gives the memory back to the device.
-    ///
-    /// # Safety
-    /// `address` must come from `allocate`, and its work be over.
-    unsafe fn free(&self, gpu: &Entered, address: CUdeviceptr) -> sys::CUresult {
-        let stream = self.freeing.handle.0;
-        // SAFETY: the caller's promise; the pool and stream are ours.
-        let steps: [&dyn Fn() -> _; 3] = unsafe {
-            [&|| gpu.cuMemFreeAsync(address, stream), &|| gpu.cuStreamSynchronize(stream), &|| {
-                gpu.cuMemPoolTrimTo(self.raw(), 0)
-            }]
-        };
-        steps.iter().map(|step| step()).find(|&result| result != 0).unwrap_or(sys::CUDA_SUCCESS)
-    }
-}
-
-impl Drop for DriverPool {
-    fn drop(&mut self) {
-        let (core, raw) = (self.core.clone(), self.raw);
-        reaper::soon(core.serial(), move || {
-            let raw = std::ptr::with_exposed_provenance_mut(raw);
-            // SAFETY: the pool is ours, and its slabs have been freed.
-            core.release("destroy a memory pool", |gpu| unsafe { gpu.cuMemPoolDestroy(raw) });
-        });
-    }
 }
 
 mod huge_pages {

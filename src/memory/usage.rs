@@ -4,12 +4,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::allocation::Allocation;
-use super::{Buffer, End, MemoryKind};
+use super::{Buffer, End, Memory, MemoryKind};
 use crate::context::Core;
 use crate::error::{Error, ErrorKind, Result};
 use crate::inspect;
-use crate::order::{Access, Claim, Claiming, Holder};
+use crate::order::{Access, Claim, Claiming, Holder, Pattern, Tracking};
 use crate::sys::CUdeviceptr;
+
+/// Beyond this many, one operation's ranges of a buffer reach the tracker as one pattern. It would
+/// otherwise hold the process's lock for a millisecond or more.
+pub(crate) const MANY_USES: usize = 2048;
 
 /// Says that some work reads or writes a buffer.
 #[derive(Clone, Copy)]
@@ -18,8 +22,10 @@ pub struct Use<'a> {
     /// In bytes, from the start of the allocation.
     pub(crate) offset: usize,
     pub(crate) size: usize,
+    /// Which of those bytes, unless it is all of them.
+    pub(crate) pattern: Option<&'a Arc<Pattern>>,
     pub(crate) access: Access,
-    pub(crate) ordered: bool,
+    pub(crate) tracking: Tracking,
 }
 
 impl<'a> Use<'a> {
@@ -42,12 +48,20 @@ impl<'a> Use<'a> {
         size: usize,
         access: Access,
     ) -> Self {
-        Self { allocation, offset, size, access, ordered: true }
+        Self { allocation, offset, size, pattern: None, access, tracking: Tracking::Ordered }
     }
 
     /// Keeps the whole allocation alive for the work, and orders nothing.
     pub(crate) fn keep_alive(allocation: &'a Arc<Allocation>) -> Self {
-        Self { ordered: false, ..Self::new(allocation, 0, allocation.place.size, Access::Read) }
+        Self {
+            tracking: Tracking::KeepAlive,
+            ..Self::new(allocation, 0, allocation.place.size, Access::Read)
+        }
+    }
+
+    /// Reads the bytes as they are, whatever work is writing them.
+    pub(crate) fn as_snapshot(self) -> Self {
+        Self { tracking: Tracking::Snapshot, ..self }
     }
 
     /// `size` of the bytes, from `offset`. They must be within this use.
@@ -73,17 +87,24 @@ impl<'a> Use<'a> {
     #[inline]
     pub(crate) fn absorb(&mut self, next: &Use) -> bool {
         let joins = next.offset <= self.range().end
-            && (self.access, self.ordered) == (next.access, next.ordered)
-            && Arc::ptr_eq(self.allocation, next.allocation);
+            && (self.access, self.tracking) == (next.access, next.tracking)
+            && Arc::ptr_eq(self.allocation, next.allocation)
+            && self.pattern == next.pattern
+            && (self.pattern.is_none() || self.offset == next.offset);
         if joins {
             self.size = self.size.max(next.range().end - self.offset);
         }
         joins
     }
 
-    pub(crate) fn overlaps(&self, other: &Use) -> bool {
-        Arc::ptr_eq(self.allocation, other.allocation)
-            && self.offset.max(other.offset) < self.range().end.min(other.range().end)
+    /// Fails if this writes pages that can only be read.
+    #[inline]
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if self.allocation.place.read_only && self.access == Access::Write {
+            let detail = "its pages are read-only; register memory that can be written";
+            return Err(self.blame(Error::invalid(detail)));
+        }
+        Ok(())
     }
 
     /// Fails unless there is memory here, and its context still has it.
@@ -118,7 +139,7 @@ impl<'a> Use<'a> {
     pub(crate) fn check_reachable(&self, core: &Arc<Core>) -> Result<()> {
         self.refuse_opaque()?;
         let home = self.allocation.place.home;
-        if home == 0 || home == core.raw.addr() { Ok(()) } else { self.refuse_foreign(core) }
+        if home == 0 || home == core.parent.addr() { Ok(()) } else { self.refuse_foreign(core) }
     }
 
     #[cold]
@@ -132,12 +153,12 @@ impl<'a> Use<'a> {
     #[inline]
     pub(crate) fn end(&self) -> End {
         let place = &self.allocation.place;
-        End {
-            address: self.address(),
-            pitch: 0,
-            on_host: place.kind.is_on_host(),
-            home: place.home,
-        }
+        let memory = match place.kind {
+            MemoryKind::Pinned | MemoryKind::WriteCombined => Memory::Pinned,
+            MemoryKind::Managed => Memory::Managed,
+            MemoryKind::Device | MemoryKind::Opaque => Memory::Device,
+        };
+        End { address: self.address(), pitch: 0, memory, home: place.home, pooled: place.pooled }
     }
 
     /// Names this use's buffer in `error`.
@@ -163,16 +184,18 @@ impl<'a> Use<'a> {
     }
 
     pub(crate) fn owned(&self) -> OwnedUse {
-        let Self { offset, size, access, ordered, .. } = *self;
-        OwnedUse { allocation: self.allocation.clone(), offset, size, access, ordered }
+        let Self { offset, size, access, tracking, .. } = *self;
+        let (allocation, pattern) = (self.allocation.clone(), self.pattern.cloned());
+        OwnedUse { allocation, offset, size, pattern, access, tracking }
     }
 }
 
 impl Claiming for Use<'_> {
     #[inline]
     fn claim(&self) -> Claim {
-        let Self { allocation, access, ordered, .. } = *self;
-        Claim { resource: allocation.resource, range: self.range(), access, ordered }
+        let Self { access, tracking, .. } = *self;
+        let (resource, pattern) = (self.allocation.resource, self.pattern.cloned());
+        Claim { resource, range: self.range(), pattern, access, tracking }
     }
 }
 
@@ -193,13 +216,40 @@ pub(crate) struct OwnedUse {
     allocation: Arc<Allocation>,
     offset: usize,
     size: usize,
+    pattern: Option<Arc<Pattern>>,
     access: Access,
-    ordered: bool,
+    tracking: Tracking,
 }
 
 impl OwnedUse {
     pub(crate) fn borrowed(&self) -> Use<'_> {
-        let Self { offset, size, access, ordered, .. } = *self;
-        Use { allocation: &self.allocation, offset, size, access, ordered }
+        let Self { offset, size, access, tracking, .. } = *self;
+        let (allocation, pattern) = (&self.allocation, self.pattern.as_ref());
+        Use { allocation, offset, size, pattern, access, tracking }
     }
+}
+
+/// The same bytes in as few uses as there can be.
+pub(crate) fn condensed<'a>(uses: impl Iterator<Item = Use<'a>>) -> Vec<OwnedUse> {
+    let kind = |declared: &Use| {
+        let Use { allocation, tracking, access, pattern, .. } = *declared;
+        (allocation.resource, tracking, access == Access::Write, pattern.is_some())
+    };
+    let mut uses: Vec<Use> = uses.collect();
+    uses.sort_unstable_by_key(|declared| (kind(declared), declared.offset));
+    uses.dedup_by(|next, kept| kept.absorb(next));
+
+    let mut owned = Vec::new();
+    for alike in uses.chunk_by(|a, b| kind(a) == kind(b)) {
+        let ranges = || alike.iter().map(Use::range).filter(|range| !range.is_empty());
+        if alike[0].pattern.is_some() || ranges().count() <= MANY_USES {
+            owned.extend(alike.iter().map(Use::owned));
+            continue;
+        }
+        let ranges: Box<[Range<usize>]> = ranges().collect();
+        let (offset, end) = (ranges[0].start, ranges[ranges.len() - 1].end);
+        let pattern = Some(Arc::new(Pattern::Ranges(ranges)));
+        owned.push(OwnedUse { offset, size: end - offset, pattern, ..alike[0].owned() });
+    }
+    owned
 }

@@ -4,11 +4,13 @@ use std::ffi::{CStr, CString, c_void};
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::background::stall::Stall;
 use crate::background::{monitor, reaper};
 use crate::call::Call;
 use crate::context::{Context, Core, Entered};
 use crate::error::{Error, ErrorKind, Result};
 use crate::label::{Label, labelled};
+use crate::memory::{DeferredFree, MemoryKind};
 use crate::os;
 use crate::stream::busy_on;
 use crate::sys::{self, CUfunction, CUmodule};
@@ -37,6 +39,8 @@ impl LoadedModule {
     pub(crate) fn load(core: &Arc<Core>, bytes: &[u8]) -> Result<Self> {
         let image = image::prepare(bytes)?;
         let gpu = core.enter()?;
+        core.keep_backlog_bounded(MemoryKind::Device);
+        let _stall = Stall::begin();
         let mut log = vec![0u8; LOG_SIZE];
         let mut options = [sys::CU_JIT_ERROR_LOG_BUFFER, sys::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
         let mut values: [*mut c_void; 2] =
@@ -77,7 +81,7 @@ impl LoadedModule {
         };
         let c_name = CString::new(name).ok().filter(|name| !name.is_empty());
         let c_name = c_name.ok_or_else(|| not_found(Error::invalid("")))?;
-        let gpu = self.core.enter()?;
+        let (gpu, _stall) = (self.core.enter()?, Stall::begin());
         let mut raw = std::ptr::null_mut();
         // SAFETY: the module is live, the name is a C string, and the pointer is to a live local.
         let result = unsafe { gpu.cuModuleGetFunction(&mut raw, self.raw(), c_name.as_ptr()) };
@@ -89,12 +93,17 @@ impl LoadedModule {
             ),
             _ => error,
         })?;
-        if gpu.has("cuFuncLoad") {
-            // SAFETY: the function is live.
-            gpu.check(unsafe { gpu.cuFuncLoad(raw) })?;
-        }
-        Ok(Function(raw))
+        load_function(&gpu, raw)
     }
+}
+
+/// Has the driver load a function, which until then it may not know the attributes of.
+fn load_function(gpu: &Entered, raw: CUfunction) -> Result<Function> {
+    if gpu.has("cuFuncLoad") {
+        // SAFETY: the function is live.
+        gpu.check(unsafe { gpu.cuFuncLoad(raw) })?;
+    }
+    Ok(Function(raw))
 }
 
 impl Drop for LoadedModule {
@@ -103,8 +112,10 @@ impl Drop for LoadedModule {
             return;
         }
         let (core, raw) = (self.core.clone(), self.raw);
-        monitor::after(busy_on(|other| other.serial() == core.serial()), move |_| {
+        let deferred = DeferredFree::new(&core, MemoryKind::Device, 0);
+        monitor::after(busy_on(|other| other.parent == core.parent), move |_| {
             reaper::when_quiet(&core.clone(), move || {
+                let _deferred = deferred;
                 let raw = std::ptr::with_exposed_provenance_mut(raw);
                 // SAFETY: the module is ours, and its launches are over.
                 core.release("unload a module", |gpu| unsafe { gpu.cuModuleUnload(raw) });
@@ -137,8 +148,7 @@ impl Module {
     /// # Safety
     /// The driver trusts the image, so it must come from a CUDA compiler.
     pub unsafe fn load(context: &Context, image: &[u8]) -> Result<Self> {
-        Call::new("load a module")
-            .run(|_| Ok(Self::over(context, LoadedModule::load(context.core(), image)?)))
+        Call::new("load a module").run(|_| Self::from_image(context, image))
     }
 
     /// Loads a file as [`load`](Self::load) does, and labels the module with its path.
@@ -150,9 +160,9 @@ impl Module {
         let loaded = Call::new("load a module").run(|_| {
             let image =
                 std::fs::read(&path).map_err(|why| Error::new(ErrorKind::Io, why.to_string()))?;
-            LoadedModule::load(context.core(), &image)
+            Self::from_image(context, &image)
         });
-        let module = Self::over(context, loaded.map_err(|error| error.on(name.clone()))?);
+        let module = loaded.map_err(|error| error.on(name.clone()))?;
         module.set_label(&name);
         Ok(module)
     }
@@ -190,6 +200,11 @@ impl Module {
         })
     }
 
+    fn from_image(context: &Context, image: &[u8]) -> Result<Self> {
+        let load = |_| LoadedModule::load(context.core(), image);
+        Ok(Self::over(context, context.with_recovery(MemoryKind::Device, load)?))
+    }
+
     fn over(context: &Context, loaded: LoadedModule) -> Self {
         Self(Arc::new(ModuleInner {
             loaded,
@@ -215,7 +230,9 @@ pub(crate) struct KernelInner {
 labelled!(Kernel, 0.label);
 
 impl Kernel {
-    /// Someone else's kernel, as from `cudaGetFuncBySymbol`.
+    /// Someone else's kernel, as from `cudaGetFuncBySymbol`. A `CUkernel`, cast to a `CUfunction` as
+    /// for `cuLaunchKernel`, will do too. It is loaded now if it has not been, which may wait for
+    /// running kernels.
     ///
     /// # Safety
     /// `raw` must be a function of `context`, and stay loaded while it is in use.
@@ -224,7 +241,13 @@ impl Kernel {
             if raw.is_null() {
                 return Err(Error::invalid("the function is NULL"));
             }
-            Self::over(context, Function(raw), None)
+            let (gpu, _stall) = (context.core().enter()?, Stall::begin());
+            let mut function = raw;
+            // SAFETY: the driver tells a kernel from a function, and the pointer is to a live local.
+            if unsafe { gpu.cuKernelGetFunction(&mut function, raw.cast()) } != sys::CUDA_SUCCESS {
+                function = raw;
+            }
+            Self::over(context, load_function(&gpu, function)?, None)
         })
     }
 

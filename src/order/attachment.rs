@@ -3,7 +3,7 @@
 /// Identifies a lane for ever, unlike its slot.
 pub(super) type LaneSerial = u64;
 
-/// An attachment to make.
+/// An attachment to make, or the one that an operation requires.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reach {
     Host,
@@ -27,17 +27,18 @@ pub(crate) enum Attachment {
 }
 
 impl Attachment {
-    pub(super) fn admits(self, lane: LaneSerial, roams: bool) -> bool {
-        match self {
-            Self::Stream(owner) => owner == lane && !roams,
-            Self::Global { .. } => true,
-            Self::Host | Self::Unknown => false,
+    /// Whether it is what an operation on `lane` requires.
+    pub(super) fn satisfies(self, required: Reach, lane: LaneSerial) -> bool {
+        match (self, required) {
+            (Self::Stream(owner), Reach::Stream | Reach::Suitable) => owner == lane,
+            (Self::Global { .. }, Reach::Global | Reach::Suitable) => true,
+            (attachment, required) => attachment == Self::Host && required == Reach::Host,
         }
     }
 
     /// Whether work on `lane` must wait for the operation that made this attachment.
-    pub(super) fn is_news_to(self, lane: LaneSerial, roams: bool) -> bool {
-        roams || self != Self::Global { owner: Some(lane) }
+    pub(super) fn is_news_to(self, required: Reach, lane: LaneSerial) -> bool {
+        required != Reach::Suitable || self != Self::Global { owner: Some(lane) }
     }
 
     pub(super) fn changed(self, reach: Reach, lane: LaneSerial) -> Self {

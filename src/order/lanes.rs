@@ -6,14 +6,16 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::attachment::LaneSerial;
-use super::clock::{Clock, LaneId, Stamp};
+use super::clock::{Clock, FEW_LANES, LaneId, Stamp, keep_latest};
 use super::operation::Dependency;
 use super::pen::Pen;
 use super::timeline::{Queue, Ticket, Timeline};
 
-/// The race check remembers work until the host has waited for it, which may be never. Past this
-/// many lanes, or clocks of one lane, it takes finished work as waited for.
-const CHECK_MEMORY: usize = 4096;
+/// The race check remembers work until the host has waited for it, which may be never. So each time
+/// that it has remembered this many more ranges and clocks, it notes what has finished.
+const CHECK_PERIOD: usize = 4096;
+/// It takes work that had finished this many periods ago as waited for.
+const CHECK_PERIODS: usize = 4;
 
 /// How a lane relates to the legacy default stream of the context with the given number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,18 +34,26 @@ impl Role {
     }
 }
 
-/// The latest operation needed of each lane, and the claim that needs it.
+/// The operations that must be waited for, each with the claim that needs it.
 #[derive(Default)]
 pub(super) struct Needs(SmallVec<[(Stamp, Option<usize>); 4]>);
 
 impl Needs {
     #[inline]
     pub(super) fn add(&mut self, stamp: Stamp, claim: Option<usize>) {
-        match self.0.iter_mut().find(|(need, _)| need.lane == stamp.lane) {
+        match self.0.iter_mut().rev().take(FEW_LANES).find(|(need, _)| need.lane == stamp.lane) {
             Some(need) if need.0.seq < stamp.seq => *need = (stamp, claim),
             Some(_) => {}
             None => self.0.push((stamp, claim)),
         }
+    }
+
+    /// Leaves only the latest of each lane, which `add` does not see to in a long list.
+    pub(super) fn latest(mut self) -> Self {
+        if self.0.len() > FEW_LANES {
+            keep_latest(&mut self.0, |&(stamp, _)| stamp);
+        }
+        self
     }
 
     pub(super) fn stamps(&self) -> impl Iterator<Item = Stamp> + '_ {
@@ -80,16 +90,27 @@ pub(super) struct Lanes<Q: Queue> {
     closed: VecDeque<LaneId>,
     opened: LaneSerial,
     checking: bool,
+    /// How much the race check has remembered in this period.
+    remembered: usize,
+    /// What had finished at the end of each of the last periods, oldest first.
+    periods: VecDeque<Vec<Stamp>>,
 }
 
 impl<Q: Queue> Lanes<Q> {
     pub(super) const fn new() -> Self {
-        Self { lanes: Vec::new(), closed: VecDeque::new(), opened: 0, checking: false }
+        Self {
+            lanes: Vec::new(),
+            closed: VecDeque::new(),
+            opened: 0,
+            checking: false,
+            remembered: 0,
+            periods: VecDeque::new(),
+        }
     }
 
     pub(super) fn open(&mut self, queue: Q, role: Role) -> Pen<Q> {
         let reusable = self.closed.front().is_some_and(|&id| {
-            self.closed.len() > CHECK_MEMORY || self.is_settled(self.latest(id))
+            self.closed.len() > CHECK_PERIOD || self.is_settled(self.latest(id))
         });
         let reused = if reusable { self.closed.pop_front() } else { None };
         let id = reused.unwrap_or(self.lanes.len() as LaneId);
@@ -169,12 +190,7 @@ impl<Q: Queue> Lanes<Q> {
     pub(super) fn precedes(&self, earlier: Stamp, stamp: Stamp) -> bool {
         earlier.lane == stamp.lane
             || self.is_settled(earlier)
-            || self[stamp.lane].clock_at(stamp.seq).covers(earlier)
-    }
-
-    /// What the lane's last operation is known to run after.
-    pub(super) fn known_to(&self, id: LaneId) -> impl Iterator<Item = Stamp> + '_ {
-        self[id].clock_at(self[id].issued).stamps()
+            || self.clock_of(stamp).covers(earlier)
     }
 
     /// A ticket for the operation, unless it has finished.
@@ -191,11 +207,26 @@ impl<Q: Queue> Lanes<Q> {
     /// Notes that the host has waited for `stamp`, and so for all that precedes it.
     pub(super) fn observe(&mut self, stamp: Stamp) {
         if self.checking && !self.is_settled(stamp) {
-            let earlier = self[stamp.lane].clock_at(stamp.seq).clone();
+            let earlier = self.clock_of(stamp).clone();
             for stamp in earlier.stamps().chain([stamp]) {
                 let observed = &mut self.lanes[stamp.lane as usize].observed;
                 *observed = stamp.seq.max(*observed);
             }
+        }
+    }
+
+    /// Notes that the race check has `more` things to remember, and forgets old work in turn.
+    pub(super) fn remember(&mut self, more: usize) {
+        self.remembered += if self.checking { more } else { 0 };
+        if self.remembered < CHECK_PERIOD.max(self.lanes.len()) {
+            return;
+        }
+        self.remembered = 0;
+        let finished =
+            (0..).zip(&self.lanes).map(|(id, lane)| Stamp { lane: id, seq: lane.finished() });
+        self.periods.push_back(finished.filter(|&stamp| !self.is_settled(stamp)).collect());
+        if self.periods.len() > CHECK_PERIODS {
+            self.periods.pop_front().into_iter().flatten().for_each(|stamp| self.observe(stamp));
         }
     }
 
@@ -208,12 +239,14 @@ impl<Q: Queue> Lanes<Q> {
         if needs.0.is_empty() { SmallVec::new() } else { self.wait_for(stamp, needs) }
     }
 
-    fn wait_for(&mut self, stamp: Stamp, mut needs: Needs) -> SmallVec<[Dependency<Q>; 2]> {
+    fn wait_for(&mut self, stamp: Stamp, needs: Needs) -> SmallVec<[Dependency<Q>; 2]> {
+        let mut needs = needs.latest();
         needs.0.retain(|&mut (need, _)| !self.precedes(need, stamp));
-        let is_implied =
-            |need: Stamp| needs.stamps().any(|other| other != need && self.precedes(need, other));
+        // No operation's clock has its own lane, so a lone need cannot be implied.
+        let clocks = needs.stamps().filter(|_| needs.0.len() > 1).map(|need| self.clock_of(need));
+        let implied = Clock::merged(clocks, std::iter::empty(), |_| true, usize::MAX);
         let waits = (needs.0.iter())
-            .filter(|&&(need, _)| !is_implied(need))
+            .filter(|&&(need, _)| !implied.covers(need))
             .filter_map(|&(need, claim)| Some(Dependency { ticket: self.ticket(need)?, claim }))
             .collect();
         self.learn(stamp, &needs);
@@ -239,22 +272,26 @@ impl<Q: Queue> Lanes<Q> {
         if earlier.0.is_empty() {
             return;
         }
-        let mut clock = self[stamp.lane].clock_at(stamp.seq).clone();
-        for need in earlier.stamps().filter(|&need| !self.is_settled(need)) {
-            self[need.lane].clock_at(need.seq).stamps().for_each(|known| clock.advance(known));
-            clock.advance(need);
-        }
-        clock.retain(|known| known.lane != stamp.lane && !self.is_settled(known));
-
-        while let Some(&(seq, _)) = self[stamp.lane].history.get(1) {
-            let successor = Stamp { seq, ..stamp };
-            let crowded = self[stamp.lane].history.len() > CHECK_MEMORY;
-            if !(self.is_settled(successor) || crowded && self.is_finished(successor)) {
-                break;
-            }
+        // A clock that leaves a lane out costs no more than a needless wait. To the race check,
+        // though, it would be a missing one.
+        let limit = if self.checking { usize::MAX } else { FEW_LANES };
+        let clock = Clock::merged(
+            earlier.stamps().chain([stamp]).map(|known| self.clock_of(known)),
+            earlier.stamps(),
+            |known| known.lane != stamp.lane && !self.is_settled(known),
+            limit,
+        );
+        while let Some(&(seq, _)) = self[stamp.lane].history.get(1)
+            && self.is_settled(Stamp { seq, ..stamp })
+        {
             self.lanes[stamp.lane as usize].history.pop_front();
         }
         self.lanes[stamp.lane as usize].history.push_back((stamp.seq, clock));
+        self.remember(1);
+    }
+
+    fn clock_of(&self, stamp: Stamp) -> &Clock {
+        self[stamp.lane].clock_at(stamp.seq)
     }
 }
 

@@ -14,8 +14,11 @@
 
 mod attachment;
 mod clock;
+mod holds;
+mod index;
 mod lanes;
 mod operation;
+mod pattern;
 mod pen;
 mod ranges;
 #[cfg(test)]
@@ -28,6 +31,7 @@ pub(crate) use clock::Stamp;
 pub(crate) use lanes::Role;
 pub(crate) use operation::*;
 pub use operation::{Access, Policy};
+pub(crate) use pattern::{Bytes, Pattern};
 pub(crate) use pen::Pen;
 pub(crate) use timeline::{Queue, Ticket, Tickets, Timeline};
 pub(crate) use tracker::Tracker;

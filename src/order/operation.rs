@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 
 use super::attachment::Reach;
 use super::clock::Stamp;
+use super::pattern::{Bytes, Pattern};
 use super::timeline::{Queue, Ticket, Tickets};
 
 /// What a piece of work does to some bytes.
@@ -33,21 +34,43 @@ pub enum Policy {
 pub(crate) type ResourceId = usize;
 pub(crate) type HoldId = u64;
 
+/// How far a claim takes part in the ordering. Each kind keeps its resource alive.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Tracking {
+    Ordered,
+    /// A read that may race with the GPU's work, but not with a map for writing.
+    Snapshot,
+    /// The work touches none of the bytes.
+    KeepAlive,
+}
+
 /// Some bytes of a resource that an operation touches.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub(crate) struct Claim {
     pub(crate) resource: ResourceId,
     pub(crate) range: Range<usize>,
+    /// Which bytes of the range, unless it is all of them.
+    pub(crate) pattern: Option<Arc<Pattern>>,
     pub(crate) access: Access,
-    /// A snapshot is not ordered: it only keeps the resource alive.
-    pub(crate) ordered: bool,
+    pub(crate) tracking: Tracking,
 }
 
 impl Claim {
     /// Whether two claims on one resource are the same.
     #[inline]
     pub(super) fn is_like(&self, other: &Self) -> bool {
-        self.range == other.range && (self.access, self.ordered) == (other.access, other.ordered)
+        self.range == other.range
+            && (self.access, self.tracking) == (other.access, other.tracking)
+            && self.pattern == other.pattern
+    }
+
+    /// Whether two claims on one resource share a byte.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        self.bytes().overlaps(other.bytes())
+    }
+
+    pub(super) fn bytes(&self) -> Bytes<'_> {
+        Bytes { start: self.range.start, end: self.range.end, pattern: self.pattern.as_deref() }
     }
 }
 
@@ -108,16 +131,16 @@ pub(crate) struct Operation<'a, C = Claim> {
     pub(crate) holding: Holding,
     /// The operation changes the attachment of its one claim's resource to this.
     pub(crate) attaches: Option<Reach>,
-    /// The work may run on other streams than the lane's, so memory must be attached globally.
-    pub(crate) roams: bool,
+    /// How managed memory must be attached for the work.
+    pub(crate) requires: Reach,
     /// Given while the race check is on.
     pub(crate) origin: Option<Arc<Origin>>,
 }
 
 impl Default for Operation<'_> {
     fn default() -> Self {
-        let holding = Holding::No;
-        Self { claims: &[], after: &[], holding, attaches: None, roams: false, origin: None }
+        let (holding, requires) = (Holding::No, Reach::Suitable);
+        Self { claims: &[], after: &[], holding, attaches: None, requires, origin: None }
     }
 }
 

@@ -6,11 +6,15 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::clock::Stamp;
-use super::operation::{Access, Claim, Claiming, Origin};
+use super::clock::{FEW_LANES, Stamp, keep_latest};
+use super::index::ClaimIndex;
+use super::operation::{Access, Claim, Claiming, Origin, Tracking};
+use super::pattern::Pattern;
 
 /// Finished segments are kept up to this number, as a program tends to use the same ranges again.
 const FIRST_SWEEP: usize = if cfg!(test) { 48 } else { 4096 };
+/// The same for the sparse claims, which a search has to compare one by one.
+const FIRST_SPARSE_SWEEP: usize = 32;
 /// A claim that spans more segments than this counts towards the next sweep.
 const WIDE: usize = 16;
 
@@ -69,12 +73,19 @@ impl Segment {
         if access == Access::Write {
             self.write = Some(record.clone());
             self.reads.clear();
-        } else if let Some(read) = self.reads.iter_mut().find(|r| r.stamp.lane == record.stamp.lane)
-        {
-            *read = record.clone();
-        } else {
-            self.reads.push(record.clone());
+            return;
         }
+        let mut recent = self.reads.iter_mut().rev().take(FEW_LANES);
+        if let Some(read) = recent.find(|read| read.stamp.lane == record.stamp.lane) {
+            *read = record.clone();
+            return;
+        }
+        // A long list takes a lane twice rather than be searched, and is tidied when it is full.
+        if self.reads.len() > FEW_LANES && self.reads.len() == self.reads.capacity() {
+            keep_latest(&mut self.reads, |read| read.stamp);
+            self.reads.reserve(self.reads.len());
+        }
+        self.reads.push(record.clone());
     }
 }
 
@@ -84,6 +95,10 @@ pub(super) struct Ranges {
     sweep_at: usize,
     /// How many segments wide claims have walked over since the last sweep.
     walked: usize,
+    /// The claims that no segment can stand for: those with gaps, and snapshots.
+    sparse: ClaimIndex<Record>,
+    /// How many more of their ranges may be added before the next sweep of them.
+    sparse_room: usize,
     /// Newer claims, oldest first. Most finish before another lane or the host comes to the
     /// resource, and so never need a place among the segments.
     log: VecDeque<(Stamp, Claim)>,
@@ -98,6 +113,8 @@ impl Ranges {
             segments: BTreeMap::new(),
             sweep_at: FIRST_SWEEP,
             walked: 0,
+            sparse: ClaimIndex::new(),
+            sparse_room: FIRST_SPARSE_SWEEP,
             log: VecDeque::new(),
             recent: [None, None],
         }
@@ -146,9 +163,14 @@ impl Ranges {
     /// Moves the log into the segments. Call it before asking for conflicts, or recording.
     pub(super) fn catch_up(&mut self, is_settled: impl Fn(Stamp) -> bool) {
         while let Some((stamp, claim)) = self.take_oldest() {
-            if claim.ordered && !is_settled(stamp) {
-                self.record(&claim, &Record { stamp, origin: None }, |_| {});
+            if !is_settled(stamp) {
+                self.record(&claim, &Record { stamp, origin: None }, |_| false, |_| {});
             }
+        }
+        if self.sparse_room == 0 {
+            self.sparse.retain(|record| !is_settled(record.stamp));
+            let kept = self.sparse.iter().map(|(claim, _)| weight(claim));
+            self.sparse_room = FIRST_SPARSE_SWEEP.max(kept.sum());
         }
         self.sweep(is_settled);
     }
@@ -159,41 +181,113 @@ impl Ranges {
 
     #[cfg(test)]
     pub(super) fn len(&self) -> usize {
-        self.segments.len() + self.log.len()
+        self.segments.len() + self.log.len() + self.sparse.iter().count()
     }
 
-    /// Reports what `claim` conflicts with, and records nothing.
-    pub(super) fn conflicts(&mut self, claim: &Claim, mut found: impl FnMut(Earlier)) {
-        let Range { start, end } = claim.range;
-        if start == end {
-            return;
-        }
-        for (count, (&from, segment)) in self.segments.range(..end).rev().enumerate() {
-            if segment.end <= start {
-                break;
-            }
-            self.walked += usize::from(count >= WIDE);
-            segment.conflicts(from.max(start)..segment.end.min(end), claim.access, &mut found);
-        }
+    /// Reports what `claim` conflicts with, and records nothing. It may leave out the operations
+    /// that `matters` turns down, which saves comparing two long patterns.
+    pub(super) fn conflicts(
+        &mut self,
+        claim: &Claim,
+        matters: impl Fn(Stamp) -> bool,
+        mut found: impl FnMut(Earlier),
+    ) {
+        self.sparse_conflicts(claim, matters, &mut found);
+        self.segment_conflicts(claim, &mut found);
     }
 
-    /// Records the claim, and reports what it conflicts with.
+    /// The snapshots that read any of the bytes which `claim` writes.
+    pub(super) fn snapshots(&self, claim: &Claim) -> impl Iterator<Item = Stamp> {
+        let reads = |known: &Claim| known.tracking == Tracking::Snapshot && known.overlaps(claim);
+        let rivals = self.sparse.rivals(claim);
+        rivals.filter(move |(_, known, _)| reads(known)).map(|(.., record)| record.stamp)
+    }
+
+    /// Records the claim, and reports what it conflicts with as [`conflicts`](Self::conflicts) does.
+    /// Returns how many more things there are to remember.
     pub(super) fn record(
         &mut self,
         claim: &Claim,
         record: &Record,
+        matters: impl Fn(Stamp) -> bool,
         mut found: impl FnMut(Earlier),
-    ) {
+    ) -> usize {
+        match claim.tracking {
+            Tracking::KeepAlive => return 0,
+            Tracking::Snapshot => return self.record_sparse(claim, record),
+            Tracking::Ordered => {}
+        }
+        if !self.sparse.is_empty() {
+            self.sparse_conflicts(claim, matters, &mut found);
+            self.forget_overwritten(claim);
+        }
+        if claim.pattern.is_some() {
+            self.segment_conflicts(claim, &mut found);
+            return self.record_sparse(claim, record);
+        }
+        let before = self.segments.len();
         match self.segments.get_mut(&claim.range.start) {
             Some(segment) if segment.end == claim.range.end => {
                 segment.conflicts(claim.range.clone(), claim.access, &mut found);
                 segment.touch(claim.access, record);
             }
             _ => {
-                self.conflicts(claim, found);
+                self.segment_conflicts(claim, &mut found);
                 self.reshape(claim, record);
             }
         }
+        self.segments.len().saturating_sub(before)
+    }
+
+    fn segment_conflicts(&mut self, claim: &Claim, found: &mut impl FnMut(Earlier)) {
+        let Range { start, end } = claim.range;
+        for (count, (&from, segment)) in self.segments.range(..end).rev().enumerate() {
+            if segment.end <= start {
+                break;
+            }
+            self.walked += usize::from(count >= WIDE);
+            if claim.bytes().touches(from..segment.end) {
+                segment.conflicts(from.max(start)..segment.end.min(end), claim.access, found);
+            }
+        }
+    }
+
+    fn sparse_conflicts(
+        &self,
+        claim: &Claim,
+        matters: impl Fn(Stamp) -> bool,
+        found: &mut impl FnMut(Earlier),
+    ) {
+        for (_, known, record) in self.sparse.rivals(claim) {
+            if known.tracking == Tracking::Ordered && matters(record.stamp) && known.overlaps(claim)
+            {
+                let range =
+                    known.range.start.max(claim.range.start)..known.range.end.min(claim.range.end);
+                found(Earlier { record, access: known.access, range });
+            }
+        }
+    }
+
+    /// A write stands in for the sparse claims that it is plainly all over.
+    fn forget_overwritten(&mut self, write: &Claim) {
+        let covers = |known: &Claim| match write.pattern {
+            None => write.range.start <= known.range.start && known.range.end <= write.range.end,
+            Some(_) => write.range == known.range && write.pattern == known.pattern,
+        };
+        if write.access == Access::Write {
+            let covered = (self.sparse.rivals(write))
+                .filter(|(_, known, _)| known.tracking == Tracking::Ordered && covers(known));
+            let covered: SmallVec<[_; 4]> = covered.map(|(key, ..)| key).collect();
+            covered.into_iter().for_each(|key| drop(self.sparse.remove(key)));
+        }
+    }
+
+    fn record_sparse(&mut self, claim: &Claim, record: &Record) -> usize {
+        let lane = record.stamp.lane.into();
+        let added = self.sparse.remove_same(claim, lane).map_or(weight(claim), |_| 0);
+        self.sparse.insert(claim.clone(), lane, record.clone());
+        self.sparse_room = self.sparse_room.saturating_sub(added);
+        added
     }
 
     /// Forgets settled work, and joins segments that are then alike, whenever they have doubled or
@@ -247,6 +341,11 @@ impl Ranges {
             self.segments.insert(at, upper);
         }
     }
+}
+
+/// How many ranges' worth of memory a sparse claim takes.
+fn weight(claim: &Claim) -> usize {
+    if let Some(Pattern::Ranges(ranges)) = claim.pattern.as_deref() { ranges.len() } else { 1 }
 }
 
 /// Moves an entry of the log on to `stamp`, if it is the same claim on the same lane. Whatever

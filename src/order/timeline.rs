@@ -135,7 +135,9 @@ impl<Q: Queue> Timeline<Q> {
         let mut unfinished = self.published() + 1;
         let mut next = self.finished() + 1;
         while next < unfinished {
-            if !self.poll(next)? {
+            // One operation may have been left without a marker, and then a later one tells.
+            let failed = |failure| self.poll(unfinished - 1)?.then_some(true).ok_or(failure);
+            if !self.poll(next).or_else(failed)? {
                 unfinished = next;
             }
             next = (self.finished() + 1).max((self.finished() + unfinished).div_ceil(2));

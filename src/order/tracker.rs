@@ -1,36 +1,16 @@
 //! Decides, for each operation, what it must wait for.
 
-use std::ops::Range;
-
 use slab::Slab;
 
 use super::attachment::{Attachment, Reach};
-use super::clock::{LaneId, Stamp, Users};
+use super::clock::{FEW_LANES, LaneId, Stamp, Users};
+use super::holds::Holds;
 use super::lanes::{Lanes, Needs, Role};
 use super::operation::*;
 use super::pen::Pen;
 use super::ranges::{Earlier, Ranges, Record};
 use super::timeline::{Queue, Tickets};
 use crate::hint::usually;
-
-struct Hold {
-    id: HoldId,
-    by: Holder,
-    range: Range<usize>,
-    access: Access,
-}
-
-impl Hold {
-    fn conflicts(&self, claim: &Claim) -> bool {
-        let overlaps =
-            claim.range.start.max(self.range.start) < claim.range.end.min(self.range.end);
-        claim.ordered && overlaps && (claim.access == Access::Write || self.access == Access::Write)
-    }
-
-    fn refusal(&self, claim: usize) -> Refusal {
-        Refusal::Held { claim, by: self.by, range: self.range.clone() }
-    }
-}
 
 /// No lane has this number.
 const NOBODY: LaneId = LaneId::MAX;
@@ -41,10 +21,11 @@ struct Resource {
     ranges: Ranges,
     /// When these are over, all its work is. Unlike `ranges` this holds under either policy.
     uses: Users,
-    holds: Vec<Hold>,
+    holds: Holds,
     policy: Policy,
     /// For managed memory that needs attaching.
     attachment: Option<Attachment>,
+    /// The operation that made the attachment, or the last host function that relies on it.
     attached_by: Option<Stamp>,
 }
 
@@ -61,7 +42,7 @@ impl Resource {
         self.uses.only_lane().filter(|_| is_free).unwrap_or(NOBODY)
     }
 
-    /// Fails if another's hold keeps `claim` out. An `exclusive` claim gets on with none.
+    /// Fails if another's hold keeps `claim` out. Every hold keeps an `exclusive` claim out.
     #[inline]
     fn admit(
         &self,
@@ -70,15 +51,15 @@ impl Resource {
         own: HoldId,
         exclusive: bool,
     ) -> Result<(), Refusal> {
-        let blocks = |hold: &&Hold| {
-            let host_owns_all = hold.by == Holder::Map && self.tended_attachment().is_some();
-            hold.id != own && (exclusive || host_owns_all || hold.conflicts(claim))
-        };
-        self.holds.iter().find(blocks).map_or(Ok(()), |hold| Err(hold.refusal(index)))
+        // A map of memory that needs attaching gives the host all of it.
+        if exclusive || self.holds.has_map() && self.tended_attachment().is_some() {
+            self.holds.refuse_any(index, |id, by| id != own && (exclusive || by == Holder::Map))?;
+        }
+        self.holds.refuse_conflict(index, claim, |id, _| id != own)
     }
 
-    fn hold(&mut self, id: HoldId, by: Holder, claim: &Claim) {
-        self.holds.push(Hold { id, by, range: claim.range.clone(), access: claim.access });
+    fn hold(&mut self, id: HoldId, by: Holder, claims: &[impl Claiming]) {
+        self.holds.add(id, by, claims);
         self.owner = NOBODY;
     }
 }
@@ -114,11 +95,6 @@ impl<Q: Queue> Tracker<Q> {
         self.lanes.busy().collect()
     }
 
-    /// The unfinished work that the lane's last operation comes after, on other lanes.
-    pub(crate) fn before_last_of(&self, lane: LaneId) -> Tickets<Q> {
-        self.lanes.known_to(lane).filter_map(|stamp| self.lanes.ticket(stamp)).collect()
-    }
-
     /// The other lanes' work that a lane in `role` waits for unasked.
     pub(crate) fn awaited_by(&self, role: Role) -> Vec<Stamp> {
         self.lanes.awaited_by(role).collect()
@@ -138,7 +114,7 @@ impl<Q: Queue> Tracker<Q> {
             owner: NOBODY,
             ranges: Ranges::new(),
             uses: Users::new(),
-            holds: Vec::new(),
+            holds: Holds::new(),
             policy: Policy::Automatic,
             attachment,
             attached_by: None,
@@ -174,16 +150,16 @@ impl<Q: Queue> Tracker<Q> {
     pub(crate) fn release_hold(&mut self, id: HoldId, claims: &[impl Claiming]) {
         for run in by_resource(claims) {
             let resource = &mut self.resources[resource_of(run)];
-            resource.holds.retain(|hold| hold.id != id);
+            resource.holds.remove(id);
             resource.owner = resource.find_owner();
         }
     }
 
     /// Ends a hold that no operation could close: the lane's last one stands for its work instead.
     pub(crate) fn abandon_hold(&mut self, id: HoldId, lane: LaneId, claims: &[impl Claiming]) {
-        let holding = Holding::Closes(id);
+        let (holding, requires) = (Holding::Closes(id), Reach::Suitable);
         let closing =
-            Operation { claims, after: &[], holding, attaches: None, roams: false, origin: None };
+            Operation { claims, after: &[], holding, attaches: None, requires, origin: None };
         self.release_hold(id, claims);
         self.record(self.lanes.latest(lane), &closing, &mut Needs::default(), &mut Vec::new());
     }
@@ -253,11 +229,17 @@ impl<Q: Queue> Tracker<Q> {
             resource.attachment = resource.attachment.map(|was| was.changed(reach, serial));
             resource.attached_by = Some(stamp);
         }
+        if matches!(operation.requires, Reach::Stream | Reach::Host) {
+            // The CPU would fault if the attachment changed under the host function.
+            for run in by_resource(operation.claims) {
+                self.resources[resource_of(run)].attached_by = Some(stamp);
+            }
+        }
         let mut hold = 0;
         if let Holding::Opens(by) = operation.holding {
             hold = self.new_hold();
-            for claim in operation.claims.iter().map(Claiming::claim) {
-                self.resources[claim.resource].hold(hold, by, &claim);
+            for run in by_resource(operation.claims) {
+                self.resources[resource_of(run)].hold(hold, by, run);
             }
         }
 
@@ -284,15 +266,22 @@ impl<Q: Queue> Tracker<Q> {
         if attachment.is_some() {
             resource.uses.stamps().for_each(|stamp| needs.add(stamp, None));
         } else {
-            resource.ranges.conflicts(claim, |earlier| match resource.policy {
+            let matters = |stamp| !self.lanes.is_settled(stamp);
+            resource.ranges.conflicts(claim, matters, |earlier| match resource.policy {
                 Policy::Automatic => needs.add(earlier.record.stamp, None),
                 Policy::Manual => suspect(&mut suspects, 0, earlier),
             });
+            if resource.policy == Policy::Automatic {
+                resource.ranges.snapshots(claim).for_each(|stamp| needs.add(stamp, None));
+            }
         }
+        let needs = needs.latest();
         let pending: Tickets<Q> = needs.stamps().filter_map(|s| self.lanes.ticket(s)).collect();
         let resource = &mut self.resources[claim.resource];
-        if (reserve || pending.is_empty()) && resource.holds.iter().all(|held| held.id != hold) {
-            resource.hold(hold, Holder::Map, claim);
+        if reserve || pending.is_empty() {
+            // An earlier request may have reserved it.
+            resource.holds.remove(hold);
+            resource.hold(hold, Holder::Map, std::slice::from_ref(claim));
         }
         if !pending.is_empty() {
             return Ok(HostAccess::After(pending));
@@ -310,12 +299,11 @@ impl<Q: Queue> Tracker<Q> {
         let resource = &mut self.resources[claim.resource];
         resource.ranges.catch_up(|stamp| self.lanes.is_settled(stamp));
         // A map is no work to wait for, whereas the work of a scope or transfer is not known yet.
-        let hides_work = |hold: &&Hold| hold.by != Holder::Map && hold.conflicts(claim);
-        if let Some(hold) = resource.holds.iter().find(hides_work) {
-            return Err(hold.refusal(0));
-        }
+        resource.holds.refuse_conflict(0, claim, |_, by| by != Holder::Map)?;
         let mut needs = Needs::default();
-        resource.ranges.conflicts(claim, |earlier| needs.add(earlier.record.stamp, None));
+        let matters = |stamp| !self.lanes.is_settled(stamp);
+        resource.ranges.conflicts(claim, matters, |earlier| needs.add(earlier.record.stamp, None));
+        let needs = needs.latest();
         let pending = needs.stamps().filter_map(|stamp| self.lanes.ticket(stamp)).collect();
         Ok((needs.stamps().collect(), pending))
     }
@@ -327,7 +315,11 @@ impl<Q: Queue> Tracker<Q> {
         let resource = &self.resources[operation.claims[0].claim().resource];
         let in_use_elsewhere = !resource.holds.is_empty()
             || resource.uses.stamps().any(|s| s.lane != lane && !self.lanes.is_finished(s));
-        if operation.roams || in_use_elsewhere { Reach::Global } else { Reach::Stream }
+        if operation.requires == Reach::Global || in_use_elsewhere {
+            Reach::Global
+        } else {
+            Reach::Stream
+        }
     }
 
     /// Checks holds and attachments, and adds what attachments make the operation wait for.
@@ -348,12 +340,12 @@ impl<Q: Queue> Tracker<Q> {
             }
             let Some(attachment) = resource.tended_attachment() else { continue };
             let serial = self.lanes.serial(lane);
-            if attaches.is_none() && !attachment.admits(serial, operation.roams) {
+            if attaches.is_none() && !attachment.satisfies(operation.requires, serial) {
                 return Err(Refusal::Unattached { claim: index });
             }
             if narrows {
                 resource.uses.stamps().for_each(|stamp| needs.add(stamp, Some(index)));
-            } else if attaches.is_some() || attachment.is_news_to(serial, operation.roams) {
+            } else if attaches.is_some() || attachment.is_news_to(operation.requires, serial) {
                 resource.attached_by.into_iter().for_each(|stamp| needs.add(stamp, Some(index)));
             }
         }
@@ -371,21 +363,22 @@ impl<Q: Queue> Tracker<Q> {
         let lanes = &self.lanes;
         // The operation that opened the hold has waited already, and nothing has come between.
         let closes = matches!(operation.holding, Holding::Closes(_));
-        let mut first = 0;
+        let (mut first, mut remembered) = (0, 0);
+        let matters = |earlier| !closes && !lanes.precedes(earlier, stamp);
         for claims in by_resource(operation.claims) {
             let resource = &mut self.resources[resource_of(claims)];
             let Resource { ranges, uses, policy, .. } = resource;
             // Work that this one follows stays in: a fault in another context may end this first.
             uses.add(stamp, |earlier| lanes.is_settled_for(stamp.lane, earlier));
-            let is_alone = uses.stamps().all(|earlier| lanes.precedes(earlier, stamp));
+            let is_alone =
+                uses.are_few() && uses.stamps().all(|earlier| lanes.precedes(earlier, stamp));
             if is_alone && !lanes.is_checking() {
                 ranges.log(claims, stamp, |earlier| lanes.is_settled_for(stamp.lane, earlier));
             } else {
                 let record = Record { stamp, origin: operation.origin.clone() };
                 ranges.catch_up(|earlier| lanes.is_settled_for(stamp.lane, earlier));
-                let claims = (first..).zip(claims.iter().map(Claiming::claim));
-                for (index, claim) in claims.filter(|(_, claim)| claim.ordered) {
-                    ranges.record(&claim, &record, |earlier| match policy {
+                for (index, claim) in (first..).zip(claims.iter().map(Claiming::claim)) {
+                    remembered += ranges.record(&claim, &record, matters, |earlier| match policy {
                         _ if closes || earlier.record.stamp.lane == stamp.lane => {}
                         Policy::Automatic => needs.add(earlier.record.stamp, Some(index)),
                         Policy::Manual => suspect(suspects, index, earlier),
@@ -395,6 +388,7 @@ impl<Q: Queue> Tracker<Q> {
             resource.owner = resource.find_owner();
             first += claims.len();
         }
+        self.lanes.remember(remembered);
     }
 
     #[inline]
@@ -428,7 +422,7 @@ fn suspect(suspects: &mut Vec<(Stamp, Conflict)>, claim: usize, earlier: Earlier
     let Earlier { record: Record { stamp, origin: Some(origin) }, access, range } = earlier else {
         return;
     };
-    let same = suspects.iter_mut().find(|(known, conflict)| {
+    let same = suspects.iter_mut().rev().take(FEW_LANES).find(|(known, conflict)| {
         (*known, conflict.claim, conflict.earlier_access) == (*stamp, claim, access)
     });
     match same {

@@ -7,6 +7,7 @@ mod queue;
 pub(crate) mod raw;
 mod scope;
 mod submit;
+mod synchronize;
 
 use std::sync::Arc;
 
@@ -18,13 +19,12 @@ pub(crate) use self::scope::Scope;
 pub(crate) use self::submit::{Request, Target, Work};
 use crate::call::Call;
 use crate::context::{Context, Core};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 use crate::event::Event;
 use crate::label::labelled;
-use crate::order::{Queue, Role};
+use crate::order::Queue;
 use crate::sys::CUstream;
-use crate::wait::Wait;
-use crate::{check, trace};
+use crate::trace;
 
 /// How to make a [`Stream`].
 #[derive(Clone, Copy, Debug, Default)]
@@ -88,10 +88,12 @@ impl Stream {
     /// Someone else's stream, which curail never destroys. Null or
     /// [`CU_STREAM_LEGACY`](crate::sys::CU_STREAM_LEGACY) is the legacy default stream, and
     /// [`CU_STREAM_PER_THREAD`](crate::sys::CU_STREAM_PER_THREAD) the calling thread's own. That
-    /// one is bound to its thread: using it on another gives [`ErrorKind::WrongThread`].
+    /// one is bound to its thread: using it on another gives
+    /// [`WrongThread`](crate::ErrorKind::WrongThread). The stream of a green context may be borrowed
+    /// into the primary one.
     ///
     /// # Errors
-    /// [`ErrorKind::WrongContext`], naming both, if the stream belongs to another context.
+    /// [`WrongContext`](crate::ErrorKind::WrongContext), naming both, if the stream belongs to another context.
     ///
     /// # Safety
     /// `raw` must stay alive until every clone of the result is dropped. It may have work then.
@@ -134,66 +136,6 @@ impl Stream {
     #[track_caller]
     pub fn wait_stream(&self, other: &Stream) -> Result<()> {
         self.wait_event(&other.record()?)
-    }
-
-    /// Whether the stream is idle. Does not block.
-    pub fn query(&self) -> Result<bool> {
-        self.call(Call::new("query the stream"), |_| {
-            let last = self.lane.timeline.latest();
-            let idle = self.is_idle(&last)?;
-            if idle {
-                observe(last.stamp());
-            }
-            Ok(idle)
-        })
-    }
-
-    /// Blocks until all that is queued so far, by anyone, is done, for as long as `wait` allows.
-    #[track_caller]
-    pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
-        self.call(Call::new("wait for the stream"), |call| {
-            let wait = wait.into();
-            let mut last = self.lane.timeline.latest();
-            let _span = trace::host(trace::Activity::Wait, call);
-            if !self.is_idle(&last)? {
-                let mut waiter = wait.start();
-                waiter.time_left()?;
-                if self.lane.is_exposed() {
-                    // Polling the stream itself would also wait for work queued from now on.
-                    last = self.submit_for_ticket(call.to(Work::Order), |_| Ok(()))?;
-                }
-                waiter.until(|| last.poll())?;
-            }
-            observe(last.stamp());
-            Ok(())
-        })
-    }
-
-    /// Whether nothing is left of the work up to `last`, nor of anyone else's.
-    fn is_idle(&self, last: &Ticket) -> Result<bool> {
-        self.lane.check_thread()?;
-        let gpu = self.core().enter()?;
-        let stream = self.queue().handle.0;
-        let _not_capturing = self.lane.not_capturing.lock();
-        if raw::is_capturing(gpu.core, stream)? {
-            let detail = "the stream is being captured, so its work does not run; end the capture";
-            return Err(Error::new(ErrorKind::Capture, detail));
-        }
-        if !self.lane.is_exposed() && !last.is_finished() {
-            return last.poll();
-        }
-        // The legacy stream is idle only when the blocking streams are.
-        let others = match self.lane.role {
-            role @ Role::Legacy(_) if check::is_on() => LEDGER.lock().awaited_by(role),
-            _ => Vec::new(),
-        };
-        // SAFETY: the stream is live and not capturing.
-        let idle = gpu.is_ready(unsafe { gpu.cuStreamQuery(stream) })?;
-        if idle {
-            last.timeline.finish(last.seq);
-            others.into_iter().for_each(observe);
-        }
-        Ok(idle)
     }
 
     pub(crate) fn over(context: &Context, lane: Arc<Lane>) -> Self {

@@ -10,7 +10,7 @@ use super::submit::{Request, Work};
 use crate::call::Call;
 use crate::error::Result;
 use crate::graph::Recording;
-use crate::memory::{OwnedUse, Use};
+use crate::memory::{MANY_USES, OwnedUse, Use, condensed};
 use crate::order::{HoldId, Holder, Holding};
 use crate::os;
 
@@ -27,31 +27,27 @@ pub(crate) struct Open {
 impl Stream {
     /// Queues the waits for the request's uses. The ticket finishes when they are over.
     pub(crate) fn open(&self, request: Request, by: Holder) -> Result<(Open, Ticket)> {
-        let mut open = Open {
-            stream: self.clone(),
-            call: request.call,
-            by,
-            uses: request.uses.iter().map(Use::owned).collect(),
-            hold: None,
-            capture: None,
+        let owned: SmallVec<[OwnedUse; 4]> = match request.uses {
+            many if many.len() > MANY_USES => condensed(many.iter().copied()).into(),
+            few => few.iter().map(Use::owned).collect(),
         };
-        let opened =
-            self.submit_for_ticket(Request { holding: Holding::Opens(by), ..request }, |on| {
-                open.hold = Some(on.decision.hold);
-                open.capture = on.capture.and_then(Recording::share);
-                if by == Holder::Scope {
-                    request.uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));
-                }
-                Ok(())
-            });
-        match opened {
-            Ok(ticket) => Ok((open, ticket)),
-            Err(error) => {
-                // The ordering core has given up the hold of an operation that failed.
-                open.hold = None;
-                Err(error)
+        let uses: SmallVec<[Use; 4]> = owned.iter().map(OwnedUse::borrowed).collect();
+        let request = Request { holding: Holding::Opens(by), ..request.using(&uses) };
+        let (mut hold, mut capture) = (0, None);
+        // The ordering core gives up the hold of an operation that fails.
+        let ticket = self.submit_for_ticket(request, |on| {
+            (hold, capture) = (on.decision.hold, on.capture.and_then(Recording::share));
+            if by == Holder::Scope {
+                uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));
             }
-        }
+            Ok(())
+        })?;
+        let call = request.call;
+        drop(uses);
+        Ok((
+            Open { stream: self.clone(), call, by, uses: owned, hold: Some(hold), capture },
+            ticket,
+        ))
     }
 }
 

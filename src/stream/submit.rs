@@ -1,15 +1,16 @@
 //! The path by which work reaches a stream. Only an ordinary launch has a shorter one.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::lane::{Turn, is_default};
 use super::queue::{Decision, LEDGER, Ticket};
-use super::{Stream, raw};
+use super::{Open, Stream, raw};
 use crate::call::Call;
-use crate::context::Entered;
+use crate::context::{Core, Entered};
 use crate::error::{Error, ErrorKind, Result};
 use crate::launch::LaunchConfig;
-use crate::memory::{End, Use};
+use crate::memory::{End, MANY_USES, Memory, OwnedUse, Use, condensed};
 use crate::module::Kernel;
 use crate::order::{Holder, Holding, Operation, Origin, Reach, Refusal, Stamp};
 use crate::sys::CUstream;
@@ -22,6 +23,8 @@ use crate::{check, trace};
 pub(crate) enum Work<'a> {
     /// Only waits, events, attachments, or the start of a scope or transfer.
     Order,
+    /// Only attaches memory, for every stream.
+    Attach,
     /// The end of a transfer, whose chunks were operations of their own.
     TransferEnd,
     /// The end of a scope, which stands for all the foreign work since its start.
@@ -43,8 +46,14 @@ pub(crate) enum Work<'a> {
 }
 
 impl Work<'_> {
-    pub(crate) fn copy(target: End, source: End, bytes: usize) -> Self {
-        Self::Copy { from_host: source.on_host, to_host: target.on_host, bytes }
+    pub(crate) fn copy(core: &Core, target: End, source: End, bytes: usize) -> Self {
+        // On an integrated GPU, managed memory is the host's side of a copy with device memory.
+        let is_hosts = |end: End, other: End| {
+            end.is_on_host()
+                || core.info.integrated
+                    && (end.memory, other.memory) == (Memory::Managed, Memory::Device)
+        };
+        Self::Copy { from_host: is_hosts(source, target), to_host: is_hosts(target, source), bytes }
     }
 }
 
@@ -92,6 +101,19 @@ impl<'a> Request<'a> {
 
     pub(crate) fn uncapturable(self, why: &'static str) -> Self {
         Self { uncapturable: Some(why), ..self }
+    }
+
+    /// How managed memory must be attached, on a device that needs it.
+    fn required_attachment(&self, stream: CUstream) -> Reach {
+        match (self.work, self.holding) {
+            // Nothing can be attached to a default stream alone.
+            (Work::HostFunction, _) if is_default(stream) => Reach::Host,
+            (Work::HostFunction, _) => Reach::Stream,
+            // A graph's branches, and those of a library in a scope, run on streams of their own.
+            (Work::Graph | Work::Attach, _) | (_, Holding::Opens(Holder::Scope)) => Reach::Global,
+            _ if is_default(stream) => Reach::Global,
+            _ => Reach::Suitable,
+        }
     }
 
     /// What a race report would say of this operation.
@@ -145,9 +167,22 @@ impl Stream {
     ) -> Result<T> {
         self.lane.check_thread()?;
         let gpu = self.core().enter()?;
-        if !matches!(request.holding, Holding::Closes(_)) {
-            request.uses.iter().try_for_each(|declared| declared.check_alive(self.core()))?;
+        let (owned, fewer): (Vec<OwnedUse>, Vec<Use>);
+        let mut request = *request;
+        // The uses of a hold have been condensed by its owner, who needs them again to end it.
+        if request.uses.len() > MANY_USES && matches!(request.holding, Holding::No) {
+            owned = condensed(request.uses.iter().copied());
+            fewer = owned.iter().map(OwnedUse::borrowed).collect();
+            request.uses = &fewer;
         }
+        let request = &request;
+        if !matches!(request.holding, Holding::Closes(_)) {
+            let check = |declared: &Use| {
+                declared.check_writable().and_then(|()| declared.check_alive(self.core()))
+            };
+            request.uses.iter().try_for_each(check)?;
+        }
+        let _attached = self.attach_for_capture(request)?;
         let stream = self.queue().handle.0;
         let after: Option<Stamp> = request.after.map(Ticket::stamp);
         let operation = Operation {
@@ -155,13 +190,14 @@ impl Stream {
             after: after.as_slice(),
             holding: request.holding,
             attaches: request.attaches,
-            roams: matches!(request.work, Work::Graph) || is_default(stream),
+            requires: request.required_attachment(stream),
             origin: if check::is_on() { request.origin(self) } else { None },
         };
         let (mut decision, mut backoff) = (Decision::default(), Backoff::new());
         loop {
             let mut turn = self.lane.turn.lock();
-            let Turn { pen, capture, open } = &mut *turn;
+            let marker_wanted = self.lane.is_marker_wanted(&turn);
+            let Turn { pen, capture, open, marked } = &mut *turn;
             let (submitted, pen) = if let Some((recording, pen)) = capture {
                 let captured = |decision: &_| {
                     work(&Target { gpu: &gpu, stream, decision, capture: Some(recording) })
@@ -169,8 +205,15 @@ impl Stream {
                 (recording.submit(pen, request, &operation, &mut decision, captured)?, pen)
             } else {
                 self.refuse_foreign_capture(&gpu, request)?;
+                if marker_wanted {
+                    self.lane.mark_for_waiters(pen, marked)?;
+                }
                 let traced = |decision: &_| {
                     let target = Target { gpu: &gpu, stream, decision, capture: None };
+                    if matches!(request.work, Work::Copy { .. }) && target.decision.waits.is_empty()
+                    {
+                        self.lane.last_lone_copy.store(target.decision.seq, Relaxed);
+                    }
                     trace::operation(self, request, &target, &mut work)
                 };
                 (pen.submit(&LEDGER, &operation, &mut decision, traced), pen)
@@ -190,8 +233,31 @@ impl Stream {
                 Err(refusal) => refusal,
             };
             drop(turn);
-            self.clear(refusal, request, operation.roams, &mut backoff)?;
+            self.clear(refusal, request, operation.requires, &mut backoff)?;
         }
+    }
+
+    /// The driver decides how to make a fill or a copy when it is captured, and takes memory that is
+    /// not attached then for the host's. So this attaches it globally, from outside the capture,
+    /// and keeps it so for as long as the result lives.
+    #[inline]
+    fn attach_for_capture(&self, request: &Request) -> Result<Option<Open>> {
+        let needs_attaching = |declared: &&Use| declared.allocation.needs_attaching();
+        let copies = matches!(request.work, Work::Copy { .. } | Work::Fill { .. })
+            || matches!(request.holding, Holding::Opens(Holder::Scope));
+        if !copies
+            || request.uncapturable.is_some()
+            || !request.uses.iter().any(|declared| needs_attaching(&declared))
+            || self.lane.turn.lock().capture.is_none()
+        {
+            return Ok(None);
+        }
+        let managed = request.uses.iter().filter(needs_attaching);
+        let uses: Vec<Use> =
+            managed.map(|declared| Use::keep_alive(declared.allocation).part(0, 0)).collect();
+        let outside = Self::new(self.context())?;
+        let attaching = request.call.to(Work::Attach).using(&uses);
+        outside.open(attaching, Holder::Transfer).map(|(open, _)| Some(open))
     }
 
     #[inline]
@@ -222,7 +288,7 @@ impl Stream {
         &self,
         refusal: Refusal,
         request: &Request,
-        roams: bool,
+        required: Reach,
         backoff: &mut Backoff,
     ) -> Result<()> {
         match refusal {
@@ -231,16 +297,14 @@ impl Stream {
                 Ok(())
             }
             Refusal::Held { claim, by, range } => Err(request.uses[claim].held(by, range)),
-            Refusal::Unattached { claim } => {
-                let reach = if roams { Reach::Global } else { Reach::Suitable };
-                self.attach_allocation(
+            Refusal::Unattached { claim } => self
+                .attach_allocation(
                     request.call,
                     request.uses[claim].allocation,
-                    reach,
+                    required,
                     Holding::No,
                 )
-                .map(drop)
-            }
+                .map(drop),
         }
     }
 }

@@ -169,6 +169,8 @@ entry_points! {
         fn cuMemPrefetchAsync(address: CUdeviceptr, size: usize, device: CUdevice,
             stream: CUstream);
         fn cuMemAdvise(address: CUdeviceptr, size: usize, advice: c_uint, device: CUdevice);
+        fn cuMemRangeGetAttribute(value: *mut c_void, value_size: usize, attribute: c_uint,
+            address: CUdeviceptr, size: usize);
         fn cuPointerGetAttributes(count: c_uint, attributes: *mut c_uint, values: *mut *mut c_void,
             address: CUdeviceptr);
 
@@ -180,6 +182,7 @@ entry_points! {
         fn cuMemcpyPeerAsync(target: CUdeviceptr, target_context: CUcontext, source: CUdeviceptr,
             source_context: CUcontext, size: usize, stream: CUstream);
         fn cuMemcpy2DAsync_v2(copy: *const CUDA_MEMCPY2D, stream: CUstream);
+        fn cuMemcpy3DPeerAsync(copy: *const CUDA_MEMCPY3D_PEER, stream: CUstream);
         fn cuMemsetD8Async(target: CUdeviceptr, value: c_uchar, count: usize, stream: CUstream);
         fn cuMemsetD16Async(target: CUdeviceptr, value: c_ushort, count: usize, stream: CUstream);
         fn cuMemsetD32Async(target: CUdeviceptr, value: c_uint, count: usize, stream: CUstream);
@@ -224,9 +227,12 @@ entry_points! {
             parameters: *mut *mut c_void, extra: *mut *mut c_void);
         11070 fn cuModuleGetLoadingMode(mode: *mut c_uint);
         12000 fn cuCtxGetId(context: CUcontext, id: *mut u64);
+        12000 fn cuKernelGetFunction(function: *mut CUfunction, kernel: CUkernel);
         12040 fn cuFuncGetParamInfo(function: CUfunction, index: usize, offset: *mut usize,
             size: *mut usize);
         12040 fn cuFuncLoad(function: CUfunction);
+        12050 fn cuStreamGetCtx_v2(stream: CUstream, context: *mut CUcontext,
+            green: *mut CUgreenCtx);
         12080 fn cuEventElapsedTime_v2(milliseconds: *mut f32, start: CUevent, end: CUevent);
         13000 fn cuMemcpyBatchAsync_v2(targets: *mut CUdeviceptr, sources: *mut CUdeviceptr,
             sizes: *mut usize, count: usize, attributes: *mut CUmemcpyAttributes,

@@ -167,38 +167,20 @@ fn simulator_path() -> PathBuf {
 
 fn start_failure(driver: &Driver, result: CUresult) -> Error {
     let path = driver.path.display();
-    let (kind, detail) = match result {
-        CUDA_ERROR_STUB_LIBRARY => (
+    let (kind, remedy) = match result {
+        CUDA_ERROR_INVALID_VALUE if driver.is_simulator() => {
+            (ErrorKind::NoDriver, "correct the CURAIL_SIM_ setting that it has printed")
+        }
+        CUDA_ERROR_NO_DEVICE => {
+            (ErrorKind::NoDevice, "it finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        }
+        CUDA_ERROR_INVALID_VALUE | CUDA_ERROR_UNKNOWN => (
             ErrorKind::NoDriver,
-            format!(
-                "{path} is the toolkit's stub, which is only for linking; take its folder off the \
-                 library path, and install the NVIDIA driver if there is none"
-            ),
+            "check that nvidia-smi works for this user, and that the nvidia_uvm module is loaded",
         ),
-        CUDA_ERROR_NO_DEVICE => (
-            ErrorKind::NoDevice,
-            format!("{path} finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES"),
-        ),
-        CUDA_ERROR_NOT_INITIALIZED => (
-            ErrorKind::NoDriver,
-            format!(
-                "{path} did not start, as happens in the child of a fork made after CUDA had \
-                 started; fork first, or exec"
-            ),
-        ),
-        CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => (
-            ErrorKind::NoDriver,
-            format!("{path} does not match the kernel module; reboot after a driver update"),
-        ),
-        CUDA_ERROR_INVALID_VALUE if driver.is_simulator() => (
-            ErrorKind::NoDriver,
-            format!("{path} did not start; correct the CURAIL_SIM_ setting that it has printed"),
-        ),
-        _ => (
-            ErrorKind::NoDriver,
-            format!("{path} did not start; check that nvidia-smi works for this user"),
-        ),
+        _ => (ErrorKind::NoDriver, crate::remedy::explain(result).1),
     };
+    let detail = format!("{path} did not start: {remedy}");
     // The stub refuses to name even its own result.
     let stub = (result == CUDA_ERROR_STUB_LIBRARY).then_some("CUDA_ERROR_STUB_LIBRARY");
     Error::new(kind, detail).with_code(result, driver.error_name(result).or(stub))

@@ -29,6 +29,8 @@ handles! {
     CUevent => CUevent_st, "an event";
     CUmodule => CUmod_st, "a module";
     CUfunction => CUfunc_st, "a kernel";
+    CUkernel => CUkern_st, "a kernel of a library, which is of no context";
+    CUgreenCtx => CUgreenCtx_st, "a green context";
     CUarray => CUarray_st, "an array";
     CUgraph => CUgraph_st, "a graph";
     CUgraphNode => CUgraphNode_st, "a node of a graph";
@@ -57,6 +59,38 @@ pub struct CUDA_MEMCPY2D {
     pub dstPitch: usize,
     pub WidthInBytes: usize,
     pub Height: usize,
+}
+
+/// The two ends, their contexts and the extent of a 3D copy.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs)]
+pub struct CUDA_MEMCPY3D_PEER {
+    pub srcXInBytes: usize,
+    pub srcY: usize,
+    pub srcZ: usize,
+    pub srcLOD: usize,
+    pub srcMemoryType: c_uint,
+    pub srcHost: *const c_void,
+    pub srcDevice: CUdeviceptr,
+    pub srcArray: CUarray,
+    pub srcContext: CUcontext,
+    pub srcPitch: usize,
+    pub srcHeight: usize,
+    pub dstXInBytes: usize,
+    pub dstY: usize,
+    pub dstZ: usize,
+    pub dstLOD: usize,
+    pub dstMemoryType: c_uint,
+    pub dstHost: *mut c_void,
+    pub dstDevice: CUdeviceptr,
+    pub dstArray: CUarray,
+    pub dstContext: CUcontext,
+    pub dstPitch: usize,
+    pub dstHeight: usize,
+    pub WidthInBytes: usize,
+    pub Height: usize,
+    pub Depth: usize,
 }
 
 /// The shape and the stream of a launch.

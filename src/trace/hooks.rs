@@ -89,7 +89,7 @@ fn title(request: &Request) -> Option<Title> {
         Work::HostFunction => ("host-function", None),
         Work::Graph => ("graph", None),
         Work::Order if matches!(request.holding, Holding::Opens(Holder::Scope)) => ("scope", None),
-        Work::Order | Work::ScopeEnd | Work::TransferEnd => return None,
+        Work::Order | Work::Attach | Work::ScopeEnd | Work::TransferEnd => return None,
     };
     Some(Title { category, subject })
 }
@@ -223,7 +223,7 @@ pub(crate) fn context_closes(core: &Core) {
     }
     let context = core.serial();
     let busy = busy_on(|other| other.serial() == context);
-    monitor::watch(move |sweep| {
-        sweep.outcome(&busy).is_some() && try_session(|session| session.let_go_of(context))
+    monitor::after(busy, move |_| {
+        monitor::watch(move || try_session(|session| session.let_go_of(context)));
     });
 }

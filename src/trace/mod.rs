@@ -12,6 +12,7 @@
 
 mod align;
 mod chrome;
+mod file;
 mod hooks;
 mod inbox;
 mod nvtx;
@@ -59,6 +60,8 @@ pub fn start(path: impl AsRef<Path>) -> Result<()> {
 
 /// Writes the file afresh, with all that has finished so far, and goes on tracing. Does nothing
 /// if there is no trace. Blocks on the file system, but never waits for the GPU.
+///
+/// If it fails or is interrupted, the file keeps what was last written.
 pub fn flush() -> Result<()> {
     Call::new("write the trace").run(|_| SESSION.lock().as_mut().map_or(Ok(()), Session::write))
 }

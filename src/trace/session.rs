@@ -1,11 +1,11 @@
 //! One trace: turns finished operations' events into times, and writes the file.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::File;
-use std::io::{self, BufWriter, Seek, Write};
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::chrome;
+use super::file::TraceFile;
 use super::inbox::{self, BATCH, Inbox, Pending};
 use super::record::{ContextRecord, DeviceRecord, Records, Run, StreamRecord, Timed};
 use crate::context::Core;
@@ -20,8 +20,7 @@ const PRECISE_MILLISECONDS: f32 = 50.0;
 
 pub(super) struct Session {
     path: PathBuf,
-    /// Held open, so that a change of directory does not move the trace.
-    file: File,
+    file: TraceFile,
     records: Records,
     /// By stream, oldest first.
     pending: BTreeMap<u64, VecDeque<Pending>>,
@@ -32,7 +31,7 @@ pub(super) struct Session {
 
 impl Session {
     pub(super) fn new(path: &Path, driver: &Driver) -> Result<Self> {
-        let file = File::create(path).map_err(|error| unwritable(path, &error))?;
+        let file = TraceFile::create(path).map_err(|error| unwritable(path, &error))?;
         let connections = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok();
         let run = Run {
             driver: driver.version(),
@@ -74,17 +73,8 @@ impl Session {
         self.gather(usize::MAX, |pending| pending.ticket.poll().unwrap_or(true));
         self.records.run.dropped = Inbox::refused() + self.untimed;
         self.records.run.unfinished = self.pending.values().map(VecDeque::len).sum();
-        self.rewrite().map_err(|error| unwritable(&self.path, &error))
-    }
-
-    fn rewrite(&mut self) -> io::Result<()> {
-        if self.file.metadata()?.is_file() {
-            self.file.set_len(0)?;
-            self.file.rewind()?;
-        }
-        let mut out = BufWriter::with_capacity(1 << 16, &self.file);
-        chrome::write(&self.records, &mut out)?;
-        out.flush()
+        let written = self.file.replace(&|out| chrome::write(&self.records, out));
+        written.map_err(|error| unwritable(&self.path, &error))
     }
 
     /// Times up to `most` operations of each stream.

@@ -1,6 +1,7 @@
 //! Moves a plan's chunks through staging, with the CPU's copies and the GPU's overlapped.
 
 use std::ops::Deref;
+use std::time::{Duration, Instant};
 
 use super::staging::Lease;
 use super::workers::{self, Counter, Job};
@@ -16,6 +17,8 @@ use crate::{thread, trace};
 const WINDOW: usize = 8;
 /// The chunks being filled at once: enough that no worker idles while a copy is queued.
 const FILLING: usize = 3;
+/// A transfer that could move, and has had no staging for this long, does without.
+const STARVED_AFTER: Duration = Duration::from_millis(5);
 const SMALLEST_CHUNK: usize = 128 << 10;
 pub(super) const LARGEST_CHUNK: usize = 4 << 20;
 
@@ -67,11 +70,17 @@ impl<'a, P: Plan> Transfer<'a, P> {
         declare: impl FnOnce() -> Result<U>,
     ) -> Result<()> {
         let _span = trace::host(trace::Activity::Stage, self.call);
-        if self.plan.chunks() > 1 {
-            return self.upload_chunks(&declare()?);
-        }
+        let staging = self.stream.context().staging();
+        let lease = match self.lease_alone()? {
+            // The driver's own upload does not wait for the stream either, if it is small.
+            None if self.plan.chunks() == 1 && staging.is_refused() => {
+                staging.lease_pageable(self.plan.staging_size(0))?
+            }
+            None => return self.upload_chunks(&declare()?),
+            Some(lease) => lease,
+        };
         let counter = Counter::default();
-        let mut stage = Stage::new(&counter, Some(self.lease_alone()?));
+        let mut stage = Stage::new(&counter, Some(lease));
         self.post(0, &stage);
         // The uses and their ordering are worked out while the workers fill the chunk.
         let uses = declare()?;
@@ -87,8 +96,8 @@ impl<'a, P: Plan> Transfer<'a, P> {
         let (open, start) = self.stream.open(self.request(Work::Order, uses), Holder::Transfer)?;
         let counters: [Counter; WINDOW] = Default::default();
         let mut stages = counters.each_ref().map(|counter| Stage::new(counter, None));
-        let (mut filling, mut queued) = (0, 0);
-        let mut backoff = Backoff::new();
+        let (mut filling, mut queued, mut starved) = (0, 0, false);
+        let (mut backoff, mut idle_since) = (Backoff::new(), None);
         while queued < total {
             if queued < filling && stages[queued % WINDOW].job.is_done() {
                 let stage = &mut stages[queued % WINDOW];
@@ -97,15 +106,16 @@ impl<'a, P: Plan> Transfer<'a, P> {
                 stage.lease = None;
                 queued += 1;
             } else if filling < total.min(queued + FILLING)
-                && self.refill(filling, &mut stages[filling % WINDOW], &start)?
+                && self.refill(filling, &mut stages[filling % WINDOW], &start, starved)?
             {
                 self.post(filling, &stages[filling % WINDOW]);
                 filling += 1;
             } else {
+                starved |= filling == queued && is_starved(&stages, &start, &mut idle_since);
                 workers::help_or_pause(&mut backoff);
                 continue;
             }
-            backoff = Backoff::new();
+            (backoff, idle_since) = (Backoff::new(), None);
         }
         open.close().map(drop)
     }
@@ -113,16 +123,21 @@ impl<'a, P: Plan> Transfer<'a, P> {
     /// Returns once the bytes have landed.
     pub(super) fn download(&self, uses: &[Use]) -> Result<()> {
         thread::refuse_waiting_in_callback()?;
-        if self.plan.chunks() == 1 {
+        if let Some(lease) = self.lease_alone()? {
             let counter = Counter::default();
-            let mut stage = Stage::new(&counter, Some(self.lease_alone()?));
+            let mut stage = Stage::new(&counter, Some(lease));
             if self.enqueue_alone(&mut stage, uses)? {
                 self.plan.prefetch();
+                let mut is_flushed = false;
                 if let Some(ticket) = &stage.ticket {
-                    wait_until_over(self.call, ticket)?;
+                    is_flushed = self.stream.flush_printf_before(ticket);
+                    self.stream.wait_until_over(self.call, ticket)?;
                     observe(ticket.stamp());
                 }
                 self.post(0, &stage);
+                if !is_flushed {
+                    self.stream.core().flush_printf();
+                }
                 stage.job.finish();
                 return Ok(());
             }
@@ -137,15 +152,17 @@ impl<'a, P: Plan> Transfer<'a, P> {
         let (mut open, mut end) = (Some(open), None);
         let counters: [Counter; WINDOW] = Default::default();
         let mut stages = counters.each_ref().map(|counter| Stage::new(counter, None));
-        let (mut queued, mut landed) = (0, 0);
-        let mut backoff = Backoff::new();
+        let (mut queued, mut landed, mut starved) = (0, 0, false);
+        let (mut backoff, mut idle_since) = (Backoff::new(), None);
         while landed < total {
             let has_room =
                 queued < total.min(landed + WINDOW) && stages[queued % WINDOW].job.is_done();
             if landed < queued && stages[landed % WINDOW].is_gpu_done()? {
                 self.post(landed, &stages[landed % WINDOW]);
                 landed += 1;
-            } else if has_room && self.refill(queued, &mut stages[queued % WINDOW], &start)? {
+            } else if has_room
+                && self.refill(queued, &mut stages[queued % WINDOW], &start, starved)?
+            {
                 self.enqueue(queued, &mut stages[queued % WINDOW], &[])?;
                 queued += 1;
                 if let Some(open) = open.take_if(|_| queued == total) {
@@ -155,36 +172,47 @@ impl<'a, P: Plan> Transfer<'a, P> {
                 // Staging that has been copied out of may be what this transfer is waiting for.
                 let copied = (queued.saturating_sub(WINDOW)..landed).map(|chunk| chunk % WINDOW);
                 copied.for_each(|at| stages[at].release_if_copied());
+                starved |= landed == queued && is_starved(&stages, &start, &mut idle_since);
                 workers::help_or_pause(&mut backoff);
                 continue;
             }
-            backoff = Backoff::new();
+            (backoff, idle_since) = (Backoff::new(), None);
         }
+        self.stream.core().flush_printf();
         stages.iter().for_each(|stage| stage.job.finish());
         // The end stands for the whole transfer, so it must be seen to be over too.
-        end.map_or(Ok(()), |end| wait_until_over(self.call, &end).map(|()| observe(end.stamp())))
+        end.map_or(Ok(()), |end| {
+            self.stream.wait_until_over(self.call, &end).map(|()| observe(end.stamp()))
+        })
     }
 
     fn request<'r>(&self, work: Work<'r>, uses: &'r [Use<'r>]) -> Request<'r> {
         self.call.to(work).using(uses).uncapturable(PAGEABLE)
     }
 
-    /// Staging for a transfer of one chunk.
-    fn lease_alone(&self) -> Result<Lease<'a>> {
-        let (staging, size) = (self.stream.context().staging(), self.plan.staging_size(0));
-        let mut moving = false;
-        let mut backoff = Backoff::new();
-        loop {
-            if let Some(lease) = staging.lease(size, moving)? {
-                return Ok(lease);
+    /// Staging for the whole transfer, if that is one chunk and there is some to spare.
+    fn lease_alone(&self) -> Result<Option<Lease<'a>>> {
+        if self.plan.chunks() > 1 {
+            return Ok(None);
+        }
+        let (context, size) = (self.stream.context(), self.plan.staging_size(0));
+        match context.staging().lease(context, size, false)? {
+            // A small transfer on an idle stream is not made to wait, though it may not move.
+            None if self.stream.lane.timeline.latest().poll()? => {
+                context.staging().lease(context, size, true)
             }
-            moving = self.stream.lane.timeline.latest().poll()?;
-            backoff.pause();
+            lease => Ok(lease),
         }
     }
 
     /// Gives a stage fresh staging for `chunk`, if its last chunk is done and there is some.
-    fn refill<'s>(&self, chunk: usize, stage: &mut Stage<'s>, start: &Ticket) -> Result<bool>
+    fn refill<'s>(
+        &self,
+        chunk: usize,
+        stage: &mut Stage<'s>,
+        start: &Ticket,
+        starved: bool,
+    ) -> Result<bool>
     where
         'a: 's,
     {
@@ -192,10 +220,12 @@ impl<'a, P: Plan> Transfer<'a, P> {
             return Ok(false);
         }
         stage.lease = None;
-        let (staging, size) = (self.stream.context().staging(), self.plan.staging_size(chunk));
-        stage.lease = staging.lease(size, start.is_finished())?;
-        if stage.lease.is_none() {
-            start.poll()?;
+        let (context, size) = (self.stream.context(), self.plan.staging_size(chunk));
+        let staging = context.staging();
+        stage.lease = staging.lease(context, size, start.is_finished())?;
+        // The driver blocks in a pageable copy until the stream gets there, so that comes first.
+        if stage.lease.is_none() && start.poll()? && (starved || staging.is_refused()) {
+            stage.lease = Some(staging.lease_pageable(size)?);
         }
         Ok(stage.lease.is_some())
     }
@@ -240,6 +270,10 @@ impl<'a> Stage<'a> {
         self.ticket.as_ref().map_or(Ok(true), Ticket::poll)
     }
 
+    fn is_in_flight(&self) -> bool {
+        matches!(self.is_gpu_done(), Ok(false))
+    }
+
     fn release_if_copied(&mut self) {
         if self.job.is_done() {
             self.lease = None;
@@ -247,21 +281,11 @@ impl<'a> Stage<'a> {
     }
 }
 
-/// Waits for work on the caller's own memory. A failed poll is no reason to return under it.
-pub(super) fn wait_until_over(call: Call, ticket: &Ticket) -> Result<()> {
-    const PATIENCE: usize = 8;
-    let _span = trace::host(trace::Activity::Wait, call);
-    let (mut backoff, mut failures) = (Backoff::new(), 0);
-    loop {
-        match ticket.poll() {
-            Ok(true) => return Ok(()),
-            Ok(false) => failures = 0,
-            Err(error) if matches!(error.kind(), ErrorKind::Fatal | ErrorKind::ContextLost) => {
-                return Err(error);
-            }
-            Err(error) if failures == PATIENCE => return Err(error),
-            Err(_) => failures += 1,
-        }
-        backoff.pause();
+/// Whether a transfer that has no chunk in hand has waited long for nothing but staging.
+fn is_starved(stages: &[Stage], start: &Ticket, since: &mut Option<Instant>) -> bool {
+    if !start.is_finished() || stages.iter().any(Stage::is_in_flight) {
+        // Time spent waiting for the GPU does not count.
+        *since = None;
     }
+    since.get_or_insert_with(Instant::now).elapsed() >= STARVED_AFTER
 }

@@ -3,6 +3,7 @@
 mod batch;
 mod engine;
 mod host_copy;
+mod host_memory;
 mod pipeline;
 mod rows;
 mod staging;
@@ -10,6 +11,8 @@ mod workers;
 
 #[cfg_attr(not(feature = "capi"), expect(unused_imports))]
 pub(crate) use batch::HostItem;
+#[cfg_attr(not(feature = "capi"), expect(unused_imports))]
+pub(crate) use host_memory::refuse_device_memory;
 pub use pipeline::{Chunk, Pipeline, PipelineOptions, Slot, process};
 pub(crate) use staging::Staging;
 pub use staging::StagingStats;

@@ -2,20 +2,24 @@
 
 use bytemuck::Pod;
 
-use super::engine::{Plan, Transfer, chunk_size, wait_until_over};
+use super::engine::{Plan, Transfer, chunk_size};
+use super::host_memory::locate_on_host;
 use super::staging::Lease;
 use super::workers::{Job, Rows, Style};
 use super::{Direction, host_copy};
 use crate::call::Call;
 use crate::context::Context;
-use crate::error::{Error, Result};
-use crate::memory::{Buffer, End, MemoryKind, Rect, Shape, Use, enqueue_copy};
+use crate::error::Result;
+use crate::inspect::Located;
+use crate::memory::{
+    Buffer, End, Memory, MemoryKind, Rect, Shape, Use, enqueue_copy, registration,
+};
 use crate::order::Holder;
 use crate::stream::{Stream, Target, Work, observe};
-use crate::{inspect, thread};
+use crate::thread;
 
 /// Below this, staging costs less than waiting for the GPU to read the caller's memory.
-const WORTH_INSPECTING: usize = 64 << 10;
+const WORTH_WAITING_FOR: usize = 64 << 10;
 
 /// A rectangle, in chunks of whole rows, or of parts of one row where rows are long.
 struct RowPlan<'a> {
@@ -61,8 +65,8 @@ impl Plan for RowPlan<'_> {
     }
 
     fn work(&self, chunk: usize) -> Work<'static> {
-        let (target, source) = self.ends(End::pinned(0, 0), self.device);
-        Work::copy(target, source, self.staging_size(chunk))
+        let (target, source) = self.ends(End::on_host(Memory::Pinned, 0, 0), self.device);
+        Work::copy(self.context.core(), target, source, self.staging_size(chunk))
     }
 
     fn prefetch(&self) {
@@ -84,8 +88,7 @@ impl Plan for RowPlan<'_> {
 
     unsafe fn enqueue(&self, chunk: usize, lease: &Lease, on: &Target) -> Result<()> {
         let (row, column, mut shape) = self.locate(chunk);
-        let (target, source) =
-            self.ends(End::pinned(lease.address, shape.width), self.device.at(row, column));
+        let (target, source) = self.ends(lease.end(shape.width), self.device.at(row, column));
         if self.device.pitch == shape.width {
             shape = Shape { width: shape.bytes(), rows: 1 };
         }
@@ -209,7 +212,9 @@ impl Stream {
             Direction::Up => (rect.target_pitch, rect.source_pitch),
             Direction::Down => (rect.source_pitch, rect.target_pitch),
         };
-        let uses = shape.uses(buffer, device_pitch);
+        let found = locate_on_host(host)?;
+        let pattern = shape.pattern(device_pitch);
+        let uses = [shape.declare(buffer, device_pitch, &pattern)];
         let chunk = chunk_size(total);
         let plan = RowPlan {
             context,
@@ -222,7 +227,7 @@ impl Stream {
             columns: shape.width.div_ceil(chunk),
             style: Style { piece: None, streaming: false },
         };
-        if total >= WORTH_INSPECTING && self.transfer_directly(call, &plan, &uses)? {
+        if total >= WORTH_WAITING_FOR && self.transfer_directly(call, &plan, found, &uses)? {
             context.staging().count(0, total);
             return Ok(());
         }
@@ -237,62 +242,60 @@ impl Stream {
     }
 
     /// Does the whole transfer without staging, if that is the quicker way.
-    fn transfer_directly(&self, call: Call, plan: &RowPlan, uses: &[Use]) -> Result<bool> {
+    fn transfer_directly(
+        &self,
+        call: Call,
+        plan: &RowPlan,
+        found: Option<Located>,
+        uses: &[Use],
+    ) -> Result<bool> {
         let RowPlan { shape, direction, device, .. } = *plan;
-        let address = plan.host.expose_provenance() as u64;
-        let found = {
-            let _gpu = self.core().enter()?;
-            inspect::locate(address)?
+        let extent = shape.extent(plan.host_pitch);
+        let is_all_pinned = |found: &Located| {
+            found.kind == Some(MemoryKind::Pinned) && found.size > 0 && found.holds(extent)
         };
-        let extent = plan.host_pitch * (shape.rows - 1) + shape.width;
-        let is_pinned = found.kind == Some(MemoryKind::Pinned)
-            && found.size > 0
-            && found.holds(address, extent);
+        let is_pinned = found.as_ref().is_some_and(is_all_pinned)
+            && !registration::is_released(plan.host.addr()..plan.host.addr() + extent);
         // Where the CPU does not cache pinned memory, reading our staging would be the slow part.
         let suits_the_driver = direction == Direction::Down
             && !self.core().info.pinned_memory_cached
-            && (found.kind, shape.rows, device.on_host) == (None, 1, false);
-        if found.kind == Some(MemoryKind::Device) {
-            return Err(Error::invalid(
-                "the host pointer is to device memory; borrow it, and copy between buffers",
-            ));
-        }
+            && (found.is_none(), shape.rows, device.is_on_host()) == (true, 1, false);
         if !(is_pinned || suits_the_driver) || thread::refuse_waiting_in_callback().is_err() {
             return Ok(false);
         }
 
-        let (target, source) =
-            plan.ends(End::pinned(found.device_address, plan.host_pitch), device);
+        let memory = if is_pinned { Memory::Pinned } else { Memory::Pageable };
+        let address = found.map_or(plan.host.addr() as u64, |found| found.device_address);
+        let (target, source) = plan.ends(End::on_host(memory, address, plan.host_pitch), device);
         let why = "a replay could not use the caller's memory again; borrow it, and copy";
-        let request = call.to(Work::copy(target, source, shape.bytes())).uncapturable(why);
+        let request =
+            call.to(Work::copy(self.core(), target, source, shape.bytes())).uncapturable(why);
+        let copy = |request| {
+            let mut began = None;
+            let copied = self.submit(request, |on| {
+                began = Some(self.lane.timeline.ticket(on.decision.seq));
+                // SAFETY: both ends hold the rectangle, and this call outlasts the copy.
+                unsafe { enqueue_copy(plan.context, on, target, source, shape) }
+            });
+            // Even a failure may have queued the copy, or a part of it.
+            let over = began.as_ref().map_or(Ok(()), |work| self.wait_until_over(call, work));
+            copied.and(over).map(|()| began)
+        };
         let done = if is_pinned {
-            // SAFETY: both ends hold the rectangle, and this call outlasts the copy.
-            self.submit_for_ticket(request.using(uses), |on| unsafe {
-                enqueue_copy(plan.context, on, target, source, shape)
-            })?
+            copy(request.using(uses))?
         } else {
             // The driver blocks until the stream gets here, which must not be in our turn.
             let (open, start) =
                 self.open(call.to(Work::Order).using(uses).uncapturable(why), Holder::Transfer)?;
-            wait_until_over(call, &start)?;
-            let copied = self.submit_for_ticket(request, |on| {
-                // SAFETY: as above.
-                on.gpu.check(unsafe {
-                    on.gpu.cuMemcpyDtoHAsync_v2(
-                        plan.host.cast(),
-                        source.address,
-                        shape.width,
-                        on.stream,
-                    )
-                })
-            })?;
-            wait_until_over(call, &copied)?;
-            open.close()?.unwrap_or(copied)
+            self.wait_until_over(call, &start)?;
+            copy(request)?;
+            open.close()?
         };
-        wait_until_over(call, &done)?;
         // An upload promises no wait, so the race check must not count on this one.
-        if direction == Direction::Down {
+        if let Some(done) = done.filter(|_| direction == Direction::Down) {
+            self.wait_until_over(call, &done)?;
             observe(done.stamp());
+            self.core().flush_printf();
         }
         Ok(true)
     }

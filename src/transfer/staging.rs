@@ -2,17 +2,22 @@
 //!
 //! A transfer that is stuck behind other work on its stream may use only the lower half. The upper
 //! half is for transfers that are moving, which give it back soon; so a busy stream never holds up
-//! an idle one.
+//! an idle one. Whether a transfer moves can be misjudged, and the system may have no pinned memory
+//! to give. So the last resort is pageable memory, which the driver stages by itself.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use crate::background::monitor::Sweep;
+use smallvec::smallvec;
+
+use crate::background::monitor;
+use crate::background::sweep::Sweep;
 use crate::call::Call;
 use crate::context::{Context, Core};
 use crate::error::{Error, ErrorKind, Result};
-use crate::memory::{Slab, Source};
+use crate::memory::{End, Memory, MemoryKind, Slab, Source};
 use crate::stream::Ticket;
 use crate::sync::Mutex;
 use crate::sys::CUdeviceptr;
@@ -26,6 +31,8 @@ const MOST_SEGMENTS: usize = 512;
 const ROTATED_SEGMENTS: usize = 4;
 const WORTH_ROTATING: usize = 512 << 10;
 const GRAIN: usize = 256;
+/// A refused attempt to pin a segment takes milliseconds, so it is not repeated for this long.
+const AFTER_REFUSAL: Duration = Duration::from_millis(100);
 
 /// How a context has moved ordinary memory. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -40,6 +47,8 @@ pub struct StagingStats {
     /// Moved without it: memory that was pinned already, and downloads on a device whose pinned
     /// memory the CPU does not cache.
     pub direct: u64,
+    /// How much of `staged` the driver had to stage again, for want of pinned memory.
+    pub unpinned: u64,
 }
 
 struct Segment {
@@ -94,8 +103,8 @@ struct State {
     /// Where the last large chunk ended: a segment, and an offset in it.
     cursor: (usize, usize),
     growing: bool,
-    /// Whether the last try to pin a segment failed.
-    refused: bool,
+    /// When the last try to pin a segment failed, unless it succeeded.
+    refused: Option<Instant>,
     stats: StagingStats,
 }
 
@@ -112,6 +121,10 @@ impl State {
         if let Some(segment) = &mut self.segments[area.segment] {
             segment.give_back(area.range);
         }
+    }
+
+    fn has_no_segment(&self) -> bool {
+        self.segments.iter().all(Option::is_none)
     }
 
     fn collect(&mut self, sweep: &Sweep) {
@@ -137,7 +150,7 @@ impl Staging {
             parked: VecDeque::new(),
             cursor: (0, 0),
             growing: false,
-            refused: false,
+            refused: None,
             stats: StagingStats::default(),
         };
         Self { core: core.clone(), state: Mutex::new(state) }
@@ -145,22 +158,50 @@ impl Staging {
 
     /// Some staging memory, or `None` if there is none to spare yet. `moving` says whether the
     /// stream will get to it at once. `size` must be at most a segment.
-    pub(super) fn lease(&self, size: usize, moving: bool) -> Result<Option<Lease<'_>>> {
+    pub(super) fn lease(
+        &self,
+        context: &Context,
+        size: usize,
+        moving: bool,
+    ) -> Result<Option<Lease<'_>>> {
         let size = size.next_multiple_of(GRAIN).max(GRAIN);
         if size >= WORTH_ROTATING {
             // Rotating is only quicker. A real need asks again below, and hears of any failure.
-            _ = self.grow(|state| if state.refused { 0 } else { state.rotated() });
+            _ = self
+                .grow(context, |state| if state.refused.is_some() { 0 } else { state.rotated() });
         }
         if let Some(lease) = self.take(size, moving) {
             return Ok(Some(lease));
         }
-        let sweep = Sweep::new();
-        self.state.lock().collect(&sweep);
+        self.collect();
         if let Some(lease) = self.take(size, moving) {
             return Ok(Some(lease));
         }
-        self.grow(|state| state.reach(moving))?;
+        self.grow(context, |state| state.reach(moving))?;
         Ok(self.take(size, moving))
+    }
+
+    /// Whether the system has given no pinned memory at all.
+    pub(super) fn is_refused(&self) -> bool {
+        let state = self.state.lock();
+        state.refused.is_some() && state.has_no_segment()
+    }
+
+    /// Pageable memory, which stands in for staging.
+    pub(super) fn lease_pageable(&self, size: usize) -> Result<Lease<'_>> {
+        let mut memory = Vec::new();
+        let ran_out = |_| Error::new(ErrorKind::OutOfMemory, "the host's memory ran out");
+        memory.try_reserve_exact(size).map_err(ran_out)?;
+        self.state.lock().stats.unpinned += size as u64;
+        let host: *mut u8 = memory.as_mut_ptr();
+        let address = host.expose_provenance() as u64;
+        Ok(Lease { staging: self, backing: Backing::Pageable(memory), host, address, user: None })
+    }
+
+    /// Takes back the parked areas whose work is over.
+    fn collect(&self) {
+        let sweep = Sweep::of_contexts(|core| core.serial() == self.core.serial());
+        self.state.lock().collect(&sweep);
     }
 
     fn take(&self, size: usize, moving: bool) -> Option<Lease<'_>> {
@@ -174,38 +215,42 @@ impl Staging {
         let onward = first..if rotates { state.rotated() } else { 0 };
         let onward = onward.map(|index| (index, if index == first { from } else { 0 }));
         let anywhere = (0..state.reach(moving).min(state.segments.len())).map(|index| (index, 0));
-        let lease = onward.chain(anywhere).find_map(|(index, from)| {
+        let (area, host, address) = onward.chain(anywhere).find_map(|(index, from)| {
             let segment = state.segments.get_mut(index)?.as_mut()?;
             let range = segment.take(size, from)?;
-            Some(Lease {
-                staging: self,
-                host: std::ptr::with_exposed_provenance_mut(segment.slab.host + range.start),
-                address: segment.slab.address + range.start as u64,
-                area: Area { segment: index, range },
-                user: None,
-            })
+            let (host, address) =
+                (segment.slab.host + range.start, segment.slab.address + range.start as u64);
+            Some((Area { segment: index, range }, host, address))
         })?;
         if rotates {
-            state.cursor = (lease.area.segment, lease.area.range.end);
+            state.cursor = (area.segment, area.range.end);
         }
-        Some(lease)
+        let host = std::ptr::with_exposed_provenance_mut(host);
+        Some(Lease { staging: self, backing: Backing::Pinned(area), host, address, user: None })
     }
 
     /// Pins one more of the first `reach` segments, if one is vacant.
-    fn grow(&self, reach: impl Fn(&State) -> usize) -> Result<()> {
-        let index = {
+    fn grow(&self, context: &Context, reach: impl Fn(&State) -> usize) -> Result<()> {
+        let (index, is_first) = {
             let mut state = self.state.lock();
+            if state.refused.is_some_and(|refused| refused.elapsed() < AFTER_REFUSAL) {
+                return Ok(());
+            }
             let vacant = |&index: &usize| state.segments.get(index).is_none_or(Option::is_none);
             match (0..reach(&state)).find(vacant) {
-                Some(index) if !std::mem::replace(&mut state.growing, true) => index,
+                Some(index) if !std::mem::replace(&mut state.growing, true) => {
+                    (index, state.has_no_segment())
+                }
                 _ => return Ok(()),
             }
         };
-        let pinned = Source::Pinned { write_combined: false };
-        let source = if self.core.info.host_registration { Source::HugePages } else { pinned };
-        let slab = Slab::new(&self.core, source, SEGMENT);
+        let mut slab = self.pin_segment();
+        if is_first && slab.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
+            context.give_up_cached_pinned_memory();
+            slab = self.pin_segment();
+        }
         let mut state = self.state.lock();
-        (state.growing, state.refused) = (false, slab.is_err());
+        (state.growing, state.refused) = (false, slab.is_err().then(Instant::now));
         match slab {
             Ok(slab) => {
                 let count = state.segments.len().max(index + 1);
@@ -214,10 +259,21 @@ impl Staging {
                     Some(Segment { slab, free: std::iter::once(0..SEGMENT).collect() });
                 Ok(())
             }
+            Err(error) if matches!(error.kind(), ErrorKind::Fatal | ErrorKind::ContextLost) => {
+                Err(error)
+            }
             // What there is will do, more slowly.
-            Err(error) if error.kind() == ErrorKind::OutOfMemory && index > 0 => Ok(()),
-            Err(error) => Err(error),
+            Err(_) => Ok(()),
         }
+    }
+
+    fn pin_segment(&self) -> Result<Slab> {
+        self.core.keep_backlog_bounded(MemoryKind::Pinned);
+        let pinned = || Slab::new(&self.core, Source::Pinned { write_combined: false }, SEGMENT);
+        if !self.core.info.host_registration {
+            return pinned();
+        }
+        Slab::new(&self.core, Source::HugePages, SEGMENT).or_else(|_| pinned())
     }
 
     pub(super) fn count(&self, staged: usize, direct: usize) {
@@ -227,13 +283,14 @@ impl Staging {
     }
 
     /// Frees the segments that are not in use.
-    pub(crate) fn trim(&self, sweep: &Sweep) {
-        self.free_unused_from(0, sweep);
+    pub(crate) fn trim(&self) {
+        self.free_unused_from(0);
     }
 
-    fn free_unused_from(&self, first: usize, sweep: &Sweep) {
+    fn free_unused_from(&self, first: usize) {
+        self.collect();
         let mut state = self.state.lock();
-        state.collect(sweep);
+        state.refused = None;
         for segment in state.segments.iter_mut().skip(first) {
             segment.take_if(|segment| segment.is_unused());
         }
@@ -246,27 +303,49 @@ impl Drop for Staging {
         let (segments, parked) = (std::mem::take(segments), std::mem::take(parked));
         if parked.iter().any(|(_, ticket)| !ticket.is_finished()) {
             let uploads = parked.into_iter().map(|(_, ticket)| ticket).collect();
-            crate::background::monitor::after(uploads, move |_| drop(segments));
+            monitor::after(uploads, move |_| drop(segments));
         }
     }
+}
+
+enum Backing {
+    Pinned(Area),
+    Pageable(Vec<u8>),
 }
 
 /// Staging memory that is one transfer's own, until dropped.
 pub(super) struct Lease<'a> {
     staging: &'a Staging,
-    area: Area,
+    backing: Backing,
     pub(super) host: *mut u8,
     pub(super) address: CUdeviceptr,
     /// The GPU's work on it. The memory is not reused before that is over.
     pub(super) user: Option<Ticket>,
 }
 
+impl Lease<'_> {
+    /// Its first byte, as one end of a copy.
+    pub(super) fn end(&self, pitch: usize) -> End {
+        let memory = match self.backing {
+            Backing::Pinned(_) => Memory::Pinned,
+            Backing::Pageable(_) => Memory::Pageable,
+        };
+        End::on_host(memory, self.address, pitch)
+    }
+}
+
 impl Drop for Lease<'_> {
     fn drop(&mut self) {
-        let mut state = self.staging.state.lock();
-        match self.user.take().filter(|ticket| !ticket.is_finished()) {
-            Some(ticket) => state.parked.push_back((self.area.clone(), ticket)),
-            None => state.give_back(self.area.clone()),
+        match (&mut self.backing, self.user.take().filter(|ticket| !ticket.is_finished())) {
+            (Backing::Pinned(area), Some(work)) => {
+                self.staging.state.lock().parked.push_back((area.clone(), work))
+            }
+            (Backing::Pinned(area), None) => self.staging.state.lock().give_back(area.clone()),
+            (Backing::Pageable(memory), Some(work)) => {
+                let memory = std::mem::take(memory);
+                monitor::after(smallvec![work], move |_| drop(memory));
+            }
+            (Backing::Pageable(_), None) => {}
         }
     }
 }
@@ -290,7 +369,7 @@ impl Context {
                 return Err(Error::invalid(format!("{bytes} bytes is not from 16 MiB to 4 GiB")));
             }
             self.staging().state.lock().limit = limit;
-            self.staging().free_unused_from(limit, &Sweep::new());
+            self.staging().free_unused_from(limit);
             Ok(())
         })
     }

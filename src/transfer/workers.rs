@@ -15,7 +15,7 @@ use crate::call::Call;
 use crate::error::{Error, Result};
 use crate::sync::{Condvar, Mutex};
 use crate::wait::Backoff;
-use crate::{os, thread};
+use crate::{os, spawn};
 
 const MOST_THREADS: usize = 64;
 /// With the caller, enough to outrun a PCIe 5 link in both directions.
@@ -68,7 +68,7 @@ pub fn transfer_threads() -> Result<usize> {
 
 fn default_count() -> Result<usize> {
     let Some(setting) = os::setting("CURAIL_THREADS") else {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let cores = spawn::cores();
         return Ok(if cores == 1 { 0 } else { (cores * 3 / 4 - 1).clamp(1, MOST_BY_DEFAULT) });
     };
     let count = setting.to_str().and_then(|text| text.trim().parse().ok());
@@ -287,7 +287,7 @@ fn start() -> Result<usize> {
         .fetch_update(Relaxed, Relaxed, |running| (running < wanted).then_some(running + 1))
         .is_ok()
     {
-        if thread::spawn("curail-copy", serve).is_err() {
+        if spawn::spawn("curail-copy", serve).is_err() {
             RUNNING.fetch_sub(1, Relaxed);
             break;
         }

@@ -38,9 +38,12 @@ pub fn in_own_process_with(settings: &[(&str, &str)], body: impl FnOnce()) {
         (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
     assert!(
         output.status.success() && stdout.contains("1 passed"),
-        "{identity}: {}\n{stdout}\n{stderr}",
+        "{identity}: {}\n{stderr}\n{stdout}",
         output.status
     );
+    for figure in stdout.lines().filter_map(|line| Some(line.split_once("measured: ")?.1)) {
+        println!("measured: {figure}");
+    }
     for line in stderr.lines().filter(|line| line.starts_with("SKIPPED")) {
         writeln!(std::io::stderr(), "{line}").unwrap();
     }

@@ -8,7 +8,8 @@ pub fn on_simulator(profile: &str, body: impl FnOnce()) {
     super::in_own_process_with(&[("CURAIL_DRIVER", "sim"), ("CURAIL_SIM_PROFILE", profile)], body);
 }
 
-pub const PROFILES: [&str; 4] = ["discrete", "two-gpus", "jetson-nano", "jetson-orin"];
+pub const PROFILES: [&str; 6] =
+    ["discrete", "two-gpus", "jetson-nano", "jetson-orin", "wsl", "kepler"];
 
 pub fn is_simulator() -> bool {
     curail::sys::driver().unwrap().is_simulator()
@@ -35,6 +36,14 @@ pub fn fail(function: Option<&str>, nth: u64, code: u32) {
     let fail: extern "C" fn(*const c_char, u64, u32) -> c_int =
         unsafe { control("curail_sim_fail") };
     assert_eq!(with_name(function, |name| fail(name, nth, code)), 0);
+}
+
+/// Makes the next `count` calls of `function` fail with `code`.
+pub fn fail_many(function: &str, count: u64, code: u32) {
+    // SAFETY: the type is the header's.
+    let fail: extern "C" fn(*const c_char, u64, u64, u32) -> c_int =
+        unsafe { control("curail_sim_fail_many") };
+    assert_eq!(with_name(Some(function), |name| fail(name, 1, count, code)), 0);
 }
 
 /// Whether the failure that was last asked for has happened.

@@ -141,3 +141,18 @@ fn a_graph_runs_only_when_replayed_and_keeps_its_edges() {
     ok!(cuGraphExecDestroy(executable));
     assert_eq!(download_word(a, origin), 33);
 }
+
+#[test]
+fn a_peer_copy_cannot_be_captured() {
+    let gpu = Gpu::take();
+    let (stream, target, source) = (stream(), device_memory(4096), device_memory(4096));
+    let other = get!(cuCtxCreate_v2(0, 0));
+    let far = device_memory(4096);
+    ok!(cuCtxPopCurrent_v2(&mut std::ptr::null_mut()));
+    ok!(cuStreamBeginCapture_v2(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+    ok!(cuMemcpyAsync(target, source, 4096, stream));
+    let refused = cu!(cuMemcpyPeerAsync(far, other, source, gpu.context, 4096, stream));
+    assert_eq!(refused, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
+    cu!(cuStreamEndCapture(stream, &mut std::ptr::null_mut()));
+    ok!(cuCtxDestroy_v2(other));
+}

@@ -213,3 +213,39 @@ fn only_managed_memory_with_concurrent_access_is_prefetched() {
     assert_eq!(result, CUDA_ERROR_INVALID_VALUE);
     ok!(cuStreamSynchronize(stream));
 }
+
+#[test]
+fn plain_memory_is_freed_in_stream_order_without_waiting_for_other_work() {
+    let gpu = Gpu::take();
+    needs!(attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED) != 0);
+    let (held, idle, memory) = (stream(), stream(), device_memory(8 << 20));
+    let _gate = gpu.gate(held);
+    ok!(cuMemFreeAsync(memory, idle));
+    ok!(cuStreamSynchronize(idle));
+    assert!(is_held(held));
+    assert_eq!(pointer_attribute(CU_POINTER_ATTRIBUTE_MEMORY_TYPE, memory), 0);
+}
+
+#[test]
+fn a_copy_of_managed_memory_that_prefers_the_host_blocks() {
+    let gpu = Gpu::take();
+    needs!(attribute(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS) != 0);
+    let (stream, device) = (stream(), device_memory(4096));
+    let managed = get!(cuMemAllocManaged(4096, CU_MEM_ATTACH_GLOBAL));
+    ok!(cuMemAdvise(managed, 4096, CU_MEM_ADVISE_SET_PREFERRED_LOCATION, CU_DEVICE_CPU));
+    launch(gpu.spin, stream, &[20_000_000]);
+    ok!(cuMemsetD32Async(device, 7, 1024, stream));
+    ok!(cuMemcpyAsync(managed, device, 4096, stream));
+    assert_eq!(word(managed).load(Ordering::SeqCst), 7);
+}
+
+#[test]
+fn read_only_pages_register_only_with_the_flag_for_them() {
+    let _gpu = Gpu::take();
+    needs!(attribute(CU_DEVICE_ATTRIBUTE_READ_ONLY_HOST_REGISTER_SUPPORTED) != 0);
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
+    let pages = unsafe { libc::mmap(null_mut(), 1 << 16, libc::PROT_READ, flags, -1, 0) };
+    assert_ne!(cu!(cuMemHostRegister_v2(pages, 1 << 16, 0)), CUDA_SUCCESS);
+    ok!(cuMemHostRegister_v2(pages, 1 << 16, CU_MEMHOSTREGISTER_READ_ONLY));
+    ok!(cuMemHostUnregister(pages));
+}

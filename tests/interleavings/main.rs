@@ -12,8 +12,11 @@ mod device;
 mod order {
     pub mod attachment;
     pub mod clock;
+    pub mod holds;
+    pub mod index;
     pub mod lanes;
     pub mod operation;
+    pub mod pattern;
     pub mod pen;
     pub mod ranges;
     pub mod timeline;
@@ -91,7 +94,7 @@ struct World {
 }
 
 fn claim(resource: ResourceId, range: Range<usize>, access: Access) -> Claim {
-    Claim { resource, range, access, ordered: true }
+    Claim { resource, range, pattern: None, access, tracking: Tracking::Ordered }
 }
 
 fn whole(resource: ResourceId, access: Access) -> Claim {

@@ -129,6 +129,11 @@ fn every_structure_has_the_headers_layout() {
             srcXInBytes srcY srcMemoryType srcHost srcDevice srcArray srcPitch
             dstXInBytes dstY dstMemoryType dstHost dstDevice dstArray dstPitch WidthInBytes Height
         } },
+        layout! { CUDA_MEMCPY3D_PEER {
+            srcXInBytes srcY srcZ srcLOD srcMemoryType srcHost srcDevice srcArray srcContext
+            srcPitch srcHeight dstXInBytes dstY dstZ dstLOD dstMemoryType dstHost dstDevice dstArray
+            dstContext dstPitch dstHeight WidthInBytes Height Depth
+        } },
         layout! { CUlaunchConfig {
             gridDimX gridDimY gridDimZ blockDimX blockDimY blockDimZ sharedMemBytes hStream attrs
             numAttrs

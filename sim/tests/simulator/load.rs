@@ -36,7 +36,7 @@ fn a_full_stream_blocks_its_submitter_and_nobody_else() {
         let gpu = Gpu::take();
         let (held, other, memory) = (stream(), stream(), device_memory(4));
         let (gate, submitted) = (gpu.gate(held), AtomicUsize::new(0));
-        let (context, held) = (gpu.context as usize, held as usize);
+        let (behind_gate, context, held) = (event_on(held), gpu.context as usize, held as usize);
         std::thread::scope(|scope| {
             scope.spawn(|| {
                 ok!(cuCtxSetCurrent(context as CUcontext));
@@ -49,7 +49,7 @@ fn a_full_stream_blocks_its_submitter_and_nobody_else() {
                 std::thread::sleep(Duration::from_millis(1));
             }
             assert_eq!(download_word(upload(&[0; 4], other), other), 0);
-            assert!(is_held(held as CUstream));
+            assert_eq!(cu!(cuEventQuery(behind_gate)), CUDA_ERROR_NOT_READY);
             assert_eq!(submitted.load(Ordering::SeqCst), 1023);
             gate.open();
         });

@@ -23,7 +23,19 @@ enum Fault {
 }
 
 fn claim(resource: ResourceId, range: Range<usize>, access: Access) -> Claim {
-    Claim { resource, range, access, ordered: true }
+    Claim { resource, range, pattern: None, access, tracking: Tracking::Ordered }
+}
+
+/// Makes rows of the claim, or the same bytes as a list.
+fn with_gaps(claim: Claim, random: &mut Random) -> Claim {
+    let (start, width) = (random.below(BYTES / 2), 1 + random.below(3));
+    let pitch = width + 1 + random.below(6);
+    let rows = (start..BYTES - width).step_by(pitch).take(2 + random.below(10));
+    let rows: Box<[_]> = rows.map(|row| row..row + width).collect();
+    let range = start..rows[rows.len() - 1].end;
+    let pattern =
+        if random.below(2) == 0 { Pattern::Rows { width, pitch } } else { Pattern::Ranges(rows) };
+    Claim { range, pattern: Some(pattern.into()), ..claim }
 }
 
 /// The bytes that an operation reads and writes, one bit for each.
@@ -36,10 +48,15 @@ struct Footprint {
 impl Footprint {
     fn of(claims: &[Claim]) -> Self {
         let mut footprint = Self::default();
-        for claim in claims.iter().filter(|claim| claim.ordered) {
+        for claim in claims.iter().filter(|claim| claim.tracking == Tracking::Ordered) {
             let Self { reads, writes } = &mut footprint;
             let bytes = if claim.access == Access::Write { writes } else { reads };
-            claim.range.clone().for_each(|byte| bytes[claim.resource] |= 1 << byte);
+            let touched = claim.range.clone().filter(|&byte| match claim.pattern.as_deref() {
+                None => true,
+                Some(Pattern::Rows { width, pitch }) => (byte - claim.range.start) % pitch < *width,
+                Some(Pattern::Ranges(ranges)) => ranges.iter().any(|range| range.contains(&byte)),
+            });
+            touched.for_each(|byte| bytes[claim.resource] |= 1 << byte);
         }
         footprint
     }
@@ -176,7 +193,14 @@ impl Rig {
                 _ => start..start + random.below(4),
             };
             let access = [Access::Read, Access::Write][random.below(2)];
-            Claim { ordered: random.below(20) > 0, ..claim(random.below(RESOURCES), range, access) }
+            let tracking =
+                if random.below(20) > 0 { Tracking::Ordered } else { Tracking::KeepAlive };
+            let whole = Claim { tracking, ..claim(random.below(RESOURCES), range, access) };
+            if seed.is_multiple_of(3) && random.below(2) == 0 {
+                with_gaps(whole, random)
+            } else {
+                whole
+            }
         };
         (0..steps).try_for_each(|_| {
             let lane = random.below(self.pens.len());
@@ -184,7 +208,10 @@ impl Rig {
                 0 => self.replace_lane(lane),
                 1..8 => self.run(lane, random.below(8)),
                 8..12 => self.pens[lane].timeline().refresh().unwrap(),
-                12..15 => return self.judge_map(&Claim { ordered: true, ..random_claim(random) }),
+                12..15 => {
+                    return self
+                        .judge_map(&Claim { tracking: Tracking::Ordered, ..random_claim(random) });
+                }
                 _ => {
                     let claims: Vec<_> =
                         (0..random.below(5)).map(|_| random_claim(random)).collect();

@@ -9,6 +9,7 @@ use self::plan::{BatchPlan, Entry};
 use self::uses::{disjoint, in_order, joined};
 use super::Direction;
 use super::engine::{Plan, Transfer};
+use super::host_memory::refuse_device_memory;
 use crate::call::Call;
 use crate::error::{Error, Result};
 use crate::memory::{Buffer, Rect, Shape, Use, enqueue_copy};
@@ -102,6 +103,8 @@ impl Stream {
         items: &[HostItem],
     ) -> Result<()> {
         items.iter().try_for_each(|item| item.buffer.check_memory(self.core()))?;
+        let with_bytes = items.iter().filter(|item| item.buffer.size > 0);
+        refuse_device_memory(with_bytes.map(|item| item.host.cast_const()))?;
         let entries = items.iter().map(|item| Entry::Staged {
             device: item.buffer.end(),
             host: item.host,

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use crate::context::Context;
 use crate::error::Result;
-use crate::memory::{End, Item, Rect, enqueue_copy};
+use crate::memory::{End, Item, Memory, Rect, enqueue_copy, enqueue_plain_copy};
 use crate::stream::{Target, Work, is_default};
 use crate::sys;
 use crate::transfer::Direction;
@@ -106,7 +106,7 @@ impl<'a> BatchPlan<'a> {
             context,
             direction,
             limit,
-            large: if entries.len() < FEW { 0 } else { LARGE },
+            large: if entries.len() < FEW || context.builtins().is_none() { 0 } else { LARGE },
             packed: Vec::with_capacity(entries.len()),
             table: Vec::with_capacity(entries.len()),
             moves: Vec::new(),
@@ -164,7 +164,7 @@ impl<'a> BatchPlan<'a> {
     /// Whether the context's kernels and batched copies can touch the memory.
     #[inline]
     fn reaches(&self, end: End) -> bool {
-        end.home == 0 || end.home == self.context.as_raw().addr()
+        !end.is_foreign_to(self.context.core())
     }
 
     /// The target, source and size of each of a chunk's copies for the driver.
@@ -173,7 +173,7 @@ impl<'a> BatchPlan<'a> {
         chunk: &Chunk,
         lease: &Lease,
     ) -> impl ExactSizeIterator<Item = (End, End, usize)> + Clone {
-        let staging = End::pinned(lease.address, 0);
+        let staging = lease.end(0);
         self.moves[chunk.moves.clone()].iter().map(move |&Move { buffer, source, offset, size }| {
             let other = source.unwrap_or(staging.at(0, offset));
             if self.direction == Direction::Up {
@@ -192,7 +192,10 @@ impl<'a> BatchPlan<'a> {
         mut copies: impl ExactSizeIterator<Item = (End, End, usize)> + Clone,
     ) -> Result<()> {
         let is_plain = |(to, from, _): (End, End, usize)| {
-            !(to.on_host && from.on_host) && self.reaches(to) && self.reaches(from)
+            // Managed memory may prefer the host, and then the driver would block.
+            let is_fixed = |end: End| matches!(end.memory, Memory::Device | Memory::Pinned);
+            !(to.is_on_host() && from.is_on_host())
+                && [to, from].into_iter().all(|end| is_fixed(end) && self.reaches(end))
         };
         let count = copies.len();
         if count < FEW
@@ -262,24 +265,32 @@ impl Plan for BatchPlan<'_> {
 
     unsafe fn enqueue(&self, chunk: usize, lease: &Lease, on: &Target) -> Result<()> {
         let chunk = &self.chunks[chunk];
-        if !chunk.table.is_empty() {
-            let table = lease.host.wrapping_add(chunk.table_offset()).cast::<Item>();
-            let base = if self.packed.is_empty() { 0 } else { lease.address };
-            for (index, &Item { target, source, size }) in
-                self.table[chunk.table.clone()].iter().enumerate()
+        let base = if self.packed.is_empty() { 0 } else { lease.address };
+        let mut items =
+            self.table[chunk.table.clone()].iter().map(|&Item { target, source, size }| match self
+                .direction
             {
-                let item = match self.direction {
-                    Direction::Up => Item { target, source: base + source, size },
-                    Direction::Down => Item { target: base + source, source: target, size },
-                };
-                // SAFETY: the lease has aligned room for the chunk's table.
-                unsafe { table.add(index).write(item) };
-            }
+                Direction::Up => Item { target, source: base + source, size },
+                Direction::Down => Item { target: base + source, source: target, size },
+            });
+        let is_pinned = lease.end(0).memory == Memory::Pinned;
+        if let Some(builtins) = self.context.builtins().filter(|_| is_pinned && items.len() > 0) {
+            let table = lease.host.wrapping_add(chunk.table_offset()).cast::<Item>();
+            // SAFETY: the lease has aligned room for the chunk's table.
+            items.enumerate().for_each(|(index, item)| unsafe { table.add(index).write(item) });
             crate::transfer::host_copy::fence();
             let table = lease.address + chunk.table_offset() as u64;
             // SAFETY: each copy is between a declared use and the lease, or two such uses, and the
             // lease holds the table until they are done.
-            unsafe { self.context.builtins()?.copy_items(on, table, chunk.table.len()) }?;
+            unsafe { builtins.copy_items(on, table, chunk.table.len()) }?;
+        } else {
+            // No kernel could read a table in pageable memory.
+            items.try_for_each(|Item { target, source, size }| {
+                let [target, source] =
+                    [target, source].map(|address| End { address, ..lease.end(0) });
+                // SAFETY: as above.
+                unsafe { enqueue_plain_copy(on, target, source, Rect::line(size as usize).shape()) }
+            })?;
         }
         // SAFETY: as for the table's copies.
         unsafe { self.enqueue_moves(on, self.copies(chunk, lease)) }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 
-use super::{Pipeline, PipelineOptions, Streams};
+use super::{Pipeline, PipelineOptions, Streams, unless_out_of_memory};
 use crate::call::Call;
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
@@ -12,6 +12,7 @@ use crate::memory::{Buffer, Mapping, MemoryKind, Purpose, Rect};
 use crate::order::Access;
 use crate::stream::Stream;
 use crate::thread;
+use crate::transfer::host_memory::refuse_device_memory;
 use crate::transfer::workers::{self, Counter, Job, Rows, Style};
 use crate::wait::{Backoff, Wait};
 
@@ -70,6 +71,10 @@ pub fn process<I: Pod, O: Pod, E: From<Error>>(
         if items == 0 {
             return Ok(());
         }
+        let arrays = [bytemuck::cast_slice::<I, u8>(input), bytemuck::cast_slice(output)];
+        refuse_device_memory(
+            arrays.into_iter().filter(|array| !array.is_empty()).map(<[u8]>::as_ptr),
+        )?;
         let mut array = Array { call, context, input, output, items, per_chunk: 1 };
         let mut work = |chunk: &Chunk<I, O>| {
             work(chunk).map_err(|error| {
@@ -161,24 +166,26 @@ impl<I: Pod, O: Pod> Array<'_, I, O> {
         start * (len / self.items)..end * (len / self.items)
     }
 
-    /// For items too large to hold in pinned memory several at a time.
+    /// For items too large to hold in pinned memory several at a time, or if there is none.
     fn through_ring(&mut self, work: &mut Work<I, O>) -> Result<()> {
-        let (input_len, output_len) =
-            (self.input.len() / self.items, self.output.len() / self.items);
-        let depth = super::DEFAULT_DEPTH.min(self.items);
-        let pipeline =
-            Pipeline::new(self.context, PipelineOptions::new(input_len, output_len).depth(depth))?;
-        for item in 0..self.items + depth {
-            if let Some(done) = item.checked_sub(depth) {
-                let results = self.part(done, self.output.len());
+        let (input_len, output_len, total) = (self.input.len(), self.output.len(), self.chunks());
+        let depth = super::DEFAULT_DEPTH.min(total);
+        let options =
+            PipelineOptions::new(self.part(0, input_len).len(), self.part(0, output_len).len());
+        let pipeline = Pipeline::new(self.context, options.depth(depth))?;
+        for chunk in 0..total + depth {
+            if let Some(done) = chunk.checked_sub(depth) {
+                let results = self.part(done, output_len);
                 pipeline.receive(&mut self.output[results], Wait::FOREVER)?;
             }
-            if item < self.items {
-                let slot = pipeline.acquire(Wait::TRY)?;
-                slot.upload(&self.input[self.part(item, self.input.len())])?;
-                let (input, output) = (slot.input().clone(), slot.output().clone());
-                work(&Chunk { stream: slot.stream(), input, output, items: self.items_of(item) })?;
-                slot.submit(output_len)?;
+            if chunk < total {
+                let (slot, source) = (pipeline.acquire(Wait::TRY)?, self.part(chunk, input_len));
+                let input = slot.input().slice(..source.len())?;
+                let output = slot.output().slice(..self.part(chunk, output_len).len())?;
+                let results = output.len();
+                slot.upload(&self.input[source])?;
+                work(&Chunk { stream: slot.stream(), input, output, items: self.items_of(chunk) })?;
+                slot.submit(results)?;
             }
         }
         Ok(())
@@ -208,7 +215,10 @@ impl<I: Pod, O: Pod> Array<'_, I, O> {
                 outbound: Dock::new(context, Purpose::Readback, &counters[index][1])?,
             })
         };
-        let mut stations: Vec<Station<I, O>> = (0..depth).map(station).collect::<Result<_>>()?;
+        let stations: Result<Vec<Station<I, O>>> = (0..depth).map(station).collect();
+        let Some(mut stations) = unless_out_of_memory(stations)? else {
+            return self.through_ring(work);
+        };
         let style = Style::of(size_of_val(self.input).max(size_of_val(self.output)), HOST_BUFFER)?;
         // One pointer for all chunks: the workers write through it while later ones are posted.
         let results = self.output.as_mut_ptr();

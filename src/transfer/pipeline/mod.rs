@@ -10,6 +10,7 @@ use bytemuck::Pod;
 pub use self::array::{Chunk, process};
 use self::ring::Ring;
 use super::Direction;
+use super::host_memory::locate_on_host;
 use super::workers::{Counter, Job, Rows, Style};
 use crate::call::Call;
 use crate::context::Context;
@@ -124,13 +125,17 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
                     "a depth of {depth} is not from 1 to {MOST_DEPTH}"
                 )));
             }
-            let keeps_results = output_len <= READBACK_LIMIT / depth / size_of::<O>().max(1);
+            let mut keeps_results = output_len <= READBACK_LIMIT / depth / size_of::<O>().max(1);
             let frame = |slot| {
                 let readback = || named(context, Purpose::Readback, output_len, "result", slot);
+                // Without pinned memory of their own, results leave as any download does.
+                let readback =
+                    unless_out_of_memory(keeps_results.then(readback).transpose())?.flatten();
+                keeps_results = readback.is_some();
                 Ok(Frame {
                     input: named(context, MemoryKind::Device, input_len, "input", slot)?,
                     output: named(context, MemoryKind::Device, output_len, "output", slot)?,
-                    readback: keeps_results.then(readback).transpose()?,
+                    readback,
                     owed: Mutex::new(None),
                 })
             };
@@ -213,8 +218,18 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
         waiter: &mut Waiter,
     ) -> Result<()> {
         let result = frame.output.bytes(0, size, Access::Read)?;
-        if frame.readback.is_none() || frame.owed.lock().is_some() {
+        if size > 0 {
+            locate_on_host(target)?;
+        }
+        // Another thread may be queuing the download, and be held up in the driver.
+        let mut is_owed = None;
+        waiter.until(|| {
+            is_owed = frame.owed.try_lock().map(|owed| owed.is_some());
+            Ok(is_owed.is_some())
+        })?;
+        if frame.readback.is_none() || is_owed == Some(true) {
             result.synchronize(call, waiter.rest())?;
+            waiter.until_work_is_taken(self.0.streams.down.core())?;
             self.pay(call, frame)?;
         }
         let Some(readback) = &frame.readback else {
@@ -253,6 +268,13 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
         }
         *owed = None;
         Ok(())
+    }
+}
+
+fn unless_out_of_memory<T>(result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => Ok(None),
+        result => result.map(Some),
     }
 }
 

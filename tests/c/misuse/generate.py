@@ -75,6 +75,7 @@ GOOD = {
 ACCEPTED = re.compile(
     r"\w+: (options|release|user_data|applied|received) = NULL"
     r"|(stream_borrow: raw|inspect_pointer: pointer) = NULL"
+    r"|inspect_together: pointers_data\[0\] = NULL"
     r"|context_set_pool_cap: size = SIZE_MAX"
 )
 

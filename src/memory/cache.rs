@@ -1,0 +1,137 @@
+//! A pool's slabs, and which of their blocks are free. Every step takes logarithmic time.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use super::slab::Slab;
+use crate::sys::CUdeviceptr;
+
+/// What earlier buffers have left in a block.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum History {
+    Fresh,
+    Used,
+    /// Managed memory that has had advice, or an attachment of the user's.
+    Steered,
+}
+
+/// A buffer's part of a slab. It must be given back to the cache that it came from.
+pub(super) struct Block {
+    slab: usize,
+    index: u32,
+    pub(super) address: CUdeviceptr,
+    /// For the CPU, as an exposed address; zero for device memory.
+    pub(super) host: usize,
+    pub(super) size: usize,
+    pub(super) history: History,
+}
+
+struct Carved {
+    slab: Slab,
+    block_size: usize,
+    /// A bit for each free block.
+    free: u32,
+    /// When it was last given a block back, by the cache's clock.
+    given_back: u64,
+    history: History,
+}
+
+/// Sorts the fullest slab of a size first, so that the others get the chance to empty.
+type Rank = (usize, u32, Reverse<u64>);
+
+impl Carved {
+    fn rank(&self) -> Rank {
+        (self.block_size, self.free.count_ones(), Reverse(self.given_back))
+    }
+
+    fn is_unused(&self) -> bool {
+        self.free.count_ones() as usize * self.block_size == self.slab.size
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Cache {
+    slabs: slab::Slab<Carved>,
+    /// The slabs that have a free block.
+    available: BTreeMap<Rank, usize>,
+    /// The slabs that have nothing else, by when that came about.
+    unused: BTreeMap<u64, usize>,
+    pub(super) clock: u64,
+    pub(super) free_bytes: usize,
+}
+
+impl Cache {
+    /// Carves a new slab into up to 32 blocks, and returns the first.
+    pub(super) fn add(&mut self, slab: Slab, block_size: usize) -> Block {
+        self.clock += 1;
+        self.free_bytes += slab.size;
+        let free = u32::MAX >> (32 - slab.size / block_size);
+        let carved =
+            Carved { slab, block_size, free, given_back: self.clock, history: History::Fresh };
+        let id = self.slabs.insert(carved);
+        self.take_from(id)
+    }
+
+    pub(super) fn take(&mut self, size: usize) -> Option<Block> {
+        let (_, &id) = self.available.range((size, 0, Reverse(u64::MAX))..).next()?;
+        (self.slabs[id].block_size == size).then(|| self.take_from(id))
+    }
+
+    /// The smallest free block that is large enough, however much it wastes.
+    pub(super) fn take_any(&mut self, size: usize) -> Option<Block> {
+        let (_, &id) = self.available.range((size, 0, Reverse(u64::MAX))..).next()?;
+        Some(self.take_from(id))
+    }
+
+    pub(super) fn give_back(&mut self, block: Block) {
+        self.unlist(block.slab);
+        self.clock += 1;
+        self.free_bytes += block.size;
+        let carved = &mut self.slabs[block.slab];
+        carved.free |= 1 << block.index;
+        (carved.given_back, carved.history) = (self.clock, block.history);
+        self.list(block.slab);
+    }
+
+    pub(super) fn has_unused_slab(&self) -> bool {
+        !self.unused.is_empty()
+    }
+
+    /// Takes out the slab that has been unused the longest, if it has been since `time`.
+    pub(super) fn evict(&mut self, time: u64) -> Option<Slab> {
+        let (_, &id) = self.unused.range(..=time).next()?;
+        self.unlist(id);
+        let slab = self.slabs.remove(id).slab;
+        self.free_bytes -= slab.size;
+        Some(slab)
+    }
+
+    fn take_from(&mut self, id: usize) -> Block {
+        self.unlist(id);
+        let Carved { slab, block_size: size, free, history, .. } = &mut self.slabs[id];
+        let index = free.trailing_zeros();
+        *free &= !(1 << index);
+        let offset = index as usize * *size;
+        let host = if slab.host == 0 { 0 } else { slab.host + offset };
+        let address = slab.address + offset as u64;
+        let block = Block { slab: id, index, address, host, size: *size, history: *history };
+        self.free_bytes -= block.size;
+        self.list(id);
+        block
+    }
+
+    fn list(&mut self, id: usize) {
+        let carved = &self.slabs[id];
+        if carved.free != 0 {
+            self.available.insert(carved.rank(), id);
+        }
+        if carved.is_unused() {
+            self.unused.insert(carved.given_back, id);
+        }
+    }
+
+    fn unlist(&mut self, id: usize) {
+        self.available.remove(&self.slabs[id].rank());
+        self.unused.remove(&self.slabs[id].given_back);
+    }
+}
