@@ -80,7 +80,7 @@ TEST_BIN_DIR := $(call profile_dir,dev)/c-examples
 
 test:
 	$(CARGO) build -p curail-sim
-	CURAIL_DRIVER=sim $(CARGO) test -p curail -p curail-sim --all-features
+	CURAIL_DRIVER=sim $(CARGO) test --workspace --exclude curail-bench --all-features
 	CURAIL_DRIVER=sim '$(call profile_dir,dev)/examples/tour'
 	$(MAKE) examples PROFILE=dev EXAMPLES_DIR='$(TEST_BIN_DIR)'
 	$(if $(wildcard tests/c/run),CURAIL_DRIVER=sim tests/c/run '$(TEST_BIN_DIR)')

@@ -145,7 +145,7 @@ enum curail_memory_kind
     CURAIL_MEMORY_MANAGED = 3,
     /** Nowhere: the buffer only orders work. See `curail_buffer_create_opaque`. */
     CURAIL_MEMORY_OPAQUE = 4,
-    /** In ordinary memory, or none that the driver knows. Only `curail_inspect_pointer` says so. */
+    /** In pageable memory, or none that the driver knows. Only `curail_inspect_pointer` says so. */
     CURAIL_MEMORY_ORDINARY = 5,
 };
 #ifndef __cplusplus
@@ -484,7 +484,7 @@ typedef struct {
     size_t deferred_frees;
 } curail_pool_stats;
 
-/** How a context has moved ordinary memory. Sizes are in bytes. */
+/** How a context has moved pageable memory. Sizes are in bytes. */
 typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
@@ -602,7 +602,7 @@ typedef struct {
 typedef struct {
     /** Where the bytes go. */
     curail_range target;
-    /** Ordinary memory. */
+    /** Pageable memory. */
     const void *source;
     /** The size of both. */
     size_t size;
@@ -612,7 +612,7 @@ typedef struct {
 
 /** One download of a batch. */
 typedef struct {
-    /** Ordinary memory. */
+    /** Pageable memory. */
     void *target;
     /** The size of both. */
     size_t size;
@@ -696,7 +696,7 @@ typedef struct {
     curail_buffer *output;
     /** Which of the pipeline's slots this is, for your own state of each. */
     size_t index;
-    /** Identifies this turn in the slot. */
+    /** Identifies this use of the slot. */
     void *token;
     /** For later versions. */
     uint64_t reserved;
@@ -736,7 +736,7 @@ typedef struct {
     bool is_primary;
 } curail_stream_info;
 
-/** What the driver knows of an address. For ordinary memory, `device` is -1 and the rest zero. */
+/** What the driver knows of an address. For pageable memory, `device` is -1 and the rest zero. */
 typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
@@ -749,7 +749,7 @@ typedef struct {
      * context on the device reaches.
      */
     struct CUctx_st *context;
-    /** Device, pinned, managed or ordinary. */
+    /** Device, pinned, managed or pageable. */
     curail_memory_kind kind;
     /** The ordinal of the owner's GPU. */
     int device;
@@ -1080,7 +1080,7 @@ curail_status curail_buffer_borrow(curail_context *context,
                                    curail_buffer **buffer);
 
 /**
- * Pins `size` bytes of ordinary memory, and wraps them as `curail_buffer_borrow` does. If the
+ * Pins `size` bytes of pageable memory, and wraps them as `curail_buffer_borrow` does. If the
  * pages are read-only, so is the buffer.
  *
  * Blocks while the driver pins the pages. It waits for running kernels only if it must unpin
@@ -1121,7 +1121,7 @@ curail_status curail_range_synchronize(curail_range range,
                                        curail_wait_mode mode);
 
 /**
- * Copies ordinary memory into `target`, which must be as long, in stream order.
+ * Copies pageable memory into `target`, which must be as long, in stream order.
  *
  * When it returns, `source` has been read and all of the copy is queued. Blocks while staging is
  * full; or, if `source` is pinned already and so skips staging, until the copy is done.
@@ -1132,7 +1132,7 @@ curail_status curail_upload(curail_stream *stream,
                             size_t size);
 
 /**
- * Copies `source` into ordinary memory, which must be as long, in stream order. Blocks until the
+ * Copies `source` into pageable memory, which must be as long, in stream order. Blocks until the
  * bytes have landed.
  */
 curail_status curail_download(curail_stream *stream,
@@ -1415,7 +1415,7 @@ curail_status curail_pipeline_close(curail_pipeline *pipeline);
  * Runs `work` over `input` a chunk at a time, into `output`, with the uploads, the work and the
  * downloads overlapped. Blocks until all of `output` has landed.
  *
- * Both arrays are ordinary memory, do not overlap, and hold `items` items, such as elements, rows
+ * Both arrays are pageable memory, do not overlap, and hold `items` items, such as elements, rows
  * or frames. A chunk is whole items. `work` is called in order, on this thread, and should only
  * queue work. Its first failure is this call's, with `output` partly written.
  */

@@ -16,3 +16,4 @@ gpu-bundle:
 
 abi-baseline: library
 	tests/abi/abi.py refresh '$(LIB_DIR)/libcurail.so'
+	.ci/steps/rust-api refresh

@@ -32,53 +32,54 @@
 //! Building needs no CUDA toolkit: the driver is loaded at run time. With `CURAIL_DRIVER=sim`,
 //! programs run on a simulated one.
 
-mod background;
-mod call;
+// Each module imports only from those above it. `docs/architecture.md` says what each is for.
+mod base;
+
+mod driver;
+
+mod schedule;
+
+mod diagnostics;
+
+mod memory;
+
+mod objects;
+
+mod operations;
+
+mod transfer;
+
 #[cfg(feature = "capi")]
 mod capi;
-pub mod check;
-mod context;
-mod device;
-mod error;
-mod event;
-mod graph;
-mod hint;
-pub mod inspect;
-mod label;
-mod launch;
-mod memory;
-mod mode;
-mod module;
-mod order;
-mod os;
-mod remedy;
+
 #[cfg(doctest)]
 mod safety;
-mod spawn;
-mod stream;
-mod sync;
-pub mod sys;
-mod thread;
-pub mod trace;
-mod transfer;
-mod wait;
 
+pub use base::error::{Error, ErrorKind, Result};
+pub use base::wait::Wait;
 pub use bytemuck::{NoUninit, Pod};
-pub use context::Context;
-pub use device::{Device, DeviceInfo, PrimaryState};
-pub use error::{Error, ErrorKind, Result};
-pub use event::{Completion, Event};
-pub use graph::{Capture, Graph};
-pub use launch::{Arg, LaunchConfig};
-pub use memory::{
-    Advice, Attachment, Buffer, BufferOptions, Location, MapGuard, MapGuardMut, MemoryKind,
-    PoolStats, Purpose, Rect, Use,
-};
-pub use module::{Kernel, Module};
-pub use order::{Access, Policy};
-pub use stream::{Stream, StreamOptions};
-pub use transfer::{
-    Chunk, Pipeline, PipelineOptions, Slot, StagingStats, process, set_transfer_threads,
-    transfer_threads,
-};
-pub use wait::Wait;
+pub use curail_order::{Access, Policy};
+pub use diagnostics::{check, trace};
+pub use driver::device::{Device, DeviceInfo, PrimaryState};
+pub use driver::memory_kind::{MemoryKind, Purpose};
+pub use driver::{inspect, sys};
+pub use memory::pool::PoolStats;
+pub use memory::staging::StagingStats;
+pub use objects::buffer::Buffer;
+pub use objects::completion::Completion;
+pub use objects::context::Context;
+pub use objects::event::Event;
+pub use objects::module::{Kernel, Module};
+pub use objects::stream::{Stream, StreamOptions};
+pub use objects::usage::Use;
+pub use operations::allocate::BufferOptions;
+pub use operations::capture::Capture;
+pub use operations::graph::Graph;
+pub use operations::launch::Arg;
+pub use operations::launch_config::LaunchConfig;
+pub use operations::managed::{Advice, Attachment, Location};
+pub use operations::map::{MapGuard, MapGuardMut};
+pub use operations::rect::Rect;
+pub use transfer::pipeline::{Pipeline, PipelineOptions, Slot};
+pub use transfer::process::{Chunk, process};
+pub use transfer::workers::{set_transfer_threads, transfer_threads};

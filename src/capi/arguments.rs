@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::path::PathBuf;
 
-use crate::error::{Error, Result};
+use crate::base::error::{Error, Result};
 
 /// A larger `struct_size` is taken for one that was never set.
 const LARGEST_STRUCT: usize = 1 << 14;
@@ -119,7 +119,7 @@ pub(super) fn text_array<const N: usize>(text: &str) -> [c_char; N] {
 
 /// The integer that C has passed for an enumeration.
 #[inline]
-pub(super) fn number<E: Copy>(value: MaybeUninit<E>) -> u32 {
+fn number<E: Copy>(value: MaybeUninit<E>) -> u32 {
     const { assert!(size_of::<E>() == size_of::<u32>()) };
     // SAFETY: an enumeration is a `u32`, and one that C has passed is initialised.
     unsafe { std::mem::transmute_copy(&value) }

@@ -32,7 +32,7 @@ pub enum curail_memory_kind {
     CURAIL_MEMORY_MANAGED = 3,
     /// Nowhere: the buffer only orders work. See `curail_buffer_create_opaque`.
     CURAIL_MEMORY_OPAQUE = 4,
-    /// In ordinary memory, or none that the driver knows. Only `curail_inspect_pointer` says so.
+    /// In pageable memory, or none that the driver knows. Only `curail_inspect_pointer` says so.
     CURAIL_MEMORY_ORDINARY = 5,
 }
 
@@ -243,7 +243,7 @@ pub unsafe extern "C" fn curail_buffer_borrow(
     })
 }
 
-/// Pins `size` bytes of ordinary memory, and wraps them as `curail_buffer_borrow` does. If the
+/// Pins `size` bytes of pageable memory, and wraps them as `curail_buffer_borrow` does. If the
 /// pages are read-only, so is the buffer.
 ///
 /// Blocks while the driver pins the pages. It waits for running kernels only if it must unpin

@@ -10,8 +10,9 @@ use super::guard::{destroy, guard, remember};
 use super::status::curail_status;
 use super::table::{Kind, Table};
 use super::wait::timeout;
+use crate::base::os;
 use crate::sys::CUctx_st;
-use crate::{Context, PoolStats, StagingStats, os};
+use crate::{Context, PoolStats, StagingStats};
 
 /// A driver context, with the pools and staging memory that curail keeps in it.
 ///
@@ -74,7 +75,7 @@ pub struct curail_pool_stats {
     pub deferred_frees: usize,
 }
 
-/// How a context has moved ordinary memory. Sizes are in bytes.
+/// How a context has moved pageable memory. Sizes are in bytes.
 #[repr(C)]
 pub struct curail_staging_stats {
     /// Set this to the struct's `sizeof`.

@@ -9,8 +9,9 @@ use super::range::{Buffers, curail_range};
 use super::status::curail_status;
 use super::stream::{STREAMS, curail_stream};
 use crate::Access::{Read, Write};
-use crate::call::Call;
-use crate::transfer::{Direction, HostItem};
+use crate::base::call::Call;
+use crate::transfer::batch::HostItem;
+use crate::transfer::engine::Direction;
 use crate::{Error, Rect, Result, Stream};
 
 /// The shape of a 2D copy, in bytes. Each side starts at its first byte.
@@ -33,7 +34,7 @@ pub struct curail_rect {
 pub struct curail_upload_item {
     /// Where the bytes go.
     pub target: curail_range,
-    /// Ordinary memory.
+    /// Pageable memory.
     pub source: *const c_void,
     /// The size of both.
     pub size: usize,
@@ -44,7 +45,7 @@ pub struct curail_upload_item {
 /// One download of a batch.
 #[repr(C)]
 pub struct curail_download_item {
-    /// Ordinary memory.
+    /// Pageable memory.
     pub target: *mut c_void,
     /// The size of both.
     pub size: usize,
@@ -85,7 +86,7 @@ fn fit(rect: Option<&curail_rect>, target_size: usize, source_size: usize) -> Re
     Rect { width, rows, target_pitch, source_pitch }.fit::<u8>(target_size, source_size)
 }
 
-/// Copies ordinary memory into `target`, which must be as long, in stream order.
+/// Copies pageable memory into `target`, which must be as long, in stream order.
 ///
 /// When it returns, `source` has been read and all of the copy is queued. Blocks while staging is
 /// full; or, if `source` is pinned already and so skips staging, until the copy is done.
@@ -104,7 +105,7 @@ pub unsafe extern "C" fn curail_upload(
     })
 }
 
-/// Copies `source` into ordinary memory, which must be as long, in stream order. Blocks until the
+/// Copies `source` into pageable memory, which must be as long, in stream order. Blocks until the
 /// bytes have landed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_download(
@@ -170,7 +171,7 @@ pub unsafe extern "C" fn curail_fill(
             return Err(target.blame(Error::invalid(detail)));
         }
         if size > 0 {
-            crate::transfer::refuse_device_memory([value.cast()])?;
+            crate::transfer::host_memory::refuse_device_memory([value.cast()])?;
         }
         // SAFETY: the caller passes `size` bytes.
         let value = unsafe { array(value.cast(), size, "the value") }?;

@@ -7,7 +7,7 @@ use super::guard::{destroy, guard};
 use super::status::curail_status;
 use super::stream::{STREAMS, curail_stream};
 use super::table::{Kind, Table};
-use crate::sync::Mutex;
+use crate::base::sync::Mutex;
 use crate::sys::CUgraphExec_st;
 use crate::{Capture, Graph, Result, Stream};
 

@@ -11,9 +11,9 @@ use super::arguments::copy_text;
 use super::site::Sited;
 use super::status::curail_status;
 use super::table::Table;
-use crate::call::Call;
-use crate::error::{Error, Result};
-use crate::os;
+use crate::base::call::Call;
+use crate::base::error::{Error, Result};
+use crate::base::os;
 use crate::sys::CUresult;
 
 const SHORT_MESSAGE: usize = 512;
@@ -28,7 +28,7 @@ thread_local! {
 }
 
 /// Runs the body of a C function. `operation` completes "cannot ..." in its errors.
-#[inline]
+#[inline(always)]
 pub(super) fn guard(
     operation: &'static str,
     body: impl FnOnce(Call) -> Result<()>,
@@ -39,21 +39,6 @@ pub(super) fn guard(
         Err(error) => remember(&error.during(operation)),
     };
     catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| remember_panic(operation, &*panic))
-}
-
-/// Runs a short way through a C function, which gives `None` to leave the call to [`guard`]. It must
-/// do so in a forked child, and where the call's site is wanted.
-#[inline(always)]
-pub(super) fn shortcut(
-    operation: &'static str,
-    body: impl FnOnce() -> Option<Result<()>>,
-) -> Option<curail_status> {
-    let run = || match body()? {
-        Ok(()) => Some(curail_status::CURAIL_OK),
-        Err(error) => Some(remember(&error.during(operation))),
-    };
-    catch_unwind(AssertUnwindSafe(run))
-        .unwrap_or_else(|panic| Some(remember_panic(operation, &*panic)))
 }
 
 /// The body of a function that releases a handle. A forked child has nothing of its own to release.

@@ -22,7 +22,7 @@ pub struct curail_stream_info {
     pub is_primary: bool,
 }
 
-/// What the driver knows of an address. For ordinary memory, `device` is -1 and the rest zero.
+/// What the driver knows of an address. For pageable memory, `device` is -1 and the rest zero.
 #[repr(C)]
 pub struct curail_pointer_info {
     /// Set this to the struct's `sizeof`.
@@ -34,7 +34,7 @@ pub struct curail_pointer_info {
     /// Who allocated or registered it. NULL for memory of a stream-ordered pool, which every
     /// context on the device reaches.
     pub context: *mut CUctx_st,
-    /// Device, pinned, managed or ordinary.
+    /// Device, pinned, managed or pageable.
     pub kind: curail_memory_kind,
     /// The ordinal of the owner's GPU.
     pub device: c_int,
@@ -66,7 +66,7 @@ pub unsafe extern "C" fn curail_inspect_pointer(
     pointer: *const c_void,
     info: *mut curail_pointer_info,
 ) -> curail_status {
-    const ORDINARY: curail_pointer_info = curail_pointer_info {
+    const PAGEABLE: curail_pointer_info = curail_pointer_info {
         struct_size: 0,
         start: std::ptr::null_mut(),
         size: 0,
@@ -76,7 +76,7 @@ pub unsafe extern "C" fn curail_inspect_pointer(
         is_primary: false,
     };
     let describe = || {
-        Ok(inspect::pointer(pointer.addr() as u64)?.map_or(ORDINARY, |found| curail_pointer_info {
+        Ok(inspect::pointer(pointer.addr() as u64)?.map_or(PAGEABLE, |found| curail_pointer_info {
             struct_size: 0,
             start: std::ptr::with_exposed_provenance_mut(found.start as usize),
             size: found.size,

@@ -6,16 +6,13 @@ use std::mem::MaybeUninit;
 use smallvec::SmallVec;
 
 use self::curail_arg_kind::*;
-use super::arguments::{array, decode, number, read_options, required, reserved};
-use super::guard::{guard, shortcut};
+use super::arguments::{array, decode, read_options, required, reserved};
+use super::guard::guard;
 use super::module::{KERNELS, curail_kernel};
 use super::range::{Buffers, curail_use};
 use super::status::curail_status;
 use super::stream::{STREAMS, curail_stream};
-use crate::hint::usually;
-use crate::launch::{Gathered, Launchable, MOST_ARGUMENTS};
-use crate::stream::Locked;
-use crate::{Arg, Error, Kernel, LaunchConfig, Result};
+use crate::{Arg, Error, LaunchConfig, Result};
 
 /// No driver takes more bytes of arguments than this.
 const LARGEST_VALUE: usize = 32 << 10;
@@ -88,71 +85,6 @@ unsafe fn argument<'a>(buffers: &'a Buffers, arg: &curail_arg) -> Result<Arg<'a>
     }
 }
 
-/// A launch whose config and array are as this version's header makes them. Its values are as large
-/// as they say, and outlive it.
-struct Given<'a> {
-    kernel: *mut curail_kernel,
-    config: &'a curail_launch_config,
-    args: &'a [curail_arg],
-}
-
-/// Neither null nor so high that its bytes could wrap round, as those of `MAP_FAILED` do.
-#[inline(always)]
-fn is_plausible<T>(pointer: *const T) -> bool {
-    pointer.addr() as isize > 0
-}
-
-impl Given<'_> {
-    /// # Safety
-    /// As for [`curail_launch`].
-    #[inline(always)]
-    unsafe fn read(
-        kernel: *mut curail_kernel,
-        config: *const curail_launch_config,
-        args: *const curail_arg,
-        count: usize,
-    ) -> Option<Self> {
-        let args = if count == 0 { std::ptr::dangling() } else { args };
-        usually(count <= MOST_ARGUMENTS && is_plausible(args) && args.is_aligned())?;
-        usually(is_plausible(config) && config.is_aligned())?;
-        // SAFETY: a config of any version starts with its size.
-        usually(unsafe { config.cast::<usize>().read() } == size_of::<curail_launch_config>())?;
-        // SAFETY: the config is whole, and there are `count` arguments.
-        let (config, args) = unsafe { (&*config, std::slice::from_raw_parts(args, count)) };
-        usually(config.reserved == 0).map(|()| Self { kernel, config, args })
-    }
-}
-
-impl Launchable for Given<'_> {
-    #[inline(always)]
-    fn config(&self) -> LaunchConfig {
-        self.config.shape()
-    }
-
-    #[inline(always)]
-    fn kernel<'a>(&'a self, ledger: &'a Locked) -> Option<&'a Kernel> {
-        KERNELS.peek(self.kernel, ledger)
-    }
-
-    #[inline(always)]
-    fn gather(&self, ledger: &Locked, gathered: &mut Gathered) -> Option<()> {
-        for arg in self.args {
-            let kind = number(arg.kind);
-            usually(arg.reserved == 0)?;
-            if kind == CURAIL_ARG_POINTER as u32 {
-                gathered.pointer(arg.memory.peek(ledger)?)?;
-            } else if kind == CURAIL_ARG_VALUE as u32 {
-                usually(is_plausible(arg.value) && (1..=LARGEST_VALUE).contains(&arg.size))?;
-                gathered.value(arg.value, arg.size)?;
-            } else {
-                usually(kind == CURAIL_ARG_INDIRECT as u32)?;
-                gathered.indirect(arg.memory.peek(ledger)?)?;
-            }
-        }
-        Some(())
-    }
-}
-
 /// Queues `kernel` after all earlier work that conflicts with its arguments. It must touch memory
 /// only as they declare.
 ///
@@ -165,37 +97,7 @@ pub unsafe extern "C" fn curail_launch(
     args: *const curail_arg,
     count: usize,
 ) -> curail_status {
-    let direct = shortcut("launch", || {
-        // SAFETY: the caller vouches for the config, the kernel and its arguments.
-        let outcome = unsafe {
-            STREAMS.find(stream)?.launch_directly(Given::read(kernel, config, args, count)?)
-        }?;
-        Some(outcome.map_err(|error| blame(kernel, error)))
-    });
-    // SAFETY: as above.
-    direct.unwrap_or_else(|| unsafe { launch_in_full(stream, kernel, config, args, count) })
-}
-
-#[cold]
-fn blame(kernel: *mut curail_kernel, error: Error) -> Error {
-    match KERNELS.get(kernel) {
-        Ok(kernel) => error.on(kernel.shared_label()),
-        Err(_) => error,
-    }
-}
-
-/// # Safety
-/// As for [`curail_launch`].
-#[cold]
-#[inline(never)]
-unsafe fn launch_in_full(
-    stream: *mut curail_stream,
-    kernel: *mut curail_kernel,
-    config: *const curail_launch_config,
-    args: *const curail_arg,
-    count: usize,
-) -> curail_status {
-    guard("launch", |call| {
+    guard("launch", |_| {
         let (stream, kernel) = (STREAMS.get(stream)?, KERNELS.get(kernel)?);
         let buffers = Buffers::default();
         let mut checked: SmallVec<[Arg; 16]> = SmallVec::new();
@@ -211,8 +113,8 @@ unsafe fn launch_in_full(
             }
             Ok(config.shape())
         };
-        let config = check().map_err(|error: Error| error.on(kernel.shared_label()))?;
+        let config = check().map_err(|error: Error| kernel.0.label.name_in(error))?;
         // SAFETY: the caller vouches for the kernel and its arguments.
-        unsafe { stream.launch_in_full(call, &kernel, config, &checked) }
+        unsafe { stream.launch(&kernel, config, &checked) }
     })
 }

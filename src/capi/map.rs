@@ -9,7 +9,7 @@ use super::range::{self, Buffers, curail_access, curail_range};
 use super::status::curail_status;
 use super::table::{Kind, Table};
 use super::wait::timeout;
-use crate::memory::Mapping;
+use crate::operations::map::Mapping;
 
 static VIEWS: Table<c_void, Mapping> = Table::new(Kind::View);
 

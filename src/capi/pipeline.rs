@@ -12,8 +12,9 @@ use super::status::curail_status;
 use super::stream::{STREAMS, curail_stream};
 use super::table::{Kind, Lent, Table};
 use super::wait::timeout;
-use crate::sync::Mutex;
-use crate::{Buffer, Pipeline, PipelineOptions, Slot, Stream, Wait, os};
+use crate::base::os;
+use crate::base::sync::Mutex;
+use crate::{Buffer, Pipeline, PipelineOptions, Slot, Stream, Wait};
 
 /// A bounded ring of slots that overlaps the upload, the work and the download of frames.
 ///
@@ -22,7 +23,7 @@ use crate::{Buffer, Pipeline, PipelineOptions, Slot, Stream, Wait, os};
 /// allocated.
 pub struct curail_pipeline;
 
-pub(super) static PIPELINES: Table<curail_pipeline, Owner> = Table::new(Kind::Pipeline);
+pub(super) static PIPELINES: Table<curail_pipeline, PipelineHandles> = Table::new(Kind::Pipeline);
 static SLOTS: Table<c_void, Mutex<Slot>> = Table::new(Kind::Slot);
 
 /// How to make a pipeline.
@@ -47,14 +48,14 @@ pub struct curail_slot {
     pub output: *mut curail_buffer,
     /// Which of the pipeline's slots this is, for your own state of each.
     pub index: usize,
-    /// Identifies this turn in the slot.
+    /// Identifies this use of the slot.
     pub token: *mut c_void,
     /// For later versions.
     pub reserved: u64,
 }
 
 /// A pipeline, and the handles to its parts.
-pub(super) struct Owner {
+pub(super) struct PipelineHandles {
     pub(super) pipeline: Pipeline,
     stream: Option<Lent<curail_stream, Stream>>,
     slots: Vec<SlotHandles>,
@@ -63,11 +64,11 @@ pub(super) struct Owner {
 struct SlotHandles {
     input: Lent<curail_buffer, Buffer>,
     output: Lent<curail_buffer, Buffer>,
-    /// That of the slot's latest turn, which may be over.
+    /// That of the slot's latest use, which may be over.
     token: AtomicPtr<c_void>,
 }
 
-impl Owner {
+impl PipelineHandles {
     fn new(pipeline: Pipeline) -> Self {
         let mut all: Vec<Slot> = std::iter::from_fn(|| pipeline.acquire(Wait::TRY).ok()).collect();
         all.sort_by_key(Slot::index);
@@ -99,7 +100,7 @@ impl Owner {
     }
 }
 
-impl Drop for Owner {
+impl Drop for PipelineHandles {
     /// Another thread may have acquired a slot while the pipeline was being destroyed.
     fn drop(&mut self) {
         self.cancel_all();
@@ -121,7 +122,9 @@ pub unsafe extern "C" fn curail_pipeline_create(
         let (context, given) = (CONTEXTS.get(context)?, unsafe { read_options(options) }?);
         let options = PipelineOptions::new(input_size, output_size);
         let options = if given.depth == 0 { options } else { options.depth(given.depth) };
-        give(pipeline, || Ok(PIPELINES.insert(Owner::new(Pipeline::new(&context, options)?))))
+        give(pipeline, || {
+            Ok(PIPELINES.insert(PipelineHandles::new(Pipeline::new(&context, options)?)))
+        })
     })
 }
 

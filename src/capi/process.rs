@@ -9,6 +9,7 @@ use super::context::{CONTEXTS, curail_context};
 use super::guard::{self, guard};
 use super::status::{KINDS, curail_status};
 use super::stream::{STREAMS, curail_stream};
+use crate::driver::remedy::driver_error;
 use crate::{Chunk, Error, ErrorKind, Result};
 
 /// The part of an array that `curail_process` has on the GPU. It and its handles are curail's, and
@@ -60,14 +61,14 @@ fn run(
             "" => format!("the work on items {items:?} failed"),
             _ => format!("the work on items {items:?} failed: {cause}"),
         };
-        Error::from_driver(guard::driver_code()).because(kind, detail)
+        driver_error(guard::driver_code()).because(kind, detail)
     })
 }
 
 /// Runs `work` over `input` a chunk at a time, into `output`, with the uploads, the work and the
 /// downloads overlapped. Blocks until all of `output` has landed.
 ///
-/// Both arrays are ordinary memory, do not overlap, and hold `items` items, such as elements, rows
+/// Both arrays are pageable memory, do not overlap, and hold `items` items, such as elements, rows
 /// or frames. A chunk is whole items. `work` is called in order, on this thread, and should only
 /// queue work. Its first failure is this call's, with `output` partly written.
 #[unsafe(no_mangle)]

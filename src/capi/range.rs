@@ -6,14 +6,12 @@ use std::mem::MaybeUninit;
 use smallvec::SmallVec;
 
 use self::curail_access::*;
-use super::arguments::{array, decode, number, reserved};
+use super::arguments::{array, decode, reserved};
 use super::buffer::{BUFFERS, curail_buffer};
 use super::guard::guard;
 use super::status::curail_status;
 use super::table::Held;
 use super::wait::{curail_wait_mode, wait};
-use crate::hint::{usually, usually_some};
-use crate::stream::Locked;
 use crate::{Access, Buffer, Error, Result, Use};
 
 /// In a range's `flags`: it is all of its buffer.
@@ -59,25 +57,6 @@ pub struct curail_use {
 #[inline]
 pub(super) fn access(access: MaybeUninit<curail_access>) -> Result<Access> {
     decode(access, &[(CURAIL_READ, Access::Read), (CURAIL_WRITE, Access::Write)], "curail_access")
-}
-
-impl curail_use {
-    /// What [`Buffers::declared`] gives, without holding the buffer or saying what is wrong.
-    #[inline(always)]
-    pub(super) fn peek<'a>(&self, ledger: &'a Locked) -> Option<Use<'a>> {
-        let access = number(self.access);
-        usually(self.reserved == 0)?;
-        usually(access == CURAIL_READ as u32 || access == CURAIL_WRITE as u32)?;
-        let access = if access == CURAIL_READ as u32 { Access::Read } else { Access::Write };
-        let curail_range { buffer, offset, size, flags } = self.range;
-        let buffer = BUFFERS.peek(buffer, ledger)?;
-        if flags == CURAIL_RANGE_WHOLE {
-            usually(offset | size == 0).map(|()| buffer.all(access))
-        } else {
-            usually(flags == 0)?;
-            usually_some(buffer.bytes_within(offset, size, access))
-        }
-    }
 }
 
 type HeldBuffer = Held<'static, curail_buffer, Buffer>;

@@ -9,18 +9,19 @@ use super::range::{Buffers, curail_use};
 use super::status::curail_status;
 use super::stream::{STREAMS, curail_stream};
 use super::table::{Kind, Table};
-use crate::context::{Context, Current};
-use crate::os;
-use crate::stream::Scope;
-use crate::sync::Mutex;
+use crate::Context;
+use crate::base::os;
+use crate::base::sync::Mutex;
+use crate::driver::current::Current;
+use crate::operations::scope::Scope;
 
 /// A stretch of one thread's calls to other libraries, with a context current.
 ///
 /// Scopes nest, and each ends on the thread that began it.
 pub struct curail_scope;
 
-enum Open {
-    Work(Scope),
+enum OpenScope {
+    Work(Box<Scope>),
     /// The context must outlive its time on the thread's stack.
     Context {
         current: Current,
@@ -29,9 +30,9 @@ enum Open {
 }
 
 // SAFETY: other threads only learn that the scope is not theirs; its own thread ends it.
-unsafe impl Send for Open {}
+unsafe impl Send for OpenScope {}
 
-static SCOPES: Table<curail_scope, Mutex<Option<Open>>> = Table::new(Kind::Scope);
+static SCOPES: Table<curail_scope, Mutex<Option<OpenScope>>> = Table::new(Kind::Scope);
 
 /// Orders the work that you queue on the raw stream until `curail_scope_end`, such as TensorRT's,
 /// cuBLAS's or a `<<<>>>` launch, by the `uses` that it declares.
@@ -49,7 +50,9 @@ pub unsafe extern "C" fn curail_scope_begin(
         let (stream, buffers) = (STREAMS.get(stream)?, Buffers::default());
         // SAFETY: the caller passes `count` uses.
         let uses = unsafe { buffers.uses(uses, count) }?;
-        give(scope, || Ok(SCOPES.insert(Mutex::new(Some(Open::Work(stream.begin_scope(&uses)?))))))
+        give(scope, || {
+            Ok(SCOPES.insert(Mutex::new(Some(OpenScope::Work(stream.begin_scope(&uses)?.into())))))
+        })
     })
 }
 
@@ -62,7 +65,7 @@ pub extern "C" fn curail_context_enter(
     guard("make the context current", |_| {
         let context = CONTEXTS.get(context)?.clone();
         give(scope, || {
-            let open = Open::Context { current: context.make_current()?, _kept: context };
+            let open = OpenScope::Context { current: context.make_current()?, _kept: context };
             Ok(SCOPES.insert(Mutex::new(Some(open))))
         })
     })
@@ -81,13 +84,12 @@ pub extern "C" fn curail_scope_end(scope: *mut curail_scope) -> curail_status {
         let held = SCOPES.get(scope)?;
         let mut open = held.lock();
         match open.as_ref().ok_or_else(|| SCOPES.refuse(scope))? {
-            Open::Work(Scope { current, .. }) | Open::Context { current, .. } => {
-                current.check_innermost()?;
-            }
+            OpenScope::Work(scope) => scope.current.check_innermost()?,
+            OpenScope::Context { current, .. } => current.check_innermost()?,
         }
         let ending = open.take();
         drop(open);
         SCOPES.remove(scope)?;
-        if let Some(Open::Work(scope)) = ending { scope.end() } else { Ok(()) }
+        if let Some(OpenScope::Work(scope)) = ending { scope.end() } else { Ok(()) }
     })
 }

@@ -4,19 +4,16 @@ use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char};
 
-use crate::call::FOREIGN_SITE;
-use crate::mode::Mode;
-use crate::order::Site;
-use crate::os;
-use crate::sync::Mutex;
-
-const UNKNOWN: Site = Site { file: "(unknown)", line: 0 };
+use crate::base::call::{CallSite, FOREIGN_SITE};
+use crate::base::mode::{self, Mode};
+use crate::base::os;
+use crate::base::sync::Mutex;
 
 /// Copies, because the caller's string may go with its library.
 static FILES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
-    static NOTED: Cell<Site> = const { Cell::new(UNKNOWN) };
+    static NOTED: Cell<CallSite> = const { Cell::new(CallSite::UNKNOWN) };
     static LAST_FILE: Cell<&'static str> = const { Cell::new("") };
 }
 
@@ -32,7 +29,7 @@ pub unsafe extern "C" fn curail_note_site(file: *const c_char, line: u32) {
     }
 }
 
-/// Apart, so that the usual call is a few instructions.
+/// This is a function of its own, so that the usual call is a few instructions.
 ///
 /// # Safety
 /// Unless it is null, `file` must be a C string.
@@ -41,13 +38,13 @@ pub unsafe extern "C" fn curail_note_site(file: *const c_char, line: u32) {
 unsafe extern "C" fn note(file: *const c_char, line: u32) {
     if !file.is_null() && !os::is_forked() {
         // SAFETY: the caller's promise.
-        NOTED.set(Site { file: intern(unsafe { CStr::from_ptr(file) }), line });
+        NOTED.set(CallSite { file: intern(unsafe { CStr::from_ptr(file) }), line });
     }
 }
 
 #[inline]
 fn are_sites_wanted() -> bool {
-    Mode::Check.is_on_or(Mode::Trace)
+    mode::is_any_on(&[Mode::Check, Mode::Trace])
 }
 
 fn intern(file: &CStr) -> &'static str {
@@ -62,14 +59,14 @@ fn intern(file: &CStr) -> &'static str {
 
 /// Makes the noted site that of one call. Calls nest, through callbacks.
 pub(super) struct Sited {
-    outer: Option<Site>,
+    outer: Option<CallSite>,
 }
 
 impl Sited {
     #[inline]
     pub(super) fn enter() -> Option<Self> {
         are_sites_wanted()
-            .then(|| Self { outer: FOREIGN_SITE.replace(Some(NOTED.replace(UNKNOWN))) })
+            .then(|| Self { outer: FOREIGN_SITE.replace(Some(NOTED.replace(CallSite::UNKNOWN))) })
     }
 }
 

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use self::curail_status::*;
 use super::arguments::decode;
 use super::guard;
-use crate::error::ErrorKind;
+use crate::base::error::ErrorKind;
 
 /// The outcome of a call. Later versions may add failures.
 #[repr(u32)]

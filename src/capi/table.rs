@@ -1,8 +1,7 @@
 //! Handle tables. A handle is a type, an index and a generation, and is never dereferenced.
 //!
 //! A lookup takes no lock: it counts itself into its entry, and out again when the call ends. If
-//! the handle is destroyed meanwhile, the last call to leave drops the object. A launch has the
-//! ledger locked anyway, so it only peeks: no object is dropped until that lock has been free.
+//! the handle is destroyed meanwhile, the last call to leave drops the object.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
@@ -10,11 +9,8 @@ use std::ops::Deref;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::hint::{usually, usually_some};
-use crate::os;
-use crate::stream::{LEDGER, Locked};
-use crate::sync::Mutex;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::sync::Mutex;
 
 const _: () = assert!(usize::BITS == 64, "a handle needs 64 bits, as CUDA does");
 
@@ -77,13 +73,13 @@ impl Kind {
 
 /// A cache line each, so that threads with objects of their own share nothing.
 #[repr(align(64))]
-struct Entry<T> {
+struct HandleEntry<T> {
     state: AtomicU64,
     value: UnsafeCell<Option<T>>,
 }
 
-// SAFETY: the value is only written while the entry is not live, and no call is in it or peeks.
-unsafe impl<T: Send + Sync> Sync for Entry<T> {}
+// SAFETY: the value is only written while the entry is not live, and no call is in it.
+unsafe impl<T: Send + Sync> Sync for HandleEntry<T> {}
 
 /// Where an entry is: the upper half of its handles.
 #[derive(Clone, Copy)]
@@ -126,7 +122,7 @@ struct Vacancies {
 /// The `T`s that C knows as pointers to `H`.
 pub(super) struct Table<H, T> {
     kind: Kind,
-    segments: [OnceLock<Box<[Entry<T>]>>; 1 << SEGMENT_BITS],
+    segments: [OnceLock<Box<[HandleEntry<T>]>>; 1 << SEGMENT_BITS],
     vacancies: Mutex<Vacancies>,
     handles: PhantomData<fn(H)>,
 }
@@ -163,15 +159,6 @@ impl<H, T> Table<H, T> {
         self.find(handle).ok_or_else(|| self.refuse(handle))
     }
 
-    /// The object, which stays alive while the ledger stays locked.
-    #[inline(always)]
-    pub(super) fn peek<'a>(&'a self, handle: *const H, _: &'a Locked) -> Option<&'a T> {
-        let entry = self.entry(handle)?;
-        usually(is_named(entry.state.load(Acquire), handle))?;
-        // SAFETY: the entry was live under the lock, and `vacate` waits for that lock.
-        Some(unsafe { (*entry.value.get()).as_ref().unwrap_unchecked() })
-    }
-
     /// Ends the handle. Of several threads that try, one succeeds.
     pub(super) fn remove(&self, handle: *const H) -> Result<()> {
         let held = self.get(handle)?;
@@ -205,27 +192,26 @@ impl<H, T> Table<H, T> {
     }
 
     #[inline(always)]
-    fn entry(&self, handle: *const H) -> Option<&Entry<T>> {
+    fn entry(&self, handle: *const H) -> Option<&HandleEntry<T>> {
         let index = Index::of(handle);
-        usually_some(usually_some(self.segments[index.segment()].get())?.get(index.place()))
+        self.segments[index.segment()].get()?.get(index.place())
     }
 
     #[inline(always)]
-    pub(super) fn find(&self, handle: *const H) -> Option<Held<'_, H, T>> {
+    fn find(&self, handle: *const H) -> Option<Held<'_, H, T>> {
         let entry = self.entry(handle)?;
         let enter = |state| is_named(state, handle).then(|| state + CALL);
-        usually(entry.state.fetch_update(Acquire, Relaxed, enter).is_ok())?;
+        entry.state.fetch_update(Acquire, Relaxed, enter).ok()?;
         Some(Held { table: self, entry, index: Index::of(handle) })
     }
 
-    /// For the last call to leave an entry that is not live. It passes through the ledger's lock in
-    /// every table, so that `peek` is sound in every table.
+    /// Drops the object, and frees its entry.
+    ///
+    /// # Safety
+    /// The entry must not be live, and the caller must have been the last to leave it.
     #[cold]
-    fn vacate(&self, entry: &Entry<T>, index: Index, tag: u64) {
-        if !os::is_forked() {
-            drop(LEDGER.lock());
-        }
-        // SAFETY: no call is in the entry, and any that peeked at it has let go of the ledger.
+    unsafe fn vacate(&self, entry: &HandleEntry<T>, index: Index, tag: u64) {
+        // SAFETY: the caller's promise.
         let value = unsafe { (*entry.value.get()).take() };
         // An entry whose generations are used up is never used again.
         if tag + NEXT_GENERATION <= TAG {
@@ -243,7 +229,7 @@ impl<H, T> Table<H, T> {
             reusable.pop().unwrap_or_else(|| std::mem::replace(never_used, never_used.next()))
         };
         let first_state = NEXT_GENERATION | self.kind as u64;
-        let vacant = |_| Entry { state: AtomicU64::new(first_state), value: None.into() };
+        let vacant = |_| HandleEntry { state: AtomicU64::new(first_state), value: None.into() };
         let grow = || (0..index.segment_size()).map(vacant).collect();
         let entry = &self.segments[index.segment()].get_or_init(grow)[index.place()];
         // SAFETY: the entry is not live, and its index was given to this call alone.
@@ -257,7 +243,7 @@ impl<H, T> Table<H, T> {
 /// An object that a call is using.
 pub(super) struct Held<'a, H, T> {
     table: &'a Table<H, T>,
-    entry: &'a Entry<T>,
+    entry: &'a HandleEntry<T>,
     index: Index,
 }
 
@@ -283,7 +269,8 @@ impl<H, T> Drop for Held<'_, H, T> {
     fn drop(&mut self) {
         let state = self.entry.state.fetch_sub(CALL, AcqRel);
         if state & LIVE == 0 && state / CALL == 1 {
-            self.table.vacate(self.entry, self.index, state & TAG);
+            // SAFETY: that is what the state says.
+            unsafe { self.table.vacate(self.entry, self.index, state & TAG) };
         }
     }
 }
@@ -330,7 +317,7 @@ mod tests {
         let table = Counted::new(Kind::Buffer);
         for handle in [1, 2].map(|n| table.insert(Arc::new(n))) {
             let cut = handle.map_addr(|address| address as u32 as usize);
-            assert!(table.get(cut).is_err() && table.peek(cut, &LEDGER.lock()).is_none());
+            assert!(table.get(cut).is_err());
         }
     }
 
@@ -359,25 +346,6 @@ mod tests {
         assert!(table.get(handle).is_err());
         assert_eq!((**held, Arc::strong_count(&object)), (7, 2));
         drop(held);
-        assert_eq!(Arc::strong_count(&object), 1);
-    }
-
-    #[test]
-    fn an_object_that_was_peeked_at_lives_until_the_ledger_is_unlocked() {
-        let (table, object) = (Counted::new(Kind::Buffer), Arc::new(7));
-        let address = table.insert(object.clone()).addr();
-        let handle = || std::ptr::without_provenance(address);
-        std::thread::scope(|scope| {
-            let ledger = LEDGER.lock();
-            let peeked = table.peek(handle(), &ledger).unwrap();
-            scope.spawn(|| table.remove(handle()).unwrap());
-            while table.peek(handle(), &ledger).is_some() {
-                std::thread::yield_now();
-            }
-            std::thread::sleep(std::time::Duration::from_millis(50));
-            assert_eq!(Arc::strong_count(&object), 2);
-            assert_eq!(**peeked, 7);
-        });
         assert_eq!(Arc::strong_count(&object), 1);
     }
 

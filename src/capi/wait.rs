@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use self::curail_wait_mode::*;
 use super::arguments::decode;
-use crate::error::Result;
-use crate::wait::Wait;
+use crate::Wait;
+use crate::base::error::Result;
 
 /// How a thread waits.
 #[repr(u32)]

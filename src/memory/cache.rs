@@ -4,43 +4,43 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::slab::Slab;
-use crate::sys::CUdeviceptr;
+use crate::driver::sys::CUdeviceptr;
 
 /// What earlier buffers have left in a block.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum History {
+pub(crate) enum BlockHistory {
     Fresh,
     Used,
     /// Managed memory that has had advice, or an attachment of the user's.
-    Steered,
+    Advised,
 }
 
 /// A buffer's part of a slab. It must be given back to the cache that it came from.
-pub(super) struct Block {
+pub(crate) struct Block {
     slab: usize,
     index: u32,
-    pub(super) address: CUdeviceptr,
+    pub(crate) address: CUdeviceptr,
     /// For the CPU, as an exposed address; zero for device memory.
-    pub(super) host: usize,
-    pub(super) size: usize,
-    pub(super) history: History,
+    pub(crate) host: usize,
+    pub(crate) size: usize,
+    pub(crate) history: BlockHistory,
 }
 
-struct Carved {
+struct SlabEntry {
     slab: Slab,
     block_size: usize,
     /// A bit for each free block.
     free: u32,
     /// When it was last given a block back, by the cache's clock.
     given_back: u64,
-    history: History,
+    history: BlockHistory,
 }
 
 /// Sorts the fullest slab of a size first, so that the others get the chance to empty.
-type Rank = (usize, u32, Reverse<u64>);
+type SlabRank = (usize, u32, Reverse<u64>);
 
-impl Carved {
-    fn rank(&self) -> Rank {
+impl SlabEntry {
+    fn rank(&self) -> SlabRank {
         (self.block_size, self.free.count_ones(), Reverse(self.given_back))
     }
 
@@ -50,55 +50,60 @@ impl Carved {
 }
 
 #[derive(Default)]
-pub(super) struct Cache {
-    slabs: slab::Slab<Carved>,
+pub(crate) struct Cache {
+    slabs: slab::Slab<SlabEntry>,
     /// The slabs that have a free block.
-    available: BTreeMap<Rank, usize>,
+    available: BTreeMap<SlabRank, usize>,
     /// The slabs that have nothing else, by when that came about.
     unused: BTreeMap<u64, usize>,
-    pub(super) clock: u64,
-    pub(super) free_bytes: usize,
+    pub(crate) clock: u64,
+    pub(crate) free_bytes: usize,
 }
 
 impl Cache {
-    /// Carves a new slab into up to 32 blocks, and returns the first.
-    pub(super) fn add(&mut self, slab: Slab, block_size: usize) -> Block {
+    /// Cuts a new slab into up to 32 blocks, and returns the first.
+    pub(crate) fn add(&mut self, slab: Slab, block_size: usize) -> Block {
         self.clock += 1;
         self.free_bytes += slab.size;
         let free = u32::MAX >> (32 - slab.size / block_size);
-        let carved =
-            Carved { slab, block_size, free, given_back: self.clock, history: History::Fresh };
-        let id = self.slabs.insert(carved);
+        let entry = SlabEntry {
+            slab,
+            block_size,
+            free,
+            given_back: self.clock,
+            history: BlockHistory::Fresh,
+        };
+        let id = self.slabs.insert(entry);
         self.take_from(id)
     }
 
-    pub(super) fn take(&mut self, size: usize) -> Option<Block> {
+    pub(crate) fn take(&mut self, size: usize) -> Option<Block> {
         let (_, &id) = self.available.range((size, 0, Reverse(u64::MAX))..).next()?;
         (self.slabs[id].block_size == size).then(|| self.take_from(id))
     }
 
     /// The smallest free block that is large enough, however much it wastes.
-    pub(super) fn take_any(&mut self, size: usize) -> Option<Block> {
+    pub(crate) fn take_any(&mut self, size: usize) -> Option<Block> {
         let (_, &id) = self.available.range((size, 0, Reverse(u64::MAX))..).next()?;
         Some(self.take_from(id))
     }
 
-    pub(super) fn give_back(&mut self, block: Block) {
+    pub(crate) fn give_back(&mut self, block: Block) {
         self.unlist(block.slab);
         self.clock += 1;
         self.free_bytes += block.size;
-        let carved = &mut self.slabs[block.slab];
-        carved.free |= 1 << block.index;
-        (carved.given_back, carved.history) = (self.clock, block.history);
+        let entry = &mut self.slabs[block.slab];
+        entry.free |= 1 << block.index;
+        (entry.given_back, entry.history) = (self.clock, block.history);
         self.list(block.slab);
     }
 
-    pub(super) fn has_unused_slab(&self) -> bool {
+    pub(crate) fn has_unused_slab(&self) -> bool {
         !self.unused.is_empty()
     }
 
     /// Takes out the slab that has been unused the longest, if it has been since `time`.
-    pub(super) fn evict(&mut self, time: u64) -> Option<Slab> {
+    pub(crate) fn evict(&mut self, time: u64) -> Option<Slab> {
         let (_, &id) = self.unused.range(..=time).next()?;
         self.unlist(id);
         let slab = self.slabs.remove(id).slab;
@@ -108,7 +113,7 @@ impl Cache {
 
     fn take_from(&mut self, id: usize) -> Block {
         self.unlist(id);
-        let Carved { slab, block_size: size, free, history, .. } = &mut self.slabs[id];
+        let SlabEntry { slab, block_size: size, free, history, .. } = &mut self.slabs[id];
         let index = free.trailing_zeros();
         *free &= !(1 << index);
         let offset = index as usize * *size;
@@ -121,12 +126,12 @@ impl Cache {
     }
 
     fn list(&mut self, id: usize) {
-        let carved = &self.slabs[id];
-        if carved.free != 0 {
-            self.available.insert(carved.rank(), id);
+        let entry = &self.slabs[id];
+        if entry.free != 0 {
+            self.available.insert(entry.rank(), id);
         }
-        if carved.is_unused() {
-            self.unused.insert(carved.given_back, id);
+        if entry.is_unused() {
+            self.unused.insert(entry.given_back, id);
         }
     }
 

@@ -2,31 +2,34 @@
 
 use std::sync::{Arc, Weak};
 
-use super::MemoryKind;
 use super::cache::{Block, Cache};
-use super::slab::{Slab, Source};
-use crate::background::stall::Stall;
-use crate::background::sweep::Sweep;
-use crate::background::waitlist::Waitlist;
-use crate::background::{monitor, reaper};
-use crate::call::Call;
-use crate::context::{Context, Core};
-use crate::error::{Error, ErrorKind, Result};
-use crate::label::Label;
-use crate::stream::Tickets;
-use crate::sync::Mutex;
-use crate::{sys, thread};
+use super::recovery::{out_of_memory, with_recovery};
+use super::slab::{Slab, SlabSource};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::label::Label;
+use crate::base::sync::{Mutex, WeakList};
+use crate::base::thread;
+use crate::driver::context::ContextCore;
+use crate::driver::memory_kind::MemoryKind;
+use crate::driver::{reaper, sys};
+use crate::schedule::backend::Fences;
+use crate::schedule::poll::PolledWork;
+use crate::schedule::stall::Stall;
+use crate::schedule::waitlist::Waitlist;
+use crate::schedule::{deferred, monitor};
 
 /// What the driver's own allocations are aligned to, unless textures need more.
 const LEAST_ALIGNMENT: usize = 256;
 /// The driver rounds a large allocation up to this too.
 const LARGEST_STEP: usize = 2 << 20;
-/// Blocks up to this size are carved from a shared slab, this many at a time.
+/// Blocks up to this size are cut from a shared slab, this many at a time.
 const SMALL: usize = 64 << 10;
 const BLOCKS_PER_SLAB: usize = 16;
-/// How many streams an allocation polls for pending releases. The monitor sees to the rest.
+/// How many streams an allocation polls for pending releases. The monitor polls the rest.
 const LOOK_AHEAD: usize = 16;
 const LARGEST_DEFAULT_CAP: usize = 1 << 30;
+
+pub(super) static POOLS: WeakList<Pool> = WeakList::new();
 
 /// The state of one of a context's pools. Sizes are in bytes, after rounding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -59,7 +62,7 @@ fn class_of(size: usize, alignment: usize) -> Option<usize> {
     size.max(1).checked_next_multiple_of(step).filter(|&class| isize::try_from(class).is_ok())
 }
 
-struct State {
+struct PoolState {
     cache: Cache,
     /// Each with the label of the buffer that had it.
     pending: Waitlist<(Block, Label)>,
@@ -69,41 +72,62 @@ struct State {
     shrinking: bool,
 }
 
-pub(super) struct Pool {
-    core: Arc<Core>,
+pub(crate) struct Pool {
+    pub(super) core: Arc<ContextCore>,
     pub(super) kind: MemoryKind,
     alignment: usize,
-    state: Mutex<State>,
+    state: Mutex<PoolState>,
 }
 
 impl Pool {
-    fn new(core: &Arc<Core>, kind: MemoryKind, alignment: usize) -> Arc<Self> {
+    fn new(core: &Arc<ContextCore>, kind: MemoryKind, alignment: usize) -> Arc<Self> {
         let cap = (core.info.total_memory / 16).min(LARGEST_DEFAULT_CAP);
-        let stream_ordered = !Source::of(kind).free_stalls(core);
-        let state = Mutex::new(State {
+        let stream_ordered = !SlabSource::of(kind).free_stalls(core);
+        let state = Mutex::new(PoolState {
             cache: Cache::default(),
             pending: Waitlist::new(),
             stats: PoolStats { cap, stream_ordered, ..PoolStats::default() },
             watched: false,
             shrinking: false,
         });
-        Arc::new(Self { core: core.clone(), kind, alignment, state })
+        POOLS.add(Self { core: core.clone(), kind, alignment, state })
     }
 
-    pub(super) fn stats(&self) -> PoolStats {
+    pub(crate) fn stats(&self) -> PoolStats {
         let state = self.state.lock();
-        let [deferred_frees, deferred] = self.core.backlog.frees_and_bytes(self.kind);
-        let (cached, pending) = (state.cache.free_bytes, state.stats.pending + deferred);
+        let [deferred_frees, bytes] = self.core.backlog.frees_and_bytes(self.kind);
+        let (cached, pending) = (state.cache.free_bytes, state.stats.pending + bytes);
         PoolStats { cached, pending, deferred_frees, ..state.stats }
     }
 
-    /// A block of at least `size` bytes. As a `last_resort`, any that is to be had will do.
-    pub(super) fn allocate(self: &Arc<Self>, size: usize, last_resort: bool) -> Result<Block> {
-        let too_large = || Error::new(ErrorKind::OutOfMemory, "");
-        let class = class_of(size, self.alignment).ok_or_else(too_large)?;
-        if let Some(block) = self.reuse(|cache| cache.take(class)) {
-            return Ok(block);
-        }
+    pub(crate) fn set_cap(self: &Arc<Self>, bytes: usize) {
+        let mut state = self.state.lock();
+        state.stats.cap = bytes;
+        self.keep_to_cap(&mut state);
+    }
+
+    /// A block of at least `size` bytes. If memory has run out, this blocks while it recovers some.
+    pub(crate) fn allocate(self: &Arc<Self>, size: usize) -> Result<Block> {
+        let allocate = |class| match self.reuse(|cache| cache.take(class)) {
+            Some(block) => Ok(block),
+            None => {
+                with_recovery(&self.core, self.kind, |last| self.find_or_grow(size, class, last))
+            }
+        };
+        let class =
+            class_of(size, self.alignment).ok_or_else(|| Error::new(ErrorKind::OutOfMemory, ""));
+        class
+            .and_then(allocate)
+            .map_err(|error| out_of_memory(error, self.kind, size, self.stats().in_use))
+    }
+
+    /// A block of the size `class`. As a `last_resort`, any block that holds `size` bytes will do.
+    fn find_or_grow(
+        self: &Arc<Self>,
+        size: usize,
+        class: usize,
+        last_resort: bool,
+    ) -> Result<Block> {
         self.collect(LOOK_AHEAD);
         if let Some(block) = self.reuse(|cache| cache.take(class)) {
             return Ok(block);
@@ -134,7 +158,7 @@ impl Pool {
             let _stall = Stall::begin();
             self.free_excess(u64::MAX);
         }
-        let slab = Slab::new(&self.core, Source::of(self.kind), block_size * blocks)?;
+        let slab = Slab::new(&self.core, SlabSource::of(self.kind), block_size * blocks)?;
         let mut state = self.state.lock();
         state.stats.in_use += block_size;
         state.stats.misses += 1;
@@ -142,7 +166,7 @@ impl Pool {
     }
 
     /// Takes a block back, for reuse once `work` is over.
-    pub(super) fn release(self: &Arc<Self>, block: Block, work: Tickets, label: Label) {
+    pub(crate) fn release(self: &Arc<Self>, block: Block, work: Fences, label: Label) {
         let mut state = self.state.lock();
         state.stats.in_use -= block.size;
         if work.is_empty() {
@@ -163,14 +187,14 @@ impl Pool {
     }
 
     /// Caches the pending blocks whose work is over, looking at no more than `streams` for that.
-    pub(super) fn collect(self: &Arc<Self>, streams: usize) {
+    pub(crate) fn collect(self: &Arc<Self>, streams: usize) {
         let awaited = self.state.lock().pending.awaited(streams);
         if awaited.is_empty() {
             return;
         }
-        let sweep = Sweep::of(awaited);
+        let polled = PolledWork::of(awaited);
         let mut state = self.state.lock();
-        for ((block, label), outcome) in state.pending.take_over(&sweep) {
+        for ((block, label), outcome) in state.pending.take_finished(&polled) {
             if let Err(error) = outcome {
                 self.core
                     .report(error.during("finish the work on a released buffer").on(label.get()));
@@ -182,18 +206,18 @@ impl Pool {
     }
 
     /// Work after which the blocks that are pending now will be free.
-    pub(super) fn pending_work(&self) -> Tickets {
+    pub(crate) fn pending_work(&self) -> Fences {
         self.state.lock().pending.last_awaited()
     }
 
     /// Hands every unused slab to the reaper.
-    pub(super) fn empty(&self) {
+    pub(crate) fn empty(&self) {
         let mut state = self.state.lock();
         while state.cache.evict(u64::MAX).is_some() {}
     }
 
     /// The excess stays reusable until the reaper can really free it.
-    fn keep_to_cap(self: &Arc<Self>, state: &mut State) {
+    fn keep_to_cap(self: &Arc<Self>, state: &mut PoolState) {
         let can_shrink = state.cache.free_bytes > state.stats.cap && state.cache.has_unused_slab();
         if !can_shrink || std::mem::replace(&mut state.shrinking, true) {
             return;
@@ -209,16 +233,16 @@ impl Pool {
             }
         };
         if state.stats.stream_ordered {
-            reaper::soon(self.core.serial(), shrink);
+            reaper::soon(self.core.job_owner(), shrink);
         } else {
-            reaper::when_quiet(&self.core, shrink);
+            deferred::when_quiet(self.core.job_owner(), shrink);
         }
     }
 
     /// Frees slabs that have been unused since `time`, down to the cap. Blocks as their frees do.
     fn free_excess(&self, time: u64) {
         let next = || {
-            let State { cache, stats, .. } = &mut *self.state.lock();
+            let PoolState { cache, stats, .. } = &mut *self.state.lock();
             (cache.free_bytes > stats.cap).then(|| cache.evict(time)).flatten()
         };
         std::iter::from_fn(next).for_each(Slab::free_now);
@@ -229,7 +253,7 @@ impl Pool {
 pub(crate) struct Pools([Arc<Pool>; 4]);
 
 impl Pools {
-    pub(crate) fn new(core: &Arc<Core>) -> Result<Self> {
+    pub(crate) fn new(core: &Arc<ContextCore>) -> Result<Self> {
         use MemoryKind::*;
         let texture = core.device.attribute(sys::CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT)?;
         let alignment = LEAST_ALIGNMENT.max(texture as usize);
@@ -238,34 +262,13 @@ impl Pools {
         ))
     }
 
-    pub(super) fn of(&self, kind: MemoryKind) -> Result<&Arc<Pool>> {
+    pub(crate) fn of(&self, kind: MemoryKind) -> Result<&Arc<Pool>> {
         let pool = self.iter().find(|pool| pool.kind == kind);
         pool.ok_or_else(|| Error::invalid("an opaque buffer has no memory, and so no pool"))
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Arc<Pool>> {
+    fn iter(&self) -> impl Iterator<Item = &Arc<Pool>> {
         self.0.iter()
-    }
-}
-
-impl Context {
-    /// The state of the pool for `kind`.
-    pub fn pool_stats(&self, kind: MemoryKind) -> Result<PoolStats> {
-        Call::new("read the pool's statistics")
-            .on(&self.core().label, |_| Ok(self.pools().of(kind)?.stats()))
-    }
-
-    /// Sets how many released bytes the pool for `kind` keeps: by default a sixteenth of the
-    /// device's memory, and at most 1 GiB. Does not block. Unless the pool is
-    /// [stream-ordered](PoolStats::stream_ordered), the excess waits for a quiet device.
-    pub fn set_pool_cap(&self, kind: MemoryKind, bytes: usize) -> Result<()> {
-        Call::new("set the pool's cap").on(&self.core().label, |_| {
-            let pool = self.pools().of(kind)?;
-            let mut state = pool.state.lock();
-            state.stats.cap = bytes;
-            pool.keep_to_cap(&mut state);
-            Ok(())
-        })
     }
 }
 

@@ -3,16 +3,18 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use super::{DeferredFree, MemoryKind};
-use crate::background::reaper;
-use crate::context::{Core, Entered};
-use crate::error::{Error, ErrorKind, Result};
-use crate::stream::raw::{RawStream, Shape};
-use crate::sys::{self, CUdeviceptr, CUresult};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::driver::backlog::DeferredFree;
+use crate::driver::context::{ContextCore, Entered};
+use crate::driver::memory_kind::MemoryKind;
+use crate::driver::stream::{RawStream, StreamShape};
+use crate::driver::sys::{CUdeviceptr, CUresult};
+use crate::driver::{reaper, sys};
+use crate::schedule::deferred;
 
 /// Which of the driver's allocators a slab comes from.
 #[derive(Clone, Copy)]
-pub(crate) enum Source {
+pub(crate) enum SlabSource {
     /// Plain allocations, and not a pool of the driver's. That would grow in steps of 32 MiB, up to
     /// a cap of the system's, and its memory would be closed to other devices.
     Device,
@@ -24,8 +26,8 @@ pub(crate) enum Source {
     Managed,
 }
 
-impl Source {
-    pub(super) fn of(kind: MemoryKind) -> Self {
+impl SlabSource {
+    pub(crate) fn of(kind: MemoryKind) -> Self {
         match kind {
             MemoryKind::Pinned => Self::Pinned { write_combined: false },
             MemoryKind::WriteCombined => Self::Pinned { write_combined: true },
@@ -35,7 +37,7 @@ impl Source {
     }
 
     /// Whether a free waits for running kernels, and holds up other threads meanwhile.
-    pub(super) fn free_stalls(self, core: &Core) -> bool {
+    pub(super) fn free_stalls(self, core: &ContextCore) -> bool {
         !(matches!(self, Self::Device) && core.info.memory_pools)
     }
 
@@ -57,8 +59,8 @@ impl Source {
 /// One allocation of the driver's. Dropping it hands it to the reaper.
 pub(crate) struct Slab {
     /// `None` once it has been freed.
-    core: Option<Arc<Core>>,
-    source: Source,
+    core: Option<Arc<ContextCore>>,
+    source: SlabSource,
     /// For the GPU.
     pub(crate) address: CUdeviceptr,
     /// For the CPU, as an exposed address; zero for device memory.
@@ -67,14 +69,14 @@ pub(crate) struct Slab {
 }
 
 impl Slab {
-    pub(crate) fn new(core: &Arc<Core>, source: Source, size: usize) -> Result<Self> {
+    pub(crate) fn new(core: &Arc<ContextCore>, source: SlabSource, size: usize) -> Result<Self> {
         let gpu = core.enter()?;
         let mut address = 0;
         let mut host = std::ptr::null_mut();
         match source {
             // SAFETY: the pointer is to a live local.
-            Source::Device => gpu.check(unsafe { gpu.cuMemAlloc_v2(&mut address, size) })?,
-            Source::Pinned { write_combined } => {
+            SlabSource::Device => gpu.check(unsafe { gpu.cuMemAlloc_v2(&mut address, size) })?,
+            SlabSource::Pinned { write_combined } => {
                 let mut flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
                 if write_combined {
                     flags |= sys::CU_MEMHOSTALLOC_WRITECOMBINED;
@@ -82,14 +84,14 @@ impl Slab {
                 // SAFETY: the pointer is to a live local.
                 gpu.check(unsafe { gpu.cuMemHostAlloc(&mut host, size, flags) })?;
             }
-            Source::HugePages => {
+            SlabSource::HugePages => {
                 host = huge_pages::allocate(size)?;
                 // SAFETY: the pages are ours, and are freed only after being unregistered.
                 let registered = unsafe { register(&gpu, host, size, 0) };
                 // SAFETY: nothing else has seen the pages.
                 address = registered.inspect_err(|_| unsafe { huge_pages::free(host, size) })?;
             }
-            Source::Managed => {
+            SlabSource::Managed => {
                 if !core.info.managed_memory {
                     let detail = "this device has no managed memory; use pinned memory";
                     return Err(Error::new(ErrorKind::Unsupported, detail));
@@ -105,7 +107,7 @@ impl Slab {
         }
         let host = host.expose_provenance();
         let mut slab = Self { core: Some(core.clone()), source, address, host, size };
-        if let Source::Pinned { .. } = slab.source {
+        if let SlabSource::Pinned { .. } = slab.source {
             slab.address = device_address(&gpu, std::ptr::with_exposed_provenance_mut(host))?;
         }
         Ok(slab)
@@ -119,16 +121,16 @@ impl Slab {
         // SAFETY: each allocator gets back what it gave, and the memory's work is over.
         let freed = core.release(source.freeing().1, |gpu| unsafe {
             match source {
-                Source::Device if core.info.memory_pools => {
+                SlabSource::Device if core.info.memory_pools => {
                     free_in_stream_order(&core, gpu, address)
                 }
-                Source::Device | Source::Managed => gpu.cuMemFree_v2(address),
-                Source::Pinned { .. } => gpu.cuMemFreeHost(host),
-                Source::HugePages => gpu.cuMemHostUnregister(host),
+                SlabSource::Device | SlabSource::Managed => gpu.cuMemFree_v2(address),
+                SlabSource::Pinned { .. } => gpu.cuMemFreeHost(host),
+                SlabSource::HugePages => gpu.cuMemHostUnregister(host),
             }
         });
-        // Pages that the driver still takes for pinned must not become ordinary memory again.
-        if let (Source::HugePages, true) = (source, freed) {
+        // Pages that the driver still takes for pinned must not become pageable memory again.
+        if let (SlabSource::HugePages, true) = (source, freed) {
             // SAFETY: the pages are ours, and no longer in use.
             unsafe { huge_pages::free(host, size) };
         }
@@ -141,12 +143,12 @@ impl Drop for Slab {
         let slab = Self { core: Some(core.clone()), ..*self };
         let free = move || slab.free_now();
         if !self.source.free_stalls(&core) {
-            return reaper::soon(core.serial(), free);
+            return reaper::soon(core.job_owner(), free);
         }
-        let deferred = DeferredFree::new(&core, self.source.freeing().0, self.size);
-        reaper::when_quiet(&core, move || {
+        let counted = DeferredFree::new(&core, self.source.freeing().0, self.size);
+        deferred::when_quiet(core.job_owner(), move || {
             free();
-            drop(deferred);
+            drop(counted);
         });
     }
 }
@@ -155,10 +157,14 @@ impl Drop for Slab {
 ///
 /// # Safety
 /// `address` must be an allocation whose work is over.
-unsafe fn free_in_stream_order(core: &Arc<Core>, gpu: &Entered, address: CUdeviceptr) -> CUresult {
+unsafe fn free_in_stream_order(
+    core: &Arc<ContextCore>,
+    gpu: &Entered,
+    address: CUdeviceptr,
+) -> CUresult {
     // SAFETY: the caller's promise, and the stream is ours.
     unsafe {
-        let Ok(idle) = RawStream::new(core, Shape::default()) else {
+        let Ok(idle) = RawStream::new(core, StreamShape::default()) else {
             return gpu.cuMemFree_v2(address);
         };
         match gpu.cuMemFreeAsync(address, idle.handle.0) {

@@ -1,277 +1,93 @@
 //! Moves a plan's chunks through staging, with the CPU's copies and the GPU's overlapped.
+//!
+//! Each chunk takes two steps. In an upload the CPU copies it into staging, and then the GPU copies
+//! it out. In a download the GPU goes first. Several chunks are under way at once.
 
 use std::ops::Deref;
 use std::time::{Duration, Instant};
 
-use super::staging::Lease;
-use super::workers::{self, Counter, Job};
-use crate::call::Call;
-use crate::error::{ErrorKind, Result};
-use crate::memory::Use;
-use crate::order::Holder;
-use crate::stream::{Request, Stream, Target, Ticket, Work, observe};
-use crate::wait::Backoff;
-use crate::{thread, trace};
+use curail_order::Holder;
+use smallvec::SmallVec;
 
-/// The chunks that one transfer has under way, which also bounds its share of staging.
+use super::workers;
+use super::workers::{CopyJob, Counter};
+use crate::base::call::Call;
+use crate::base::error::{ErrorKind, Result};
+use crate::base::thread;
+use crate::base::wait::Backoff;
+use crate::diagnostics::check;
+use crate::diagnostics::trace::timing;
+use crate::diagnostics::trace::timing::Activity;
+use crate::memory::staging::Lease;
+use crate::objects::stream::Stream;
+use crate::objects::usage::Use;
+use crate::operations::hold::HoldGuard;
+use crate::operations::submit::{OperationKind, Request, Submission};
+use crate::schedule::backend::Fence;
+
+/// The most chunks that one transfer has under way, which also bounds its share of staging.
 const WINDOW: usize = 8;
-/// The chunks being filled at once: enough that no worker idles while a copy is queued.
+/// The chunks of an upload that are filled at once. With these, no worker idles while a copy is queued.
 const FILLING: usize = 3;
-/// A transfer that could move, and has had no staging for this long, does without.
+/// A transfer that could move, and has had no staging for this long, uses pageable memory instead.
 const STARVED_AFTER: Duration = Duration::from_millis(5);
 const SMALLEST_CHUNK: usize = 128 << 10;
 pub(super) const LARGEST_CHUNK: usize = 4 << 20;
 
 const PAGEABLE: &str =
-    "a replay could not read or write ordinary memory again; copy a pinned buffer instead";
+    "a replay could not read or write pageable memory again; copy a pinned buffer instead";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Up,
+    Down,
+}
 
 /// The size of chunk for a transfer. Small chunks overlap sooner, and large ones cost less each.
 pub(super) fn chunk_size(total: usize) -> usize {
     (total / WINDOW).next_power_of_two().clamp(SMALLEST_CHUNK, LARGEST_CHUNK)
 }
 
-/// A transfer, cut into chunks. Whoever makes a plan vouches for the memory that it names.
+/// A transfer, cut into at least one chunk. Its constructor is `unsafe`: the pageable memory that a
+/// plan names must stay valid for as long as the plan lives.
 pub(super) trait Plan {
+    fn direction(&self) -> Direction;
     fn chunks(&self) -> usize;
+    /// How many bytes of pageable memory it moves.
+    fn host_bytes(&self) -> usize;
     fn staging_size(&self, chunk: usize) -> usize;
-    fn work(&self, chunk: usize) -> Work<'static>;
-    /// Has the CPU fetch the ordinary memory of a short download, while it waits for the GPU.
+    fn kind(&self, chunk: usize) -> OperationKind<'static>;
+    /// Has the CPU fetch the pageable memory of a short download, while it waits for the GPU.
     fn prefetch(&self) {}
     /// Has the CPU copy the chunk into `lease`, or out of it.
     ///
     /// # Safety
-    /// The lease must be the chunk's, and outlive the job's work.
-    unsafe fn post(&self, chunk: usize, lease: &Lease, job: &Job);
+    /// The lease must be the chunk's. It and the plan must outlive the job's work.
+    unsafe fn post(&self, chunk: usize, lease: &Lease, job: &CopyJob);
     /// Has the GPU copy the chunk out of `lease`, or into it.
     ///
     /// # Safety
-    /// The lease must be the chunk's, and not be reused before that work is over.
-    unsafe fn enqueue(&self, chunk: usize, lease: &Lease, on: &Target) -> Result<()>;
+    /// The lease must be the chunk's, and not be reused before that work is over. The transfer's uses
+    /// must keep the plan's buffers alive.
+    unsafe fn enqueue(&self, chunk: usize, lease: &Lease, on: &Submission) -> Result<()>;
 }
 
-struct Stage<'a> {
-    // Dropped first, which waits for the workers to let go of the lease.
-    job: Job<'a>,
+/// What the workers count a transfer's copies in. It must stay put while they do.
+pub(super) type Counters = [Counter; WINDOW];
+
+/// A chunk that is under way.
+struct InFlight<'a> {
+    // This is dropped first, which waits for the workers to let go of the lease.
+    job: CopyJob<'a>,
     lease: Option<Lease<'a>>,
-    /// The GPU's work on the stage's last chunk.
-    ticket: Option<Ticket>,
+    /// The GPU's step of this chunk, or of the last one that was here.
+    fence: Option<Fence>,
 }
 
-pub(super) struct Transfer<'a, P> {
-    pub(super) stream: &'a Stream,
-    pub(super) call: Call,
-    pub(super) plan: &'a P,
-}
-
-impl<'a, P: Plan> Transfer<'a, P> {
-    /// Returns once the source has been read and every chunk is queued. `declare` gives the uses.
-    pub(super) fn upload<'u, U: Deref<Target = [Use<'u>]>>(
-        &self,
-        declare: impl FnOnce() -> Result<U>,
-    ) -> Result<()> {
-        let _span = trace::host(trace::Activity::Stage, self.call);
-        let staging = self.stream.context().staging();
-        let lease = match self.lease_alone()? {
-            // The driver's own upload does not wait for the stream either, if it is small.
-            None if self.plan.chunks() == 1 && staging.is_refused() => {
-                staging.lease_pageable(self.plan.staging_size(0))?
-            }
-            None => return self.upload_chunks(&declare()?),
-            Some(lease) => lease,
-        };
-        let counter = Counter::default();
-        let mut stage = Stage::new(&counter, Some(lease));
-        self.post(0, &stage);
-        // The uses and their ordering are worked out while the workers fill the chunk.
-        let uses = declare()?;
-        if self.enqueue_alone(&mut stage, &uses)? {
-            return Ok(());
-        }
-        drop(stage);
-        self.upload_chunks(&uses)
-    }
-
-    fn upload_chunks(&self, uses: &[Use]) -> Result<()> {
-        let total = self.plan.chunks();
-        let (open, start) = self.stream.open(self.request(Work::Order, uses), Holder::Transfer)?;
-        let counters: [Counter; WINDOW] = Default::default();
-        let mut stages = counters.each_ref().map(|counter| Stage::new(counter, None));
-        let (mut filling, mut queued, mut starved) = (0, 0, false);
-        let (mut backoff, mut idle_since) = (Backoff::new(), None);
-        while queued < total {
-            if queued < filling && stages[queued % WINDOW].job.is_done() {
-                let stage = &mut stages[queued % WINDOW];
-                self.enqueue(queued, stage, &[])?;
-                // Staging takes it back once it is sent: with little of it, a later chunk needs it.
-                stage.lease = None;
-                queued += 1;
-            } else if filling < total.min(queued + FILLING)
-                && self.refill(filling, &mut stages[filling % WINDOW], &start, starved)?
-            {
-                self.post(filling, &stages[filling % WINDOW]);
-                filling += 1;
-            } else {
-                starved |= filling == queued && is_starved(&stages, &start, &mut idle_since);
-                workers::help_or_pause(&mut backoff);
-                continue;
-            }
-            (backoff, idle_since) = (Backoff::new(), None);
-        }
-        open.close().map(drop)
-    }
-
-    /// Returns once the bytes have landed.
-    pub(super) fn download(&self, uses: &[Use]) -> Result<()> {
-        thread::refuse_waiting_in_callback()?;
-        if let Some(lease) = self.lease_alone()? {
-            let counter = Counter::default();
-            let mut stage = Stage::new(&counter, Some(lease));
-            if self.enqueue_alone(&mut stage, uses)? {
-                self.plan.prefetch();
-                let mut is_flushed = false;
-                if let Some(ticket) = &stage.ticket {
-                    is_flushed = self.stream.flush_printf_before(ticket);
-                    self.stream.wait_until_over(self.call, ticket)?;
-                    observe(ticket.stamp());
-                }
-                self.post(0, &stage);
-                if !is_flushed {
-                    self.stream.core().flush_printf();
-                }
-                stage.job.finish();
-                return Ok(());
-            }
-        }
-        self.download_chunks(uses)
-    }
-
-    fn download_chunks(&self, uses: &[Use]) -> Result<()> {
-        let total = self.plan.chunks();
-        let (open, start) = self.stream.open(self.request(Work::Order, uses), Holder::Transfer)?;
-        let _span = trace::host(trace::Activity::Wait, self.call);
-        let (mut open, mut end) = (Some(open), None);
-        let counters: [Counter; WINDOW] = Default::default();
-        let mut stages = counters.each_ref().map(|counter| Stage::new(counter, None));
-        let (mut queued, mut landed, mut starved) = (0, 0, false);
-        let (mut backoff, mut idle_since) = (Backoff::new(), None);
-        while landed < total {
-            let has_room =
-                queued < total.min(landed + WINDOW) && stages[queued % WINDOW].job.is_done();
-            if landed < queued && stages[landed % WINDOW].is_gpu_done()? {
-                self.post(landed, &stages[landed % WINDOW]);
-                landed += 1;
-            } else if has_room
-                && self.refill(queued, &mut stages[queued % WINDOW], &start, starved)?
-            {
-                self.enqueue(queued, &mut stages[queued % WINDOW], &[])?;
-                queued += 1;
-                if let Some(open) = open.take_if(|_| queued == total) {
-                    end = open.close()?;
-                }
-            } else {
-                // Staging that has been copied out of may be what this transfer is waiting for.
-                let copied = (queued.saturating_sub(WINDOW)..landed).map(|chunk| chunk % WINDOW);
-                copied.for_each(|at| stages[at].release_if_copied());
-                starved |= landed == queued && is_starved(&stages, &start, &mut idle_since);
-                workers::help_or_pause(&mut backoff);
-                continue;
-            }
-            (backoff, idle_since) = (Backoff::new(), None);
-        }
-        self.stream.core().flush_printf();
-        stages.iter().for_each(|stage| stage.job.finish());
-        // The end stands for the whole transfer, so it must be seen to be over too.
-        end.map_or(Ok(()), |end| {
-            self.stream.wait_until_over(self.call, &end).map(|()| observe(end.stamp()))
-        })
-    }
-
-    fn request<'r>(&self, work: Work<'r>, uses: &'r [Use<'r>]) -> Request<'r> {
-        self.call.to(work).using(uses).uncapturable(PAGEABLE)
-    }
-
-    /// Staging for the whole transfer, if that is one chunk and there is some to spare.
-    fn lease_alone(&self) -> Result<Option<Lease<'a>>> {
-        if self.plan.chunks() > 1 {
-            return Ok(None);
-        }
-        let (context, size) = (self.stream.context(), self.plan.staging_size(0));
-        match context.staging().lease(context, size, false)? {
-            // A small transfer on an idle stream is not made to wait, though it may not move.
-            None if self.stream.lane.timeline.latest().poll()? => {
-                context.staging().lease(context, size, true)
-            }
-            lease => Ok(lease),
-        }
-    }
-
-    /// Gives a stage fresh staging for `chunk`, if its last chunk is done and there is some.
-    fn refill<'s>(
-        &self,
-        chunk: usize,
-        stage: &mut Stage<'s>,
-        start: &Ticket,
-        starved: bool,
-    ) -> Result<bool>
-    where
-        'a: 's,
-    {
-        if !stage.is_gpu_done()? {
-            return Ok(false);
-        }
-        stage.lease = None;
-        let (context, size) = (self.stream.context(), self.plan.staging_size(chunk));
-        let staging = context.staging();
-        stage.lease = staging.lease(context, size, start.is_finished())?;
-        // The driver blocks in a pageable copy until the stream gets there, so that comes first.
-        if stage.lease.is_none() && start.poll()? && (starved || staging.is_refused()) {
-            stage.lease = Some(staging.lease_pageable(size)?);
-        }
-        Ok(stage.lease.is_some())
-    }
-
-    fn post(&self, chunk: usize, stage: &Stage) {
-        if let Some(lease) = &stage.lease {
-            // SAFETY: a stage keeps its lease until its job is done.
-            unsafe { self.plan.post(chunk, lease, &stage.job) };
-        }
-    }
-
-    /// Queues the only chunk, unless its bytes are held. To wait for another transfer now would
-    /// keep staging from it.
-    fn enqueue_alone(&self, stage: &mut Stage, uses: &[Use]) -> Result<bool> {
-        match self.enqueue(0, stage, uses) {
-            Err(error) if error.kind() == ErrorKind::Busy => Ok(false),
-            queued => queued.map(|()| true),
-        }
-    }
-
-    fn enqueue(&self, chunk: usize, stage: &mut Stage, uses: &[Use]) -> Result<()> {
-        let Stage { job, lease: Some(lease), ticket } = stage else { return Ok(()) };
-        let request = Request { patient: false, ..self.request(self.plan.work(chunk), uses) };
-        let queued = self.stream.submit_for_ticket(request, |on| {
-            job.finish();
-            // SAFETY: the lease gets a ticket for this work, below.
-            unsafe { self.plan.enqueue(chunk, lease, on) }
-        });
-        // Even a failure may have queued a part.
-        lease.user = Some(queued.clone().unwrap_or_else(|_| self.stream.lane.timeline.latest()));
-        ticket.clone_from(&lease.user);
-        queued.map(drop)
-    }
-}
-
-impl<'a> Stage<'a> {
-    fn new(counter: &'a Counter, lease: Option<Lease<'a>>) -> Self {
-        Self { job: Job::new(counter), lease, ticket: None }
-    }
-
-    fn is_gpu_done(&self) -> Result<bool> {
-        self.ticket.as_ref().map_or(Ok(true), Ticket::poll)
-    }
-
-    fn is_in_flight(&self) -> bool {
-        matches!(self.is_gpu_done(), Ok(false))
+impl InFlight<'_> {
+    /// Whether neither the CPU nor the GPU is copying it.
+    fn is_idle(&self) -> Result<bool> {
+        Ok(self.job.is_done() && self.fence.as_ref().map_or(Ok(true), Fence::poll)?)
     }
 
     fn release_if_copied(&mut self) {
@@ -281,11 +97,254 @@ impl<'a> Stage<'a> {
     }
 }
 
-/// Whether a transfer that has no chunk in hand has waited long for nothing but staging.
-fn is_starved(stages: &[Stage], start: &Ticket, since: &mut Option<Instant>) -> bool {
-    if !start.is_finished() || stages.iter().any(Stage::is_in_flight) {
-        // Time spent waiting for the GPU does not count.
-        *since = None;
+/// A transfer in progress.
+pub(super) struct Transfer<'a, P> {
+    /// Chunk `n` has the place `n % WINDOW`. They are dropped before the plan that the workers read.
+    window: SmallVec<[InFlight<'a>; WINDOW]>,
+    plan: P,
+    stream: &'a Stream,
+    call: Call,
+    /// How many chunks have begun their first step, and their second.
+    begun: usize,
+    advanced: usize,
+    /// Whether it is all of its call. It then acts as one operation, by a hold on its bytes.
+    is_whole_call: bool,
+    hold: Option<HoldGuard>,
+    /// Finishes when the stream has reached the transfer. A chunk that can be queued at once has none.
+    start: Option<Fence>,
+    /// The last operation that it has queued.
+    last: Option<Fence>,
+    starved_since: Option<Instant>,
+    is_printf_flushed: bool,
+}
+
+/// Runs a whole transfer. An upload returns when its source has been read and every chunk is queued,
+/// and a download when the bytes have landed.
+///
+/// `declare` gives the bytes that it touches on the GPU. It runs while the workers fill the first chunks.
+pub(super) fn run<'u, U: Deref<Target = [Use<'u>]>>(
+    stream: &Stream,
+    call: Call,
+    plan: impl Plan,
+    declare: impl FnOnce() -> Result<U>,
+) -> Result<()> {
+    let is_download = plan.direction() == Direction::Down;
+    if is_download {
+        thread::refuse_waiting_in_callback()?;
     }
-    since.get_or_insert_with(Instant::now).elapsed() >= STARVED_AFTER
+    let _span = timing::host_span(if is_download { Activity::Wait } else { Activity::Stage }, call);
+    let counters = Counters::default();
+    let mut transfer = Transfer::new(stream, call, plan, &counters);
+    transfer.is_whole_call = true;
+    transfer.begin()?;
+    let (uses, mut backoff) = (declare()?, Backoff::new());
+    while !transfer.is_done() {
+        workers::help_unless(transfer.step(&uses)?, &mut backoff);
+    }
+    // The end of the hold stands for the whole download, so it must be seen to be over too.
+    if let Some(last) = transfer.last.as_ref().filter(|_| is_download) {
+        stream.wait_until_over(call, last)?;
+        check::observe(last);
+    }
+    Ok(())
+}
+
+impl<'a, P: Plan> Transfer<'a, P> {
+    /// One of several transfers that a call moves along in turn. Each of its chunks is an operation of
+    /// its own, so nothing else may use its bytes meanwhile.
+    pub(super) fn new(stream: &'a Stream, call: Call, plan: P, counters: &'a Counters) -> Self {
+        let place = |counter| InFlight { job: CopyJob::new(counter), lease: None, fence: None };
+        Self {
+            window: counters.iter().take(plan.chunks()).map(place).collect(),
+            plan,
+            stream,
+            call,
+            begun: 0,
+            advanced: 0,
+            is_whole_call: false,
+            hold: None,
+            start: None,
+            last: None,
+            starved_since: None,
+            is_printf_flushed: false,
+        }
+    }
+
+    /// Gets staging for the first chunks, if there is some to spare, and starts to fill them.
+    pub(super) fn begin(&mut self) -> Result<()> {
+        let (staging, size) = (self.stream.context().staging(), self.plan.staging_size(0));
+        let is_upload = self.plan.direction() == Direction::Up;
+        if self.plan.chunks() > 1 {
+            while is_upload
+                && self.begun < FILLING.min(self.plan.chunks())
+                && let Some(lease) = staging.lease(self.plan.staging_size(self.begun), false)?
+            {
+                self.window[self.begun].lease = Some(lease);
+                self.take_first_step(&[])?;
+            }
+            return Ok(());
+        }
+        let mut lease = staging.lease(size, false)?;
+        // On an idle stream it counts as moving, although it might have to wait for another stream.
+        if lease.is_none() && self.stream.state.progress.latest().poll()? {
+            lease = staging.lease(size, true)?;
+        }
+        // The driver's own upload does not wait for the stream either, if it is small.
+        if lease.is_none() && is_upload && staging.is_refused() {
+            lease = Some(staging.lease_pageable(size)?);
+        }
+        self.window[0].lease = lease;
+        if is_upload && self.window[0].lease.is_some() {
+            self.post(0);
+            self.begun = 1;
+        }
+        Ok(())
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.advanced == self.plan.chunks() && self.window.iter().all(|chunk| chunk.job.is_done())
+    }
+
+    /// Takes one step of one chunk, if any can be taken, and returns whether it has.
+    pub(super) fn step(&mut self, uses: &[Use]) -> Result<bool> {
+        let (total, direction) = (self.plan.chunks(), self.plan.direction());
+        if self.start.is_none() && (total > 1 || self.window[0].lease.is_none() && self.begun == 0)
+        {
+            self.queue_waits(uses)?;
+        }
+        // An upload of one chunk is ordered while the workers are still filling it.
+        let is_eager = self.is_whole_call && direction == Direction::Up && self.start.is_none();
+        let most_begun = self.advanced + if direction == Direction::Up { FILLING } else { WINDOW };
+        if self.advanced < self.begun
+            && (is_eager || self.window[self.advanced % WINDOW].is_idle()?)
+        {
+            self.take_second_step(uses)?;
+        } else if self.begun < total.min(most_begun) && self.find_staging()? {
+            self.take_first_step(uses)?;
+        } else {
+            // The staging that has been copied out of may be what this transfer is waiting for.
+            let copied = (self.begun.saturating_sub(WINDOW)..self.advanced).map(|n| n % WINDOW);
+            copied.for_each(|at| self.window[at].release_if_copied());
+            return Ok(false);
+        }
+        Ok(true)
+    }
+
+    fn take_first_step(&mut self, uses: &[Use]) -> Result<()> {
+        match self.plan.direction() {
+            Direction::Up => self.post(self.begun),
+            Direction::Down if !self.enqueue(self.begun, uses)? => return Ok(()),
+            Direction::Down => {
+                if let Some(only) = self.last.as_ref().filter(|_| self.start.is_none()) {
+                    self.plan.prefetch();
+                    self.is_printf_flushed = self.stream.flush_printf_before(only);
+                }
+            }
+        }
+        self.begun += 1;
+        Ok(())
+    }
+
+    fn take_second_step(&mut self, uses: &[Use]) -> Result<()> {
+        let (chunk, is_last) = (self.advanced, self.advanced + 1 == self.plan.chunks());
+        match self.plan.direction() {
+            Direction::Up if !self.enqueue(chunk, uses)? => return Ok(()),
+            // Staging takes it back once it has been sent.
+            Direction::Up => self.window[chunk % WINDOW].lease = None,
+            Direction::Down => {
+                self.post(chunk);
+                if is_last && !self.is_printf_flushed {
+                    self.stream.core().flush_printf();
+                }
+            }
+        }
+        if is_last {
+            self.stream.context().staging().count(self.plan.host_bytes(), 0);
+        }
+        self.advanced += 1;
+        Ok(())
+    }
+
+    /// Queues the transfer's waits before any chunk, so that it knows when its stream has reached it.
+    fn queue_waits(&mut self, uses: &[Use]) -> Result<()> {
+        let request = self.call.to(OperationKind::Order).using(uses).uncapturable(PAGEABLE);
+        self.start = Some(if self.is_whole_call {
+            let (hold, start) = self.stream.open_hold(request, Holder::Transfer)?;
+            self.hold = Some(hold);
+            start
+        } else {
+            self.stream.submit_for_fence(request, |_| Ok(()))?
+        });
+        Ok(())
+    }
+
+    /// Gives the next chunk its staging, if its place in the window is free and there is some.
+    fn find_staging(&mut self) -> Result<bool> {
+        let Some(start) = &self.start else { return Ok(true) };
+        let at = self.begun % WINDOW;
+        if !self.window[at].is_idle()? {
+            return Ok(false);
+        }
+        self.window[at].lease = None;
+        let (staging, size) = (self.stream.context().staging(), self.plan.staging_size(self.begun));
+        let mut lease = staging.lease(size, start.is_finished())?;
+        if lease.is_some() {
+            self.starved_since = None;
+        // The driver blocks in a pageable copy until the stream gets there, so that must come first.
+        } else if start.poll()? && (staging.is_refused() || self.is_starved()?) {
+            lease = Some(staging.lease_pageable(size)?);
+        }
+        self.window[at].lease = lease;
+        Ok(self.window[at].lease.is_some())
+    }
+
+    /// Whether the transfer has waited long for staging, with none of its own to wait for.
+    fn is_starved(&mut self) -> Result<bool> {
+        let is_idle = |all, chunk: &InFlight| chunk.is_idle().map(|idle| all && idle);
+        if self.starved_since.is_none()
+            && self.advanced == self.begun
+            && self.window.iter().try_fold(true, is_idle)?
+        {
+            self.starved_since = Some(Instant::now());
+        }
+        Ok(self.starved_since.is_some_and(|since| since.elapsed() >= STARVED_AFTER))
+    }
+
+    /// Starts the CPU's step of a chunk.
+    fn post(&self, chunk: usize) {
+        if let InFlight { job, lease: Some(lease), .. } = &self.window[chunk % WINDOW] {
+            // SAFETY: a chunk keeps its lease until its job is done, and the plan is dropped later.
+            unsafe { self.plan.post(chunk, lease, job) };
+        }
+    }
+
+    /// Queues the GPU's step of a chunk. Returns false if the transfer has to start again.
+    fn enqueue(&mut self, chunk: usize, uses: &[Use]) -> Result<bool> {
+        let place = &mut self.window[chunk % WINDOW];
+        let InFlight { job, lease: Some(lease), fence } = place else { return Ok(true) };
+        let uses = if self.hold.is_some() { &[] } else { uses };
+        let request = self.call.to(self.plan.kind(chunk)).using(uses).uncapturable(PAGEABLE);
+        let request = Request { waits_for_transfers: false, ..request };
+        let queued = self.stream.submit_for_fence(request, |on| {
+            job.finish();
+            // SAFETY: the lease is given this operation's fence, below, and the uses are declared.
+            unsafe { self.plan.enqueue(chunk, lease, on) }
+        });
+        // Even a failure may have queued a part.
+        lease.last_use =
+            Some(queued.clone().unwrap_or_else(|_| self.stream.state.progress.latest()));
+        match queued {
+            // The bytes are held. To wait for another transfer now could keep staging from it.
+            Err(error) if error.kind() == ErrorKind::Busy && self.start.is_none() => {
+                job.finish();
+                (place.lease, self.begun) = (None, 0);
+                return Ok(false);
+            }
+            queued => *fence = Some(queued?),
+        }
+        if chunk + 1 == self.plan.chunks() {
+            self.last = self.hold.take().map_or_else(|| Ok(fence.clone()), HoldGuard::close)?;
+        }
+        Ok(true)
+    }
 }

@@ -1,6 +1,6 @@
 //! Copies on the CPU, with stores that bypass its cache where that pays.
 //!
-//! An ordinary store first reads its cache line from memory. For data that this core will not
+//! A normal store first reads its cache line from memory. For data that this core will not
 //! read again, a streaming store saves that read, and so nearly doubles the rate.
 
 /// Below this, setting up the streaming loop costs more than it saves.

@@ -1,8 +1,9 @@
 //! Checks that what is given as host memory is not the GPU's, on which the CPU would fault.
 
-use crate::error::{Error, Result};
-use crate::inspect::{self, Located};
-use crate::memory::MemoryKind;
+use crate::base::error::{Error, Result};
+use crate::driver::inspect;
+use crate::driver::inspect::Located;
+use crate::driver::memory_kind::MemoryKind;
 
 /// The driver maps device memory in aligned pieces of this size, so one question settles a piece.
 const GRANULE_BITS: u32 = 21;

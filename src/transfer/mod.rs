@@ -1,25 +1,11 @@
-//! Moving ordinary memory to and from the GPU.
+//! Moves pageable memory to and from the GPU. Each kind of transfer is a plan that cuts it into
+//! chunks, and `engine` runs them all.
 
-mod batch;
-mod engine;
+pub(crate) mod batch;
+pub(crate) mod engine;
 mod host_copy;
-mod host_memory;
-mod pipeline;
+pub(crate) mod host_memory;
+pub(crate) mod pipeline;
+pub(crate) mod process;
 mod rows;
-mod staging;
-mod workers;
-
-#[cfg_attr(not(feature = "capi"), expect(unused_imports))]
-pub(crate) use batch::HostItem;
-#[cfg_attr(not(feature = "capi"), expect(unused_imports))]
-pub(crate) use host_memory::refuse_device_memory;
-pub use pipeline::{Chunk, Pipeline, PipelineOptions, Slot, process};
-pub(crate) use staging::Staging;
-pub use staging::StagingStats;
-pub use workers::{set_transfer_threads, transfer_threads};
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Direction {
-    Up,
-    Down,
-}
+pub(crate) mod workers;

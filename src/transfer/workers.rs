@@ -1,4 +1,4 @@
-//! The threads that copy between ordinary and pinned memory. They never call the driver.
+//! The threads that copy between pageable and pinned memory. They never call the driver.
 //!
 //! All transfers feed one queue, each a bounded number of pieces at a time, so they share the
 //! threads fairly. A transfer's own thread works on the queue too, and so never waits for a worker
@@ -11,16 +11,17 @@ use crossbeam_queue::ArrayQueue;
 use once_cell::sync::Lazy;
 
 use super::host_copy;
-use crate::call::Call;
-use crate::error::{Error, Result};
-use crate::sync::{Condvar, Mutex};
-use crate::wait::Backoff;
-use crate::{os, spawn};
+use crate::base::call::Call;
+use crate::base::error::{Error, Result};
+use crate::base::sync::{Condvar, Mutex};
+use crate::base::wait::Backoff;
+use crate::base::{os, spawn};
 
 const MOST_THREADS: usize = 64;
-/// With the caller, enough to outrun a PCIe 5 link in both directions.
+/// Together with the calling thread, these outrun a PCIe 5 link in both directions.
 const MOST_BY_DEFAULT: usize = 11;
-/// Bridges the gap between two chunks of a transfer; waking takes about as long.
+/// How long a worker looks for more work before it sleeps. That bridges the gap between two chunks,
+/// and waking takes about as long.
 const LINGER: Duration = Duration::from_micros(200);
 /// A smaller transfer is over before another thread could help.
 const WORTH_SHARING: usize = 128 << 10;
@@ -34,10 +35,10 @@ static QUEUE: Lazy<ArrayQueue<Piece>> = Lazy::new(|| ArrayQueue::new(1024));
 static WANTED: AtomicUsize = AtomicUsize::new(UNSET);
 static RUNNING: AtomicUsize = AtomicUsize::new(0);
 static ASLEEP: AtomicUsize = AtomicUsize::new(0);
-static BED: Mutex<()> = Mutex::new(());
-static ALARM: Condvar = Condvar::new();
+static SLEEP_LOCK: Mutex<()> = Mutex::new(());
+static WAKE_UP: Condvar = Condvar::new();
 
-/// Sets how many threads help with uploads and downloads of ordinary memory, up to 64.
+/// Sets how many threads help with uploads and downloads of pageable memory, up to 64.
 ///
 /// They start on first use and sleep when idle. With zero, each transfer's own thread copies. The
 /// default is `CURAIL_THREADS`, or else one less than three quarters of the cores, from 1 to 11.
@@ -48,9 +49,9 @@ pub fn set_transfer_threads(count: usize) -> Result<()> {
                 "{count} is more than the limit of {MOST_THREADS}"
             )));
         }
-        let _bed = BED.lock();
+        let _lock = SLEEP_LOCK.lock();
         WANTED.store(count, Relaxed);
-        ALARM.notify_all();
+        WAKE_UP.notify_all();
         Ok(())
     })
 }
@@ -90,28 +91,22 @@ pub(super) struct Rows {
     pub(super) count: usize,
 }
 
-impl Rows {
-    pub(super) fn line(target: *mut u8, source: *const u8, size: usize) -> Self {
-        Self { target, target_pitch: size, source, source_pitch: size, width: size, count: 1 }
-    }
-}
-
-/// One item of a batch: where it is in ordinary memory, and where in its chunk of staging.
+/// One item of a batch: where it is in pageable memory, and where in its chunk of staging.
 #[derive(Clone, Copy)]
-pub(super) struct Packed {
+pub(super) struct PackedItem {
     pub(super) host: *mut u8,
     pub(super) offset: usize,
     pub(super) size: usize,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Task {
+pub(super) enum CopyTask {
     Rows(Rows),
-    Pack(*const [Packed], *mut u8),
-    Unpack(*const [Packed], *const u8),
+    Pack(*const [PackedItem], *mut u8),
+    Unpack(*const [PackedItem], *const u8),
 }
 
-impl Task {
+impl CopyTask {
     /// # Safety
     /// All the memory that the task names must be valid, and nobody else's to write or read.
     unsafe fn run(self, streaming: bool) {
@@ -140,7 +135,7 @@ impl Task {
 }
 
 /// Scattered items each start with a cache miss, unless it was taken ahead.
-fn prefetching(items: &[Packed], mut copy: impl FnMut(&Packed)) {
+fn prefetching(items: &[PackedItem], mut copy: impl FnMut(&PackedItem)) {
     const AHEAD: usize = 8;
     for (index, item) in items.iter().enumerate() {
         if let Some(later) = items.get(index + AHEAD) {
@@ -151,7 +146,7 @@ fn prefetching(items: &[Packed], mut copy: impl FnMut(&Packed)) {
 }
 
 struct Piece {
-    task: Task,
+    task: CopyTask,
     streaming: bool,
     unfinished: *const AtomicUsize,
 }
@@ -161,7 +156,7 @@ unsafe impl Send for Piece {}
 
 impl Piece {
     fn run(self) {
-        // SAFETY: the promise of `Job::post`. The counter is not touched after its decrement.
+        // SAFETY: the promise of `CopyJob::post`. The counter is not touched after its decrement.
         unsafe {
             self.task.run(self.streaming);
             (*self.unfinished).fetch_sub(1, Release);
@@ -171,13 +166,13 @@ impl Piece {
 
 /// How a transfer's copies are cut up and made.
 #[derive(Clone, Copy)]
-pub(super) struct Style {
+pub(super) struct CopyMethod {
     /// The size of a piece; `None` keeps the work on the calling thread.
     pub(super) piece: Option<usize>,
     pub(super) streaming: bool,
 }
 
-impl Style {
+impl CopyMethod {
     /// For a transfer of `total` bytes, in chunks of `chunk`. Starts the threads if it needs them.
     pub(super) fn of(total: usize, chunk: usize) -> Result<Self> {
         let threads = if total >= WORTH_SHARING { start()? } else { 0 };
@@ -194,11 +189,11 @@ impl Style {
 pub(super) struct Counter(AtomicUsize);
 
 /// Copies in progress. Dropping it waits for them.
-pub(super) struct Job<'a> {
+pub(super) struct CopyJob<'a> {
     unfinished: &'a AtomicUsize,
 }
 
-impl<'a> Job<'a> {
+impl<'a> CopyJob<'a> {
     pub(super) fn new(counter: &'a Counter) -> Self {
         Self { unfinished: &counter.0 }
     }
@@ -206,14 +201,14 @@ impl<'a> Job<'a> {
     /// Has the task done, by any thread. Call [`wake`] after the last.
     ///
     /// # Safety
-    /// As for `Task::run`, until the job is done.
-    pub(super) unsafe fn post(&self, task: Task, style: Style) {
-        if style.piece.is_none() {
+    /// As for `CopyTask::run`, until the job is done.
+    pub(super) unsafe fn post(&self, task: CopyTask, method: CopyMethod) {
+        if method.piece.is_none() {
             // SAFETY: the caller's promise.
-            return unsafe { task.run(style.streaming) };
+            return unsafe { task.run(method.streaming) };
         }
         self.unfinished.fetch_add(1, Relaxed);
-        let piece = Piece { task, streaming: style.streaming, unfinished: self.unfinished };
+        let piece = Piece { task, streaming: method.streaming, unfinished: self.unfinished };
         QUEUE.push(piece).unwrap_or_else(Piece::run);
     }
 
@@ -221,9 +216,11 @@ impl<'a> Job<'a> {
     ///
     /// # Safety
     /// As for [`post`](Self::post).
-    pub(super) unsafe fn post_rows(&self, rows: Rows, style: Style) {
-        // SAFETY: the caller's promise.
-        let Some(piece) = style.piece else { return unsafe { self.post(Task::Rows(rows), style) } };
+    pub(super) unsafe fn post_rows(&self, rows: Rows, method: CopyMethod) {
+        let Some(piece) = method.piece else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.post(CopyTask::Rows(rows), method) };
+        };
         let together = (piece / rows.width.max(1)).max(1);
         for row in (0..rows.count).step_by(together) {
             for column in (0..rows.width).step_by(piece) {
@@ -235,7 +232,7 @@ impl<'a> Job<'a> {
                     ..rows
                 };
                 // SAFETY: the parts tile what the caller vouches for.
-                unsafe { self.post(Task::Rows(part), style) };
+                unsafe { self.post(CopyTask::Rows(part), method) };
             }
         }
         wake();
@@ -248,35 +245,46 @@ impl<'a> Job<'a> {
     pub(super) fn finish(&self) {
         let mut backoff = Backoff::new();
         while !self.is_done() {
-            help_or_pause(&mut backoff);
+            help_unless(false, &mut backoff);
         }
     }
 }
 
-impl Drop for Job<'_> {
+impl Drop for CopyJob<'_> {
     fn drop(&mut self) {
         self.finish();
     }
 }
 
-/// Does one piece of anyone's, if there is one.
-pub(super) fn help_or_pause(backoff: &mut Backoff) {
-    match QUEUE.pop() {
-        Some(piece) => {
-            piece.run();
-            *backoff = Backoff::new();
-        }
-        None => backoff.pause(),
+/// For a loop that moves transfers along. Unless it has just made `progress`, this does one piece of
+/// anyone's copies, or pauses if there is none.
+pub(super) fn help_unless(progress: bool, backoff: &mut Backoff) {
+    if progress || QUEUE.pop().map(Piece::run).is_some() {
+        *backoff = Backoff::new();
+    } else {
+        backoff.pause();
     }
 }
 
-/// Wakes one worker, who wakes more while there is work: a wake-up costs the waker microseconds.
+/// Copies `size` bytes with the workers' help, and returns when that is done.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+pub(super) unsafe fn copy(target: *mut u8, source: *const u8, size: usize) -> Result<()> {
+    let rows =
+        Rows { target, target_pitch: size, source, source_pitch: size, width: size, count: 1 };
+    // SAFETY: the caller's promise, and dropping the job waits for it.
+    unsafe { CopyJob::new(&Counter::default()).post_rows(rows, CopyMethod::of(size, size)?) };
+    Ok(())
+}
+
+/// Wakes one worker, which wakes more while there is work. Each wake-up costs its caller microseconds.
 pub(super) fn wake() {
     // Pairs with the fence in `sleep`: either it sees the piece, or this sees the sleeper.
     fence(SeqCst);
     if ASLEEP.load(Relaxed) > 0 {
-        drop(BED.lock());
-        ALARM.notify_one();
+        drop(SLEEP_LOCK.lock());
+        WAKE_UP.notify_one();
     }
 }
 
@@ -332,11 +340,11 @@ fn idle(misses: u32) {
 }
 
 fn sleep() {
-    let bed = BED.lock();
+    let lock = SLEEP_LOCK.lock();
     ASLEEP.fetch_add(1, Relaxed);
     fence(SeqCst);
     if QUEUE.is_empty() && RUNNING.load(Relaxed) <= WANTED.load(Relaxed) {
-        drop(ALARM.wait(bed, None));
+        drop(WAKE_UP.wait(lock, None));
     }
     ASLEEP.fetch_sub(1, Relaxed);
 }

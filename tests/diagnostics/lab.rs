@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use curail::{Access, Arg, Buffer, Context, LaunchConfig, MemoryKind, Stream, Wait};
 
-use super::Traced;
-use crate::common::{Gpu, sim};
+use crate::command::Traced;
+use curail_testing::{Gpu, sim};
 
 pub const MIB: usize = 1 << 20;
 

@@ -2,21 +2,22 @@
 
 mod doctor;
 mod explain;
-mod text;
+mod trace_text;
 
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::Parser;
+use curail_analysis::text;
 
 /// Diagnoses CUDA machines and programs that use curail.
 #[derive(Parser)]
 #[command(name = "curail", version)]
 enum Command {
     /// Check the driver, and say what each GPU can overlap
-    Doctor(doctor::Options),
+    Doctor(doctor::DoctorOptions),
     /// Say why the streams in a trace did not overlap
-    Explain(explain::Options),
+    Explain(explain::ExplainOptions),
 }
 
 fn main() -> ExitCode {

@@ -5,17 +5,21 @@ mod uses;
 
 use bytemuck::Pod;
 
-use self::plan::{BatchPlan, Entry};
+use self::plan::{BatchEntry, BatchPlan};
 use self::uses::{disjoint, in_order, joined};
-use super::Direction;
-use super::engine::{Plan, Transfer};
+use super::engine;
+use super::engine::{Direction, Plan};
 use super::host_memory::refuse_device_memory;
-use crate::call::Call;
-use crate::error::{Error, Result};
-use crate::memory::{Buffer, Rect, Shape, Use, enqueue_copy};
-use crate::stream::{Stream, Work};
+use crate::base::call::Call;
+use crate::base::error::{Error, Result};
+use crate::objects::buffer::Buffer;
+use crate::objects::stream::Stream;
+use crate::objects::usage::Use;
+use crate::operations::enqueue_copy::enqueue_copy;
+use crate::operations::rect::Rect;
+use crate::operations::submit::OperationKind;
 
-/// A buffer's bytes, and as many bytes of ordinary memory.
+/// A buffer's bytes, and as many bytes of pageable memory.
 #[derive(Clone, Copy)]
 pub(crate) struct HostItem<'a> {
     pub(crate) buffer: Use<'a>,
@@ -105,25 +109,21 @@ impl Stream {
         items.iter().try_for_each(|item| item.buffer.check_memory(self.core()))?;
         let with_bytes = items.iter().filter(|item| item.buffer.size > 0);
         refuse_device_memory(with_bytes.map(|item| item.host.cast_const()))?;
-        let entries = items.iter().map(|item| Entry::Staged {
-            device: item.buffer.end(),
+        let entries = items.iter().map(|item| BatchEntry::Staged {
+            device: item.buffer.endpoint(),
             host: item.host,
             size: item.buffer.size,
         });
-        let plan = BatchPlan::new(self.context(), direction, entries)?;
+        // SAFETY: the caller's promise, and the plan ends with this call.
+        let plan = unsafe { BatchPlan::new(self.context(), direction, entries) }?;
         if plan.chunks() == 0 {
             return Ok(());
         }
-        let transfer = Transfer { stream: self, call, plan: &plan };
         let sorted = || in_order(items.len(), |index| items[index].buffer);
-        match direction {
-            Direction::Up => transfer.upload(|| disjoint(sorted())),
-            Direction::Down => {
-                refuse_host_overlap(items).and_then(|()| transfer.download(&joined(sorted())))
-            }
-        }?;
-        self.context().staging().count(plan.total, 0);
-        Ok(())
+        engine::run(self, call, plan, || match direction {
+            Direction::Up => disjoint(sorted()),
+            Direction::Down => refuse_host_overlap(items).map(|()| joined(sorted())),
+        })
     }
 
     /// `items` are targets and sources.
@@ -137,28 +137,34 @@ impl Stream {
         let uses = disjoint(uses)?;
 
         // A table in staging would not last until a replay.
-        if self.lane.turn.lock().capture.is_some() {
+        if self.state.submit.lock().capture.is_some() {
             let bytes = items.iter().map(|(target, _)| target.size).sum();
-            let work = Work::Copy { from_host: false, to_host: false, bytes };
+            let work = OperationKind::Copy { from_host: false, to_host: false, bytes };
             return self.submit(call.to(work).using(&uses), |on| {
                 items.iter().try_for_each(|(target, source)| {
-                    let shape: Shape = Rect::line(target.size).shape();
+                    let extent = Rect::line(target.size).extent();
                     // SAFETY: both sides are of this size, and the uses keep them alive.
-                    unsafe { enqueue_copy(self.context(), on, target.end(), source.end(), shape) }
+                    unsafe {
+                        enqueue_copy(
+                            self.context(),
+                            on,
+                            target.endpoint(),
+                            source.endpoint(),
+                            extent,
+                        )
+                    }
                 })
             });
         }
-        let entry = |(target, source): &(Use, Use)| Entry::Direct {
-            target: target.end(),
-            source: source.end(),
+        let entry = |(target, source): &(Use, Use)| BatchEntry::Direct {
+            target: target.endpoint(),
+            source: source.endpoint(),
             size: target.size,
         };
-        let plan = BatchPlan::new(self.context(), Direction::Up, items.iter().map(entry))?;
-        if plan.chunks() == 0 {
-            Ok(())
-        } else {
-            Transfer { stream: self, call, plan: &plan }.upload(|| Ok(uses))
-        }
+        // SAFETY: the entries have no pageable memory.
+        let plan =
+            unsafe { BatchPlan::new(self.context(), Direction::Up, items.iter().map(entry)) }?;
+        if plan.chunks() == 0 { Ok(()) } else { engine::run(self, call, plan, || Ok(uses)) }
     }
 }
 

@@ -5,45 +5,50 @@
 
 use std::ops::Range;
 
-use crate::context::Context;
-use crate::error::Result;
-use crate::memory::{End, Item, Memory, Rect, enqueue_copy, enqueue_plain_copy};
-use crate::stream::{Target, Work, is_default};
-use crate::sys;
-use crate::transfer::Direction;
-use crate::transfer::engine::{Plan, chunk_size};
-use crate::transfer::staging::Lease;
-use crate::transfer::workers::{self, Job, Packed, Style, Task};
+use crate::base::error::Result;
+use crate::driver::stream::is_default;
+use crate::driver::sys;
+use crate::driver::sys::FunctionId;
+use crate::memory::place::{Endpoint, EndpointKind};
+use crate::memory::staging::Lease;
+use crate::objects::context::Context;
+use crate::objects::copy_kernels::CopyItem;
+use crate::operations::enqueue_copy::{enqueue_copy, enqueue_plain_copy};
+use crate::operations::rect::Rect;
+use crate::operations::submit::{OperationKind, Submission};
+use crate::transfer::engine::{Direction, Plan, chunk_size};
+use crate::transfer::workers::{CopyJob, CopyMethod, CopyTask, PackedItem};
+use crate::transfer::{host_copy, workers};
 
 /// Fewer copies than this are quicker one by one than by a kernel or a batch call.
 const FEW: usize = 3;
 /// From this size on, a copy engine takes longer over an item than the driver does.
 const LARGE: usize = 128 << 10;
 /// What one item can add to its chunk's table, with the table's alignment.
-const MOST_TABLE_BYTES: usize = LARGE / Item::LARGEST * size_of::<Item>() + VECTOR;
+const MOST_TABLE_BYTES: usize = LARGE / CopyItem::LARGEST * size_of::<CopyItem>() + VECTOR;
 /// Each chunk costs a launch, so a batch's are larger than a plain transfer's.
 const SMALLEST_CHUNK: usize = 1 << 20;
 /// The kernel moves this many bytes at a time where both ends are aligned alike.
 const VECTOR: usize = 16;
 
-pub(super) enum Entry {
-    /// Between a buffer and ordinary memory.
-    Staged { device: End, host: *mut u8, size: usize },
+pub(super) enum BatchEntry {
+    /// Between a buffer and pageable memory.
+    Staged { device: Endpoint, host: *mut u8, size: usize },
     /// Between buffers.
-    Direct { target: End, source: End, size: usize },
+    Direct { target: Endpoint, source: Endpoint, size: usize },
 }
 
 /// A copy for the driver. Without a source, its other side is in staging, at `offset`.
-struct Move {
-    buffer: End,
-    source: Option<End>,
+struct DriverCopy {
+    buffer: Endpoint,
+    source: Option<Endpoint>,
     offset: usize,
     size: usize,
 }
 
 /// Its parts of the plan's three lists.
 #[derive(Default)]
-struct Chunk {
+struct BatchChunk {
     packed: Range<usize>,
     table: Range<usize>,
     moves: Range<usize>,
@@ -52,13 +57,13 @@ struct Chunk {
     bytes: usize,
 }
 
-impl Chunk {
+impl BatchChunk {
     fn table_offset(&self) -> usize {
         self.packed_size.next_multiple_of(VECTOR)
     }
 
     fn staging_size(&self) -> usize {
-        self.table_offset() + (self.table.end - self.table.start) * size_of::<Item>()
+        self.table_offset() + (self.table.end - self.table.start) * size_of::<CopyItem>()
     }
 
     fn next(&self) -> Self {
@@ -83,49 +88,55 @@ pub(super) struct BatchPlan<'a> {
     limit: usize,
     /// Items of this size, and larger ones, go to the driver.
     large: usize,
-    packed: Vec<Packed>,
+    packed: Vec<PackedItem>,
     /// As for an upload, with a staged item's offset in its chunk for its source.
-    table: Vec<Item>,
-    moves: Vec<Move>,
-    chunks: Vec<Chunk>,
-    style: Style,
-    pub(super) total: usize,
+    table: Vec<CopyItem>,
+    moves: Vec<DriverCopy>,
+    chunks: Vec<BatchChunk>,
+    method: CopyMethod,
+    total: usize,
 }
 
 impl<'a> BatchPlan<'a> {
     /// The entries must be all staged or all direct.
-    pub(super) fn new(
+    ///
+    /// # Safety
+    /// For as long as the plan lives, each entry's pageable memory must be readable for an upload, and
+    /// the caller's alone to write for a download.
+    pub(super) unsafe fn new(
         context: &'a Context,
         direction: Direction,
-        entries: impl ExactSizeIterator<Item = Entry> + Clone,
+        entries: impl ExactSizeIterator<Item = BatchEntry> + Clone,
     ) -> Result<Self> {
-        let staged = |entry| if let Entry::Staged { size, .. } = entry { size } else { 0 };
+        let staged = |entry| if let BatchEntry::Staged { size, .. } = entry { size } else { 0 };
         let total = entries.clone().map(staged).fold(0, usize::saturating_add);
         let limit = chunk_size(total).max(SMALLEST_CHUNK);
         let mut plan = Self {
             context,
             direction,
             limit,
-            large: if entries.len() < FEW || context.builtins().is_none() { 0 } else { LARGE },
+            large: if entries.len() < FEW || context.copy_kernels().is_none() { 0 } else { LARGE },
             packed: Vec::with_capacity(entries.len()),
             table: Vec::with_capacity(entries.len()),
             moves: Vec::new(),
             chunks: Vec::new(),
-            style: Style::of(total, limit.min(total))?,
+            method: CopyMethod::of(total, limit.min(total))?,
             total,
         };
-        let mut chunk = Chunk::default();
+        let mut chunk = BatchChunk::default();
         for entry in entries {
             match entry {
-                Entry::Direct { size: 0, .. } => {}
-                Entry::Direct { target, source, size } => {
+                BatchEntry::Direct { size: 0, .. } => {}
+                BatchEntry::Direct { target, source, size } => {
                     plan.add(&mut chunk, target, Some(source), size);
                 }
-                Entry::Staged { device, host, size } => in_parts(size, limit / 2, |at, size| {
-                    let offset = plan.add(&mut chunk, device.at(0, at), None, size);
-                    plan.packed.push(Packed { host: host.wrapping_add(at), offset, size });
-                    chunk.packed.end += 1;
-                }),
+                BatchEntry::Staged { device, host, size } => {
+                    in_parts(size, limit / 2, |at, size| {
+                        let offset = plan.add(&mut chunk, device.at(0, at), None, size);
+                        plan.packed.push(PackedItem { host: host.wrapping_add(at), offset, size });
+                        chunk.packed.end += 1;
+                    })
+                }
             }
         }
         if chunk.bytes > 0 {
@@ -136,7 +147,13 @@ impl<'a> BatchPlan<'a> {
 
     /// Returns where in the chunk's staging the item goes, if it has no source.
     #[inline(always)]
-    fn add(&mut self, chunk: &mut Chunk, buffer: End, source: Option<End>, size: usize) -> usize {
+    fn add(
+        &mut self,
+        chunk: &mut BatchChunk,
+        buffer: Endpoint,
+        source: Option<Endpoint>,
+        size: usize,
+    ) -> usize {
         let staged = if source.is_none() { size + VECTOR } else { 0 };
         if chunk.staging_size() + staged + MOST_TABLE_BYTES > self.limit {
             self.chunks.push(std::mem::replace(chunk, chunk.next()));
@@ -149,13 +166,13 @@ impl<'a> BatchPlan<'a> {
         chunk.bytes += size;
         if size < self.large && self.reaches(buffer) && source.is_none_or(|end| self.reaches(end)) {
             let (to, from) = (buffer.address, source.map_or(offset as u64, |end| end.address));
-            in_parts(size, Item::LARGEST, |at, size| {
+            in_parts(size, CopyItem::LARGEST, |at, size| {
                 let (at, size) = (at as u64, size as u64);
-                self.table.push(Item { target: to + at, source: from + at, size });
+                self.table.push(CopyItem { target: to + at, source: from + at, size });
             });
             chunk.table.end = self.table.len();
         } else {
-            self.moves.push(Move { buffer, source, offset, size });
+            self.moves.push(DriverCopy { buffer, source, offset, size });
             chunk.moves.end += 1;
         }
         offset
@@ -163,49 +180,52 @@ impl<'a> BatchPlan<'a> {
 
     /// Whether the context's kernels and batched copies can touch the memory.
     #[inline]
-    fn reaches(&self, end: End) -> bool {
+    fn reaches(&self, end: Endpoint) -> bool {
         !end.is_foreign_to(self.context.core())
     }
 
     /// The target, source and size of each of a chunk's copies for the driver.
     fn copies(
         &self,
-        chunk: &Chunk,
+        chunk: &BatchChunk,
         lease: &Lease,
-    ) -> impl ExactSizeIterator<Item = (End, End, usize)> + Clone {
-        let staging = lease.end(0);
-        self.moves[chunk.moves.clone()].iter().map(move |&Move { buffer, source, offset, size }| {
-            let other = source.unwrap_or(staging.at(0, offset));
-            if self.direction == Direction::Up {
-                (buffer, other, size)
-            } else {
-                (other, buffer, size)
-            }
-        })
+    ) -> impl ExactSizeIterator<Item = (Endpoint, Endpoint, usize)> + Clone {
+        let staging = lease.endpoint(0);
+        self.moves[chunk.moves.clone()].iter().map(
+            move |&DriverCopy { buffer, source, offset, size }| {
+                let other = source.unwrap_or(staging.at(0, offset));
+                if self.direction == Direction::Up {
+                    (buffer, other, size)
+                } else {
+                    (other, buffer, size)
+                }
+            },
+        )
     }
 
     /// # Safety
     /// Each copy must be between memory that lives until it is done.
     unsafe fn enqueue_moves(
         &self,
-        on: &Target,
-        mut copies: impl ExactSizeIterator<Item = (End, End, usize)> + Clone,
+        on: &Submission,
+        mut copies: impl ExactSizeIterator<Item = (Endpoint, Endpoint, usize)> + Clone,
     ) -> Result<()> {
-        let is_plain = |(to, from, _): (End, End, usize)| {
+        let is_plain = |(to, from, _): (Endpoint, Endpoint, usize)| {
             // Managed memory may prefer the host, and then the driver would block.
-            let is_fixed = |end: End| matches!(end.memory, Memory::Device | Memory::Pinned);
+            let is_fixed =
+                |end: Endpoint| matches!(end.memory, EndpointKind::Device | EndpointKind::Pinned);
             !(to.is_on_host() && from.is_on_host())
                 && [to, from].into_iter().all(|end| is_fixed(end) && self.reaches(end))
         };
         let count = copies.len();
         if count < FEW
-            || !on.gpu.has("cuMemcpyBatchAsync_v2")
+            || !on.gpu.supports(FunctionId::cuMemcpyBatchAsync_v2)
             || is_default(on.stream)
             || !copies.clone().all(is_plain)
         {
             // SAFETY: the caller's promise.
             return copies.try_for_each(|(target, source, size)| unsafe {
-                enqueue_copy(self.context, on, target, source, Rect::line(size).shape())
+                enqueue_copy(self.context, on, target, source, Rect::line(size).extent())
             });
         }
         let (mut targets, mut sources, mut sizes): (Vec<_>, Vec<_>, Vec<_>) =
@@ -226,6 +246,14 @@ impl<'a> BatchPlan<'a> {
 }
 
 impl Plan for BatchPlan<'_> {
+    fn direction(&self) -> Direction {
+        self.direction
+    }
+
+    fn host_bytes(&self) -> usize {
+        self.total
+    }
+
     fn chunks(&self) -> usize {
         self.chunks.len()
     }
@@ -234,62 +262,66 @@ impl Plan for BatchPlan<'_> {
         self.chunks[chunk].staging_size()
     }
 
-    fn work(&self, chunk: usize) -> Work<'static> {
+    fn kind(&self, chunk: usize) -> OperationKind<'static> {
         let (staged, up) = (!self.packed.is_empty(), self.direction == Direction::Up);
-        Work::Copy {
+        OperationKind::Copy {
             from_host: staged && up,
             to_host: staged && !up,
             bytes: self.chunks[chunk].bytes,
         }
     }
 
-    unsafe fn post(&self, chunk: usize, lease: &Lease, job: &Job) {
+    unsafe fn post(&self, chunk: usize, lease: &Lease, job: &CopyJob) {
         let mut rest = &self.packed[self.chunks[chunk].packed.clone()];
-        let piece = self.style.piece.unwrap_or(usize::MAX);
+        let piece = self.method.piece.unwrap_or(usize::MAX);
         while let Some(first) = rest.first() {
             let (items, later) =
                 rest.split_at(rest.partition_point(|item| item.offset - first.offset < piece));
             let task = if self.direction == Direction::Up {
-                Task::Pack(items, lease.host)
+                CopyTask::Pack(items, lease.host)
             } else {
-                Task::Unpack(items, lease.host)
+                CopyTask::Unpack(items, lease.host)
             };
             // SAFETY: the items fit the lease, and the plan outlives the transfer's jobs.
-            unsafe { job.post(task, self.style) };
+            unsafe { job.post(task, self.method) };
             rest = later;
         }
-        if self.style.piece.is_some() {
+        if self.method.piece.is_some() {
             workers::wake();
         }
     }
 
-    unsafe fn enqueue(&self, chunk: usize, lease: &Lease, on: &Target) -> Result<()> {
+    unsafe fn enqueue(&self, chunk: usize, lease: &Lease, on: &Submission) -> Result<()> {
         let chunk = &self.chunks[chunk];
         let base = if self.packed.is_empty() { 0 } else { lease.address };
         let mut items =
-            self.table[chunk.table.clone()].iter().map(|&Item { target, source, size }| match self
-                .direction
-            {
-                Direction::Up => Item { target, source: base + source, size },
-                Direction::Down => Item { target: base + source, source: target, size },
+            self.table[chunk.table.clone()].iter().map(|&CopyItem { target, source, size }| {
+                match self.direction {
+                    Direction::Up => CopyItem { target, source: base + source, size },
+                    Direction::Down => CopyItem { target: base + source, source: target, size },
+                }
             });
-        let is_pinned = lease.end(0).memory == Memory::Pinned;
-        if let Some(builtins) = self.context.builtins().filter(|_| is_pinned && items.len() > 0) {
-            let table = lease.host.wrapping_add(chunk.table_offset()).cast::<Item>();
+        let is_pinned = lease.endpoint(0).memory == EndpointKind::Pinned;
+        if let Some(copy_kernels) =
+            self.context.copy_kernels().filter(|_| is_pinned && items.len() > 0)
+        {
+            let table = lease.host.wrapping_add(chunk.table_offset()).cast::<CopyItem>();
             // SAFETY: the lease has aligned room for the chunk's table.
             items.enumerate().for_each(|(index, item)| unsafe { table.add(index).write(item) });
-            crate::transfer::host_copy::fence();
+            host_copy::fence();
             let table = lease.address + chunk.table_offset() as u64;
             // SAFETY: each copy is between a declared use and the lease, or two such uses, and the
             // lease holds the table until they are done.
-            unsafe { builtins.copy_items(on, table, chunk.table.len()) }?;
+            unsafe { copy_kernels.copy_items(on.gpu, on.stream, table, chunk.table.len()) }?;
         } else {
             // No kernel could read a table in pageable memory.
-            items.try_for_each(|Item { target, source, size }| {
+            items.try_for_each(|CopyItem { target, source, size }| {
                 let [target, source] =
-                    [target, source].map(|address| End { address, ..lease.end(0) });
+                    [target, source].map(|address| Endpoint { address, ..lease.endpoint(0) });
                 // SAFETY: as above.
-                unsafe { enqueue_plain_copy(on, target, source, Rect::line(size as usize).shape()) }
+                unsafe {
+                    enqueue_plain_copy(on, target, source, Rect::line(size as usize).extent())
+                }
             })?;
         }
         // SAFETY: as for the table's copies.

@@ -1,27 +1,32 @@
-//! Frames in from ordinary memory, through the user's work, and out again, all overlapped.
+//! Frames in from pageable memory, through the user's work, and out again, all overlapped.
 
-mod array;
 mod ring;
 
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use curail_order::Access;
 
-pub use self::array::{Chunk, process};
 use self::ring::Ring;
-use super::Direction;
+use super::engine::Direction;
 use super::host_memory::locate_on_host;
-use super::workers::{Counter, Job, Rows, Style};
-use crate::call::Call;
-use crate::context::Context;
-use crate::error::{Error, ErrorKind, Result};
-use crate::label::{Label, labelled};
-use crate::memory::{Buffer, BufferOptions, Mapping, MemoryKind, Purpose, Rect, Use};
-use crate::order::Access;
-use crate::stream::Stream;
-use crate::sync::Mutex;
-use crate::trace;
-use crate::wait::{Wait, Waiter};
+use super::workers;
+use crate::base::call::Call;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::label::{Label, labelled};
+use crate::base::sync::Mutex;
+use crate::base::wait::{Wait, Waiter};
+use crate::diagnostics::trace::timing;
+use crate::diagnostics::trace::timing::Activity;
+use crate::driver::memory_kind::{MemoryKind, Purpose};
+use crate::objects::buffer::Buffer;
+use crate::objects::context::Context;
+use crate::objects::stream::Stream;
+use crate::objects::usage::Use;
+use crate::operations::allocate::BufferOptions;
+use crate::operations::map::Mapping;
+use crate::operations::rect::Rect;
+use crate::schedule::stall;
 
 const DEFAULT_DEPTH: usize = 3;
 const MOST_DEPTH: usize = 1024;
@@ -51,18 +56,18 @@ impl PipelineOptions {
 }
 
 /// One stream for each engine, so that each takes its frames in order.
-struct Streams {
-    up: Stream,
-    work: Stream,
-    down: Stream,
+pub(super) struct PipelineStreams {
+    pub(super) up: Stream,
+    pub(super) work: Stream,
+    pub(super) down: Stream,
     /// With one copy engine, a download that waits for its kernel blocks every upload behind it.
     /// So there it is queued after the next frame's upload.
     downloads_wait: bool,
 }
 
-impl Streams {
+impl PipelineStreams {
     #[track_caller]
-    fn new(context: &Context) -> Result<Self> {
+    pub(super) fn new(context: &Context) -> Result<Self> {
         let (up, work, down) =
             (Stream::new(context)?, Stream::new(context)?, Stream::new(context)?);
         up.set_label("pipeline upload");
@@ -75,13 +80,15 @@ impl Streams {
 struct Frame<I, O> {
     input: Buffer<I>,
     output: Buffer<O>,
+    /// Where the result lands before anyone has asked for it, and so before there is a target for a
+    /// download. Without one, the result is downloaded when it is received.
     readback: Option<Buffer<O>>,
     /// The size of a result that is yet to be copied to `readback`.
-    owed: Mutex<Option<usize>>,
+    unqueued: Mutex<Option<usize>>,
 }
 
-struct Inner<I, O> {
-    streams: Streams,
+struct SharedPipeline<I, O> {
+    streams: PipelineStreams,
     frames: Box<[Frame<I, O>]>,
     ring: Ring,
     label: Label,
@@ -104,7 +111,7 @@ struct Inner<I, O> {
 /// pipeline.receive(result, Wait::FOREVER)?;
 /// # Ok(()) }
 /// ```
-pub struct Pipeline<I = u8, O = u8>(Arc<Inner<I, O>>);
+pub struct Pipeline<I = u8, O = u8>(Arc<SharedPipeline<I, O>>);
 
 labelled!(Pipeline<I, O>, 0.label);
 
@@ -136,12 +143,12 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
                     input: named(context, MemoryKind::Device, input_len, "input", slot)?,
                     output: named(context, MemoryKind::Device, output_len, "output", slot)?,
                     readback,
-                    owed: Mutex::new(None),
+                    unqueued: Mutex::new(None),
                 })
             };
             let frames = (0..depth).map(frame).collect::<Result<_>>()?;
-            let (streams, label) = (Streams::new(context)?, Label::new("pipeline"));
-            Ok(Self(Arc::new(Inner { streams, frames, ring: Ring::new(depth), label })))
+            let (streams, label) = (PipelineStreams::new(context)?, Label::new("pipeline"));
+            Ok(Self(Arc::new(SharedPipeline { streams, frames, ring: Ring::new(depth), label })))
         })
     }
 
@@ -155,7 +162,7 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
     #[track_caller]
     pub fn acquire(&self, wait: impl Into<Wait>) -> Result<Slot<I, O>> {
         Call::new("acquire a slot").on(&self.0.label, |call| {
-            let _span = trace::host(trace::Activity::Wait, call);
+            let _span = timing::host_span(Activity::Wait, call);
             let index = self.0.ring.acquire(&mut wait.into().start())?;
             Ok(Slot { pipeline: self.clone(), index, submitted: false })
         })
@@ -222,15 +229,15 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
             locate_on_host(target)?;
         }
         // Another thread may be queuing the download, and be held up in the driver.
-        let mut is_owed = None;
+        let mut is_unqueued = None;
         waiter.until(|| {
-            is_owed = frame.owed.try_lock().map(|owed| owed.is_some());
-            Ok(is_owed.is_some())
+            is_unqueued = frame.unqueued.try_lock().map(|unqueued| unqueued.is_some());
+            Ok(is_unqueued.is_some())
         })?;
-        if frame.readback.is_none() || is_owed == Some(true) {
+        if frame.readback.is_none() || is_unqueued == Some(true) {
             result.synchronize(call, waiter.rest())?;
-            waiter.until_work_is_taken(self.0.streams.down.core())?;
-            self.pay(call, frame)?;
+            stall::wait_until_clear(self.0.streams.down.core(), waiter)?;
+            self.queue_readback(call, frame)?;
         }
         let Some(readback) = &frame.readback else {
             // SAFETY: the caller's promise.
@@ -245,28 +252,22 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
             };
         };
         let mapping = Mapping::new(call, readback.bytes(0, size, Access::Read)?, waiter.rest())?;
-        let _span = trace::host(trace::Activity::Stage, call);
-        let counter = Counter::default();
-        let job = Job::new(&counter);
-        // SAFETY: the caller's promise, and the mapping outlives the job.
-        unsafe {
-            job.post_rows(Rows::line(target, mapping.pointer(), size), Style::of(size, size)?)
-        };
-        job.finish();
-        Ok(())
+        let _span = timing::host_span(Activity::Stage, call);
+        // SAFETY: the caller's promise, and the mapping has `size` bytes.
+        unsafe { workers::copy(target, mapping.pointer(), size) }
     }
 
-    /// Queues the download that a frame is owed, if any.
-    fn pay(&self, call: Call, frame: &Frame<I, O>) -> Result<()> {
-        let mut owed = frame.owed.lock();
-        if let (Some(size), Some(readback)) = (*owed, &frame.readback) {
+    /// Queues the copy of a frame's result to its readback buffer, unless that has been done.
+    fn queue_readback(&self, call: Call, frame: &Frame<I, O>) -> Result<()> {
+        let mut unqueued = frame.unqueued.lock();
+        if let (Some(size), Some(readback)) = (*unqueued, &frame.readback) {
             let (target, source) = (
                 readback.bytes(0, size, Access::Write)?,
                 frame.output.bytes(0, size, Access::Read)?,
             );
             self.0.streams.down.copy_rect(call, target, source, Rect::line(size))?;
         }
-        *owed = None;
+        *unqueued = None;
         Ok(())
     }
 }
@@ -336,7 +337,7 @@ impl<I: Pod, O: Pod> Slot<I, O> {
     /// `size` bytes at `source` must be readable.
     #[track_caller]
     pub(crate) unsafe fn upload_bytes(&self, source: *const u8, size: usize) -> Result<()> {
-        let Inner { streams, frames, label, .. } = &*self.pipeline.0;
+        let SharedPipeline { streams, frames, label, .. } = &*self.pipeline.0;
         Call::new("upload").on(label, |call| {
             let target: Use = self.input().bytes(0, size, Access::Write)?;
             // SAFETY: the caller's promise; an upload only reads.
@@ -352,23 +353,25 @@ impl<I: Pod, O: Pod> Slot<I, O> {
             let oldest_first = frames.iter().cycle().skip(self.index + 1).take(frames.len() - 1);
             oldest_first
                 .filter(|_| streams.downloads_wait)
-                .try_for_each(|frame| self.pipeline.pay(call, frame))
+                .try_for_each(|frame| self.pipeline.queue_readback(call, frame))
         })
     }
 
     /// On failure the slot is still the caller's.
     #[track_caller]
     pub(crate) fn submit_bytes(&mut self, size: usize) -> Result<()> {
-        let Inner { streams, ring, label, .. } = &*self.pipeline.0;
+        let SharedPipeline { streams, ring, label, .. } = &*self.pipeline.0;
         Call::new("submit the slot").on(label, |call| {
             let frame = self.frame();
             frame.output.bytes(0, size, Access::Read)?;
             if self.submitted {
                 return Err(Error::new(ErrorKind::InvalidHandle, "it has been submitted already"));
             }
-            *frame.owed.lock() = Some(size);
+            *frame.unqueued.lock() = Some(size);
             if !streams.downloads_wait {
-                self.pipeline.pay(call, frame).inspect_err(|_| *frame.owed.lock() = None)?;
+                self.pipeline
+                    .queue_readback(call, frame)
+                    .inspect_err(|_| *frame.unqueued.lock() = None)?;
             }
             ring.submit(self.index, size);
             Ok(())

@@ -2,12 +2,12 @@
 
 use std::collections::VecDeque;
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::os;
-use crate::sync::{Condvar, Mutex, MutexGuard};
-use crate::wait::Waiter;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::os;
+use crate::base::sync::{Condvar, Mutex, MutexGuard};
+use crate::base::wait::Waiter;
 
-struct State {
+struct RingState {
     free: VecDeque<usize>,
     /// In the order of acquiring, each with its result's size once it is submitted.
     taken: VecDeque<(usize, Option<usize>)>,
@@ -17,7 +17,7 @@ struct State {
 }
 
 pub(super) struct Ring {
-    state: Mutex<State>,
+    state: Mutex<RingState>,
     changed: Condvar,
 }
 
@@ -25,7 +25,7 @@ impl Ring {
     pub(super) fn new(depth: usize) -> Self {
         let (free, taken) = ((0..depth).collect(), VecDeque::with_capacity(depth));
         Self {
-            state: Mutex::new(State { free, taken, receiving: false, closed: false }),
+            state: Mutex::new(RingState { free, taken, receiving: false, closed: false }),
             changed: Condvar::new(),
         }
     }
@@ -94,7 +94,7 @@ impl Ring {
         });
     }
 
-    fn change(&self, change: impl FnOnce(&mut State)) {
+    fn change(&self, change: impl FnOnce(&mut RingState)) {
         if !os::is_forked() {
             change(&mut self.state.lock());
             self.changed.notify_all();
@@ -103,10 +103,10 @@ impl Ring {
 
     fn sleep<'a>(
         &self,
-        state: MutexGuard<'a, State>,
+        state: MutexGuard<'a, RingState>,
         waiter: &mut Waiter,
         why: &'static str,
-    ) -> Result<MutexGuard<'a, State>> {
+    ) -> Result<MutexGuard<'a, RingState>> {
         let left = waiter.time_left().map_err(|error| error.if_out_of_time(why))?;
         Ok(self.changed.wait(state, left))
     }

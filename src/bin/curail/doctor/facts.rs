@@ -6,7 +6,7 @@ use curail::{Device, DeviceInfo, Result, sys};
 use serde::Serialize;
 
 use super::measure::Measured;
-use crate::text::{count, plain, size, wrap};
+use curail_analysis::text::{count, plain, size, wrap};
 
 #[derive(Serialize)]
 pub struct Machine {

@@ -33,7 +33,7 @@ pub fn measure(ordinal: usize, simulated: bool) -> Result<Option<Measured>> {
     let buffer = |kind| Buffer::<u8>::new(&context, kind, bytes);
     let (source, input) = (buffer(MemoryKind::Pinned)?, buffer(MemoryKind::Device)?);
     let (target, output) = (buffer(MemoryKind::Pinned)?, buffer(MemoryKind::Device)?);
-    let mut ordinary = vec![1u8; bytes];
+    let mut pageable = vec![1u8; bytes];
     // SAFETY: the project's own kernels.
     let module =
         unsafe { Module::load(&context, include_bytes!("../../../../kernels/testing.ptx")) };
@@ -48,8 +48,8 @@ pub fn measure(ordinal: usize, simulated: bool) -> Result<Option<Measured>> {
     let up = time("uploads", &mut { upload })?;
     let down = time("downloads", &mut { download })?;
     let both = time("both at once", &mut || upload().and_then(|()| download()))?;
-    let staged_up = time("pageable uploads", &mut || first.upload(&input, &ordinary))?;
-    let staged_down = time("pageable downloads", &mut || first.download(&mut ordinary, &input))?;
+    let staged_up = time("pageable uploads", &mut || first.upload(&input, &pageable))?;
+    let staged_down = time("pageable downloads", &mut || first.download(&mut pageable, &input))?;
 
     // As long as an upload, so that perfect overlap doubles the speed.
     let nanoseconds = (up.min(0.1) * 1e9) as u64;
@@ -90,7 +90,7 @@ impl fmt::Display for Measured {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let rates = |up: f64, down: f64| format!("{up:.1} GB/s up, {down:.1} GB/s down");
         row(f, "pinned memory", rates(self.pinned_upload, self.pinned_download))?;
-        row(f, "ordinary memory, staged", rates(self.pageable_upload, self.pageable_download))?;
+        row(f, "pageable memory, staged", rates(self.pageable_upload, self.pageable_download))?;
         let overlaps = [
             ("upload beside download", self.upload_download_overlap),
             ("copy beside kernel", self.copy_kernel_overlap),

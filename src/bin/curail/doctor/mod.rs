@@ -6,7 +6,7 @@ mod measure;
 use facts::Machine;
 
 #[derive(clap::Args)]
-pub struct Options {
+pub struct DoctorOptions {
     /// Also measure link rates and overlap, which creates a context and takes a few seconds
     #[arg(long)]
     measure: bool,
@@ -15,7 +15,7 @@ pub struct Options {
     json: bool,
 }
 
-pub fn run(options: &Options) -> Result<(), String> {
+pub fn run(options: &DoctorOptions) -> Result<(), String> {
     let mut machine = Machine::survey().inspect_err(|error| {
         if options.json {
             let _ = crate::print(&serde_json::json!({ "error": error.to_string() }), true);

@@ -1,0 +1,155 @@
+//! Operations' numbers, and vector clocks.
+
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+
+use smallvec::{Array, SmallVec};
+
+/// Up to this many streams, searching a list costs less than sorting it.
+pub(crate) const FEW_STREAMS: usize = 8;
+
+/// Names a stream. The tracker gives a closed stream's id to a later one, which goes on with its
+/// sequence numbers, so the old stream's operations still count as finished.
+pub type StreamId = u64;
+
+/// Names an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct OpId {
+    /// The stream that it is on.
+    pub stream: StreamId,
+    /// Its sequence number on that stream, counting from 1.
+    pub seq: u64,
+}
+
+/// Sorts `items` by stream, and keeps the latest of each.
+pub(crate) fn keep_latest<A: Array>(items: &mut SmallVec<A>, op: impl Fn(&A::Item) -> OpId) {
+    items.sort_by_key(|item| (op(item).stream, Reverse(op(item).seq)));
+    items.dedup_by_key(|item| op(item).stream);
+}
+
+#[derive(Clone, Copy, Debug)]
+struct ClockEntry {
+    op: OpId,
+    /// How many waits have come since the clock learnt of it.
+    age: u32,
+}
+
+/// A vector clock: for each of some streams, the last operation that is known to come before.
+#[derive(Clone, Debug, Default)]
+pub struct Clock(SmallVec<[ClockEntry; FEW_STREAMS]>);
+
+impl Clock {
+    /// Joins `clocks` and `ops`, and keeps what is `wanted`. If that leaves more than `limit` streams,
+    /// it drops those that were learnt of longest ago.
+    pub fn merged<'a>(
+        clocks: impl Iterator<Item = &'a Self>,
+        ops: impl Iterator<Item = OpId>,
+        wanted: impl Fn(OpId) -> bool,
+        limit: usize,
+    ) -> Self {
+        let older = |entry: &ClockEntry| ClockEntry { age: entry.age.saturating_add(1), ..*entry };
+        let mut entries: SmallVec<[ClockEntry; 4 * FEW_STREAMS]> =
+            ops.map(|op| ClockEntry { op, age: 0 }).collect();
+        clocks.for_each(|clock| entries.extend(clock.0.iter().map(older)));
+        keep_latest(&mut entries, |entry| entry.op);
+        entries.retain(|entry| wanted(entry.op));
+        if entries.len() > limit {
+            entries.select_nth_unstable_by_key(limit, |entry| entry.age);
+            entries.truncate(limit);
+            entries.sort_unstable_by_key(|entry| entry.op.stream);
+        }
+        Self(SmallVec::from_slice(&entries))
+    }
+
+    /// Whether `op` is known to come before.
+    #[inline]
+    pub fn covers(&self, op: OpId) -> bool {
+        let found = self.0.binary_search_by_key(&op.stream, |entry| entry.op.stream);
+        found.is_ok_and(|index| self.0[index].op.seq >= op.seq)
+    }
+
+    /// The last operation of each stream that the clock knows.
+    pub fn ops(&self) -> impl Iterator<Item = OpId> + '_ {
+        self.0.iter().map(|entry| entry.op)
+    }
+}
+
+/// One stream's clock at each of its operations. It changes only when the stream waits for another.
+pub struct ClockHistory(VecDeque<(u64, Clock)>);
+
+impl Default for ClockHistory {
+    fn default() -> Self {
+        Self([(0, Clock::default())].into())
+    }
+}
+
+impl ClockHistory {
+    /// The clock of operation number `seq`.
+    pub fn at(&self, seq: u64) -> &Clock {
+        let later = self.0.partition_point(|&(from, _)| from <= seq);
+        &self.0[later.saturating_sub(1)].1
+    }
+
+    /// Sets the clock from `seq` on, and drops those that only operations before `oldest` had.
+    pub fn set(&mut self, seq: u64, clock: Clock, oldest: u64) {
+        while self.0.get(1).is_some_and(|&(from, _)| from <= oldest) {
+            self.0.pop_front();
+        }
+        self.0.push_back((seq, clock));
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+}
+
+/// The latest operation of each stream that has used a resource. Most often that is one stream.
+pub(crate) struct Users {
+    /// Its sequence number is zero until the resource has been used.
+    latest: OpId,
+    /// Those of the other streams. A long list may also hold operations that newer ones replace.
+    others: SmallVec<[OpId; 1]>,
+    /// How many more may be added before a long list is pruned.
+    until_pruning: usize,
+}
+
+impl Users {
+    pub(crate) fn new() -> Self {
+        Self { latest: OpId { stream: 0, seq: 0 }, others: SmallVec::new(), until_pruning: 0 }
+    }
+
+    pub(crate) fn only_stream(&self) -> Option<StreamId> {
+        (self.latest.seq != 0 && self.others.is_empty()).then_some(self.latest.stream)
+    }
+
+    pub(crate) fn are_few(&self) -> bool {
+        self.others.len() <= FEW_STREAMS
+    }
+
+    /// Notes a newer operation of the only stream.
+    #[inline]
+    pub(crate) fn advance(&mut self, seq: u64) {
+        self.latest.seq = seq;
+    }
+
+    /// Adds the newest operation of its stream, and forgets those that are over.
+    pub(crate) fn add(&mut self, op: OpId, is_over: impl Fn(OpId) -> bool) {
+        let before = std::mem::replace(&mut self.latest, op);
+        if before.seq != 0 && before.stream != op.stream {
+            self.others.push(before);
+        }
+        if !self.are_few() {
+            if let Some(left) = self.until_pruning.checked_sub(1) {
+                self.until_pruning = left;
+                return;
+            }
+            keep_latest(&mut self.others, |&other| other);
+            self.until_pruning = self.others.len();
+        }
+        self.others.retain(|&mut other| other.stream != op.stream && !is_over(other));
+    }
+
+    pub(crate) fn ops(&self) -> impl Iterator<Item = OpId> + '_ {
+        self.others.iter().copied().chain((self.latest.seq != 0).then_some(self.latest))
+    }
+}

@@ -1,0 +1,107 @@
+//! Graphs. A replay gives each branch a stream of its own, so only the edges order its nodes.
+
+use std::sync::Arc;
+
+use smallvec::smallvec;
+
+use crate::entry::*;
+use crate::queue::{self, Point, Points, Work};
+use crate::state::Sim;
+use crate::stream::Role;
+use crate::table::Handle;
+use curail_sys::*;
+
+pub struct Node {
+    pub work: Work,
+    /// Which of the capture's streams it came from.
+    pub branch: usize,
+    /// Indices of earlier nodes.
+    pub after: Vec<usize>,
+}
+
+pub struct Graph {
+    pub device: usize,
+    pub nodes: Arc<[Node]>,
+}
+
+pub struct Executable {
+    pub context: Handle,
+    nodes: Arc<[Node]>,
+    /// Replays of one executable never overlap.
+    last_replay: Point,
+}
+
+impl Sim {
+    fn instantiate(&mut self, executable: Out<Handle>, graph: Handle) -> Result {
+        let context = self.current()?;
+        let nodes = self.graphs.get(graph).ok_or(CUDA_ERROR_INVALID_VALUE)?.nodes.clone();
+        valid(executable.is_some())?;
+        let last_replay = Point::default();
+        put(executable, self.executables.insert(Executable { context, nodes, last_replay }))
+    }
+
+    fn replay(&mut self, executable: Handle, stream: Handle) {
+        let Executable { context, ref nodes, last_replay } = self.executables[executable];
+        let nodes = nodes.clone();
+        self.spend_submission();
+        let start = self.enqueue(stream, stream, Work::Empty, smallvec![last_replay]);
+
+        let mut branches = vec![None; nodes.iter().map(|node| node.branch + 1).max().unwrap_or(0)];
+        let mut ends: Vec<Point> = Vec::with_capacity(nodes.len());
+        for node in nodes.iter() {
+            let branch = match node.branch {
+                0 => stream,
+                other => *branches[other]
+                    .get_or_insert_with(|| self.add_stream(context, Role::Finishing, false)),
+            };
+            let after = node.after.iter().map(|&earlier| ends[earlier]).chain([start]).collect();
+            ends.push(self.enqueue(branch, stream, node.work.clone(), after));
+        }
+
+        let joins: Points = branches.iter().flatten().map(|&branch| self.tail(branch)).collect();
+        let end = self.enqueue(stream, stream, Work::Empty, joins);
+        self.note_device_work(end);
+        self.executables[executable].last_replay = end;
+    }
+}
+
+entry_points! {
+    fn cuGraphInstantiate(
+        sim, executable: Out<Handle>, graph: Handle, _failed_node: Out<Handle>, log: *mut u8,
+        log_size: usize,
+    ) {
+        // SAFETY: the caller gives a buffer of this size, or none.
+        unsafe { put_text(log, log_size, "") };
+        sim.instantiate(executable, graph)
+    }
+
+    fn cuGraphInstantiateWithFlags(sim, executable: Out<Handle>, graph: Handle, flags: u64) {
+        valid(flags < 16)?;
+        sim.instantiate(executable, graph)
+    }
+
+    fn cuGraphUpload(sim, executable: Handle, stream: Handle) {
+        let stream = sim.stream_for_work(stream)?;
+        valid(sim.executables.get(executable).is_some())?;
+        sim.refuse_if_capturing(stream)
+    }
+
+    fn cuGraphLaunch(sim, executable: Handle, stream: Handle) {
+        let stream = sim.stream_for_work(stream)?;
+        sim.healthy(sim.executables.get(executable).ok_or(CUDA_ERROR_INVALID_VALUE)?.context)?;
+        sim.refuse_if_capturing(stream)?;
+        let before = sim.streams[stream].queue.len();
+        sim.replay(executable, stream);
+        let queued = sim.streams[stream].queue.len() - before;
+        queue::hold_back_batch(sim, stream, queued);
+        Ok(())
+    }
+
+    fn cuGraphDestroy(sim, graph: Handle) {
+        valid(sim.graphs.remove(graph).is_some())
+    }
+
+    fn cuGraphExecDestroy(sim, executable: Handle) {
+        valid(sim.executables.remove(executable).is_some())
+    }
+}

@@ -1,0 +1,178 @@
+//! Kernel launches and occupancy.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::clock::Demand;
+use crate::device::{MAX_BLOCK, MAX_GRID, MAX_THREADS_PER_BLOCK, SHARED_BYTES_PER_BLOCK};
+use crate::entry::*;
+use crate::kernel::Kernel;
+use crate::memory::ALIAS;
+use crate::queue::{self, Work};
+use crate::settings::Profile;
+use crate::state::{Guard, Sim};
+use crate::table::Handle;
+use curail_sys::*;
+
+const WARP: u32 = 32;
+const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
+
+pub struct Launch {
+    pub kernel: Arc<Kernel>,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+    pub demand: Demand,
+    /// The argument block, aligned for any type.
+    arguments: SmallVec<[u128; 4]>,
+}
+
+impl Launch {
+    /// The address of each argument.
+    pub fn arguments(&self) -> SmallVec<[*const c_void; 8]> {
+        let start = self.arguments.as_ptr().cast::<c_void>();
+        self.kernel
+            .parameters
+            .iter()
+            .map(|parameter| start.wrapping_byte_add(parameter.offset))
+            .collect()
+    }
+
+    /// Every aligned word of the arguments that could be an address, inside structures too.
+    pub fn possible_addresses(&self) -> impl Iterator<Item = usize> {
+        self.wide_words().map(|word| (self.arguments[word / 2] >> (word % 2 * 64)) as usize)
+    }
+
+    /// Swaps the two addresses of registered memory: the CPU version can follow the one that the
+    /// device could, and a launch that is given the other one faults.
+    fn swap_aliases(&mut self, sim: &Sim) {
+        let is_aliased =
+            |address| sim.memory.find(address & !ALIAS).is_some_and(|found| sim.is_aliased(found));
+        let words = self.wide_words().zip(self.possible_addresses());
+        let words: SmallVec<[_; 4]> = words.filter(|&(_, address)| is_aliased(address)).collect();
+        for (word, _) in words {
+            self.arguments[word / 2] ^= (ALIAS as u128) << (word % 2 * 64);
+        }
+    }
+
+    fn wide_words(&self) -> impl Iterator<Item = usize> {
+        let wide = self.kernel.parameters.iter().filter(|parameter| parameter.offset % 8 == 0);
+        wide.flat_map(|parameter| parameter.offset / 8..(parameter.offset + parameter.size) / 8)
+    }
+}
+
+impl Profile {
+    pub fn most_shared_bytes_per_block(&self) -> u32 {
+        match self.capability {
+            (..7, _) => SHARED_BYTES_PER_BLOCK,
+            _ => self.shared_bytes_per_multiprocessor - 1024,
+        }
+    }
+
+    /// How many blocks fit on one multiprocessor.
+    fn occupancy(&self, threads: u32, shared_bytes: u32) -> u32 {
+        let by_threads = self.threads_per_multiprocessor / threads.next_multiple_of(WARP);
+        let by_memory = self.shared_bytes_per_multiprocessor / shared_bytes.max(1);
+        by_threads.min(by_memory).min(BLOCKS_PER_MULTIPROCESSOR)
+    }
+}
+
+/// Copies the arguments of a launch into one block.
+///
+/// # Safety
+/// `values` must be null or hold, for each parameter, null or the address of a value of its size.
+unsafe fn gather(kernel: &Kernel, values: *const *const u8) -> Result<SmallVec<[u128; 4]>> {
+    let size = kernel.parameters.last().map_or(0, |last| last.offset + last.size);
+    valid(size == 0 || !values.is_null())?;
+    let mut block: SmallVec<[u128; 4]> = smallvec![0_u128; size.div_ceil(16)];
+    for (index, parameter) in kernel.parameters.iter().enumerate() {
+        // SAFETY: the caller gives one entry per parameter.
+        let value = unsafe { *values.add(index) };
+        valid(!value.is_null())?;
+        // SAFETY: the value has the parameter's size, and the block has room for it.
+        unsafe {
+            value.copy_to(block.as_mut_ptr().cast::<u8>().add(parameter.offset), parameter.size)
+        };
+    }
+    Ok(block)
+}
+
+entry_points! {
+    fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        sim, blocks: Out<u32>, function: Handle, threads: i32, shared_bytes: usize,
+    ) {
+        sim.current()?;
+        let most_shared_bytes = sim.function(function)?.max_shared_bytes as usize;
+        valid(threads > 0)?;
+        let fits = threads as u32 <= MAX_THREADS_PER_BLOCK && shared_bytes <= most_shared_bytes;
+        let profile = &sim.settings.profile;
+        put(blocks, if fits { profile.occupancy(threads as u32, shared_bytes as u32) } else { 0 })
+    }
+
+    fn cuLaunchKernel(
+        sim, function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
+        block_z: u32, shared_bytes: u32, stream: Handle, values: *const *const u8, extra: usize,
+    ) {
+        let shape = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z], shared_bytes);
+        // SAFETY: the caller gives a value for each parameter.
+        unsafe { launch(sim, function, shape, stream, values, extra) }
+    }
+
+    fn cuLaunchKernelEx(
+        sim, config: Option<&CUlaunchConfig>, function: Handle, values: *const *const u8,
+        extra: usize,
+    ) {
+        let config = config.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        require(config.numAttrs == 0, CUDA_ERROR_NOT_SUPPORTED)?;
+        let grid = [config.gridDimX, config.gridDimY, config.gridDimZ];
+        let block = [config.blockDimX, config.blockDimY, config.blockDimZ];
+        let shape = (grid, block, config.sharedMemBytes);
+        // SAFETY: the caller gives a value for each parameter.
+        unsafe { launch(sim, function, shape, config.hStream.addr(), values, extra) }
+    }
+}
+
+/// # Safety
+/// As for [`gather`].
+unsafe fn launch(
+    sim: &mut Guard,
+    function: Handle,
+    (grid, block, shared_bytes): ([u32; 3], [u32; 3], u32),
+    stream: Handle,
+    values: *const *const u8,
+    extra: usize,
+) -> Result {
+    let context = sim.current()?;
+    let stream = sim.stream(stream)?;
+    let function = sim.load(function)?;
+    let function = sim.function(function)?;
+    let is_at_home = function.context == context && sim.streams[stream].context == context;
+    require(is_at_home, CUDA_ERROR_INVALID_HANDLE)?;
+    require(extra == 0, CUDA_ERROR_NOT_SUPPORTED)?;
+
+    let is_within =
+        |sizes: [u32; 3], most: [u32; 3]| (0..3).all(|i| (1..=most[i]).contains(&sizes[i]));
+    let threads = block.into_iter().fold(1, u32::saturating_mul);
+    let fits = is_within(grid, MAX_GRID)
+        && is_within(block, MAX_BLOCK)
+        && threads <= MAX_THREADS_PER_BLOCK
+        && shared_bytes <= function.max_shared_bytes;
+    let kernel = function.kernel.clone();
+    valid(fits).inspect_err(|_| sim.invalidate_capture_of(stream))?;
+
+    // SAFETY: the caller's promise.
+    let arguments = unsafe { gather(&kernel, values) }?;
+    let mut launch =
+        Launch { kernel, grid, block, shared_bytes, demand: Demand::Nothing, arguments };
+    let profile = &sim.settings.profile;
+    if !profile.same_address_when_registered {
+        launch.swap_aliases(sim);
+    }
+    let blocks: f64 = grid.map(f64::from).iter().product();
+    let waves =
+        blocks / f64::from(profile.multiprocessors * profile.occupancy(threads, shared_bytes));
+    launch.demand = Demand::Kernel { share: waves.min(1.0), ns: launch.duration(waves) };
+    queue::submit(sim, stream, Work::Kernel(Arc::new(launch)))
+}

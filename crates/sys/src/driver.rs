@@ -1,0 +1,178 @@
+//! Loads and starts a driver, and finds its functions.
+
+use std::ffi::{CStr, c_void};
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::ptr::{self, null_mut};
+use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
+
+use libloading::Library;
+
+use crate::functions::OLDEST_DRIVER;
+use crate::{CUDA_SUCCESS, CUresult, ENTRY_POINTS, FunctionId, RawError};
+
+const SYSTEM_DRIVER: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
+/// A library without these is no driver, or one from before CUDA 10.1.
+const REQUIRED: [&str; 3] = ["cuInit", "cuDriverGetVersion", "cuThreadExchangeStreamCaptureMode"];
+/// Stands in the table for a function that the driver lacks. Null is one not looked up yet.
+const MISSING: *mut c_void = ptr::without_provenance_mut(1);
+
+/// A loaded and initialised driver. Its methods are the [entry points](ENTRY_POINTS).
+///
+/// Each function is looked up when it is first used, so their number costs nothing at start-up. The
+/// library is never unloaded, because a driver that has started has threads running in its code.
+pub struct Driver {
+    addresses: [AtomicPtr<c_void>; ENTRY_POINTS.len()],
+    library: &'static Library,
+    path: PathBuf,
+    version: i32,
+}
+
+impl Driver {
+    /// Loads the system's driver and calls `cuInit`, which blocks while the driver starts. Creates
+    /// no context.
+    pub fn load() -> Result<Self, RawError> {
+        // SAFETY: this is NVIDIA's name for its driver.
+        unsafe { Self::load_from(SYSTEM_DRIVER) }
+    }
+
+    /// The same, for the library at `path`.
+    ///
+    /// # Safety
+    /// Loading it must be harmless, and each function of the driver's that it exports must keep the
+    /// driver's contract.
+    pub unsafe fn load_from(path: impl AsRef<Path>) -> Result<Self, RawError> {
+        let path = path.as_ref().to_owned();
+        // SAFETY: the caller's promise.
+        let library = unsafe { Library::new(&path) }.map_err(|error| {
+            let cause = std::error::Error::source(&error).unwrap_or(&error).to_string();
+            RawError::Load { path: path.clone(), cause }
+        })?;
+        let path = find(&library, "cuInit").and_then(file_of).unwrap_or(path);
+        if let Some(function) = REQUIRED.into_iter().find(|name| find(&library, name).is_none()) {
+            return Err(RawError::NotADriver { path, function });
+        }
+
+        let addresses = [const { AtomicPtr::new(null_mut()) }; ENTRY_POINTS.len()];
+        let driver = Self { addresses, library: Box::leak(library.into()), path, version: 0 };
+        let mut version = 0;
+        // SAFETY: zero is the only valid flag value, and the pointer is to a live local.
+        let code = match unsafe { driver.cuInit(0) } {
+            // SAFETY: as above.
+            CUDA_SUCCESS => unsafe { driver.cuDriverGetVersion(&mut version) },
+            failure => failure,
+        };
+        if code != CUDA_SUCCESS {
+            return Err(RawError::Start { name: driver.error_name(code), path: driver.path, code });
+        }
+        Ok(Self { version, ..driver })
+    }
+
+    /// The file that was loaded.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The newest CUDA version that the driver supports, as 1000 × major + 10 × minor.
+    pub fn version(&self) -> i32 {
+        self.version
+    }
+
+    /// Whether this is curail's simulator, whose timings mean nothing.
+    pub fn is_simulator(&self) -> bool {
+        self.symbol("curail_sim_version").is_some()
+    }
+
+    /// Whether this driver has the entry point called `name` in [`ENTRY_POINTS`].
+    pub fn has(&self, name: &str) -> bool {
+        let index = ENTRY_POINTS.binary_search_by_key(&name, |entry| entry.name);
+        index.is_ok_and(|index| self.address(index).is_some())
+    }
+
+    /// The same, at the cost of one load from memory.
+    #[inline]
+    pub fn supports(&self, function: FunctionId) -> bool {
+        self.address(function as usize).is_some()
+    }
+
+    /// Turns the `code` that `function` gave into a `Result`. [`call!`](crate::call) does both.
+    pub fn check(&self, function: FunctionId, code: CUresult) -> Result<(), RawError> {
+        let entry = &ENTRY_POINTS[function as usize];
+        match code {
+            CUDA_SUCCESS => Ok(()),
+            _ if self.supports(function) => {
+                Err(RawError::Call { function: entry.name, code, name: self.error_name(code) })
+            }
+            _ => {
+                let since = entry.since.unwrap_or(OLDEST_DRIVER);
+                Err(RawError::Missing { function: entry.name, since, version: self.version })
+            }
+        }
+    }
+
+    /// The address of any exported symbol, for entry points that this crate does not declare.
+    pub fn symbol(&self, name: &str) -> Option<*mut c_void> {
+        find(self.library, name)
+    }
+
+    /// The driver's name for `result`, if it has one.
+    pub fn error_name(&self, result: CUresult) -> Option<&'static str> {
+        let mut name = ptr::null();
+        // SAFETY: the pointer is to a live local.
+        let status = unsafe { self.cuGetErrorName(result, &mut name) };
+        if status != CUDA_SUCCESS || name.is_null() {
+            return None;
+        }
+        // SAFETY: the name is a constant of a library that is never unloaded.
+        unsafe { CStr::from_ptr(name) }.to_str().ok()
+    }
+
+    /// The address of entry point number `index`, if the driver has it.
+    #[inline]
+    pub(crate) fn address(&self, index: usize) -> Option<*mut c_void> {
+        match self.addresses[index].load(Relaxed) {
+            address if address > MISSING => Some(address),
+            MISSING => None,
+            _ => self.look_up(index),
+        }
+    }
+
+    #[cold]
+    fn look_up(&self, index: usize) -> Option<*mut c_void> {
+        let entry = &ENTRY_POINTS[index];
+        // A compatibility layer may export functions that its version does not promise.
+        let is_promised = entry.since.is_none_or(|since| since <= self.version);
+        let address = self.symbol(entry.name).filter(|_| is_promised);
+        self.addresses[index].store(address.unwrap_or(MISSING), Relaxed);
+        address
+    }
+}
+
+impl fmt::Debug for Driver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Driver({}, version {})", self.path.display(), self.version)
+    }
+}
+
+fn find(library: &Library, name: &str) -> Option<*mut c_void> {
+    // SAFETY: the symbol is only taken as an address.
+    unsafe { library.get(name) }.ok().map(|symbol| *symbol)
+}
+
+/// The file that the system found for a library's name, given an address in it.
+#[cfg(unix)]
+fn file_of(address: *mut c_void) -> Option<PathBuf> {
+    use std::os::unix::ffi::OsStrExt;
+
+    // SAFETY: `Dl_info` is plain data, and `dladdr` takes any address and gives a C string.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        (libc::dladdr(address, &mut info) != 0 && !info.dli_fname.is_null())
+            .then(|| std::ffi::OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
+    }
+}
+
+#[cfg(not(unix))]
+fn file_of(_address: *mut c_void) -> Option<PathBuf> {
+    None
+}

@@ -1,0 +1,156 @@
+//! The race check, for buffers under [`Policy::Manual`](crate::Policy::Manual).
+//!
+//! It reports conflicting accesses that nothing orders, whether or not this run's timing exposed
+//! them. Order comes from streams, events, waits on the host, successful queries, downloads and
+//! the legacy default stream. It sees only calls made through curail, so no report does not mean
+//! no race: undeclared work, and waits made with raw handles, are unknown to it.
+//!
+//! `CURAIL_CHECK=1` turns it on without recompiling, and prints each new race to standard error.
+//!
+//! ```no_run
+//! curail::check::start();
+//! // ... the program's work ...
+//! while let Some(race) = curail::check::take_race() {
+//!     eprintln!("{race}");
+//! }
+//! ```
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::io::Write;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use curail_analysis::races::{Origin, RaceCheck, RaceLog, RaceReport, Unordered};
+use curail_order::Access;
+
+use crate::base::call::CallSite;
+use crate::base::label::Label;
+use crate::base::mode::Mode;
+use crate::base::os;
+use crate::base::sync::{HotMutex, Mutex};
+use crate::schedule::backend::Fence;
+
+/// A program that takes no races must not fill the memory with them. The first ones are kept.
+const MOST_UNTAKEN: usize = 10_000;
+
+static PRINTING: AtomicBool = AtomicBool::new(false);
+static FOUND: Mutex<Option<FoundRaces>> = Mutex::new(None);
+/// Checks all the work that is not being captured.
+pub(crate) static PROCESS: Checker = Checker(HotMutex::new(None));
+
+#[derive(Default)]
+struct FoundRaces {
+    log: RaceLog<CallSite>,
+    untaken: VecDeque<Race>,
+}
+
+/// Two conflicting accesses that nothing orders. Its text names both, and the wait that is missing.
+#[derive(Clone, Debug)]
+pub struct Race(Arc<RaceReport<CallSite>>);
+
+impl Race {
+    /// The label of the buffer.
+    pub fn buffer(&self) -> &str {
+        &self.0.buffer
+    }
+
+    /// The bytes that both touched, from the start of the whole buffer.
+    pub fn range(&self) -> Range<usize> {
+        self.0.range.clone()
+    }
+
+    /// How often these two calls have raced on this buffer so far. Only the first time is reported.
+    pub fn count(&self) -> u64 {
+        self.0.count()
+    }
+}
+
+impl fmt::Display for Race {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}
+
+/// Turns the check on, for work queued from now on.
+pub fn start() {
+    set(true);
+}
+
+/// Turns the check off. Races found so far can still be taken.
+pub fn stop() {
+    set(false);
+}
+
+/// The oldest race that has not been taken.
+pub fn take_race() -> Option<Race> {
+    if os::is_forked() { None } else { FOUND.lock().as_mut()?.untaken.pop_front() }
+}
+
+fn set(on: bool) {
+    if !os::is_forked() {
+        let mut check = PROCESS.0.lock();
+        *check = on.then(|| check.take().unwrap_or_default());
+        Mode::Check.set(on);
+    }
+}
+
+/// Obeys `CURAIL_CHECK`.
+pub(crate) fn start_if_asked() {
+    if os::switch("CURAIL_CHECK") {
+        PRINTING.store(true, Relaxed);
+        start();
+    }
+}
+
+/// The race check of the process, or of one capture, whose work is ordered only within itself.
+pub(crate) struct Checker(HotMutex<Option<RaceCheck<CallSite>>>);
+
+impl Checker {
+    /// One for a capture, which does nothing unless the check is on now.
+    pub(crate) fn new() -> Self {
+        Self(HotMutex::new(Mode::Check.is_on().then(RaceCheck::default)))
+    }
+
+    /// Runs `step` on the check, if that is on.
+    #[inline]
+    pub(crate) fn with<T>(&self, step: impl FnOnce(&mut RaceCheck<CallSite>) -> T) -> Option<T> {
+        if Mode::Check.is_on() { self.0.lock().as_mut().map(step) } else { None }
+    }
+}
+
+/// Notes that the user has seen an operation finish.
+#[inline]
+pub(crate) fn observe(fence: &Fence) {
+    PROCESS.with(|check| check.observe(fence.progress.backend.lasting_id(fence.seq)));
+}
+
+/// Forgets a buffer that has been released.
+pub(crate) fn forget_buffer(buffer: &Label) {
+    let id = buffer.serial() as usize;
+    if PROCESS.with(|check| check.remove_buffer(id)).is_some() {
+        FOUND.lock().iter_mut().for_each(|found| found.log.remove_buffer(id));
+    }
+}
+
+/// Logs a race on `buffer`, whose `later` side has just been checked.
+#[cold]
+pub(crate) fn report(
+    buffer: &Label,
+    race: Unordered<CallSite>,
+    later: (Arc<Origin<CallSite>>, Access),
+) {
+    let buffer = (buffer.serial() as usize, buffer.get());
+    let new = {
+        let mut found = FOUND.lock();
+        let FoundRaces { log, untaken } = found.get_or_insert_default();
+        let new = log.add(buffer, race, later).map(Race);
+        untaken.extend(new.clone().filter(|_| untaken.len() < MOST_UNTAKEN));
+        new
+    };
+    if let Some(race) = new.filter(|_| PRINTING.load(Relaxed)) {
+        // Unlike `eprintln!`, this does not panic when standard error is closed.
+        let _ = std::io::stderr().write_all(format!("curail: {race}\n").as_bytes());
+    }
+}

@@ -1,0 +1,177 @@
+//! GPUs and what they can do. Nothing here creates a context.
+
+use std::ffi::CStr;
+
+use super::memory_kind::{MemoryKind, Purpose};
+use super::remedy::{check, driver_error};
+use super::sys;
+use super::sys::{CUdevice, Driver};
+use crate::base::call::Call;
+use crate::base::error::{Error, ErrorKind, Result};
+
+/// A GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Device {
+    ordinal: usize,
+    raw: CUdevice,
+}
+
+/// The facts about a GPU that decide how it is best used.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product name.
+    pub name: String,
+    /// The compute capability, as major and minor.
+    pub capability: (u32, u32),
+    /// Device memory in bytes.
+    pub total_memory: usize,
+    /// The number of multiprocessors.
+    pub multiprocessors: u32,
+    /// With one, uploads and downloads cannot overlap each other.
+    pub copy_engines: u32,
+    /// Whether the GPU shares the CPU's memory, as on Jetson.
+    pub integrated: bool,
+    /// Whether managed memory can be allocated.
+    pub managed_memory: bool,
+    /// Whether the CPU may touch managed memory while kernels run, without attaching it.
+    pub concurrent_managed_access: bool,
+    /// Whether atomics of the CPU and the GPU on the same host memory agree.
+    pub host_atomics: bool,
+    /// Whether existing host memory can be registered.
+    pub host_registration: bool,
+    /// Whether the driver has stream-ordered pools for this device.
+    pub memory_pools: bool,
+    /// Whether the CPU caches pinned memory. It does not on Tegra before Xavier.
+    pub pinned_memory_cached: bool,
+}
+
+impl DeviceInfo {
+    pub(crate) fn memory_for(&self, purpose: Purpose) -> MemoryKind {
+        let wants_managed = purpose == Purpose::Shared || !self.pinned_memory_cached;
+        if wants_managed && self.managed_memory { MemoryKind::Managed } else { MemoryKind::Pinned }
+    }
+}
+
+/// The state of a device's primary context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PrimaryState {
+    /// Whether something in this process has started it.
+    pub active: bool,
+    /// Its `CU_CTX_*` flags.
+    pub flags: u32,
+}
+
+impl Device {
+    /// The number of GPUs. The first call into the library blocks while the driver starts.
+    pub fn count() -> Result<usize> {
+        Call::new("count the devices").run(|_| {
+            let driver = sys::driver()?;
+            let mut count = 0;
+            // SAFETY: the pointer is to a live local.
+            check(unsafe { driver.cuDeviceGetCount(&mut count) })?;
+            Ok(count as usize)
+        })
+    }
+
+    /// The GPU with this ordinal, counting from 0.
+    pub fn get(ordinal: usize) -> Result<Self> {
+        Call::new("open the device").run(|_| {
+            let count = Self::count()?;
+            if ordinal >= count {
+                let detail = format!(
+                    "there is no device {ordinal}: the driver sees {count}, counted from 0; check \
+                     CUDA_VISIBLE_DEVICES"
+                );
+                return Err(Error::new(ErrorKind::NoDevice, detail));
+            }
+            let driver = sys::driver()?;
+            let mut raw = 0;
+            // SAFETY: the pointer is to a live local.
+            check(unsafe { driver.cuDeviceGet(&mut raw, ordinal as i32) })?;
+            Ok(Self { ordinal, raw })
+        })
+    }
+
+    /// The device's ordinal.
+    pub fn ordinal(self) -> usize {
+        self.ordinal
+    }
+
+    /// The driver's handle.
+    pub fn as_raw(self) -> CUdevice {
+        self.raw
+    }
+
+    /// Any `CU_DEVICE_ATTRIBUTE_*`.
+    pub fn attribute(self, attribute: u32) -> Result<i32> {
+        Call::new("read a device attribute").run(|_| {
+            let driver = sys::driver()?;
+            let mut value = 0;
+            // SAFETY: the pointer is to a live local.
+            check(unsafe { driver.cuDeviceGetAttribute(&mut value, attribute, self.raw) })?;
+            Ok(value)
+        })
+    }
+
+    /// What the device can do.
+    pub fn info(self) -> Result<DeviceInfo> {
+        Call::new("describe the device").run(|_| self.describe(sys::driver()?))
+    }
+
+    /// Whether the primary context is active, and its flags. Does not activate it.
+    pub fn primary_state(self) -> Result<PrimaryState> {
+        Call::new("read the primary context's state").run(|_| {
+            let driver = sys::driver()?;
+            let (mut flags, mut active) = (0, 0);
+            // SAFETY: the pointers are to live locals.
+            check(unsafe { driver.cuDevicePrimaryCtxGetState(self.raw, &mut flags, &mut active) })?;
+            Ok(PrimaryState { active: active != 0, flags })
+        })
+    }
+
+    pub(crate) fn from_raw(raw: CUdevice) -> Result<Self> {
+        for ordinal in 0..Self::count()? {
+            let device = Self::get(ordinal)?;
+            if device.raw == raw {
+                return Ok(device);
+            }
+        }
+        Err(driver_error(sys::CUDA_ERROR_INVALID_DEVICE))
+    }
+
+    fn describe(self, driver: &Driver) -> Result<DeviceInfo> {
+        use curail_sys::*;
+        let number = |attribute| self.attribute(attribute).map(|value| value as u32);
+        let flag = |attribute| self.attribute(attribute).map(|value| value != 0);
+
+        let mut name = [0u8; 256];
+        let mut total_memory = 0;
+        // SAFETY: the name's room is given one short, so it stays terminated.
+        check(unsafe { driver.cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.raw) })?;
+        // SAFETY: the pointer is to a live local.
+        check(unsafe { driver.cuDeviceTotalMem_v2(&mut total_memory, self.raw) })?;
+        let capability = (
+            number(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+            number(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+        );
+        let integrated = flag(CU_DEVICE_ATTRIBUTE_INTEGRATED)?;
+        Ok(DeviceInfo {
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+            capability,
+            total_memory,
+            multiprocessors: number(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            copy_engines: number(CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT)?,
+            integrated,
+            managed_memory: flag(CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY)?,
+            concurrent_managed_access: flag(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?,
+            host_atomics: flag(CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED)?,
+            host_registration: flag(CU_DEVICE_ATTRIBUTE_HOST_REGISTER_SUPPORTED)?,
+            // A driver without the functions does not know the attribute either.
+            memory_pools: driver.supports(FunctionId::cuMemPoolCreate)
+                && flag(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?,
+            pinned_memory_cached: !integrated || capability >= (7, 2),
+        })
+    }
+}

@@ -1,0 +1,93 @@
+//! Chooses the driver, and loads it once for the process.
+
+use std::path::PathBuf;
+
+use curail_sys::*;
+use once_cell::sync::OnceCell;
+
+use super::remedy::explain;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::os;
+
+static DRIVER: OnceCell<Driver> = OnceCell::new();
+
+/// Loads the driver and calls `cuInit`, unless an earlier call has. Creates no context.
+///
+/// `CURAIL_DRIVER` names another library to load, or the simulator as `sim`. A setuid program
+/// ignores it. The first call blocks while the driver starts.
+///
+/// # Errors
+/// [`ErrorKind::NoDriver`] or [`ErrorKind::NoDevice`], which a later call tries afresh, and
+/// [`ErrorKind::Forked`] in the child of a process that had loaded the driver.
+pub fn driver() -> Result<&'static Driver> {
+    os::refuse_after_fork()?;
+    DRIVER.get_or_try_init(load).map_err(|error| error.during("load the driver"))
+}
+
+/// The driver, if it has been loaded.
+pub(super) fn loaded() -> Option<&'static Driver> {
+    DRIVER.get()
+}
+
+fn load() -> Result<Driver> {
+    let choice = os::setting("CURAIL_DRIVER");
+    let is_simulator = choice.as_ref().is_some_and(|name| name == "sim");
+    let path = if is_simulator { Some(simulator_path()) } else { choice.map(PathBuf::from) };
+    // SAFETY: the user has named that library as the driver.
+    let loaded = path.as_ref().map_or_else(Driver::load, |path| unsafe { Driver::load_from(path) });
+    let why = match loaded {
+        Ok(driver) => {
+            os::watch_fork_and_exit();
+            return Ok(driver);
+        }
+        Err(why) => why,
+    };
+    let detail = match why {
+        RawError::Start { path, code, name } => return Err(start_failure(path, code, name)),
+        RawError::NotADriver { .. } => {
+            format!("{why}; update the NVIDIA driver, or correct CURAIL_DRIVER")
+        }
+        _ if is_simulator => format!(
+            "CURAIL_DRIVER is sim, but {why}; put the simulator beside the program or on the \
+             library path, or set CURAIL_DRIVER to its path"
+        ),
+        _ if path.is_some() => format!("{why}; correct or unset CURAIL_DRIVER"),
+        _ => format!(
+            "{why}; install the NVIDIA driver (in a container, pass the GPU in), or set \
+             CURAIL_DRIVER=sim to run on the simulator"
+        ),
+    };
+    Err(Error::new(ErrorKind::NoDriver, detail))
+}
+
+/// Looks where an installed tree and cargo put the simulator, then leaves it to the loader.
+fn simulator_path() -> PathBuf {
+    let name = libloading::library_filename("curail_sim");
+    [os::own_file(), std::env::current_exe().ok()]
+        .iter()
+        .flatten()
+        .filter_map(|file| file.parent())
+        .flat_map(|folder| [".", "..", "../lib"].map(|near| folder.join(near).join(&name)))
+        .find(|candidate| candidate.is_file())
+        .unwrap_or_else(|| name.into())
+}
+
+fn start_failure(path: PathBuf, code: CUresult, name: Option<&'static str>) -> Error {
+    let (kind, remedy) = match code {
+        CUDA_ERROR_INVALID_VALUE if path.ends_with(libloading::library_filename("curail_sim")) => {
+            (ErrorKind::NoDriver, "correct the CURAIL_SIM_ setting that it has printed")
+        }
+        CUDA_ERROR_NO_DEVICE => {
+            (ErrorKind::NoDevice, "it finds no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+        }
+        CUDA_ERROR_INVALID_VALUE | CUDA_ERROR_UNKNOWN => (
+            ErrorKind::NoDriver,
+            "check that nvidia-smi works for this user, and that the nvidia_uvm module is loaded",
+        ),
+        _ => (ErrorKind::NoDriver, explain(code).1),
+    };
+    let detail = format!("{} did not start: {remedy}", path.display());
+    // The stub refuses to name even its own result.
+    let stub = (code == CUDA_ERROR_STUB_LIBRARY).then_some("CUDA_ERROR_STUB_LIBRARY");
+    Error::new(kind, detail).with_code(code, name.or(stub))
+}

@@ -1,0 +1,378 @@
+//! The bounded pinned memory through which pageable memory travels.
+//!
+//! A transfer that is stuck behind other work on its stream may use only the lower half. The upper
+//! half is for transfers that are moving, which give it back soon; so a busy stream never holds up
+//! an idle one. Whether a transfer moves can be misjudged, and the system may have no pinned memory
+//! to give. So the last resort is pageable memory, which the driver stages by itself.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use smallvec::smallvec;
+
+use super::place::{Endpoint, EndpointKind};
+use super::recovery::give_up_cached_pinned_memory;
+use super::slab::{Slab, SlabSource};
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::sync::{Mutex, WeakList};
+use crate::driver::context::ContextCore;
+use crate::driver::sys::CUdeviceptr;
+use crate::schedule::backend::Fence;
+use crate::schedule::monitor;
+use crate::schedule::poll::PolledWork;
+
+/// Staging is pinned a segment at a time, as it is needed.
+const SEGMENT: usize = 8 << 20;
+const DEFAULT_SEGMENTS: usize = 8;
+const MOST_SEGMENTS: usize = 512;
+/// Large chunks go round this much staging, so that each finds its bytes gone from the cores' own
+/// caches. A copy engine that has to evict them there runs at half of its rate.
+const ROTATED_SEGMENTS: usize = 4;
+const WORTH_ROTATING: usize = 512 << 10;
+const GRAIN: usize = 256;
+/// A refused attempt to pin a segment takes milliseconds, so it is not repeated for this long.
+const AFTER_REFUSAL: Duration = Duration::from_millis(100);
+
+pub(super) static STAGING: WeakList<Staging> = WeakList::new();
+
+/// How a context has moved pageable memory. Sizes are in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct StagingStats {
+    /// The pinned memory that is held now.
+    pub held: usize,
+    /// The most that will be held.
+    pub limit: usize,
+    /// Moved through it so far.
+    pub staged: u64,
+    /// Moved without it: memory that was pinned already, and downloads on a device whose pinned
+    /// memory the CPU does not cache.
+    pub direct: u64,
+    /// How much of `staged` the driver had to stage again, for want of pinned memory.
+    pub unpinned: u64,
+}
+
+struct StagingSegment {
+    slab: Slab,
+    /// In order, and not touching.
+    free: Vec<Range<usize>>,
+}
+
+impl StagingSegment {
+    /// The first `size` free bytes at or after `from`.
+    fn take(&mut self, size: usize, from: usize) -> Option<Range<usize>> {
+        let index = self.free.iter().position(|gap| gap.start.max(from) + size <= gap.end)?;
+        let Range { start: gap_start, end: gap_end } = self.free[index];
+        let start = gap_start.max(from);
+        self.free[index].start = start + size;
+        if start + size == gap_end {
+            self.free.remove(index);
+        }
+        if gap_start < start {
+            self.free.insert(index, gap_start..start);
+        }
+        Some(start..start + size)
+    }
+
+    fn give_back(&mut self, mut range: Range<usize>) {
+        let index = self.free.partition_point(|gap| gap.start < range.start);
+        if self.free.get(index).is_some_and(|next| next.start == range.end) {
+            range.end = self.free.remove(index).end;
+        }
+        match index.checked_sub(1).map(|before| &mut self.free[before]) {
+            Some(before) if before.end == range.start => before.end = range.end,
+            _ => self.free.insert(index, range),
+        }
+    }
+
+    fn is_unused(&self) -> bool {
+        self.free.first() == Some(&(0..SEGMENT))
+    }
+}
+
+#[derive(Clone)]
+struct Area {
+    segment: usize,
+    range: Range<usize>,
+}
+
+struct StagingState {
+    segments: Vec<Option<StagingSegment>>,
+    limit: usize,
+    /// Areas that the GPU is still to read or write, oldest first.
+    in_flight: VecDeque<(Area, Fence)>,
+    /// Where the last large chunk ended: a segment, and an offset in it.
+    cursor: (usize, usize),
+    growing: bool,
+    /// When the last try to pin a segment failed, unless it succeeded.
+    refused: Option<Instant>,
+    stats: StagingStats,
+}
+
+impl StagingState {
+    /// How many segments a transfer may use.
+    fn usable(&self, moving: bool) -> usize {
+        if moving { self.limit } else { self.limit / 2 }
+    }
+
+    /// How many segments large chunks go round.
+    fn rotated(&self) -> usize {
+        self.usable(false).min(ROTATED_SEGMENTS)
+    }
+
+    fn give_back(&mut self, area: Area) {
+        if let Some(segment) = &mut self.segments[area.segment] {
+            segment.give_back(area.range);
+        }
+    }
+
+    fn has_no_segment(&self) -> bool {
+        self.segments.iter().all(Option::is_none)
+    }
+
+    fn collect(&mut self, polled: &PolledWork) {
+        for _ in 0..self.in_flight.len() {
+            match self.in_flight.pop_front() {
+                Some((area, fence)) if polled.is_over(&fence) => self.give_back(area),
+                waiting => self.in_flight.extend(waiting),
+            }
+        }
+    }
+}
+
+pub(crate) struct Staging {
+    pub(super) core: Arc<ContextCore>,
+    state: Mutex<StagingState>,
+}
+
+impl Staging {
+    pub(crate) fn new(core: &Arc<ContextCore>) -> Arc<Self> {
+        let state = StagingState {
+            segments: Vec::new(),
+            limit: DEFAULT_SEGMENTS,
+            in_flight: VecDeque::new(),
+            cursor: (0, 0),
+            growing: false,
+            refused: None,
+            stats: StagingStats::default(),
+        };
+        STAGING.add(Self { core: core.clone(), state: Mutex::new(state) })
+    }
+
+    pub(crate) fn stats(&self) -> StagingStats {
+        let state = self.state.lock();
+        let held = state.segments.iter().flatten().count() * SEGMENT;
+        StagingStats { held, limit: state.limit * SEGMENT, ..state.stats }
+    }
+
+    pub(crate) fn set_limit(&self, bytes: usize) -> Result<()> {
+        let limit = bytes / SEGMENT;
+        if !(2..=MOST_SEGMENTS).contains(&limit) {
+            return Err(Error::invalid(format!("{bytes} bytes is not from 16 MiB to 4 GiB")));
+        }
+        self.state.lock().limit = limit;
+        self.free_unused_from(limit);
+        Ok(())
+    }
+
+    /// Some staging memory, or `None` if there is none to spare yet. `moving` says whether the
+    /// stream will get to it at once. `size` must be at most a segment.
+    pub(crate) fn lease(&self, size: usize, moving: bool) -> Result<Option<Lease<'_>>> {
+        let size = size.next_multiple_of(GRAIN).max(GRAIN);
+        if size >= WORTH_ROTATING {
+            // Going round more segments is only quicker, so a failure to pin one does not matter here.
+            _ = self.grow(|state| if state.refused.is_some() { 0 } else { state.rotated() });
+        }
+        if let Some(lease) = self.take(size, moving) {
+            return Ok(Some(lease));
+        }
+        self.collect();
+        if let Some(lease) = self.take(size, moving) {
+            return Ok(Some(lease));
+        }
+        self.grow(|state| state.usable(moving))?;
+        Ok(self.take(size, moving))
+    }
+
+    /// Whether the system has given no pinned memory at all.
+    pub(crate) fn is_refused(&self) -> bool {
+        let state = self.state.lock();
+        state.refused.is_some() && state.has_no_segment()
+    }
+
+    /// Pageable memory, which stands in for staging.
+    pub(crate) fn lease_pageable(&self, size: usize) -> Result<Lease<'_>> {
+        let mut memory = Vec::new();
+        let ran_out = |_| Error::new(ErrorKind::OutOfMemory, "the host's memory ran out");
+        memory.try_reserve_exact(size).map_err(ran_out)?;
+        self.state.lock().stats.unpinned += size as u64;
+        let host: *mut u8 = memory.as_mut_ptr();
+        let address = host.expose_provenance() as u64;
+        Ok(Lease {
+            staging: self,
+            backing: LeaseBacking::Pageable(memory),
+            host,
+            address,
+            last_use: None,
+        })
+    }
+
+    /// Takes back the areas whose work is over.
+    fn collect(&self) {
+        let polled = PolledWork::of_contexts(|core| core.serial() == self.core.serial());
+        self.state.lock().collect(&polled);
+    }
+
+    fn take(&self, size: usize, moving: bool) -> Option<Lease<'_>> {
+        let mut state = self.state.lock();
+        while state.in_flight.front().is_some_and(|(_, fence)| fence.is_finished()) {
+            let (area, _) = state.in_flight.pop_front()?;
+            state.give_back(area);
+        }
+        let rotates = size >= WORTH_ROTATING;
+        let (first, from) = state.cursor;
+        let onward = first..if rotates { state.rotated() } else { 0 };
+        let onward = onward.map(|index| (index, if index == first { from } else { 0 }));
+        let anywhere = (0..state.usable(moving).min(state.segments.len())).map(|index| (index, 0));
+        let (area, host, address) = onward.chain(anywhere).find_map(|(index, from)| {
+            let segment = state.segments.get_mut(index)?.as_mut()?;
+            let range = segment.take(size, from)?;
+            let (host, address) =
+                (segment.slab.host + range.start, segment.slab.address + range.start as u64);
+            Some((Area { segment: index, range }, host, address))
+        })?;
+        if rotates {
+            state.cursor = (area.segment, area.range.end);
+        }
+        let host = std::ptr::with_exposed_provenance_mut(host);
+        Some(Lease {
+            staging: self,
+            backing: LeaseBacking::Pinned(area),
+            host,
+            address,
+            last_use: None,
+        })
+    }
+
+    /// Pins one more of the first `usable` segments, if one is vacant.
+    fn grow(&self, usable: impl Fn(&StagingState) -> usize) -> Result<()> {
+        let (index, is_first) = {
+            let mut state = self.state.lock();
+            if state.refused.is_some_and(|refused| refused.elapsed() < AFTER_REFUSAL) {
+                return Ok(());
+            }
+            let vacant = |&index: &usize| state.segments.get(index).is_none_or(Option::is_none);
+            match (0..usable(&state)).find(vacant) {
+                Some(index) if !std::mem::replace(&mut state.growing, true) => {
+                    (index, state.has_no_segment())
+                }
+                _ => return Ok(()),
+            }
+        };
+        let mut slab = self.pin_segment();
+        if is_first && slab.as_ref().is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
+            give_up_cached_pinned_memory(&self.core);
+            slab = self.pin_segment();
+        }
+        let mut state = self.state.lock();
+        (state.growing, state.refused) = (false, slab.is_err().then(Instant::now));
+        match slab {
+            Ok(slab) => {
+                let count = state.segments.len().max(index + 1);
+                state.segments.resize_with(count, || None);
+                state.segments[index] =
+                    Some(StagingSegment { slab, free: std::iter::once(0..SEGMENT).collect() });
+                Ok(())
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::Fatal | ErrorKind::ContextLost) => {
+                Err(error)
+            }
+            // What there is will do, more slowly.
+            Err(_) => Ok(()),
+        }
+    }
+
+    fn pin_segment(&self) -> Result<Slab> {
+        let pinned =
+            || Slab::new(&self.core, SlabSource::Pinned { write_combined: false }, SEGMENT);
+        if !self.core.info.host_registration {
+            return pinned();
+        }
+        Slab::new(&self.core, SlabSource::HugePages, SEGMENT).or_else(|_| pinned())
+    }
+
+    pub(crate) fn count(&self, staged: usize, direct: usize) {
+        let stats = &mut self.state.lock().stats;
+        stats.staged += staged as u64;
+        stats.direct += direct as u64;
+    }
+
+    /// Frees the segments that are not in use.
+    pub(crate) fn trim(&self) {
+        self.free_unused_from(0);
+    }
+
+    fn free_unused_from(&self, first: usize) {
+        self.collect();
+        let mut state = self.state.lock();
+        state.refused = None;
+        for segment in state.segments.iter_mut().skip(first) {
+            segment.take_if(|segment| segment.is_unused());
+        }
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        let StagingState { segments, in_flight, .. } = self.state.get_mut();
+        let (segments, in_flight) = (std::mem::take(segments), std::mem::take(in_flight));
+        if in_flight.iter().any(|(_, fence)| !fence.is_finished()) {
+            let uploads = in_flight.into_iter().map(|(_, fence)| fence).collect();
+            monitor::after(uploads, move |_| drop(segments));
+        }
+    }
+}
+
+enum LeaseBacking {
+    Pinned(Area),
+    Pageable(Vec<u8>),
+}
+
+/// Staging memory that is one transfer's own, until dropped.
+pub(crate) struct Lease<'a> {
+    staging: &'a Staging,
+    backing: LeaseBacking,
+    pub(crate) host: *mut u8,
+    pub(crate) address: CUdeviceptr,
+    /// The GPU's work on it. The memory is not reused before that is over.
+    pub(crate) last_use: Option<Fence>,
+}
+
+impl Lease<'_> {
+    /// Its first byte, as one end of a copy.
+    pub(crate) fn endpoint(&self, pitch: usize) -> Endpoint {
+        let memory = match self.backing {
+            LeaseBacking::Pinned(_) => EndpointKind::Pinned,
+            LeaseBacking::Pageable(_) => EndpointKind::Pageable,
+        };
+        Endpoint::on_host(memory, self.address, pitch)
+    }
+}
+
+impl Drop for Lease<'_> {
+    fn drop(&mut self) {
+        match (&mut self.backing, self.last_use.take().filter(|fence| !fence.is_finished())) {
+            (LeaseBacking::Pinned(area), Some(work)) => {
+                self.staging.state.lock().in_flight.push_back((area.clone(), work))
+            }
+            (LeaseBacking::Pinned(area), None) => self.staging.state.lock().give_back(area.clone()),
+            (LeaseBacking::Pageable(memory), Some(work)) => {
+                let memory = std::mem::take(memory);
+                monitor::after(smallvec![work], move |_| drop(memory));
+            }
+            (LeaseBacking::Pageable(_), None) => {}
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! Hearing of an event's completion without waiting: callbacks, futures and descriptors.
+
+use std::future::{Future, IntoFuture};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{self, Poll, Waker};
+
+use smallvec::smallvec;
+
+use super::event::Event;
+use crate::base::call::Call;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::os;
+use crate::base::sync::Mutex;
+use crate::base::thread::{UserCode, run_user_code};
+use crate::diagnostics::check;
+use crate::schedule::monitor;
+
+impl Event {
+    /// Calls `callback` once the event has completed or failed, with its status. Does not block.
+    ///
+    /// It is called exactly once if this returns `Ok`, unless the process exits first. Callbacks
+    /// run one at a time on a thread of the library's. They may call the library, but not wait.
+    pub fn on_complete(&self, callback: impl FnOnce(Result<()>) + Send + 'static) -> Result<()> {
+        Call::new("watch the event").on(&self.0.label, |_| {
+            self.refuse_captured()?;
+            monitor::start()?;
+            let event = self.clone();
+            let finish = move |status: Result<()>| {
+                let status =
+                    status.map_err(|e| e.during("complete the work").on(event.0.label.get()));
+                if status.is_ok() {
+                    event.fence().inspect(|fence| check::observe(fence));
+                    event.raw().core.flush_printf();
+                }
+                run_user_code(UserCode::Callback, || callback(status));
+            };
+            match self.fence() {
+                Some(fence) => monitor::after(smallvec![fence.clone()], finish),
+                None => self.poll_until_done(finish),
+            }
+            Ok(())
+        })
+    }
+
+    /// A descriptor that becomes readable once the event has completed or failed, for `poll` or an
+    /// event loop. [`query`](Self::query) then gives the status. Does not block.
+    #[cfg(target_os = "linux")]
+    pub fn descriptor(&self) -> Result<std::os::fd::OwnedFd> {
+        use std::io::Write;
+        use std::os::fd::{FromRawFd, OwnedFd};
+
+        Call::new("make a descriptor for the event").on(&self.0.label, |_| {
+            let failed = |why: std::io::Error| Error::new(ErrorKind::Io, why.to_string());
+            // SAFETY: takes plain integers.
+            let raw = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };
+            if raw < 0 {
+                return Err(failed(std::io::Error::last_os_error()));
+            }
+            // SAFETY: the descriptor is new, and nobody else's.
+            let theirs = unsafe { OwnedFd::from_raw_fd(raw) };
+            // Our own copy, so that the caller may close theirs at any time.
+            let mut ours = std::fs::File::from(theirs.try_clone().map_err(failed)?);
+            self.on_complete(move |_| drop(ours.write(&1u64.to_ne_bytes())))?;
+            Ok(theirs)
+        })
+    }
+
+    /// For an event that someone else records.
+    fn poll_until_done(&self, then: impl FnOnce(Result<()>) + Send + 'static) {
+        let (raw, mut then) = (self.0.raw.clone(), Some(then));
+        monitor::watch(move || {
+            // One failed poll may be a passing fault, and must not be taken for the work's status.
+            let done = raw.is_done().or_else(|_| raw.is_done());
+            if let Some(then) = then.take_if(|_| !matches!(done, Ok(false))) {
+                then(done.map(drop));
+            }
+            then.is_none()
+        });
+    }
+}
+
+/// The future of an [`Event`]. It works on any executor, and dropping it cancels nothing.
+#[must_use = "a future does nothing unless it is awaited"]
+pub struct Completion {
+    /// The event, until the future is first polled.
+    event: Option<Event>,
+    shared: Arc<Mutex<FutureState>>,
+}
+
+#[derive(Default)]
+struct FutureState {
+    status: Option<Result<()>>,
+    waker: Option<Waker>,
+}
+
+impl IntoFuture for Event {
+    type Output = Result<()>;
+    type IntoFuture = Completion;
+
+    fn into_future(self) -> Completion {
+        Completion { event: Some(self), shared: Arc::default() }
+    }
+}
+
+impl Future for Completion {
+    type Output = Result<()>;
+
+    fn poll(mut self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Result<()>> {
+        os::refuse_after_fork()?;
+        if let Some(event) = self.event.take() {
+            let shared = self.shared.clone();
+            let watching = event.on_complete(move |status| {
+                let waker = {
+                    let mut state = shared.lock();
+                    state.status = Some(status);
+                    state.waker.take()
+                };
+                waker.into_iter().for_each(Waker::wake);
+            });
+            if watching.is_err() {
+                self.shared.lock().status = Some(watching);
+            }
+        }
+        let waker = task.waker().clone();
+        let mut state = self.shared.lock();
+        let stale = state.waker.replace(waker);
+        let status = state.status.clone();
+        drop((state, stale));
+        status.map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+impl Drop for Completion {
+    /// Drops the waker, which would otherwise keep its task alive until the work is done.
+    fn drop(&mut self) {
+        if !os::is_forked() {
+            let waker = self.shared.lock().waker.take();
+            drop(waker);
+        }
+    }
+}
+
+impl std::fmt::Debug for Completion {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Completion").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,144 @@
+//! Events: points in a stream's work.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::context::Context;
+use crate::base::call::Call;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::label::{Label, labelled};
+use crate::base::wait::Wait;
+use crate::diagnostics::check;
+use crate::diagnostics::trace::timing;
+use crate::diagnostics::trace::timing::Activity;
+use crate::driver::event::RawEvent;
+use crate::driver::sys::CUevent;
+use crate::schedule::backend::Fence;
+
+/// The point that a stream's work had reached when [`Stream::record`](crate::Stream::record) was called.
+///
+/// An event comes into being by being recorded and is never recorded again, so it cannot be on
+/// the wrong stream, or hold no work. Clones share it. It can be awaited on any executor:
+///
+/// ```no_run
+/// # async fn example(stream: &curail::Stream) -> curail::Result<()> {
+/// stream.record()?.await?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct Event(pub(super) Arc<SharedEvent>);
+
+pub(super) struct SharedEvent {
+    /// A capture that it is recorded in shares it.
+    pub(super) raw: Arc<RawEvent>,
+    /// `None` for an event that someone else records.
+    fence: Option<Fence>,
+    pub(super) label: Label,
+}
+
+labelled!(Event, 0.label);
+
+// An event never changes after it is made, so a panic cannot leave it half changed.
+impl std::panic::UnwindSafe for Event {}
+impl std::panic::RefUnwindSafe for Event {}
+
+impl Event {
+    /// Someone else's event, which curail never destroys.
+    ///
+    /// # Safety
+    /// `raw` must be a live event for as long as this `Event`, its callbacks or futures are in use.
+    pub unsafe fn borrow(context: &Context, raw: CUevent) -> Result<Self> {
+        Call::new("borrow an event").run(|_| {
+            if raw.is_null() {
+                return Err(Error::invalid("the event is NULL"));
+            }
+            // SAFETY: the caller's promise.
+            Ok(Self::over(unsafe { RawEvent::borrow(context.core(), raw) }, None))
+        })
+    }
+
+    /// A timed event for a library that records it itself, such as TensorRT's input-consumed
+    /// event. Pass it [`as_raw`](Self::as_raw).
+    ///
+    /// # Safety
+    /// Until it has been recorded it holds no work, so every wait for it succeeds at once.
+    pub unsafe fn unrecorded(context: &Context) -> Result<Self> {
+        Call::new("create an event")
+            .run(|_| Ok(Self::over(RawEvent::for_the_user(context.core())?, None)))
+    }
+
+    /// The driver's handle, valid while this `Event` lives. Wait for it, but do not record it
+    /// unless it is [`unrecorded`](Self::unrecorded).
+    pub fn as_raw(&self) -> CUevent {
+        self.0.raw.handle()
+    }
+
+    /// Whether the event has completed. Does not block.
+    pub fn query(&self) -> Result<bool> {
+        Call::new("query the event").on(&self.0.label, |_| self.poll())
+    }
+
+    /// Blocks until the event has completed, for as long as `wait` allows.
+    #[track_caller]
+    pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
+        Call::new("wait for the event").on(&self.0.label, |call| {
+            let _span = timing::host_span(Activity::Wait, call);
+            wait.into().start().until(|| self.poll())?;
+            self.0.raw.core.flush_printf();
+            Ok(())
+        })
+    }
+
+    /// The GPU's time from `start` to this event, or zero if `start` came later. Does not block.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Busy`] unless both have completed; [`ErrorKind::InvalidArgument`] unless both
+    /// are [timed](crate::Stream::record_timed).
+    pub fn elapsed_since(&self, start: &Event) -> Result<Duration> {
+        Call::new("time the event").on(&self.0.label, |_| {
+            for event in [start, self] {
+                if event.0.raw.is_untimed() {
+                    let error = Error::invalid("the event is not timed; record it as a timed one");
+                    return Err(error.on(event.0.label.get()));
+                }
+                Wait::TRY.start().until(|| event.poll())?;
+            }
+            let milliseconds = self.0.raw.milliseconds_since(&start.0.raw)?;
+            Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
+        })
+    }
+
+    pub(crate) fn over(raw: impl Into<Arc<RawEvent>>, fence: Option<Fence>) -> Self {
+        Self(Arc::new(SharedEvent { raw: raw.into(), fence, label: Label::new("event") }))
+    }
+
+    pub(crate) fn raw(&self) -> &RawEvent {
+        &self.0.raw
+    }
+
+    pub(crate) fn fence(&self) -> Option<&Fence> {
+        self.0.fence.as_ref()
+    }
+
+    pub(super) fn refuse_captured(&self) -> Result<()> {
+        if self.fence().is_some_and(|fence| fence.progress.backend.capture.is_some()) {
+            return Err(Error::new(
+                ErrorKind::Capture,
+                "the event was recorded in a capture, where work does not run; record one after \
+                 launching the graph",
+            ));
+        }
+        Ok(())
+    }
+
+    fn poll(&self) -> Result<bool> {
+        self.refuse_captured()?;
+        let Some(fence) = self.fence() else { return self.0.raw.is_done() };
+        self.0.raw.core.check_alive()?;
+        let done = fence.poll()?;
+        if done {
+            check::observe(fence);
+        }
+        Ok(done)
+    }
+}

@@ -1,0 +1,18 @@
+//! The handles that a program holds, and what they own. Nothing here queues work.
+
+pub(crate) mod allocation;
+pub(crate) mod borrow;
+pub(crate) mod buffer;
+pub(crate) mod completion;
+pub(crate) mod context;
+pub(crate) mod context_memory;
+pub(crate) mod copy_kernels;
+pub(crate) mod event;
+mod image;
+pub(crate) mod module;
+pub(crate) mod recording;
+mod registry;
+pub(crate) mod residence;
+pub(crate) mod stream;
+pub(crate) mod stream_state;
+pub(crate) mod usage;

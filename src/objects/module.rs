@@ -1,0 +1,292 @@
+//! Modules of GPU code, and the kernels in them.
+
+use std::ffi::{CStr, CString, c_void};
+use std::path::Path;
+use std::sync::Arc;
+
+use super::context::Context;
+use super::image;
+use crate::base::call::Call;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::label::{Label, labelled};
+use crate::base::os;
+use crate::driver::backlog::DeferredFree;
+use crate::driver::context::{ContextCore, Entered};
+use crate::driver::memory_kind::MemoryKind;
+use crate::driver::sys;
+use crate::driver::sys::{CUfunction, CUmodule, FunctionId};
+use crate::memory::recovery::with_recovery;
+use crate::schedule::backend::busy_on;
+use crate::schedule::deferred::keep_backlog_bounded;
+use crate::schedule::stall::Stall;
+use crate::schedule::{deferred, monitor};
+
+const LOG_SIZE: usize = 16 << 10;
+
+#[derive(Clone, Copy)]
+pub(crate) struct FunctionHandle(pub(crate) CUfunction);
+
+// SAFETY: the driver lets any thread use a function.
+unsafe impl Send for FunctionHandle {}
+// SAFETY: as above.
+unsafe impl Sync for FunctionHandle {}
+
+/// A raw module, unloaded once the work queued before its drop is over.
+pub(crate) struct LoadedModule {
+    core: Arc<ContextCore>,
+    /// The handle, exposed.
+    raw: usize,
+    owned: bool,
+}
+
+impl LoadedModule {
+    pub(crate) fn load(core: &Arc<ContextCore>, bytes: &[u8]) -> Result<Self> {
+        let image = image::prepare(bytes)?;
+        let gpu = core.enter()?;
+        keep_backlog_bounded(core, MemoryKind::Device);
+        let _stall = Stall::begin();
+        let mut log = vec![0u8; LOG_SIZE];
+        let mut options = [sys::CU_JIT_ERROR_LOG_BUFFER, sys::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+        let mut values: [*mut c_void; 2] =
+            [log.as_mut_ptr().cast(), std::ptr::without_provenance_mut(LOG_SIZE - 1)];
+        let mut raw = std::ptr::null_mut();
+        // SAFETY: the image is aligned and terminated, and the log has the room that is claimed.
+        let result = unsafe {
+            gpu.cuModuleLoadDataEx(
+                &mut raw,
+                image.as_ptr().cast(),
+                2,
+                options.as_mut_ptr(),
+                values.as_mut_ptr(),
+            )
+        };
+        gpu.check(result).map_err(|error| {
+            let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+            if log.trim().is_empty() {
+                error
+            } else {
+                error.adding(&format!("The compiler's log:\n{}", log.trim()))
+            }
+        })?;
+        Ok(Self { core: core.clone(), raw: raw.expose_provenance(), owned: true })
+    }
+
+    fn raw(&self) -> CUmodule {
+        std::ptr::with_exposed_provenance_mut(self.raw)
+    }
+
+    /// Looks a kernel up and loads it now, so that its first launch does not stall.
+    pub(crate) fn function(&self, name: &str) -> Result<FunctionHandle> {
+        let not_found = |error: Error| {
+            let detail = format!(
+                "the module has no kernel named {name:?}; a C++ kernel needs extern \"C\", or its \
+                 mangled name"
+            );
+            error.because(ErrorKind::NotFound, detail)
+        };
+        let c_name = CString::new(name).ok().filter(|name| !name.is_empty());
+        let c_name = c_name.ok_or_else(|| not_found(Error::invalid("")))?;
+        let (gpu, _stall) = (self.core.enter()?, Stall::begin());
+        let mut raw = std::ptr::null_mut();
+        // SAFETY: the module is live, the name is a C string, and the pointer is to a live local.
+        let result = unsafe { gpu.cuModuleGetFunction(&mut raw, self.raw(), c_name.as_ptr()) };
+        gpu.check(result).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => not_found(error),
+            kind @ ErrorKind::InvalidCode if gpu.is_simulator() => error.because(
+                kind,
+                format!("the simulator needs a CPU version of {name:?}; see CURAIL_SIM_KERNELS"),
+            ),
+            _ => error,
+        })?;
+        // SAFETY: the function is live, as its module is.
+        unsafe { load_function(&gpu, raw) }
+    }
+}
+
+/// Has the driver load a function, which until then it may not know the attributes of.
+///
+/// # Safety
+/// `raw` must be a live function of the entered context.
+unsafe fn load_function(gpu: &Entered, raw: CUfunction) -> Result<FunctionHandle> {
+    if gpu.supports(FunctionId::cuFuncLoad) {
+        // SAFETY: the caller's promise.
+        gpu.check(unsafe { gpu.cuFuncLoad(raw) })?;
+    }
+    Ok(FunctionHandle(raw))
+}
+
+impl Drop for LoadedModule {
+    fn drop(&mut self) {
+        if !self.owned || os::is_forked() {
+            return;
+        }
+        let (core, raw) = (self.core.clone(), self.raw);
+        let counted = DeferredFree::new(&core, MemoryKind::Device, 0);
+        monitor::after(busy_on(|other| other.parent == core.parent), move |_| {
+            deferred::when_quiet(core.job_owner(), move || {
+                let _counted = counted;
+                let raw = std::ptr::with_exposed_provenance_mut(raw);
+                // SAFETY: the module is ours, and its launches are over.
+                core.release("unload a module", |gpu| unsafe { gpu.cuModuleUnload(raw) });
+            });
+        });
+    }
+}
+
+/// Loaded GPU code. Clones share it, and its kernels keep it alive. Dropping it never blocks.
+#[derive(Clone)]
+pub struct Module(Arc<SharedModule>);
+
+struct SharedModule {
+    loaded: LoadedModule,
+    context: Context,
+    label: Label,
+}
+
+labelled!(Module, 0.label);
+
+impl Module {
+    /// Loads PTX, a cubin or a fatbin. PTX needs no terminator, and may have been saved on Windows.
+    ///
+    /// Blocks while the driver compiles, and until running kernels end; other threads' launches
+    /// stall meanwhile, so load at start-up.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidCode`], with the compiler's log.
+    ///
+    /// # Safety
+    /// The driver trusts the image, so it must come from a CUDA compiler.
+    pub unsafe fn load(context: &Context, image: &[u8]) -> Result<Self> {
+        Call::new("load a module").run(|_| Self::from_image(context, image))
+    }
+
+    /// Loads a file as [`load`](Self::load) does, and labels the module with its path.
+    ///
+    /// # Safety
+    /// As for [`load`](Self::load).
+    pub unsafe fn load_file(context: &Context, path: impl AsRef<Path>) -> Result<Self> {
+        let name: Arc<str> = path.as_ref().to_string_lossy().into();
+        let loaded = Call::new("load a module").run(|_| {
+            let image =
+                std::fs::read(&path).map_err(|why| Error::new(ErrorKind::Io, why.to_string()))?;
+            Self::from_image(context, &image)
+        });
+        let module = loaded.map_err(|error| error.on(name.clone()))?;
+        module.set_label(&name);
+        Ok(module)
+    }
+
+    /// Someone else's module, which curail never unloads.
+    ///
+    /// # Safety
+    /// `raw` must be a module of `context`, and stay loaded while its kernels are in use.
+    pub unsafe fn borrow(context: &Context, raw: CUmodule) -> Result<Self> {
+        Call::new("borrow a module").run(|_| {
+            if raw.is_null() {
+                return Err(Error::invalid("the module is NULL"));
+            }
+            let core = context.core().clone();
+            Ok(Self::over(
+                context,
+                LoadedModule { core, raw: raw.expose_provenance(), owned: false },
+            ))
+        })
+    }
+
+    /// The driver's handle, valid while this `Module` lives.
+    pub fn as_raw(&self) -> CUmodule {
+        self.0.loaded.raw()
+    }
+
+    /// The kernel called `name`. It is loaded now, which may wait for running kernels, so that its
+    /// first launch does not.
+    pub fn kernel(&self, name: &str) -> Result<Kernel> {
+        Call::new("look up a kernel").on(&self.0.label, |_| {
+            let kernel =
+                Kernel::over(&self.0.context, self.0.loaded.function(name)?, Some(self.clone()))?;
+            kernel.set_label(name);
+            Ok(kernel)
+        })
+    }
+
+    fn from_image(context: &Context, image: &[u8]) -> Result<Self> {
+        let load = |_| LoadedModule::load(context.core(), image);
+        Ok(Self::over(context, with_recovery(context.core(), MemoryKind::Device, load)?))
+    }
+
+    fn over(context: &Context, loaded: LoadedModule) -> Self {
+        Self(Arc::new(SharedModule {
+            loaded,
+            context: context.clone(),
+            label: Label::new("module"),
+        }))
+    }
+}
+
+/// A kernel, ready to [launch](crate::Stream::launch). Its label starts as its name.
+#[derive(Clone)]
+pub struct Kernel(pub(crate) Arc<SharedKernel>);
+
+pub(crate) struct SharedKernel {
+    pub(crate) function: FunctionHandle,
+    pub(crate) context: Context,
+    /// The size of each parameter, if the driver tells: from CUDA 12.4.
+    pub(crate) parameters: Option<Box<[usize]>>,
+    pub(crate) label: Label,
+    _module: Option<Module>,
+}
+
+labelled!(Kernel, 0.label);
+
+impl Kernel {
+    /// Someone else's kernel, as from `cudaGetFuncBySymbol`. A `CUkernel`, cast to a `CUfunction` as
+    /// for `cuLaunchKernel`, will do too. It is loaded now if it has not been, which may wait for
+    /// running kernels.
+    ///
+    /// # Safety
+    /// `raw` must be a function of `context`, and stay loaded while it is in use.
+    pub unsafe fn borrow(context: &Context, raw: CUfunction) -> Result<Self> {
+        Call::new("borrow a kernel").run(|_| {
+            if raw.is_null() {
+                return Err(Error::invalid("the function is NULL"));
+            }
+            let (gpu, _stall) = (context.core().enter()?, Stall::begin());
+            let mut function = raw;
+            // SAFETY: the driver tells a kernel from a function, and the pointer is to a live local.
+            if unsafe { gpu.cuKernelGetFunction(&mut function, raw.cast()) } != sys::CUDA_SUCCESS {
+                function = raw;
+            }
+            // SAFETY: the function is live, as its module is.
+            Self::over(context, unsafe { load_function(&gpu, function) }?, None)
+        })
+    }
+
+    /// The driver's handle, valid while this `Kernel` lives.
+    pub fn as_raw(&self) -> CUfunction {
+        self.0.function.0
+    }
+
+    pub(crate) fn shared_label(&self) -> Arc<str> {
+        self.0.label.get()
+    }
+
+    fn over(context: &Context, function: FunctionHandle, module: Option<Module>) -> Result<Self> {
+        let parameters = parameter_sizes(&context.core().enter()?, function)?;
+        let (context, label) = (context.clone(), Label::new("kernel"));
+        Ok(Self(Arc::new(SharedKernel { function, context, parameters, label, _module: module })))
+    }
+}
+
+fn parameter_sizes(gpu: &Entered, function: FunctionHandle) -> Result<Option<Box<[usize]>>> {
+    let mut sizes = Vec::new();
+    loop {
+        let (mut offset, mut size) = (0, 0);
+        // SAFETY: the function is live, and the pointers are to live locals.
+        match unsafe { gpu.cuFuncGetParamInfo(function.0, sizes.len(), &mut offset, &mut size) } {
+            sys::CUDA_ERROR_NOT_SUPPORTED => return Ok(None),
+            sys::CUDA_ERROR_INVALID_VALUE => return Ok(Some(sizes.into())),
+            result => gpu.check(result)?,
+        }
+        sizes.push(size);
+    }
+}

@@ -1,0 +1,79 @@
+//! What a capture learns while it is open.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use curail_order::{Claim, ResourceId, ToClaim, Tracker};
+
+use super::event::Event;
+use super::module::Kernel;
+use super::usage::{OwnedUse, Use};
+use crate::base::label::Label;
+use crate::base::sync::Mutex;
+use crate::diagnostics::check::Checker;
+use crate::driver::event::RawEvent;
+use crate::schedule::backend::{Fence, SharedTracker};
+
+/// What a graph needs at each replay.
+#[derive(Default)]
+pub(crate) struct GraphContents {
+    pub(crate) uses: Vec<OwnedUse>,
+    /// Work outside the capture that the graph waits for, as events and as fences.
+    pub(crate) events: Vec<Event>,
+    pub(crate) fences: Vec<Fence>,
+    pub(crate) kernels: Vec<Kernel>,
+    /// Each buffer's resource in the capture's tracker, by its resource in the process's.
+    resources: HashMap<ResourceId, ResourceId>,
+}
+
+/// Captured work is ordered by a tracker of its own, whose waits become the graph's edges. The
+/// process's tracker sees the graph only when it is replayed.
+pub(crate) struct Recording {
+    pub(crate) label: Label,
+    pub(crate) tracker: SharedTracker,
+    pub(crate) checker: Checker,
+    pub(crate) contents: Mutex<GraphContents>,
+    /// The events recorded in the capture, except those that its tracker keeps.
+    recorded: Mutex<Vec<Arc<RawEvent>>>,
+}
+
+impl Recording {
+    pub(crate) fn new() -> Arc<Self> {
+        Arc::new(Self {
+            label: Label::new("graph"),
+            tracker: SharedTracker::new(Tracker::new()),
+            checker: Checker::new(),
+            contents: Mutex::default(),
+            recorded: Mutex::default(),
+        })
+    }
+
+    /// Keeps an event that is recorded in the capture out of its pool.
+    pub(crate) fn keep_until_ended(&self, event: Arc<RawEvent>) {
+        self.recorded.lock().push(event);
+    }
+
+    /// Adds `uses` to the graph's, and returns their claims in the capture's tracker.
+    pub(crate) fn add_uses(&self, uses: &[Use]) -> Vec<Claim> {
+        let GraphContents { uses: all, resources, .. } = &mut *self.contents.lock();
+        all.extend(uses.iter().map(Use::owned));
+        let translate = |declared: &Use| {
+            let resource = *resources.entry(declared.resource()).or_insert_with(|| {
+                let mut tracker = self.tracker.lock();
+                let resource = tracker.add_resource(None);
+                tracker.set_policy(resource, declared.allocation.policy());
+                resource
+            });
+            Claim { resource, ..declared.claim() }
+        };
+        uses.iter().map(translate).collect()
+    }
+
+    /// Keeps a kernel loaded for as long as the graph lives.
+    pub(crate) fn add_kernel(&self, kernel: &Kernel) {
+        let kernels = &mut self.contents.lock().kernels;
+        if !kernels.last().is_some_and(|last| Arc::ptr_eq(&last.0, &kernel.0)) {
+            kernels.push(kernel.clone());
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Allocating buffers, and zeroing them.
+
+use bytemuck::Pod;
+use curail_order::{Access, AttachState};
+use once_cell::sync::Lazy;
+use smallvec::smallvec;
+
+use super::capture::refuse_on_capturing_thread;
+use super::map::Mapping;
+use crate::base::call::Call;
+use crate::base::error::{Error, Result};
+use crate::base::os;
+use crate::base::wait::Wait;
+use crate::diagnostics::trace::timing;
+use crate::diagnostics::trace::timing::Activity;
+use crate::driver::memory_kind::{MemoryKind, Purpose};
+use crate::driver::raw_context::ContextOwnership;
+use crate::driver::sys;
+use crate::memory::cache::BlockHistory;
+use crate::memory::managed::undo_advice;
+use crate::memory::place::Place;
+use crate::objects::allocation::{Allocation, Backing};
+use crate::objects::buffer::Buffer;
+use crate::objects::context::Context;
+use crate::schedule::monitor;
+
+/// What to allocate. A [`MemoryKind`] or a [`Purpose`] converts to it.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct BufferOptions {
+    choice: KindChoice,
+    force_attach: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum KindChoice {
+    Kind(MemoryKind),
+    Purpose(Purpose),
+}
+
+impl BufferOptions {
+    /// Treats managed memory as on a device without concurrent managed access, such as a Jetson,
+    /// to try that path on any GPU. `CURAIL_FORCE_ATTACH=1` does so for every buffer.
+    pub fn force_attach(self, force_attach: bool) -> Self {
+        Self { force_attach, ..self }
+    }
+}
+
+impl From<MemoryKind> for BufferOptions {
+    fn from(kind: MemoryKind) -> Self {
+        Self { choice: KindChoice::Kind(kind), force_attach: false }
+    }
+}
+
+impl From<Purpose> for BufferOptions {
+    fn from(purpose: Purpose) -> Self {
+        Self { choice: KindChoice::Purpose(purpose), force_attach: false }
+    }
+}
+
+impl<T: Pod> Buffer<T> {
+    /// Allocates `len` zeroed elements, from the context's pool if it can.
+    ///
+    /// Does not wait for the GPU, unless memory has run out: then it first waits for the work on
+    /// released buffers, and frees what the pools have cached. A pool that is far over its cap,
+    /// because the device is never quiet, also frees its excess before it grows.
+    #[track_caller]
+    pub fn new(context: &Context, options: impl Into<BufferOptions>, len: usize) -> Result<Self> {
+        Call::new("allocate").run(|call| {
+            let buffer = Self::allocate(call, context, options.into(), len)?;
+            buffer.zero(call)?;
+            Ok(buffer)
+        })
+    }
+
+    /// The same, without zeroing.
+    ///
+    /// # Safety
+    /// No element may be read, by the host or a copy, before it has been written.
+    #[track_caller]
+    pub unsafe fn uninit(
+        context: &Context,
+        options: impl Into<BufferOptions>,
+        len: usize,
+    ) -> Result<Self> {
+        Call::new("allocate").run(|call| Self::allocate(call, context, options.into(), len))
+    }
+
+    /// Allocates `rows` zeroed rows of `width` elements, each aligned as textures and fast 2D
+    /// copies want. Returns the buffer and its pitch: the elements from one row to the next.
+    /// Blocks as [`new`](Self::new) does.
+    #[track_caller]
+    pub fn pitched(
+        context: &Context,
+        options: impl Into<BufferOptions>,
+        width: usize,
+        rows: usize,
+    ) -> Result<(Self, usize)> {
+        let (pitch, len) =
+            Call::new("allocate").run(|_| Self::pitched_len(context, width, rows))?;
+        Ok((Self::new(context, options, len)?, pitch))
+    }
+
+    /// The pitch and the length of a pitched buffer, in elements.
+    pub(crate) fn pitched_len(
+        context: &Context,
+        width: usize,
+        rows: usize,
+    ) -> Result<(usize, usize)> {
+        let alignment = context.device().attribute(sys::CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT)?;
+        let step = (alignment as usize >> Self::size_of(1)?.trailing_zeros()).max(1);
+        let pitch = width.checked_next_multiple_of(step);
+        (pitch.and_then(|pitch| Some((pitch, pitch.checked_mul(rows)?))))
+            .ok_or_else(|| Error::invalid(format!("the size of {rows} rows of {width} overflows")))
+    }
+
+    fn allocate(call: Call, context: &Context, options: BufferOptions, len: usize) -> Result<Self> {
+        refuse_on_capturing_thread("a replay would not allocate again; allocate beforehand")?;
+        let _span = timing::host_span(Activity::Allocate, call);
+        Self::scratch(context, options, len)
+    }
+
+    /// Uninitialised memory. This is allowed during a capture, for the library's own needs.
+    pub(super) fn scratch(
+        context: &Context,
+        options: impl Into<BufferOptions>,
+        len: usize,
+    ) -> Result<Self> {
+        static FORCE_ATTACH: Lazy<bool> = Lazy::new(|| os::switch("CURAIL_FORCE_ATTACH"));
+
+        let (core, options, size) = (context.core(), options.into(), Self::size_of(len)?);
+        let kind = match options.choice {
+            KindChoice::Kind(kind) => kind,
+            KindChoice::Purpose(purpose) => core.info.memory_for(purpose),
+        };
+        core.check_fault()?;
+        core.check_alive()?;
+        let block = context.pools().of(kind)?.allocate(size)?;
+
+        let (history, block_size) = (block.history, block.size);
+        let needs_attaching = kind == MemoryKind::Managed
+            && (!core.info.concurrent_managed_access || options.force_attach || *FORCE_ATTACH);
+        let starts_on_host = !core.info.concurrent_managed_access && history == BlockHistory::Fresh;
+        let attachment = if starts_on_host { AttachState::Host } else { AttachState::Unknown };
+        let home = if kind == MemoryKind::Device { core.parent.expose_provenance() } else { 0 };
+        let place = Place { host: block.host, home, ..Place::new(kind, block.address, size) };
+        let attachment = needs_attaching.then_some(attachment);
+        let allocation = Allocation::new(context, place, attachment, Backing::Pooled(block));
+        if history == BlockHistory::Advised {
+            // If this fails, the block must go back to its pool as advised.
+            // SAFETY: the block has just been taken from its pool.
+            unsafe { undo_advice(core, place.address, block_size) }
+                .inspect_err(|_| allocation.note_advice())?;
+        }
+        Self::check_layout(place.address, size)?;
+        Ok(Self::whole(allocation))
+    }
+
+    fn zero(&self, call: Call) -> Result<()> {
+        let all = self.all(Access::Write);
+        if self.kind() == MemoryKind::Device {
+            let fence = self.context().internal_stream()?.fill_bytes(call, all, &[0])?;
+            // The fill must be seen to end before the context's owner destroys that, and nothing else
+            // may ever poll it.
+            if self.context().core().ownership == ContextOwnership::Borrowed {
+                monitor::after(smallvec![fence.clone()], drop);
+            }
+            self.allocation.zeroing.get_or_init(|| fence);
+        } else {
+            let mapping = Mapping::new(call, all, Wait::FOREVER)?;
+            // SAFETY: the mapping makes these bytes the host's alone.
+            unsafe { mapping.pointer().write_bytes(0, self.size) };
+        }
+        Ok(())
+    }
+}

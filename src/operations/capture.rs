@@ -1,0 +1,223 @@
+//! Beginning and ending a capture.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use curail_order::StreamBackend;
+
+use super::graph::Graph;
+use crate::base::call::Call;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::sync::{HotGuard, Mutex};
+use crate::base::{os, thread};
+use crate::driver::event::RawEvent;
+use crate::driver::stream::is_default;
+use crate::driver::sys::CUgraph;
+use crate::driver::{inspect, sys};
+use crate::objects::recording::Recording;
+use crate::objects::stream::Stream;
+use crate::objects::stream_state::SubmitState;
+use crate::schedule::backend::DriverStream;
+
+/// The threads that began the open captures.
+static CAPTURING: Mutex<Vec<u64>> = Mutex::new(Vec::new());
+static OPEN_CAPTURES: AtomicUsize = AtomicUsize::new(0);
+
+/// Refuses a call that has no stream, but that looks as if it were part of the capture around it.
+#[inline]
+pub(crate) fn refuse_on_capturing_thread(why: &str) -> Result<()> {
+    if OPEN_CAPTURES.load(Relaxed) > 0 && CAPTURING.lock().contains(&thread::id()) {
+        let detail = format!("this thread is capturing a graph, and {why}. The capture goes on");
+        return Err(Error::new(ErrorKind::Capture, detail));
+    }
+    Ok(())
+}
+
+/// Records the calls made on some streams into a [`Graph`], instead of running them.
+///
+/// Copies, fills, launches, scopes and events can be captured, and the waits between them become
+/// edges. Uploads, downloads, host functions and prefetches are refused with
+/// [`ErrorKind::Capture`], as are maps and allocations on the thread that began the capture; it
+/// stays usable. Dropping it discards it. Of other threads' CUDA calls, only a wait for the whole
+/// context breaks it, such as `cudaDeviceSynchronize`.
+///
+/// ```no_run
+/// # use curail::{Buffer, Capture, Stream};
+/// # fn example(stream: &Stream, a: &Buffer, b: &Buffer) -> curail::Result<()> {
+/// let capture = Capture::begin(&[stream])?;
+/// stream.fill(a, 7)?;
+/// stream.copy(b, a)?;
+/// let graph = capture.end()?;
+/// stream.replay(&graph)
+/// # }
+/// ```
+#[must_use = "dropping a capture discards it"]
+pub struct Capture {
+    /// The driver's capture begins and ends on the first. Empty once it has ended.
+    streams: Vec<Stream>,
+    recording: Arc<Recording>,
+    thread: u64,
+}
+
+impl Capture {
+    /// Starts to capture `streams`, which must be of one context, and not default streams.
+    /// Does not block.
+    pub fn begin(streams: &[&Stream]) -> Result<Self> {
+        Call::new("begin a capture").run(|_| {
+            let mut streams: Vec<Stream> = streams.iter().map(|&stream| stream.clone()).collect();
+            streams.sort_by_key(|stream| Arc::as_ptr(&stream.state));
+            streams.dedup_by_key(|stream| Arc::as_ptr(&stream.state));
+            let Some(origin) = streams.first() else {
+                return Err(Error::invalid("there is no stream to capture"));
+            };
+            let gpu = origin.core().enter()?;
+            let mut states = lock_all(&streams);
+            for (stream, state) in streams.iter().zip(&states) {
+                let (core, handle) = (stream.core(), stream.backend().handle.0);
+                let refusal =
+                    |why| Error::new(ErrorKind::Capture, why).on(stream.backend().label.get());
+                core.check_alive()?;
+                if core.parent != origin.core().parent {
+                    // SAFETY: both contexts have just been seen alive.
+                    return Err(unsafe {
+                        inspect::mismatch(
+                            "one stream",
+                            core.raw,
+                            "another is in",
+                            origin.core().raw,
+                        )
+                    });
+                } else if is_default(handle) {
+                    return Err(refusal("a default stream cannot be captured; create a stream"));
+                } else if state.open_holds > 0 {
+                    return Err(refusal("the stream has an open scope or transfer; end it first"));
+                } else if stream.is_capturing(&gpu)? {
+                    return Err(refusal("the stream is being captured already"));
+                }
+            }
+
+            let unqueried: Vec<_> = streams.iter().map(|s| s.state.not_capturing.lock()).collect();
+            let recording = Recording::new();
+            let mode = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
+            // SAFETY: the stream is live, and we have its submit lock.
+            gpu.check(unsafe { gpu.cuStreamBeginCapture_v2(origin.backend().handle.0, mode) })?;
+            if let Err(error) =
+                streams[1..].iter().try_for_each(|other| link(origin, other, &recording))
+            {
+                drop(finish(&streams, &recording));
+                return Err(error);
+            }
+            for (stream, state) in streams.iter().zip(&mut states) {
+                let capture = Some(recording.label.serial());
+                let backend = DriverStream { capture, ..stream.backend().clone() };
+                let submitter = recording.tracker.lock().open_stream(backend);
+                state.capture = Some((recording.clone(), submitter));
+            }
+            drop((unqueried, states, gpu));
+            CAPTURING.lock().push(thread::id());
+            OPEN_CAPTURES.fetch_add(1, Relaxed);
+            Ok(Self { streams, recording, thread: thread::id() })
+        })
+    }
+
+    /// Ends the capture, on any thread, and makes a graph of it. Blocks while the driver
+    /// instantiates the graph, but not for GPU work.
+    pub fn end(mut self) -> Result<Graph> {
+        let recording = self.recording.clone();
+        Call::new("end the capture").on(&recording.label, |_| {
+            let context = self.streams[0].context().clone();
+            let captured = self.stop()?;
+            let contents = std::mem::take(&mut *recording.contents.lock());
+            Graph::instantiate(&context, &captured, contents)
+        })
+    }
+
+    fn stop(&mut self) -> Result<CapturedGraph> {
+        let streams = std::mem::take(&mut self.streams);
+        let mut capturing = CAPTURING.lock();
+        if let Some(index) = capturing.iter().position(|&thread| thread == self.thread) {
+            capturing.swap_remove(index);
+        }
+        drop(capturing);
+        OPEN_CAPTURES.fetch_sub(1, Relaxed);
+
+        let mut states = lock_all(&streams);
+        states.iter_mut().for_each(|state| state.capture = None);
+        let captured = finish(&streams, &self.recording)?;
+        if states.iter().any(|state| state.open_holds > 0) {
+            return Err(Error::new(
+                ErrorKind::Capture,
+                "a scope was still open, so the capture is discarded",
+            ));
+        }
+        Ok(captured)
+    }
+}
+
+impl Drop for Capture {
+    /// Calls the driver, unlike other drops: the streams must be usable when it returns.
+    fn drop(&mut self) {
+        if !self.streams.is_empty() && !os::is_forked() {
+            drop(self.stop());
+        }
+    }
+}
+
+impl std::fmt::Debug for Capture {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Capture").field(&self.streams).finish()
+    }
+}
+
+/// The streams are in address order, so two captures cannot deadlock.
+fn lock_all(streams: &[Stream]) -> Vec<HotGuard<'_, SubmitState>> {
+    streams.iter().map(|stream| stream.state.submit.lock()).collect()
+}
+
+/// Makes `to` wait for `from`. The caller has both submit locks, and has entered the context.
+fn link(from: &Stream, to: &Stream, recording: &Recording) -> Result<()> {
+    let event = Arc::new(RawEvent::new(from.core(), false)?);
+    recording.keep_until_ended(event.clone());
+    from.backend().record(&event)?;
+    to.backend().wait(&event)
+}
+
+/// Ends the driver's capture, even if it is broken.
+fn finish(streams: &[Stream], recording: &Recording) -> Result<CapturedGraph> {
+    let origin = &streams[0];
+    let enter = || origin.core().enter_to_clean_up();
+    let gpu = enter().or_else(|_| enter())?;
+    let mut joined = Ok(());
+    for other in &streams[1..] {
+        if other.is_capturing(&gpu).unwrap_or(true) {
+            joined = joined.and(link(other, origin, recording));
+        }
+    }
+    let mut graph = std::ptr::null_mut();
+    // SAFETY: the stream is live, we have its submit lock, and the pointer is to a live local.
+    let mut end =
+        || gpu.check(unsafe { gpu.cuStreamEndCapture(origin.backend().handle.0, &mut graph) });
+    let mut ended = end();
+    if ended.is_err() && origin.is_capturing(&gpu).unwrap_or(false) {
+        ended = end();
+    }
+    let captured = CapturedGraph { origin: origin.clone(), raw: graph };
+    joined.and(ended).map(|()| captured)
+}
+
+/// The driver's graph, needed only until it is instantiated.
+pub(super) struct CapturedGraph {
+    origin: Stream,
+    pub(super) raw: CUgraph,
+}
+
+impl Drop for CapturedGraph {
+    fn drop(&mut self) {
+        if !self.raw.is_null() {
+            // SAFETY: the graph is ours, and an executable graph does not need it.
+            self.origin
+                .core()
+                .release("destroy a graph", |gpu| unsafe { gpu.cuGraphDestroy(self.raw) });
+        }
+    }
+}

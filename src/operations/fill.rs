@@ -1,0 +1,90 @@
+//! Fills. The driver repeats up to four bytes, and a kernel anything wider.
+
+use bytemuck::Pod;
+
+use super::enqueue_copy::enqueue_plain_copy;
+use super::submit::{OperationKind, Submission};
+use crate::base::call::Call;
+use crate::base::error::{Error, Result};
+use crate::driver::sys::CUdeviceptr;
+use crate::memory::place::Extent;
+use crate::objects::buffer::Buffer;
+use crate::objects::stream::Stream;
+use crate::objects::usage::Use;
+use crate::schedule::backend::Fence;
+
+/// A wide value costs a driver call for each of its words.
+const WIDEST: usize = 256;
+
+impl Stream {
+    /// Sets every element of `target` to `value`, which may have up to 256 bytes. Does not block.
+    #[track_caller]
+    pub fn fill<T: Pod>(&self, target: &Buffer<T>, value: T) -> Result<()> {
+        self.call(Call::new("fill"), |call| {
+            self.fill_bytes(call, Use::write(target), bytemuck::bytes_of(&value)).map(drop)
+        })
+    }
+
+    /// `target` must hold a whole number of `value`s.
+    pub(crate) fn fill_bytes(&self, call: Call, target: Use, value: &[u8]) -> Result<Fence> {
+        target.check_reachable(self.core())?;
+        if value.len() > WIDEST {
+            return Err(target.blame(Error::invalid(format!(
+                "a value of {} bytes is more than a fill's {WIDEST}; upload the values",
+                value.len()
+            ))));
+        }
+        let (first, size) = (target.endpoint(), target.size);
+        let words = [1, 2, 4].into_iter().filter(|&word| {
+            value.len().is_multiple_of(word) && first.address.is_multiple_of(word as u64)
+        });
+        let repeats = |&word: &usize| value.chunks(word).all(|part| part == &value[..word]);
+        self.submit_for_fence(call.to(OperationKind::Fill { bytes: size }).using(&[target]), |on| {
+            if size == 0 {
+                return Ok(());
+            }
+            if let Some(word) = words.clone().find(repeats) {
+                // SAFETY: the bytes are of a live buffer, aligned to the word.
+                return unsafe { repeat(on, first.address, &value[..word], size / word) };
+            }
+            let word = words.clone().max().unwrap_or(1);
+            for (index, part) in value.chunks(word).enumerate() {
+                // SAFETY: as above, within the first element.
+                unsafe { repeat(on, first.at(0, index * word).address, part, 1) }?;
+            }
+            if size == value.len() {
+                return Ok(());
+            }
+            let Some(copy_kernels) = self.context().copy_kernels() else {
+                // Each copy doubles what has been filled.
+                let filled =
+                    std::iter::successors(Some(value.len()), |filled| filled.checked_mul(2));
+                return filled.take_while(|&filled| filled < size).try_for_each(|filled| {
+                    let line = Extent { width: filled.min(size - filled), rows: 1 };
+                    // SAFETY: both parts are within the target, and do not overlap.
+                    unsafe { enqueue_plain_copy(on, first.at(0, filled), first, line) }
+                });
+            };
+            let rest = Extent { width: value.len(), rows: size / value.len() - 1 };
+            let second = first.pitched(rest.width).at(1, 0);
+            // SAFETY: each other element is a row, copied from the first as its pitch is zero.
+            unsafe { copy_kernels.copy_rows(on.gpu, on.stream, second, first.pitched(0), rest) }
+        })
+    }
+}
+
+/// # Safety
+/// `word` must have 1, 2 or 4 bytes, and `count` of them be live and aligned at `address`.
+unsafe fn repeat(on: &Submission, address: CUdeviceptr, word: &[u8], count: usize) -> Result<()> {
+    let Submission { gpu, stream, .. } = *on;
+    // SAFETY: the caller's promise.
+    gpu.check(unsafe {
+        match *word {
+            [a, b] => gpu.cuMemsetD16Async(address, u16::from_ne_bytes([a, b]), count, stream),
+            [a, b, c, d] => {
+                gpu.cuMemsetD32Async(address, u32::from_ne_bytes([a, b, c, d]), count, stream)
+            }
+            _ => gpu.cuMemsetD8Async(address, word[0], count, stream),
+        }
+    })
+}

@@ -1,0 +1,158 @@
+//! Kernel launches, with the bytes that they read and write.
+
+use std::ffi::c_void;
+
+use bytemuck::NoUninit;
+use smallvec::SmallVec;
+
+use super::launch_config::{LaunchConfig, check_shape, enqueue_launch};
+use super::submit::OperationKind;
+use crate::base::call::Call;
+use crate::base::error::{Error, Result};
+use crate::driver::sys::CUdeviceptr;
+use crate::objects::buffer::Buffer;
+use crate::objects::module::Kernel;
+use crate::objects::stream::Stream;
+use crate::objects::usage::Use;
+
+/// One argument of a launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Arg<'a>(ArgKind<'a>);
+
+#[derive(Clone, Copy, Debug)]
+enum ArgKind<'a> {
+    /// With its address, for the driver to read the parameter from.
+    Pointer(Use<'a>, CUdeviceptr),
+    Value(&'a [u8]),
+    Indirect(Use<'a>),
+}
+
+impl<'a> Arg<'a> {
+    /// The address of a buffer that the kernel only reads.
+    #[inline]
+    pub fn input<T>(buffer: &'a Buffer<T>) -> Self {
+        Self::pointer(Use::read(buffer))
+    }
+
+    /// The address of a buffer that the kernel writes, and may read too.
+    #[inline]
+    pub fn output<T>(buffer: &'a Buffer<T>) -> Self {
+        Self::pointer(Use::write(buffer))
+    }
+
+    /// A value, which is copied at the launch.
+    #[inline]
+    pub fn value<T: NoUninit>(value: &'a T) -> Self {
+        Self::bytes(bytemuck::bytes_of(value))
+    }
+
+    /// No parameter, but memory that the kernel reaches in another way: through a table of
+    /// pointers, a structure or a texture.
+    #[inline]
+    pub fn indirect(declared: Use<'a>) -> Self {
+        Self(ArgKind::Indirect(declared))
+    }
+
+    #[inline]
+    pub(crate) fn pointer(declared: Use<'a>) -> Self {
+        Self(ArgKind::Pointer(declared, declared.address()))
+    }
+
+    #[inline]
+    pub(crate) fn bytes(bytes: &'a [u8]) -> Self {
+        Self(ArgKind::Value(bytes))
+    }
+
+    #[inline]
+    fn size(&self) -> Option<usize> {
+        match self.0 {
+            ArgKind::Pointer(..) => Some(size_of::<CUdeviceptr>()),
+            ArgKind::Value(bytes) => Some(bytes.len()),
+            ArgKind::Indirect(_) => None,
+        }
+    }
+}
+
+impl Stream {
+    /// Queues `kernel` after all earlier work that conflicts with its arguments. Does not block.
+    ///
+    /// ```no_run
+    /// # use curail::{Arg, Buffer, Kernel, LaunchConfig, Stream};
+    /// # fn example(stream: &Stream, scale: &Kernel, x: &Buffer<f32>, y: &Buffer<f32>) -> curail::Result<()> {
+    /// let n = x.len() as u64;
+    /// let args = [Arg::input(x), Arg::output(y), Arg::value(&n)];
+    /// // SAFETY: `scale` reads n floats and writes n floats.
+    /// unsafe { stream.launch(scale, LaunchConfig::linear(x.len()), &args) }
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// From CUDA 12.4, the number and sizes of the arguments are checked against the kernel's.
+    ///
+    /// # Safety
+    /// The arguments must be what the kernel expects, and it must touch memory only as declared.
+    #[track_caller]
+    pub unsafe fn launch(
+        &self,
+        kernel: &Kernel,
+        config: LaunchConfig,
+        args: &[Arg<'_>],
+    ) -> Result<()> {
+        Call::new("launch").on(&kernel.0.label, |call| {
+            let core = self.core();
+            core.accept("the kernel", kernel.0.context.core())?;
+            check_arguments(kernel, args)?;
+
+            let mut uses: SmallVec<[Use; 8]> = SmallVec::new();
+            let mut parameters: SmallVec<[*const c_void; 16]> = SmallVec::new();
+            for Arg(kind) in args {
+                match kind {
+                    ArgKind::Pointer(declared, address) => {
+                        declared.check_reachable(core)?;
+                        uses.push(*declared);
+                        parameters.push(std::ptr::from_ref(address).cast());
+                    }
+                    ArgKind::Value(bytes) => parameters.push(bytes.as_ptr().cast()),
+                    ArgKind::Indirect(declared) => uses.push(*declared),
+                }
+            }
+
+            let (function, parameters) = (kernel.as_raw(), parameters.as_mut_ptr().cast());
+            self.submit(call.to(OperationKind::Launch(kernel, &config)).using(&uses), |on| {
+                uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));
+                if let Some(recording) = on.capture {
+                    recording.add_kernel(kernel);
+                    // SAFETY: the kernel keeps its function alive.
+                    unsafe { check_shape(on.gpu, function, config) }?;
+                }
+                // SAFETY: the caller vouches for the arguments, which outlive this call.
+                unsafe { enqueue_launch(core, function, config, on.stream, parameters) }
+            })
+        })
+    }
+}
+
+#[inline]
+fn check_arguments(kernel: &Kernel, args: &[Arg]) -> Result<()> {
+    match &kernel.0.parameters {
+        Some(expected) if !args.iter().filter_map(Arg::size).eq(expected.iter().copied()) => {
+            Err(describe_mismatch(args, expected))
+        }
+        _ => Ok(()),
+    }
+}
+
+#[cold]
+fn describe_mismatch(args: &[Arg], expected: &[usize]) -> Error {
+    let given: Vec<usize> = args.iter().filter_map(Arg::size).collect();
+    let wrong = given.iter().zip(expected).position(|(given, expected)| given != expected);
+    Error::invalid(match wrong.filter(|_| given.len() == expected.len()) {
+        Some(index) => format!(
+            "argument {index} has {} bytes, but the kernel's parameter has {}",
+            given[index], expected[index]
+        ),
+        None => {
+            format!("{} arguments are given, but the kernel takes {}", given.len(), expected.len())
+        }
+    })
+}

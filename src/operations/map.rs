@@ -1,0 +1,234 @@
+//! The host's access to buffers.
+
+use std::marker::PhantomData;
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use curail_order::{Access, HoldId, Holder, HostAccess, Refusal, ToClaim};
+
+use super::capture::refuse_on_capturing_thread;
+use super::observe;
+use crate::base::call::Call;
+use crate::base::error::{Error, Result};
+use crate::base::os;
+use crate::base::wait::{Wait, Waiter};
+use crate::diagnostics::check;
+use crate::diagnostics::trace::timing;
+use crate::diagnostics::trace::timing::Activity;
+use crate::objects::buffer::Buffer;
+use crate::objects::usage::{OwnedUse, Use};
+use crate::schedule::backend::{Fence, Fences, TRACKER};
+
+/// Bytes that are the host's until this is dropped. It owns the memory, so forgetting it is safe.
+pub(crate) struct Mapping {
+    held: OwnedUse,
+    hold: HoldId,
+}
+
+impl Mapping {
+    pub(crate) fn new(call: Call, wanted: Use, wait: Wait) -> Result<Self> {
+        let allocation = wanted.allocation;
+        wanted.check_writable()?;
+        if allocation.place.host == 0 && allocation.place.size > 0 {
+            return Err(Error::invalid(format!(
+                "the host cannot touch {:?} memory; download it, or copy it to a pinned buffer",
+                allocation.place.kind
+            )));
+        }
+        refuse_on_capturing_thread("captured work has not run, so there is nothing to wait for")?;
+        allocation.context.core().check_fault()?;
+        allocation.context.core().check_alive()?;
+
+        let mapping = Self { held: wanted.owned(), hold: TRACKER.lock().new_hold() };
+        let (mut waiter, mut awaited) = (wait.start(), Fences::new());
+        loop {
+            // A map that may give up must not turn others away meanwhile.
+            let answer = TRACKER.lock().map(&wanted.claim(), mapping.hold, wait.is_endless());
+            match answer {
+                Ok(HostAccess::After(work)) => {
+                    wait_for(call, &work, &mut waiter)?;
+                    awaited = work;
+                }
+                Ok(HostAccess::Granted { must_attach }) => {
+                    observe::host_access(call, wanted);
+                    wanted.bring_to_host(call, must_attach.then_some(mapping.hold), &mut waiter)?;
+                    wanted.flush_printf(&awaited);
+                    return Ok(mapping);
+                }
+                Err(refusal) => wait_out(refusal, wanted, &mut waiter)?,
+            }
+        }
+    }
+
+    pub(crate) fn pointer(&self) -> *mut u8 {
+        let held = self.held.borrowed();
+        // An empty buffer may have no address, and even an empty slice needs an aligned one.
+        let start =
+            if held.allocation.place.host == 0 { 1 << 30 } else { held.allocation.place.host };
+        std::ptr::with_exposed_provenance_mut(start + held.offset)
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.held.borrowed().size
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if !os::is_forked() {
+            // Write-combined stores must land before a copy engine reads them.
+            std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+            TRACKER.lock().release_hold(self.hold, &[self.held.borrowed().claim()]);
+        }
+    }
+}
+
+fn wait_for(call: Call, work: &Fences, waiter: &mut Waiter) -> Result<()> {
+    let _span = timing::host_span(Activity::Wait, call);
+    work.iter().try_for_each(|fence| waiter.until(|| fence.poll()))
+}
+
+/// Pauses if the refusal will end by itself, and fails otherwise.
+fn wait_out(refusal: Refusal, wanted: Use, waiter: &mut Waiter) -> Result<()> {
+    match refusal {
+        Refusal::Held { by: by @ (Holder::Map | Holder::Scope), range, .. } => {
+            Err(wanted.held(by, range))
+        }
+        _ => waiter.pause(),
+    }
+}
+
+impl Use<'_> {
+    /// Flushes the contexts of `work`, and always the buffer's own. Work there may have been seen to
+    /// end by a poll, which flushes nothing.
+    fn flush_printf(&self, work: &[Fence]) {
+        let own = self.allocation.context.core();
+        let others = work.iter().map(|fence| &fence.progress.backend.core);
+        others
+            .filter(|core| !Arc::ptr_eq(core, own))
+            .chain([own])
+            .for_each(|core| core.flush_printf());
+    }
+
+    /// Waits for the work that conflicts with this use.
+    pub(crate) fn synchronize(self, call: Call, wait: Wait) -> Result<()> {
+        self.allocation.context.core().check_alive()?;
+        let mut waiter = wait.start();
+        loop {
+            // These are asked for first, so that they hold no work that the wait does not cover.
+            let checked = observe::conflicts(self);
+            let answer = TRACKER.lock().conflicts(&self.claim());
+            match answer {
+                Ok(work) => {
+                    wait_for(call, &work, &mut waiter)?;
+                    check::PROCESS
+                        .with(|check| checked.into_iter().for_each(|op| check.observe(op)));
+                    self.flush_printf(&work);
+                    return Ok(());
+                }
+                Err(refusal) => wait_out(refusal, self, &mut waiter)?,
+            }
+        }
+    }
+}
+
+impl<T: Pod> Buffer<T> {
+    /// Lets the host read the buffer, once the work that writes it is done.
+    ///
+    /// Blocks on that work alone, for as long as `wait` allows. While the guard lives, work that
+    /// would write these bytes gets [`Busy`](crate::ErrorKind::Busy). Without concurrent managed
+    /// access, a map of managed memory takes all of its allocation, and waits for every use of it.
+    ///
+    /// ```no_run
+    /// # fn example(scores: &curail::Buffer<f32>) -> curail::Result<()> {
+    /// let total: f32 = scores.map(curail::Wait::FOREVER)?.iter().sum();
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// `Busy` at once if another map or an open scope conflicts. Device memory cannot be mapped.
+    #[track_caller]
+    pub fn map(&self, wait: impl Into<Wait>) -> Result<MapGuard<T>> {
+        self.guard(Call::new("map"), Access::Read, wait.into())
+    }
+
+    /// Lets the host write the buffer, once all work on it is done. Otherwise as [`map`](Self::map).
+    #[track_caller]
+    pub fn map_mut(&self, wait: impl Into<Wait>) -> Result<MapGuardMut<T>> {
+        self.guard(Call::new("map"), Access::Write, wait.into()).map(MapGuardMut)
+    }
+
+    /// Blocks until the work queued so far that conflicts with `access` is done, for as long as
+    /// `wait` allows: the buffer's writers for [`Access::Read`], and all its work for
+    /// [`Access::Write`]. It waits under either [`Policy`](crate::Policy).
+    ///
+    /// # Errors
+    /// [`Busy`](crate::ErrorKind::Busy) at once, whatever the `wait`, if an open scope conflicts.
+    #[track_caller]
+    pub fn synchronize(&self, access: Access, wait: impl Into<Wait>) -> Result<()> {
+        Call::new("wait for the buffer")
+            .on(&self.allocation.label, |call| self.all(access).synchronize(call, wait.into()))
+    }
+
+    fn guard(&self, call: Call, access: Access, wait: Wait) -> Result<MapGuard<T>> {
+        call.on(&self.allocation.label, |call| {
+            Ok(MapGuard {
+                mapping: Mapping::new(call, self.all(access), wait)?,
+                elements: PhantomData,
+            })
+        })
+    }
+}
+
+/// The host's view of a buffer, from [`Buffer::map`]. Dropping it ends the map.
+pub struct MapGuard<T> {
+    mapping: Mapping,
+    elements: PhantomData<T>,
+}
+
+/// The host's exclusive view of a buffer, from [`Buffer::map_mut`]. Dropping it ends the map.
+pub struct MapGuardMut<T>(MapGuard<T>);
+
+impl<T: Pod> MapGuard<T> {
+    fn elements(&self) -> *mut [T] {
+        let len = self.mapping.size() / size_of::<T>();
+        std::ptr::slice_from_raw_parts_mut(self.mapping.pointer().cast(), len)
+    }
+}
+
+impl<T: Pod> Deref for MapGuard<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: a buffer is aligned and initialised, and the mapping keeps every writer out.
+        unsafe { &*self.elements() }
+    }
+}
+
+impl<T: Pod> Deref for MapGuardMut<T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        &self.0
+    }
+}
+
+impl<T: Pod> DerefMut for MapGuardMut<T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as for reading, and a mapping for writing keeps every reader out too.
+        unsafe { &mut *self.0.elements() }
+    }
+}
+
+impl<T: Pod + std::fmt::Debug> std::fmt::Debug for MapGuard<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        (**self).fmt(f)
+    }
+}
+
+impl<T: Pod + std::fmt::Debug> std::fmt::Debug for MapGuardMut<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
+}

@@ -1,0 +1,22 @@
+//! Everything that queues work on a stream, or waits for it. There is a file for each kind of work,
+//! and each ends in `submit`.
+
+pub(crate) mod allocate;
+pub(crate) mod capture;
+pub(crate) mod copy;
+pub(crate) mod enqueue_copy;
+mod event;
+pub(crate) mod fill;
+pub(crate) mod graph;
+pub(crate) mod hold;
+mod host_function;
+pub(crate) mod launch;
+pub(crate) mod launch_config;
+pub(crate) mod managed;
+pub(crate) mod map;
+mod observe;
+mod peer;
+pub(crate) mod rect;
+pub(crate) mod scope;
+pub(crate) mod submit;
+mod synchronize;

@@ -1,0 +1,71 @@
+//! How other libraries' work joins in the ordering.
+
+use curail_order::Holder;
+
+use super::hold::HoldGuard;
+use super::submit::OperationKind;
+use crate::base::call::Call;
+use crate::base::error::Result;
+use crate::driver::current::Current;
+use crate::driver::sys::CUstream;
+use crate::objects::stream::Stream;
+use crate::objects::usage::Use;
+
+/// A scope between its beginning and its end.
+pub(crate) struct Scope {
+    // The end is queued first, and the caller's context restored after.
+    hold: HoldGuard,
+    pub(crate) current: Current,
+}
+
+impl Scope {
+    pub(crate) fn end(self) -> Result<()> {
+        let Self { hold, current: _current } = self;
+        Call::new("end the scope").run(|_| hold.close().map(drop))
+    }
+}
+
+impl Stream {
+    /// Orders the work that `enqueue` puts on the raw stream, such as TensorRT's, cuBLAS's or a
+    /// runtime-API launch, by the `uses` that it declares. Does not block.
+    ///
+    /// The context is current inside. Until `enqueue` returns, conflicting calls get
+    /// [`Busy`](crate::ErrorKind::Busy). In a [capture](crate::Capture) the work is captured.
+    ///
+    /// ```no_run
+    /// # use curail::{Buffer, Stream, Use};
+    /// # fn infer(_: curail::sys::CUstream, _: u64, _: u64) {}
+    /// # fn example(stream: &Stream, image: &Buffer, scores: &Buffer<f32>) -> curail::Result<()> {
+    /// // SAFETY: the inference touches these two buffers only.
+    /// unsafe {
+    ///     stream.scope(&[Use::read(image), Use::write(scores)], |raw| {
+    ///         infer(raw, image.as_raw(), scores.as_raw())
+    ///     })
+    /// }
+    /// # }
+    /// ```
+    ///
+    /// # Safety
+    /// The work must touch curail's buffers only as declared, and be queued on this stream or
+    /// joined back to it before `enqueue` returns. A capture that it begins, it must also end.
+    #[track_caller]
+    pub unsafe fn scope<R>(
+        &self,
+        uses: &[Use<'_>],
+        enqueue: impl FnOnce(CUstream) -> R,
+    ) -> Result<R> {
+        let scope = self.begin_scope(uses)?;
+        let result = enqueue(self.as_raw());
+        scope.end().map(|()| result)
+    }
+
+    #[track_caller]
+    pub(crate) fn begin_scope(&self, uses: &[Use<'_>]) -> Result<Scope> {
+        self.call(Call::new("run a scope"), |call| {
+            let current = Current::new(self.core())?;
+            let (hold, _) =
+                self.open_hold(call.to(OperationKind::Order).using(uses), Holder::Scope)?;
+            Ok(Scope { hold, current })
+        })
+    }
+}

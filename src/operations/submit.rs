@@ -1,0 +1,376 @@
+//! The one path by which work reaches a stream.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use curail_order::{AttachMode, Holder, Holding, Operation, Refusal, SubmitError};
+
+use super::hold::HoldGuard;
+use super::launch_config::LaunchConfig;
+use super::observe;
+use crate::base::call::Call;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::wait::Backoff;
+use crate::driver::context::{ContextCore, Entered};
+use crate::driver::stream::is_default;
+use crate::driver::sys::CUstream;
+use crate::memory::place::{Endpoint, EndpointKind};
+use crate::objects::module::Kernel;
+use crate::objects::recording::Recording;
+use crate::objects::stream::Stream;
+use crate::objects::stream_state::SubmitState;
+use crate::objects::usage::{MANY_USES, OwnedUse, Use, condensed};
+use crate::schedule::backend::{Decision, Fence, Progress, Submitter, TRACKER};
+
+/// What an operation is.
+#[derive(Clone, Copy)]
+pub(crate) enum OperationKind<'a> {
+    /// No work for the GPU: a wait, an event, an attachment, or the start of a scope or a transfer.
+    Order,
+    /// No work either, but its memory must be attached to every stream.
+    Attach,
+    /// The end of a transfer, whose chunks were operations of their own.
+    TransferEnd,
+    /// The end of a scope, which stands for all the foreign work since its start.
+    ScopeEnd,
+    Launch(&'a Kernel, &'a LaunchConfig),
+    Copy {
+        from_host: bool,
+        to_host: bool,
+        bytes: usize,
+    },
+    Fill {
+        bytes: usize,
+    },
+    Prefetch {
+        bytes: usize,
+    },
+    HostFunction,
+    Graph,
+}
+
+impl OperationKind<'_> {
+    pub(crate) fn copy(
+        core: &ContextCore,
+        target: Endpoint,
+        source: Endpoint,
+        bytes: usize,
+    ) -> Self {
+        // On an integrated GPU, managed memory is the host's side of a copy with device memory.
+        let is_hosts = |end: Endpoint, other: Endpoint| {
+            end.is_on_host()
+                || core.info.integrated
+                    && (end.memory, other.memory) == (EndpointKind::Managed, EndpointKind::Device)
+        };
+        Self::Copy { from_host: is_hosts(source, target), to_host: is_hosts(target, source), bytes }
+    }
+}
+
+/// An operation to queue.
+#[derive(Clone, Copy)]
+pub(crate) struct Request<'a> {
+    pub(crate) call: Call,
+    pub(crate) kind: OperationKind<'a>,
+    pub(crate) uses: &'a [Use<'a>],
+    /// An operation to wait for. In a capture it must be one of the same capture.
+    pub(crate) after: Option<&'a Fence>,
+    pub(crate) holding: Holding,
+    pub(crate) attaches: Option<AttachMode>,
+    /// Why the operation cannot be captured, if it cannot.
+    pub(crate) uncapturable: Option<&'static str>,
+    /// Whether the operation was begun in a capture, and so means nothing outside it.
+    pub(crate) captured: bool,
+    /// Whether to wait for another thread's transfer of the same bytes, or else to give "busy".
+    pub(crate) waits_for_transfers: bool,
+}
+
+impl Call {
+    /// A request for an operation of this call, with no uses yet.
+    #[inline]
+    pub(crate) fn to(self, kind: OperationKind<'_>) -> Request<'_> {
+        let holding = Holding::No;
+        Request {
+            call: self,
+            kind,
+            uses: &[],
+            after: None,
+            holding,
+            attaches: None,
+            uncapturable: None,
+            captured: false,
+            waits_for_transfers: true,
+        }
+    }
+}
+
+impl<'a> Request<'a> {
+    #[inline]
+    pub(crate) fn using(self, uses: &'a [Use<'a>]) -> Self {
+        Self { uses, ..self }
+    }
+
+    pub(crate) fn uncapturable(self, why: &'static str) -> Self {
+        Self { uncapturable: Some(why), ..self }
+    }
+
+    #[inline]
+    fn refuse_outside_capture(&self) -> Result<()> {
+        let awaits_capture =
+            self.after.is_some_and(|fence| fence.progress.backend.capture.is_some());
+        let detail = match (self.captured, awaits_capture) {
+            (false, false) => return Ok(()),
+            (true, _) => "its capture has ended; end the scope first",
+            _ => "what is waited for was captured, and this stream is not in that capture",
+        };
+        Err(Error::new(ErrorKind::Capture, detail))
+    }
+
+    /// How managed memory must be attached, on a device that needs it.
+    #[inline]
+    fn required_attachment(&self, stream: CUstream) -> AttachMode {
+        match (self.kind, self.holding) {
+            // Nothing can be attached to a default stream alone.
+            (OperationKind::HostFunction, _) if is_default(stream) => AttachMode::Host,
+            (OperationKind::HostFunction, _) => AttachMode::Stream,
+            // A graph's branches, and those of a library in a scope, run on streams of their own.
+            (OperationKind::Graph | OperationKind::Attach, _)
+            | (_, Holding::Opens(Holder::Scope)) => AttachMode::Global,
+            _ if is_default(stream) => AttachMode::Global,
+            _ => AttachMode::Suitable,
+        }
+    }
+}
+
+/// Where an operation's work goes. Its waits have been queued, and its context is current.
+pub(crate) struct Submission<'a> {
+    pub(crate) gpu: &'a Entered<'a>,
+    pub(crate) stream: CUstream,
+    pub(crate) decision: &'a Decision,
+    pub(crate) capture: Option<&'a Arc<Recording>>,
+    progress: &'a Arc<Progress>,
+}
+
+impl Submission<'_> {
+    /// The operation's fence.
+    pub(crate) fn fence(&self) -> Fence {
+        self.progress.fence(self.decision.seq)
+    }
+}
+
+type Enqueue<'a> = dyn FnMut(&Submission) -> Result<()> + 'a;
+
+impl Stream {
+    /// Has `work` queue an operation, after all that conflicts with the request's uses.
+    #[inline(always)]
+    pub(crate) fn submit(
+        &self,
+        request: Request,
+        mut work: impl FnMut(&Submission) -> Result<()>,
+    ) -> Result<()> {
+        self.state.check_thread()?;
+        let core = self.core();
+        let is_plain = |declared: &Use| declared.allocation.is_plain_in(core);
+        if request.uses.len() > MANY_USES || !request.uses.iter().all(is_plain) {
+            return self.prepare_and_enqueue(request, &mut work);
+        }
+        let is_launch = matches!(request.kind, OperationKind::Launch(..));
+        let gpu = if is_launch { core.enter_to_launch() } else { core.enter() }?;
+        self.enqueue(&gpu, &request, work)
+    }
+
+    /// The same, and returns the operation's fence.
+    pub(crate) fn submit_for_fence(
+        &self,
+        request: Request,
+        mut work: impl FnMut(&Submission) -> Result<()>,
+    ) -> Result<Fence> {
+        let mut fence = None;
+        self.submit(request, |on| work(on).inspect(|()| fence = Some(on.fence())))?;
+        Ok(fence.expect("an operation that succeeds has run its work"))
+    }
+
+    /// Does what only some memory needs, or an operation with very many uses, and then goes on.
+    #[cold]
+    fn prepare_and_enqueue(&self, request: Request, work: &mut Enqueue) -> Result<()> {
+        let gpu = self.core().enter()?;
+        // The owner of a hold has condensed its uses already, as it needs them again to end the hold.
+        let is_long = request.uses.len() > MANY_USES && matches!(request.holding, Holding::No);
+        let owned = if is_long { condensed(request.uses.iter().copied()) } else { Vec::new() };
+        let fewer: Vec<Use> = owned.iter().map(OwnedUse::borrowed).collect();
+        let request = if is_long { request.using(&fewer) } else { request };
+        if !matches!(request.holding, Holding::Closes(_)) {
+            for declared in request.uses {
+                declared.check_writable()?;
+                declared.check_alive(self.core())?;
+            }
+        }
+        let _attached = self.attach_for_capture(&request)?;
+        self.enqueue(&gpu, &request, work)
+    }
+
+    #[inline(always)]
+    fn enqueue(
+        &self,
+        gpu: &Entered,
+        request: &Request,
+        mut work: impl FnMut(&Submission) -> Result<()>,
+    ) -> Result<()> {
+        let (stream, progress) = (self.backend().handle.0, &self.state.progress);
+        let operation = Operation {
+            claims: request.uses,
+            after: request.after.map(Fence::id),
+            holding: request.holding,
+            attaches: request.attaches,
+            requires: request.required_attachment(stream),
+        };
+        let mut backoff = None;
+        loop {
+            let mut state = self.state.submit.lock();
+            let submitted = if let Some((recording, submitter)) = &mut state.capture {
+                enqueue_captured(gpu, recording, submitter, request, &operation, &mut work)
+            } else {
+                request.refuse_outside_capture()?;
+                if self.state.is_exposed() {
+                    self.catch_up_with_others(gpu, &mut state)?;
+                }
+                state.submitter.submit(&TRACKER, &operation, |decision| {
+                    if matches!(request.kind, OperationKind::Copy { .. })
+                        && decision.waits.is_empty()
+                    {
+                        self.state.last_lone_copy.store(decision.seq, Relaxed);
+                    }
+                    let on = Submission { gpu, stream, decision, capture: None, progress };
+                    if observe::is_on() {
+                        observe::operation(request, &on, &mut work)
+                    } else {
+                        work(&on)
+                    }
+                })
+            };
+            match submitted {
+                Ok(()) => {
+                    state.open_holds += usize::from(matches!(request.holding, Holding::Opens(_)));
+                    return Ok(());
+                }
+                Err(SubmitError::Failed(error)) => return Err(error),
+                Err(SubmitError::Refused(refusal)) => {
+                    drop(state);
+                    self.overcome(refusal, request, operation.requires, &mut backoff)?;
+                }
+            }
+        }
+    }
+
+    /// Deals with what others may have done with the raw stream, before our own work goes on it.
+    #[inline(never)]
+    fn catch_up_with_others(&self, gpu: &Entered, state: &mut SubmitState) -> Result<()> {
+        if self.is_capturing(gpu)? {
+            return Err(Error::new(
+                ErrorKind::Capture,
+                "the stream's owner is capturing it, and curail could not order that graph's \
+                 replays; use another stream, or capture through curail",
+            ));
+        }
+        self.serve_fence_requests(state)
+    }
+
+    /// Records a fence if a waiter has asked for one. The context must be current, and the stream in
+    /// no capture.
+    pub(super) fn serve_fence_requests(&self, state: &mut SubmitState) -> Result<()> {
+        let (requests, progress) = (&self.state.fence_requests, &self.state.progress);
+        let count = requests.count();
+        if count > state.served {
+            let empty = |decision: &Decision| {
+                observe::empty_operation(&progress.fence(decision.seq));
+                Ok(())
+            };
+            // An operation without claims is never refused.
+            let submitted = state.submitter.submit(&TRACKER, &Operation::<Use>::new(&[]), empty);
+            if let Err(SubmitError::Failed(error)) = submitted {
+                return Err(error);
+            }
+            requests.answer(state, count, progress.published());
+        }
+        Ok(())
+    }
+
+    /// The driver decides how to make a fill or a copy when it is captured, and takes memory that is
+    /// not attached then for the host's. So this attaches it globally, from outside the capture,
+    /// and keeps it so for as long as the result lives.
+    fn attach_for_capture(&self, request: &Request) -> Result<Option<HoldGuard>> {
+        let needs_attaching = |declared: &&Use| declared.allocation.needs_attaching();
+        let copies =
+            matches!(request.kind, OperationKind::Copy { .. } | OperationKind::Fill { .. })
+                || matches!(request.holding, Holding::Opens(Holder::Scope));
+        if !copies
+            || request.uncapturable.is_some()
+            || !request.uses.iter().any(|declared| needs_attaching(&declared))
+            || self.state.submit.lock().capture.is_none()
+        {
+            return Ok(None);
+        }
+        let managed = request.uses.iter().filter(needs_attaching);
+        let uses: Vec<Use> =
+            managed.map(|declared| Use::keep_alive(declared.allocation).part(0, 0)).collect();
+        let outside = Self::new(self.context())?;
+        let attaching = request.call.to(OperationKind::Attach).using(&uses);
+        outside.open_hold(attaching, Holder::Transfer).map(|(hold, _)| Some(hold))
+    }
+
+    /// Removes the reason for a refusal, or fails if that is for the user to do.
+    #[cold]
+    fn overcome(
+        &self,
+        refusal: Refusal,
+        request: &Request,
+        required: AttachMode,
+        backoff: &mut Option<Backoff>,
+    ) -> Result<()> {
+        match refusal {
+            Refusal::Held { by: Holder::Transfer, .. } if request.waits_for_transfers => {
+                backoff.get_or_insert_with(Backoff::new).pause();
+                Ok(())
+            }
+            Refusal::Held { claim, by, range } => Err(request.uses[claim].held(by, range)),
+            Refusal::Unattached { claim } => {
+                let allocation = request.uses[claim].allocation;
+                self.attach_allocation(request.call, allocation, required, Holding::No).map(drop)
+            }
+        }
+    }
+}
+
+/// Submits an operation to a capture's own tracker, and notes what each replay will need for it.
+#[inline(never)]
+fn enqueue_captured(
+    gpu: &Entered,
+    recording: &Arc<Recording>,
+    submitter: &mut Submitter,
+    request: &Request,
+    operation: &Operation<Use>,
+    work: &mut Enqueue,
+) -> Result<(), SubmitError<Error>> {
+    if let Some(why) = request.uncapturable {
+        let detail = format!("it cannot be captured: {why}. The capture goes on");
+        return Err(Error::new(ErrorKind::Capture, detail).into());
+    }
+    let mut request = *request;
+    match request.after.map(|fence| fence.progress.backend.capture) {
+        Some(Some(capture)) if capture != recording.label.serial() => {
+            let detail = "what is waited for is in another capture";
+            return Err(Error::new(ErrorKind::Capture, detail).into());
+        }
+        Some(None) => recording.contents.lock().fences.extend(request.after.take().cloned()),
+        _ => {}
+    }
+    let Operation { holding, attaches, requires, .. } = *operation;
+    let (claims, after) = (&recording.add_uses(request.uses), request.after.map(Fence::id));
+    let operation = Operation { claims, after, holding, attaches, requires };
+    let progress = &submitter.progress().clone();
+    submitter.submit(&recording.tracker, &operation, |decision| {
+        let stream = progress.backend.handle.0;
+        let on = Submission { gpu, stream, decision, capture: Some(recording), progress };
+        observe::check_races(&recording.checker, &request, &on.fence());
+        work(&on)
+    })
+}

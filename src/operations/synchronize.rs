@@ -1,0 +1,151 @@
+//! Asking whether a stream is idle, and waiting until it is.
+//!
+//! Querying an event never blocks. Querying a stream does, while another thread is stuck in a
+//! launch on it, and so does recording an event while anyone frees memory. So a wait with a timeout
+//! polls the events that are there, and asks the stream only about work that has none.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use curail_analysis::StreamKind;
+
+use crate::base::call::Call;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::wait::{Backoff, Wait};
+use crate::diagnostics::check;
+use crate::diagnostics::trace::timing;
+use crate::diagnostics::trace::timing::Activity;
+use crate::objects::context::Context;
+use crate::objects::stream::Stream;
+use crate::schedule::backend::Fence;
+use crate::schedule::stall::Stall;
+
+impl Stream {
+    /// Whether the stream is idle. Does not block.
+    pub fn query(&self) -> Result<bool> {
+        self.call(Call::new("query the stream"), |_| {
+            let last = self.state.progress.latest();
+            let idle = self.is_idle(&last, false)?;
+            if idle {
+                check::observe(&last);
+            }
+            Ok(idle)
+        })
+    }
+
+    /// Blocks until all that is queued so far, by anyone, is done, for as long as `wait` allows.
+    #[track_caller]
+    pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
+        self.call(Call::new("wait for the stream"), |call| {
+            let (wait, mut last) = (wait.into(), self.state.progress.latest());
+            let _span = timing::host_span(Activity::Wait, call);
+            let is_flushed = self.flush_printf_before(&last);
+            if !self.is_idle(&last, false)? {
+                let mut waiter = wait.start();
+                waiter.time_left()?;
+                let requests = &self.state.fence_requests;
+                // Polling the stream itself would also wait for work queued from now on.
+                let mut request = self.state.is_exposed().then(|| requests.add());
+                waiter.until(|| {
+                    if let Some(seq) = request.and_then(|request| requests.answer_to(request)) {
+                        (last.seq, request) = (seq, None);
+                    }
+                    match request {
+                        None => last.poll(),
+                        Some(_) => self.is_idle(&last, wait.is_endless() || last.poll()?),
+                    }
+                })?;
+            }
+            check::observe(&last);
+            if !is_flushed {
+                self.core().flush_printf();
+            }
+            Ok(())
+        })
+    }
+
+    /// If nothing but one copy is left of the work up to `last`, every kernel before it has printed
+    /// what it will. This then writes that out while the copy runs, and says that it has.
+    pub(crate) fn flush_printf_before(&self, last: &Fence) -> bool {
+        let is_only_a_copy = self.state.last_lone_copy.load(Relaxed) == last.seq
+            && last.progress.finished() + 1 >= last.seq
+            && !self.state.is_exposed()
+            && self.backend().kind == StreamKind::NonBlocking;
+        is_only_a_copy.then(|| self.core().flush_printf()).is_some()
+    }
+
+    /// Waits for work on the caller's own memory. It returns only when the work can no longer touch
+    /// that memory, however often the driver fails to say so.
+    pub(crate) fn wait_until_over(&self, call: Call, work: &Fence) -> Result<()> {
+        let _span = timing::host_span(Activity::Wait, call);
+        let mut backoff = Backoff::new();
+        loop {
+            match work.poll() {
+                Ok(true) => return Ok(()),
+                Ok(false) => {}
+                Err(error) if matches!(error.kind(), ErrorKind::Fatal | ErrorKind::ContextLost) => {
+                    return Err(error);
+                }
+                // The work may have been left without its event. An idle stream, or the event of
+                // later work, then shows that it is over.
+                Err(_) => {
+                    drop(self.is_idle(&work.progress.fence(0), false));
+                    drop(work.progress.refresh());
+                }
+            }
+            backoff.pause();
+        }
+    }
+
+    /// Whether the work up to `last` is over, and all that others have queued on the raw stream. If
+    /// it may not be, and the caller lets this `record`, it serves the requests for a fence.
+    fn is_idle(&self, last: &Fence, record: bool) -> Result<bool> {
+        self.state.check_thread()?;
+        let gpu = self.core().enter()?;
+        let stream = self.backend().handle.0;
+        let not_capturing = self.state.not_capturing.lock();
+        if self.is_capturing(&gpu)? {
+            let detail = "the stream is being captured, so its work does not run; end the capture";
+            return Err(Error::new(ErrorKind::Capture, detail));
+        }
+        let was_finished = last.is_finished();
+        let is_finished = last.poll()?;
+        if !self.state.is_exposed() && !was_finished || !is_finished && !record {
+            return Ok(is_finished);
+        }
+        // A thread that has the submit lock is queuing work, and if that blocks, so would a query.
+        let Some(mut state) = self.state.submit.try_lock() else {
+            return Ok(!self.state.is_exposed());
+        };
+        // No capture can begin now, and what follows may block.
+        drop(not_capturing);
+        let (requests, progress) = (&self.state.fence_requests, &self.state.progress);
+        let count = requests.count();
+        // The legacy stream is idle only when the blocking streams are.
+        let implied = (self.backend().kind == StreamKind::Legacy).then(|| {
+            check::PROCESS.with(|check| check.implied(StreamKind::Legacy, gpu.core.serial()))
+        });
+        // SAFETY: the stream is live and not capturing.
+        let idle = is_finished && gpu.is_ready(unsafe { gpu.cuStreamQuery(stream) })?;
+        if idle {
+            progress.finish(progress.published());
+            requests.answer(&mut state, count, progress.published());
+            for op in implied.flatten().into_iter().flatten() {
+                check::PROCESS.with(|check| check.observe(op));
+            }
+        } else if record && count > state.served && !Stall::holds_up(gpu.core) {
+            self.serve_fence_requests(&mut state)?;
+        }
+        Ok(idle)
+    }
+}
+
+impl Context {
+    /// Asks the driver whether the context still works. Never waits for work.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Fatal`] with the first fault, or [`ErrorKind::ContextLost`] after a reset.
+    pub fn check_health(&self) -> Result<()> {
+        Call::new("use the context")
+            .on(&self.core().label, |_| self.attach_stream()?.query().map(drop))
+    }
+}

@@ -1,0 +1,130 @@
+//! The frees that wait for a quiet device.
+//!
+//! Such a free waits for every running kernel, and meanwhile the driver holds up the launches of
+//! all other threads. So it is put off until the device has no work of ours. A device may never be
+//! that quiet, though. If it is only busy, and not stuck in one long kernel, a free that has waited
+//! for a second goes ahead.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use super::backend::{Fences, busy_on};
+use super::poll::PolledWork;
+use super::stall::Stall;
+use crate::base::sync::Mutex;
+use crate::base::wait::Backoff;
+use crate::base::{os, thread};
+use crate::driver::context::ContextCore;
+use crate::driver::memory_kind::MemoryKind;
+use crate::driver::reaper;
+use crate::driver::reaper::{CleanUp, JobOwner};
+
+const PATIENCE: Duration = Duration::from_secs(1);
+/// How long a call waits for a full backlog that it cannot clear, because the work is not over.
+const LONGEST_BACKLOG_WAIT: Duration = Duration::from_millis(20);
+
+struct WaitingFree {
+    owner: JobOwner,
+    added: Instant,
+    job: CleanUp,
+}
+
+/// By the ordinal of their device, oldest first.
+static WAITING: Mutex<BTreeMap<usize, VecDeque<WaitingFree>>> = Mutex::new(BTreeMap::new());
+/// For each device whose oldest free has waited too long: when that was noticed, and what is left of
+/// the work that the device had then. Once that is over, the device has shown that it moves on.
+/// Only the reaper locks it.
+static OVERDUE: Mutex<BTreeMap<usize, (Instant, Fences)>> = Mutex::new(BTreeMap::new());
+
+/// Has the reaper run `job`, which would hold up other threads while kernels run.
+pub(crate) fn when_quiet(owner: JobOwner, job: impl FnOnce() + Send + 'static) {
+    if os::is_forked() {
+        return std::mem::forget(job);
+    }
+    let free = WaitingFree { owner, added: Instant::now(), job: Box::new(job) };
+    WAITING.lock().entry(owner.device.ordinal()).or_default().push_back(free);
+    reaper::poll_when_idle(release_due);
+}
+
+/// Gives the `wanted` frees to the reaper, quiet device or not. Returns whether there were any.
+pub(crate) fn hurry(wanted: impl Fn(JobOwner) -> bool) -> bool {
+    let mut any = false;
+    for frees in WAITING.lock().values_mut() {
+        let (due, others): (VecDeque<_>, _) = frees.drain(..).partition(|free| wanted(free.owner));
+        *frees = others;
+        any |= !due.is_empty();
+        due.into_iter().for_each(WaitingFree::release);
+    }
+    any
+}
+
+/// Runs all the `wanted` clean-up on this thread, quiet device or not. A job must not call this.
+pub(crate) fn run_now(wanted: impl Fn(JobOwner) -> bool + Copy) {
+    hurry(wanted);
+    reaper::finish(wanted);
+    // One job may have led to another.
+    while hurry(wanted) {
+        reaper::finish(wanted);
+    }
+}
+
+/// For a call that makes something whose free will be put off. Releasing never blocks, so this is
+/// where a program that outruns the reaper waits, as it would in the driver's own free.
+pub(crate) fn keep_backlog_bounded(core: &ContextCore, kind: MemoryKind) {
+    let mut backoff = Backoff::new();
+    while core.is_backlog_full(kind)
+        && thread::can_wait_for_monitor()
+        && backoff.elapsed() < LONGEST_BACKLOG_WAIT
+    {
+        run_now(|owner| owner == core.job_owner());
+        backoff.pause();
+    }
+}
+
+impl WaitingFree {
+    fn release(self) {
+        reaper::soon(self.owner, move || {
+            let _stall = Stall::begin();
+            (self.job)();
+        });
+    }
+}
+
+/// Releases the frees that need wait no longer, and returns whether any are left.
+fn release_due() -> bool {
+    let devices: Vec<usize> = WAITING.lock().keys().copied().collect();
+    let mut overdue = OVERDUE.lock();
+    for device in devices {
+        let was = overdue.remove(&device);
+        overdue.extend(release_due_on(device, was).map(|still| (device, still)));
+    }
+    !WAITING.lock().is_empty()
+}
+
+/// Takes and returns the device's entry in [`OVERDUE`].
+fn release_due_on(device: usize, overdue: Option<(Instant, Fences)>) -> Option<(Instant, Fences)> {
+    let busy = busy_on(|core| core.device.ordinal() == device);
+    // One busy stream settles it, so the others need not be polled.
+    let is_quiet =
+        busy.iter().all(|work| PolledWork::of([work.clone()].into_iter().collect()).is_idle());
+    let overdue: Option<(_, Fences)> = overdue
+        .map(|(noticed, work)| (noticed, PolledWork::of(work).unfinished().cloned().collect()));
+    let moved_on =
+        overdue.as_ref().filter(|(_, work)| work.is_empty()).map(|&(noticed, _)| noticed);
+
+    let mut waiting = WAITING.lock();
+    let frees = waiting.get_mut(&device)?;
+    // On a quiet device they go one at a time, as work may come at any moment.
+    let due = moved_on.map_or(usize::from(is_quiet), |noticed| {
+        frees.partition_point(|free| free.added <= noticed)
+    });
+    frees.drain(..due.min(frees.len())).for_each(WaitingFree::release);
+    let Some(oldest) = frees.front().map(|free| free.added) else {
+        waiting.remove(&device);
+        return None;
+    };
+    // Dropping a fence may release a context, which must not happen under this lock.
+    drop(waiting);
+    let is_stuck = !is_quiet && moved_on.is_none() && oldest.elapsed() > PATIENCE;
+    is_stuck.then(|| overdue.unwrap_or((Instant::now(), busy)))
+}

@@ -1,0 +1,8 @@
+//! The tracker bound to real streams, and all that waits in the background for work to finish.
+
+pub(crate) mod backend;
+pub(crate) mod deferred;
+pub(crate) mod monitor;
+pub(crate) mod poll;
+pub(crate) mod stall;
+pub(crate) mod waitlist;

@@ -1,0 +1,12 @@
+//! The race check, the trace, and the `curail` command.
+
+#![cfg(feature = "cli")]
+
+mod command;
+mod lab;
+
+mod check;
+mod doctor;
+mod explain_causes;
+mod explain_files;
+mod trace;

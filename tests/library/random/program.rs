@@ -1,0 +1,337 @@
+//! One random program: its streams, its buffers, and the steps that its threads take.
+
+use std::ops::Range;
+use std::ptr::null_mut;
+use std::sync::{Mutex, MutexGuard, mpsc};
+
+use curail::{
+    Access, Advice, Buffer, Capture, Context, Device, Location, MemoryKind, Module, Policy, Stream,
+    StreamOptions, Use,
+};
+
+use super::operation::{Kind, Operation, Route, random_rect, rows};
+use curail_testing::sim::is_simulator;
+use curail_testing::*;
+
+type Outcome = Result<(), String>;
+
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub threads: u64,
+    pub buffers: usize,
+    /// Of all threads together.
+    pub steps: usize,
+}
+
+/// A mistake that a program makes on purpose. Such programs keep to device memory, where a race
+/// gives wrong bytes and nothing worse.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mistake {
+    None,
+    /// One launch does not declare its input.
+    HideOneInput,
+    ManualPolicy,
+}
+
+/// A buffer, and what a sequential replay of the calls so far leaves in it.
+struct Twin {
+    buffer: Buffer,
+    replay: Vec<u8>,
+}
+
+impl Twin {
+    fn new(random: &mut Random, mistake: Mistake) -> Self {
+        use MemoryKind::*;
+        let kinds = [Device, Device, Managed, Managed, Pinned, WriteCombined];
+        let kind = kinds[if mistake == Mistake::None { random.below(kinds.len()) } else { 0 }];
+        // Few sizes, so that memory is reused. The rare one is large enough to be prefetched, to
+        // travel in several chunks, and to hold thousands of rows.
+        let size = if kind != WriteCombined && random.below(12) == 0 { 288 << 10 } else { 2048 };
+        let registers = gpu().context.device().info().unwrap().host_registration;
+        let buffer = if kind == Pinned && registers && random.below(2) == 0 {
+            let mut memory = vec![0u8; size];
+            let start = memory.as_mut_ptr();
+            // SAFETY: the hook keeps the memory alive.
+            unsafe { Buffer::register(&gpu().context, start, size, move || drop(memory)) }.unwrap()
+        } else {
+            gpu().buffer(kind, size)
+        };
+        if mistake == Mistake::ManualPolicy {
+            // SAFETY: the program races on device memory, which gives no more than wrong bytes.
+            unsafe { buffer.set_policy(Policy::Manual) }.unwrap();
+        }
+        Self { buffer, replay: vec![0; size] }
+    }
+
+    fn slice(&self, range: &Range<usize>) -> Buffer {
+        self.buffer.slice(range.clone()).unwrap()
+    }
+
+    fn compare(&self, range: Range<usize>, seen: &[u8]) -> Outcome {
+        match self.replay[range.clone()].iter().zip(seen).position(|(a, b)| a != b) {
+            Some(at) => {
+                Err(format!("byte {} of {:?} memory", range.start + at, self.buffer.kind()))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn download(&self, stream: &Stream, range: Range<usize>) -> Outcome {
+        self.compare(range.clone(), &download(stream, &self.slice(&range)))
+    }
+
+    /// Uploads or downloads rows of `range`: as a rectangle, or as a batch.
+    fn transfer_rows(
+        &mut self,
+        stream: &Stream,
+        range: Range<usize>,
+        random: &mut Random,
+    ) -> Outcome {
+        let (rect, part) = (random_rect(random, range.len(), range.len()), self.slice(&range));
+        let mut host = pattern(range.len(), random.next_u64());
+        let slices = |side: usize| -> Vec<Buffer> {
+            rows(rect).map(|row| part.slice(row[side].clone()).unwrap()).collect()
+        };
+        let way = random.below(4);
+        match way {
+            0 => stream.upload_2d(&part, &host, rect),
+            1 => {
+                let targets = slices(0);
+                let sources = rows(rect).map(|[_, from]| &host[from]);
+                stream.upload_batch(&targets.iter().zip(sources).collect::<Vec<_>>())
+            }
+            2 => stream.download_2d(&mut host, &part, rect),
+            _ => {
+                let sources = slices(1);
+                let targets = host
+                    .chunks_mut(rect.target_pitch)
+                    .take(rect.rows)
+                    .map(|row| &mut row[..rect.width]);
+                stream.download_batch(&mut targets.zip(&sources).collect::<Vec<_>>())
+            }
+        }
+        .unwrap();
+        let within = |row: Range<usize>| range.start + row.start..range.start + row.end;
+        rows(rect).try_for_each(|[to, from]| {
+            if way >= 2 {
+                return self.compare(within(from), &host[to]);
+            }
+            self.replay[within(to)].copy_from_slice(&host[from]);
+            Ok(())
+        })
+    }
+
+    /// Has a host function invert the bytes of `range`.
+    fn invert_on_host(&mut self, stream: &Stream, range: Range<usize>) {
+        let part = self.slice(&range);
+        let (start, len) = (part.host_pointer().unwrap().expose_provenance(), part.len());
+        let invert = move |status: curail::Result<()>| {
+            status.unwrap();
+            let start = std::ptr::with_exposed_provenance_mut::<u8>(start);
+            // SAFETY: the function declares these bytes.
+            unsafe { std::slice::from_raw_parts_mut(start, len) }
+                .iter_mut()
+                .for_each(|byte| *byte = !*byte);
+        };
+        stream.host_function(&[Use::write(&part)], invert).unwrap();
+        self.replay[range].iter_mut().for_each(|byte| *byte = !*byte);
+    }
+}
+
+/// A call is made with its buffers locked, which fixes its place in their replay. Calls on other
+/// buffers go on meanwhile, on the same streams.
+pub struct Program {
+    streams: Vec<Mutex<Stream>>,
+    /// On another simulated GPU, for copies and transfers.
+    far: Option<Stream>,
+    twins: Vec<Mutex<Twin>>,
+    /// Copies of released buffers.
+    witnesses: Mutex<Vec<Twin>>,
+    mistake: Mistake,
+}
+
+fn random_stream(random: &mut Random) -> Stream {
+    let context = &gpu().context;
+    match random.below(16) {
+        // SAFETY: the legacy stream lives as long as its context.
+        0 => unsafe { Stream::borrow(context, null_mut()) },
+        1 => Stream::with_options(context, StreamOptions::new().blocking(true)),
+        _ => Stream::new(context),
+    }
+    .unwrap()
+}
+
+impl Program {
+    pub fn run(seed: u64, size: Size, mistake: Mistake) -> Outcome {
+        let random = &mut Random::new(seed);
+        let streams =
+            (0..=seed % 8 + size.threads / 2).map(|_| random_stream(random).into()).collect();
+        let far = (is_simulator() && Device::count().unwrap() > 1)
+            .then(|| Stream::new(&Context::primary(1).unwrap()).unwrap());
+        let twins = (0..size.buffers).map(|_| Mutex::new(Twin::new(random, mistake))).collect();
+        let program = &Self { streams, far, twins, witnesses: Mutex::default(), mistake };
+
+        let outcome = std::thread::scope(|scope| {
+            let work = |thread| {
+                let mut random = Random::new(seed << 8 | thread);
+                let mut hide = mistake == Mistake::HideOneInput && thread == 1;
+                let steps = size.steps / size.threads as usize;
+                scope.spawn(move || {
+                    (0..steps).try_for_each(|_| program.step(&mut random, &mut hide))
+                })
+            };
+            let workers: Vec<_> = (1..=size.threads).map(work).collect();
+            workers.into_iter().try_for_each(|worker| worker.join().unwrap())
+        });
+        let check = |twin: &Twin| twin.download(&gpu().stream(), 0..twin.replay.len());
+        let outcome = outcome
+            .and_then(|()| program.twins.iter().try_for_each(|twin| check(&twin.lock().unwrap())))
+            .and_then(|()| program.witnesses.lock().unwrap().iter().try_for_each(check));
+        for stream in &program.streams {
+            stream.lock().unwrap().synchronize(PATIENCE).unwrap();
+        }
+        outcome.map_err(|what| format!("seed {seed}: {what} differs from the replay"))
+    }
+
+    fn any_stream(&self, random: &mut Random) -> Stream {
+        self.streams[random.below(self.streams.len())].lock().unwrap().clone()
+    }
+
+    fn lock_two(&self, random: &mut Random) -> [MutexGuard<'_, Twin>; 2] {
+        let first = random.below(self.twins.len() - 1);
+        let second = first + 1 + random.below(self.twins.len() - 1 - first);
+        let mut pair = [first, second].map(|index| self.twins[index].lock().unwrap());
+        pair.rotate_left(random.below(2));
+        pair
+    }
+
+    fn step(&self, random: &mut Random, hide: &mut bool) -> Outcome {
+        let stream = &self.any_stream(random);
+        if self.mistake == Mistake::None && random.below(10) == 0 {
+            self.step_without_buffers(stream, random);
+            return Ok(());
+        }
+        let anywhere = self.far.as_ref().filter(|_| random.below(2) == 0).unwrap_or(stream);
+        let [mut target, mut source] = self.lock_two(random);
+        let to = random.range(target.replay.len());
+        let kind = target.buffer.kind();
+        let mappable = kind != MemoryKind::Device;
+        match random.below(48) {
+            0..24 => {
+                let mut operation =
+                    Operation::new(random, target.replay.len(), source.replay.len());
+                if let Kind::Launch { route: route @ Route::Declared, .. } = &mut operation.kind
+                    && random.below(8) == 0
+                    && std::mem::take(hide)
+                {
+                    *route = Route::HiddenInput;
+                }
+                let stream = if operation.is_copy() { anywhere } else { stream };
+                operation.queue(stream, &target.buffer, &source.buffer);
+                operation.apply(&mut target.replay, &source.replay);
+            }
+            24..28 => self.capture_and_replay([&mut target, &mut source], random),
+            28..30 if mappable => {
+                let bytes = pattern(to.len(), random.next_u64());
+                let mut view = target.slice(&to).map_mut(PATIENCE).unwrap();
+                target.compare(to.clone(), &view)?;
+                view.copy_from_slice(&bytes);
+                target.replay[to].copy_from_slice(&bytes);
+            }
+            28..33 => {
+                let bytes = pattern(to.len(), random.next_u64());
+                anywhere.upload(&target.slice(&to), &bytes).unwrap();
+                target.replay[to].copy_from_slice(&bytes);
+            }
+            33..35 if mappable => {
+                target.compare(to.clone(), &target.slice(&to).map(PATIENCE).unwrap())?
+            }
+            35..38 if mappable => target.invert_on_host(stream, to),
+            38..42 => target.transfer_rows(anywhere, to, random)?,
+            42 => target.download(anywhere, to)?,
+            43 => target.slice(&to).synchronize(Access::Write, PATIENCE).unwrap(),
+            44 if kind == MemoryKind::Managed => {
+                let place =
+                    [Location::Host, Location::Device(gpu().context.device())][random.below(2)];
+                target.buffer.advise(Advice::PreferredLocation(place)).unwrap();
+                stream.prefetch(&target.slice(&to), place).unwrap();
+            }
+            45.. if self.mistake == Mistake::None => {
+                let buffer = gpu().buffer(MemoryKind::Device, target.replay.len());
+                stream.copy(&buffer, &target.buffer).unwrap();
+                let replay = std::mem::take(&mut target.replay);
+                // The old buffer goes first, in flight, so that the new one may get its memory.
+                target.buffer = buffer.clone();
+                self.witnesses.lock().unwrap().push(Twin { buffer, replay });
+                *target = Twin::new(random, self.mistake);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Captures work in both directions between two buffers, on new streams.
+    fn capture_and_replay(&self, twins: [&mut Twin; 2], random: &mut Random) {
+        let streams: Vec<Stream> = (0..=random.below(3)).map(|_| gpu().stream()).collect();
+        let capture = Capture::begin(&streams.iter().collect::<Vec<_>>()).unwrap();
+        let mut captured = Vec::new();
+        for _ in 0..random.below(7) {
+            let [stream, other] = [0; 2].map(|_| &streams[random.below(streams.len())]);
+            if random.below(3) == 0 {
+                stream.wait_stream(other).unwrap();
+            }
+            let to = random.below(2);
+            let (target, source) = (&twins[to].buffer, &twins[1 - to].buffer);
+            let operation = Operation::new(random, target.len(), source.len());
+            operation.queue(stream, target, source);
+            captured.push((to, operation));
+        }
+        if random.below(8) == 0 {
+            return drop(capture);
+        }
+        let (graph, [first, second]) = (capture.end().unwrap(), twins);
+        for _ in 0..random.below(3) {
+            self.any_stream(random).replay(&graph).unwrap();
+            for (to, operation) in &captured {
+                let (target, source) =
+                    if *to == 0 { (&mut *first, &*second) } else { (&mut *second, &*first) };
+                operation.apply(&mut target.replay, &source.replay);
+            }
+        }
+    }
+
+    fn step_without_buffers(&self, stream: &Stream, random: &mut Random) {
+        let context = &gpu().context;
+        match random.below(32) {
+            0..10 => {
+                let replaced = &self.streams[random.below(self.streams.len())];
+                *replaced.lock().unwrap() = random_stream(random);
+            }
+            10..16 => stream.wait_stream(&self.any_stream(random)).unwrap(),
+            16..20 => stream.synchronize(PATIENCE).unwrap(),
+            20..23 => _ = stream.query().unwrap(),
+            23..27 => {
+                let (sender, receiver) = mpsc::channel();
+                stream
+                    .record()
+                    .unwrap()
+                    .on_complete(move |status| sender.send(status).unwrap())
+                    .unwrap();
+                receiver.recv_timeout(PATIENCE).unwrap().unwrap();
+            }
+            27..29 => context.trim().unwrap(),
+            29 => {
+                let ptx = include_bytes!("../../../kernels/frames.ptx");
+                // SAFETY: a CUDA compiler made the PTX.
+                drop(unsafe { Module::load(context, ptx) }.unwrap());
+            }
+            _ => {
+                let input = pattern(300 << 10, random.next_u64());
+                let mut output = vec![0; input.len()];
+                let copy = |chunk: &curail::Chunk| chunk.stream.copy(&chunk.output, &chunk.input);
+                curail::process(context, &input, &mut output, input.len(), copy).unwrap();
+                assert!(input == output);
+            }
+        }
+    }
+}

@@ -1,0 +1,3 @@
+//! Checks of the repository itself, which need no driver.
+
+mod docs;

@@ -1,0 +1,242 @@
+//! Shapes of work whose cost in time or memory could grow faster than the work does.
+
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use curail::MemoryKind::{Device, Pinned};
+use curail::{Arg, Buffer, Capture, Rect, Stream, Use, sys};
+use curail_testing::sim::is_simulator;
+use curail_testing::*;
+
+use crate::heap::HEAP;
+
+/// The CPU time that `work` takes on this thread, and the bytes that it leaves on the heap.
+fn measure(work: impl FnOnce()) -> (Duration, isize) {
+    let (start, heap) = (thread_time(), HEAP.load(Relaxed));
+    work();
+    (thread_time() - start, HEAP.load(Relaxed) - heap)
+}
+
+/// Asserts that ten times the `size` costs well under a hundred times as much.
+fn assert_near_linear(what: &str, size: usize, cost: impl Fn(usize) -> Duration) {
+    let [small, large] = [size, 10 * size].map(|size| (0..3).map(|_| cost(size)).min().unwrap());
+    println!("measured: {what}: {small:?} for {size}, and {large:?} for ten times as many");
+    assert!(large < 30 * small);
+}
+
+fn touch(stream: &Stream, declared: Use) {
+    let null = Arg::value(&0u64);
+    let args = [null, null, null, Arg::indirect(declared)];
+    // SAFETY: the kernel touches no memory.
+    unsafe { stream.launch(gpu().kernel("nothing"), one_thread(), &args) }.unwrap();
+}
+
+fn streams(count: usize) -> Vec<Stream> {
+    (0..count).map(|_| gpu().stream()).collect()
+}
+
+fn finish(streams: &[Stream]) {
+    streams.iter().for_each(|stream| stream.synchronize(PATIENCE).unwrap());
+}
+
+#[test]
+#[ignore = "needs a release build"]
+fn a_copy_of_two_million_thin_rows_costs_what_one_of_a_few_does() {
+    in_own_process(|| {
+        const ROWS: usize = 2_000_000;
+        let streams = streams(3);
+        let (image, plane) = (gpu().buffer::<u8>(Device, 3 * ROWS), gpu().buffer(Device, ROWS));
+        let channels = [0, 1, 2].map(|channel| image.slice(channel..).unwrap());
+        let rect = Rect { width: 1, rows: ROWS, target_pitch: 3, source_pitch: 1 };
+        let scatter = || {
+            for (stream, channel) in streams.iter().zip(&channels) {
+                stream.copy_2d(channel, &plane, rect).unwrap();
+            }
+            touch(&streams[0], Use::read(&image));
+        };
+        scatter();
+        finish(&streams);
+
+        let gate = gpu().gate(&streams[0]);
+        touch(&streams[0], Use::write(&image));
+        let (time, heap) = measure(|| (0..10).for_each(|_| scatter()));
+        drop(gate);
+        finish(&streams);
+        let capture = Capture::begin(&streams.iter().collect::<Vec<_>>()).unwrap();
+        let (captured_time, captured_heap) = measure(scatter);
+        drop(capture);
+        println!("measured: 30 copies: {time:?} and {heap} bytes; 3 captured: {captured_time:?}");
+        assert!(time.max(captured_time) < Duration::from_millis(10));
+        assert!(heap.max(captured_heap) < 100_000);
+    });
+}
+
+#[test]
+#[ignore = "needs a release build"]
+fn concurrent_batches_on_one_buffer_are_near_linear_and_hold_up_no_other_thread() {
+    in_own_process(|| {
+        let sent = [7u8; 32];
+        assert_near_linear("two interleaved batches", 20_000, |items| {
+            let (whole, done) = (gpu().buffer::<u8>(Device, 128 * items), AtomicBool::new(false));
+            let upload = |half: usize| {
+                let part = |item| whole.slice(128 * item + 64 * half..).unwrap().slice(..32);
+                let parts: Vec<Buffer> = (0..items).map(|item| part(item).unwrap()).collect();
+                let batch: Vec<_> = parts.iter().map(|part| (part, &sent[..])).collect();
+                let stream = gpu().stream();
+                let (time, _) =
+                    measure(|| (0..3).for_each(|_| stream.upload_batch(&batch).unwrap()));
+                finish(&[stream]);
+                time
+            };
+            // The lock is held for the least of some tries, as the system may take a core away.
+            let longest_release = || {
+                let mut releases = vec![Duration::ZERO; 3];
+                while !done.load(Relaxed) {
+                    let (buffer, start) =
+                        (gpu().buffer::<u8>(Pinned, 64), std::time::Instant::now());
+                    drop(buffer);
+                    releases.push(start.elapsed());
+                    std::thread::sleep(Duration::from_micros(200));
+                }
+                releases.sort_unstable();
+                releases[releases.len() - 3]
+            };
+            std::thread::scope(|scope| {
+                let releaser = scope.spawn(longest_release);
+                let halves = [0, 1].map(|half| scope.spawn(move || upload(half)));
+                let time = halves.into_iter().map(|half| half.join().unwrap()).sum();
+                done.store(true, Relaxed);
+                let longest = releaser.join().unwrap();
+                assert!(longest < Duration::from_millis(10), "a release took {longest:?}");
+                time
+            })
+        });
+    });
+}
+
+const ROUNDS: usize = 20;
+
+/// The time and memory of a launch, where `count` streams take turns to write one buffer.
+fn take_turns(count: usize) -> (Duration, isize) {
+    let (streams, buffer) = (streams(count), gpu().buffer::<u8>(Device, 64));
+    let round = || streams.iter().for_each(|stream| touch(stream, Use::write(&buffer)));
+    let (_, heap) = measure(|| (0..ROUNDS).for_each(|_| round()));
+    finish(&streams);
+    let (time, _) = measure(|| (0..ROUNDS).for_each(|_| round()));
+    finish(&streams);
+    (time / (ROUNDS * count) as u32, heap / (ROUNDS * count) as isize)
+}
+
+/// The same in raw calls, with one event that each stream waits for and records again.
+fn take_turns_by_hand(count: usize) -> Duration {
+    let (streams, driver, mut event) = (streams(count), sys::driver().unwrap(), null_mut());
+    let (raw, kernel): (Vec<_>, _) =
+        (streams.iter().map(Stream::as_raw).collect(), gpu().kernel("nothing").as_raw());
+    let mut null = 0u64;
+    let mut args = [(&raw mut null).cast(); 3];
+    // SAFETY: the pointer is to a live local.
+    assert_eq!(unsafe { driver.cuEventCreate(&mut event, sys::CU_EVENT_DISABLE_TIMING) }, 0);
+    let mut rounds = || {
+        for &stream in raw.iter().cycle().take(ROUNDS * count) {
+            let args = args.as_mut_ptr();
+            // SAFETY: the handles are live, and the kernel touches no memory.
+            let results = unsafe {
+                [
+                    driver.cuStreamWaitEvent(stream, event, 0),
+                    driver.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, args, null_mut()),
+                    driver.cuEventRecord(event, stream),
+                ]
+            };
+            assert_eq!(results, [sys::CUDA_SUCCESS; 3]);
+        }
+    };
+    rounds();
+    finish(&streams);
+    let (time, _) = measure(rounds);
+    finish(&streams);
+    time / (ROUNDS * count) as u32
+}
+
+#[test]
+#[ignore = "needs a release build"]
+fn streams_that_take_turns_cost_the_same_memory_each_however_many_they_are() {
+    in_own_process(|| {
+        let [(_, few), (_, many)] = [100, 1000].map(take_turns);
+        println!("measured: a launch leaves {few} bytes among 100 streams, and {many} among 1,000");
+        assert!(many < 1000);
+    });
+}
+
+#[test]
+#[ignore = "needs a release build"]
+fn streams_that_take_turns_cost_little_more_than_events_placed_by_hand() {
+    if is_simulator() {
+        return skip("needs a GPU, as the simulator's calls cost nothing like the driver's");
+    }
+    in_own_process(|| {
+        for (count, limit) in [(100, 1.5), (1000, 3.0)] {
+            let best = |cost: &dyn Fn() -> Duration| {
+                gpu().context.with_current(|| (0..5).map(|_| cost()).min().unwrap()).unwrap()
+            };
+            let (ours, by_hand) =
+                (best(&|| take_turns(count).0), best(&|| take_turns_by_hand(count)));
+            println!("measured: {count} streams: {ours:?} a launch, and {by_hand:?} by hand");
+            assert!(ours < by_hand.mul_f64(limit));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a release build"]
+fn one_writer_after_many_reading_streams_is_near_linear() {
+    // A real driver's own waits get slower as they pile up on one stream.
+    sim::on_simulator("discrete", || {
+        assert_near_linear("a writer after readers", 90, |count| {
+            let (streams, buffer) = (streams(count), gpu().buffer::<u8>(Device, 64));
+            let gate = gpu().gate(&streams[0]);
+            touch(&streams[0], Use::write(&buffer));
+            streams[1..].iter().for_each(|stream| touch(stream, Use::read(&buffer)));
+            let (time, _) = measure(|| touch(&streams[0], Use::write(&buffer)));
+            drop(gate);
+            finish(&streams);
+            time
+        });
+    });
+}
+
+#[test]
+#[ignore = "needs a release build"]
+fn a_release_into_a_fragmented_pool_over_its_cap_takes_microseconds() {
+    in_own_process(|| {
+        // SAFETY: nothing reads the bytes.
+        let allocate = || unsafe { Buffer::<u8>::uninit(&gpu().context, Device, 256) }.unwrap();
+        let all: Vec<Buffer> = (0..100_000).map(|_| allocate()).collect();
+        let _one_of_each_slab: Vec<Buffer> = all.into_iter().step_by(16).collect();
+        gpu().context.set_pool_cap(Device, 0).unwrap();
+        assert!(gpu().context.pool_stats(Device).unwrap().cached > 0);
+        let (time, _) = measure(|| (0..1000).for_each(|_| drop(allocate())));
+        println!("measured: {:?} to create and release", time / 1000);
+        assert!(time / 1000 < Duration::from_micros(20));
+    });
+}
+
+#[test]
+#[ignore = "needs a release build"]
+fn the_race_checks_memory_is_flat_though_the_host_never_waits() {
+    in_own_process_with(&[("CURAIL_CHECK", "1")], || {
+        const LAUNCHES: usize = 200_000;
+        let (streams, whole) = (streams(2), gpu().buffer::<u8>(Device, 3 * LAUNCHES));
+        let shared = gpu().buffer::<u8>(Device, 1);
+        let run = |steps: std::ops::Range<usize>| {
+            for step in steps {
+                let fresh = whole.slice(step..=step).unwrap();
+                touch(&streams[step / 2 % 2], Use::write([&fresh, &shared][step % 2]));
+            }
+        };
+        run(0..LAUNCHES);
+        let (_, heap) = measure(|| run(LAUNCHES..3 * LAUNCHES));
+        println!("measured: {} more launches left {heap} bytes", 2 * LAUNCHES);
+        assert!(heap < 4 << 20);
+    });
+}
