@@ -79,7 +79,7 @@ demo: $(addprefix $(EXAMPLES_DIR)/,devices frames frames_reference)
 TEST_BIN_DIR := $(call profile_dir,dev)/c-examples
 
 test:
-	$(CARGO) build -p curail-sim
+	$(CARGO) build -p curail-sim -p curail-watch
 	CURAIL_DRIVER=sim $(CARGO) test --workspace --exclude curail-bench --all-features
 	CURAIL_DRIVER=sim '$(call profile_dir,dev)/examples/tour'
 	$(MAKE) examples PROFILE=dev EXAMPLES_DIR='$(TEST_BIN_DIR)'

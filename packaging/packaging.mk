@@ -6,6 +6,7 @@ export PREFIX DESTDIR
 
 command:
 	$(CARGO) build --locked --profile $(PROFILE) --features cli --bin curail
+	$(CARGO) build --locked --profile $(PROFILE) -p curail-watch
 
 install dist: all command
 install uninstall dist:

@@ -104,8 +104,11 @@ pub(crate) fn start_if_asked() {
     }
 }
 
+/// What a report says of one of our calls.
+pub(crate) type CallOrigin = Arc<Origin<CallSite>>;
+
 /// The race check of the process, or of one capture, whose work is ordered only within itself.
-pub(crate) struct Checker(HotMutex<Option<RaceCheck<CallSite>>>);
+pub(crate) struct Checker(HotMutex<Option<RaceCheck<CallOrigin>>>);
 
 impl Checker {
     /// One for a capture, which does nothing unless the check is on now.
@@ -115,7 +118,7 @@ impl Checker {
 
     /// Runs `step` on the check, if that is on.
     #[inline]
-    pub(crate) fn with<T>(&self, step: impl FnOnce(&mut RaceCheck<CallSite>) -> T) -> Option<T> {
+    pub(crate) fn with<T>(&self, step: impl FnOnce(&mut RaceCheck<CallOrigin>) -> T) -> Option<T> {
         if Mode::Check.is_on() { self.0.lock().as_mut().map(step) } else { None }
     }
 }
@@ -136,11 +139,7 @@ pub(crate) fn forget_buffer(buffer: &Label) {
 
 /// Logs a race on `buffer`, whose `later` side has just been checked.
 #[cold]
-pub(crate) fn report(
-    buffer: &Label,
-    race: Unordered<CallSite>,
-    later: (Arc<Origin<CallSite>>, Access),
-) {
+pub(crate) fn report(buffer: &Label, race: Unordered<CallOrigin>, later: (CallOrigin, Access)) {
     let buffer = (buffer.serial() as usize, buffer.get());
     let new = {
         let mut found = FOUND.lock();

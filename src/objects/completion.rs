@@ -9,7 +9,7 @@ use smallvec::smallvec;
 
 use super::event::Event;
 use crate::base::call::Call;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::Result;
 use crate::base::os;
 use crate::base::sync::Mutex;
 use crate::base::thread::{UserCode, run_user_code};
@@ -51,6 +51,8 @@ impl Event {
         use std::os::fd::{FromRawFd, OwnedFd};
 
         Call::new("make a descriptor for the event").on(&self.0.label, |_| {
+            use crate::base::error::{Error, ErrorKind};
+
             let failed = |why: std::io::Error| Error::new(ErrorKind::Io, why.to_string());
             // SAFETY: takes plain integers.
             let raw = unsafe { libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK) };

@@ -9,11 +9,11 @@ use smallvec::SmallVec;
 
 use super::launch_config::LaunchConfig;
 use super::submit::{OperationKind, Request, Submission};
-use crate::base::call::{Call, CallSite};
+use crate::base::call::Call;
 use crate::base::error::Result;
 use crate::base::mode;
 use crate::base::mode::Mode;
-use crate::diagnostics::check::Checker;
+use crate::diagnostics::check::{CallOrigin, Checker};
 use crate::diagnostics::nvtx::NvtxRange;
 use crate::diagnostics::trace::inbox::PendingOperation;
 use crate::diagnostics::trace::timing;
@@ -123,7 +123,7 @@ pub(super) fn conflicts(wanted: Use) -> Vec<OpId> {
     check::PROCESS.with(|check| check.conflicts(&access(wanted).claim)).unwrap_or_default()
 }
 
-fn queued(fence: &Fence) -> QueuedOperation<'static, CallSite> {
+fn queued(fence: &Fence) -> QueuedOperation<'static, CallOrigin> {
     let stream = &fence.progress.backend;
     QueuedOperation {
         id: stream.lasting_id(fence.seq),
@@ -143,13 +143,13 @@ fn access(declared: Use) -> MemoryAccess {
     MemoryAccess { claim, is_synchronized: allocation.policy() == Policy::Automatic }
 }
 
-fn origin(call: Call, kernel: Option<Arc<str>>, stream: Option<Arc<str>>) -> Arc<Origin<CallSite>> {
+fn origin(call: Call, kernel: Option<Arc<str>>, stream: Option<Arc<str>>) -> CallOrigin {
     // A call's name is a phrase such as "run a scope", and a report wants only the noun.
     let operation = call.name.rsplit(' ').next().unwrap_or_default();
     Arc::new(Origin { operation, kernel, stream, site: call.site() })
 }
 
-fn report(races: Vec<Unordered<CallSite>>, uses: &[Use], origin: &Arc<Origin<CallSite>>) {
+fn report(races: Vec<Unordered<CallOrigin>>, uses: &[Use], origin: &CallOrigin) {
     for race in races {
         let declared = uses[race.access];
         check::report(&declared.allocation.label, race, (origin.clone(), declared.access));

@@ -113,7 +113,8 @@ class Crate:
                     lines = self.lines(f"{path}::{member['name']}", member)
                     yield from (f"{line} [{bounds}]" if bounds else line for line in lines)
             elif not block["blanket_impl"] and not block["is_negative"]:
-                if (trait := self.text(block["trait"])) not in PRIVATE_TRAITS:
+                trait = self.text(block["trait"])
+                if trait not in PRIVATE_TRAITS:
                     yield f"impl {path} {trait} {self.text(block['generics'])}"
 
 

@@ -2,30 +2,18 @@
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::{env, fs};
 
 use crate::lab::Lab;
 use serde_json::Value;
 
-use curail_testing::{program, this_program};
+pub use curail_testing::command::{Scratch, curail, text};
+use curail_testing::this_program;
 
 /// Tells a child process which of its test's programs to run.
 const ROLE: &str = "CURAIL_TEST_ROLE";
 const TRACE_PATH: &str = "CURAIL_TEST_TRACE";
-
-/// The command, which lies beside the test or one folder up.
-pub fn curail() -> Command {
-    let test = env::current_exe().unwrap();
-    let name = format!("curail{}", env::consts::EXE_SUFFIX);
-    let mut candidates = test.ancestors().skip(1).take(2).map(|folder| folder.join(&name));
-    program(candidates.find(|path| path.is_file()).expect("the curail command is built"))
-}
-
-pub fn text(bytes: &[u8]) -> String {
-    String::from_utf8_lossy(bytes).into_owned()
-}
 
 pub fn explain(trace: &Path) -> Value {
     let output = curail().args(["explain", "--json"]).arg(trace).output().unwrap();
@@ -55,29 +43,6 @@ pub fn processor_time(command: &mut Command) -> std::time::Duration {
     let micros =
         [usage.ru_utime, usage.ru_stime].map(|time| time.tv_sec * 1_000_000 + time.tv_usec);
     std::time::Duration::from_micros((micros[0] + micros[1]) as u64)
-}
-
-/// A folder that is removed when dropped.
-pub struct Scratch(PathBuf);
-
-impl Scratch {
-    pub fn new(name: &str) -> Self {
-        static NEXT: AtomicUsize = AtomicUsize::new(0);
-        let (process, serial) = (std::process::id(), NEXT.fetch_add(1, Ordering::Relaxed));
-        let folder = env::temp_dir().join(format!("curail-{name}-{process}-{serial}"));
-        fs::create_dir_all(&folder).unwrap();
-        Self(folder)
-    }
-
-    pub fn join(&self, name: &str) -> PathBuf {
-        self.0.join(name)
-    }
-}
-
-impl Drop for Scratch {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir_all(&self.0);
-    }
 }
 
 /// A program that has run. Its trace is kept in the folder `CURAIL_TEST_OUTPUT`, if that is set.

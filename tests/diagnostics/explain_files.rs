@@ -9,24 +9,30 @@ use serde_json::{Value, json};
 /// Written by curail 1.0. Every later version must read it, so it is never regenerated.
 const VERSION_1: &str = include_str!("../fixtures/trace-v1.json");
 
-fn run(content: impl AsRef<[u8]>, options: &[&str]) -> Output {
+pub fn run(content: impl AsRef<[u8]>, options: &[&str]) -> Output {
     let folder = Scratch::new("files");
     let path = folder.join("trace é.json");
     fs::write(&path, content).unwrap();
     curail().arg("explain").arg(path).args(options).output().unwrap()
 }
 
-fn report(content: impl AsRef<[u8]>, options: &[&str]) -> Value {
+pub fn report(content: impl AsRef<[u8]>, options: &[&str]) -> Value {
     let output = run(content, &[options, &["--json"]].concat());
     assert!(output.status.success(), "{}", text(&output.stderr));
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
 #[track_caller]
-fn assert_refused(output: Output, words: &str) {
+pub fn assert_refused(output: Output, words: &str) {
     let message = text(&output.stderr);
     assert_eq!(output.status.code(), Some(1), "{message}");
     assert!(message.contains(words) && output.stdout.is_empty(), "{message}");
+}
+
+pub fn gzipped(text: &str) -> Vec<u8> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    std::io::Write::write_all(&mut encoder, text.as_bytes()).unwrap();
+    encoder.finish().unwrap()
 }
 
 fn edited(edit: impl FnOnce(&mut Value)) -> String {
@@ -65,6 +71,8 @@ fn a_trace_saved_again_reads_the_same() {
         marked.encode_utf16().flat_map(u16::to_le_bytes).collect(),
         marked.encode_utf16().flat_map(u16::to_be_bytes).collect(),
         marked.into_bytes(),
+        gzipped(VERSION_1),
+        [gzipped(&VERSION_1[..500]), gzipped(&VERSION_1[500..])].concat(),
         edited(|trace| trace["traceEvents"].as_array_mut().unwrap().reverse()).into_bytes(),
         edited(|trace| trace["curail"]["run"]["added_later"] = json!([1])).into_bytes(),
     ];
@@ -80,6 +88,7 @@ fn a_truncated_trace_is_called_so() {
         assert_refused(run(&VERSION_1.as_bytes()[..length], &[]), "truncated");
     }
     assert_refused(run("", &[]), "empty");
+    assert_refused(run(&gzipped(VERSION_1)[..200], &[]), "cut short");
 }
 
 #[test]
@@ -89,7 +98,6 @@ fn a_foreign_file_is_called_so() {
     for content in foreign {
         assert_refused(run(content, &[]), "not a curail trace");
     }
-    assert_refused(run(b"\x1f\x8b\x08", &[]), "gunzip");
     let newer = r#"{"traceEvents": "changed", "curail": {"format": 2}}"#;
     assert_refused(run(newer, &[]), "format version 2");
     assert_refused(curail().args(["explain", "absent.json"]).output().unwrap(), "absent.json");
@@ -101,6 +109,7 @@ fn an_oversized_file_is_refused_with_the_limit() {
     let path = folder.join("trace.json");
     fs::File::create(&path).unwrap().set_len((512 << 20) + 1).unwrap();
     assert_refused(curail().arg("explain").arg(path).output().unwrap(), "512 MiB");
+    assert_refused(run(gzipped(&" ".repeat(1 << 20)).repeat(513), &[]), "512 MiB");
 }
 
 #[test]

@@ -9,4 +9,5 @@ mod check;
 mod doctor;
 mod explain_causes;
 mod explain_files;
+mod explain_profiles;
 mod trace;

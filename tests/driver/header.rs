@@ -188,6 +188,11 @@ fn every_entry_point_came_with_the_driver_that_it_says() {
             assert_eq!(entry.since, (since > OLDEST_DRIVER).then_some(since), "{}", entry.name);
             has_signature(&format!("{prefix}{since}"), entry)
         };
-        header.assert_all(header.entry_points().map(claim));
+        // Older headers forgot the types of a few functions.
+        let has_type = |entry: &&EntryPoint| {
+            let base = entry.name.split("_v").next().unwrap();
+            header.version >= COMPLETE || typedefs.contains(&format!("PFN_{base}_v"))
+        };
+        header.assert_all(header.entry_points().filter(has_type).map(claim));
     }
 }

@@ -251,7 +251,9 @@ fn an_array_overlaps_copies_with_kernels_on_one_copy_engine_too() {
         })
         .unwrap();
         let (order, gap) = issue_order_and_longest_gap();
-        assert!(order.starts_with("UKU") && gap.is_zero(), "{order}, {gap:?}");
+        // Two uploads go at once, so one or two kernels may come before the next.
+        let before_downloads = order.split('D').next().unwrap();
+        assert!(before_downloads.contains("KU") && gap.is_zero(), "{order}, {gap:?}");
     });
 }
 

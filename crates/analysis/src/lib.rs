@@ -9,6 +9,8 @@
 //! | [`races`] | Operations with their accesses and waits, and what the host has waited for | The conflicts that nothing orders |
 //! | [`trace`] | Operations with their times and waits, and the host's calls | A trace file |
 //! | `explain` | A trace file | Why its streams did not overlap |
+//!
+//! `watch` has the records that a program under `curail run` sends to that command.
 
 #![forbid(unsafe_code)]
 
@@ -18,6 +20,8 @@ pub mod races;
 #[cfg(feature = "explain")]
 pub mod text;
 pub mod trace;
+#[cfg(feature = "watch")]
+pub mod watch;
 
 use serde::{Deserialize, Serialize};
 

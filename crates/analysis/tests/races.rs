@@ -10,7 +10,7 @@ use curail_order::{Access, Claim, OpId, Tracking};
 /// A program whose call sites are line numbers.
 #[derive(Default)]
 struct Program {
-    check: RaceCheck<u32>,
+    check: RaceCheck<Arc<Origin<u32>>>,
     log: RaceLog<u32>,
     operations: u64,
     reports: Vec<String>,

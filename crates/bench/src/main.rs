@@ -12,6 +12,7 @@ mod plot;
 mod report;
 mod rig;
 mod transfer;
+mod watched;
 
 use anyhow::{Context, Result, bail};
 
@@ -20,7 +21,7 @@ use crate::rig::Rig;
 
 type Section = fn(&mut Rig, &mut Report) -> Result<()>;
 
-const SECTIONS: [(&str, Section); 10] = [
+const SECTIONS: [(&str, Section); 11] = [
     ("launch", launch::measure),
     ("cudarc", launch::against_cudarc),
     ("c", c_launch::measure),
@@ -30,6 +31,7 @@ const SECTIONS: [(&str, Section); 10] = [
     ("sweep", transfer::sweep),
     ("torch", transfer::against_torch),
     ("cost", cost::measure),
+    ("run", watched::measure),
     // Last: once managed memory has been allocated, the driver may treat launches differently.
     ("memory", memory::measure),
 ];
@@ -40,6 +42,7 @@ fn main() -> Result<()> {
     while let Some(arg) = args.next() {
         match arg.as_str() {
             "--json" => json = true,
+            watched::CHILD => return watched::launch_loops(),
             "--svg" => svg = Some(args.next().context("--svg needs a file name")?),
             name if SECTIONS.iter().any(|section| section.0 == name) => chosen.push(arg),
             _ => bail!(
@@ -49,7 +52,7 @@ fn main() -> Result<()> {
         }
     }
 
-    let mut rig = Rig::new()?;
+    let mut rig = Rig::new(rig::GIB)?;
     let mut report = Report::new(&rig)?;
     let mut failures = 0;
     for (name, measure) in SECTIONS {

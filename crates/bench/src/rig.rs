@@ -38,7 +38,8 @@ pub struct Rig {
 }
 
 impl Rig {
-    pub fn new() -> Result<Self> {
+    /// Each of the three arrays has `size` bytes.
+    pub fn new(size: usize) -> Result<Self> {
         let driver = sys::driver()?;
         ensure!(!driver.is_simulator(), "the simulator's timings mean nothing; use a real GPU");
         let context = Context::primary(0)?;
@@ -47,20 +48,20 @@ impl Rig {
         for stream in &mut raw_streams {
             cu!(driver, cuStreamCreateWithPriority(stream, sys::CU_STREAM_NON_BLOCKING, 0));
         }
-        let mut source = vec![0; GIB];
+        let mut source = vec![0; size];
         for (index, word) in (0u64..).zip(source.chunks_exact_mut(8)) {
             word.copy_from_slice(&index.wrapping_mul(0x9e37_79b9_7f4a_7c15).to_le_bytes());
         }
         // SAFETY: a CUDA compiler made the PTX.
         let module = unsafe { Module::load(&context, PTX.as_bytes()) }?;
-        let device = Buffer::new(&context, MemoryKind::Device, GIB)?;
+        let device = Buffer::new(&context, MemoryKind::Device, size)?;
         device.synchronize(curail::Access::Write, curail::Wait::FOREVER)?;
         Ok(Self {
             driver,
             context,
             module,
             source,
-            target: vec![1; GIB],
+            target: vec![1; size],
             device,
             raw_streams,
             pinned: [0; 2],

@@ -1,7 +1,5 @@
 //! Stream capture, and the ways to break one.
 
-use std::sync::Arc;
-
 use crate::entry::*;
 use crate::graph::{Graph, Node};
 use crate::queue::Work;
@@ -116,6 +114,7 @@ impl Sim {
 
     /// Adds a node to the capture of `stream`.
     pub fn capture(&mut self, stream: Handle, work: Work) {
+        let id = self.new_id() as usize;
         let Some(frontier) = &mut self.streams[stream].capture else { return };
         let Some(capture) = self.captures.iter_mut().find(|open| open.id == frontier.capture)
         else {
@@ -123,7 +122,7 @@ impl Sim {
         };
         let branch = capture.streams.iter().position(|&member| member == stream).unwrap_or(0);
         let after = std::mem::replace(&mut frontier.nodes, vec![capture.nodes.len()]);
-        capture.nodes.push(Node { work, branch, after });
+        capture.nodes.push(Node { id, work, branch, after });
     }
 
     /// Makes `stream` wait for a captured event.
@@ -219,9 +218,24 @@ entry_points! {
         require(capture.is_joined(&ends.nodes), CUDA_ERROR_STREAM_CAPTURE_UNJOINED)?;
         if is_wanted && !sim.controls.is_failing_this_call {
             let device = sim.streams[stream].device;
-            *graph = sim.graphs.insert(Graph { device, nodes: Arc::from(capture.nodes) });
+            *graph = sim.graphs.insert(Graph { device, nodes: capture.nodes });
         }
         Ok(())
+    }
+
+    /// It gives only the last of the nodes that the stream's next would follow, and no graph.
+    fn cuStreamGetCaptureInfo_v2(
+        sim, stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>,
+        nodes: Out<*const usize>, count: Out<usize>,
+    ) {
+        let stream = sim.stream(stream)?;
+        let last = sim.streams[stream].capture.as_ref().and_then(|frontier| frontier.nodes.last().copied());
+        let Some(capture) = sim.capture_of(stream) else { return put(status, CU_STREAM_CAPTURE_STATUS_NONE) };
+        offer(id, capture.id);
+        offer(graph, 0);
+        offer(nodes, last.map_or(std::ptr::null(), |last| &raw const capture.nodes[last].id));
+        offer(count, last.iter().len());
+        put(status, CU_STREAM_CAPTURE_STATUS_ACTIVE)
     }
 
     fn cuStreamIsCapturing(sim, stream: Handle, status: Out<u32>) {

@@ -165,6 +165,21 @@ impl Transfer {
         self.width * self.rows
     }
 
+    pub fn describe(&self) -> CUDA_MEMCPY3D {
+        CUDA_MEMCPY3D {
+            srcMemoryType: CU_MEMORYTYPE_UNIFIED,
+            srcDevice: self.source.address as u64,
+            srcPitch: self.source.pitch,
+            dstMemoryType: CU_MEMORYTYPE_UNIFIED,
+            dstDevice: self.target.address as u64,
+            dstPitch: self.target.pitch,
+            WidthInBytes: self.width,
+            Height: self.rows,
+            Depth: 1,
+            ..Default::default()
+        }
+    }
+
     fn direction(&self) -> Direction {
         match (self.source.place == Place::Device, self.target.place == Place::Device) {
             (false, true) => Direction::Up,
@@ -226,6 +241,13 @@ impl Transfer {
 }
 
 impl Fill {
+    pub fn describe(&self) -> CUDA_MEMSET_NODE_PARAMS {
+        let element = [4, 2].into_iter().find(|&size| self.bytes.is_multiple_of(size)).unwrap_or(1);
+        let (dst, value) = (self.target.address as u64, u32::from_ne_bytes(self.pattern));
+        let (elementSize, width) = (element as u32, self.bytes / element);
+        CUDA_MEMSET_NODE_PARAMS { dst, pitch: 0, value, elementSize, width, height: 1 }
+    }
+
     pub fn run(&self, sim: &mut Guard, stream: Handle) -> Result {
         sim.check_end(self.target, stream)?;
         with_access(sim, &[self.target.address], || {
@@ -257,15 +279,38 @@ fn copy(
 
 fn fill(sim: &mut Guard, target: usize, value: &[u8], count: usize, stream: Handle) -> Result {
     let stream = sim.stream_for_work(stream)?;
-    let bytes = count.checked_mul(value.len()).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-    if bytes == 0 {
+    if count == 0 {
         return Ok(());
     }
+    let work = plan_fill(sim, target, value, count, stream)?;
+    queue::submit(sim, stream, work)
+}
+
+pub fn plan_fill(
+    sim: &Sim,
+    target: usize,
+    value: &[u8],
+    count: usize,
+    stream: Handle,
+) -> Result<Work> {
+    let bytes = count.checked_mul(value.len()).ok_or(CUDA_ERROR_INVALID_VALUE)?;
     valid(target.is_multiple_of(value.len()))?;
     let target = sim.locate(stream, (target, bytes, Claim::Device), bytes, 1)?;
     valid(!target.is_read_only)?;
     let pattern = std::array::from_fn(|index| value[index % value.len()]);
-    queue::submit(sim, stream, Work::Fill(Fill { target, bytes, pattern }))
+    Ok(Work::Fill(Fill { target, bytes, pattern }))
+}
+
+/// The work of a graph's copy node, which must have one slice.
+pub fn plan_node(sim: &Sim, copy: &CUDA_MEMCPY3D, stream: Handle) -> Result<Work> {
+    let size @ (width, rows) = (copy.WidthInBytes, copy.Height);
+    valid(width > 0 && rows > 0)?;
+    require((copy.Depth, copy.dstZ, copy.srcZ) == (1, 0, 0), CUDA_ERROR_NOT_SUPPORTED)?;
+    let (to, from) = ((copy.dstXInBytes, copy.dstY), (copy.srcXInBytes, copy.srcY));
+    let (to_host, from_host) = (copy.dstHost as usize, copy.srcHost as usize);
+    let target = corner(size, copy.dstMemoryType, to_host, copy.dstDevice, to, copy.dstPitch)?;
+    let source = corner(size, copy.srcMemoryType, from_host, copy.srcDevice, from, copy.srcPitch)?;
+    sim.plan(stream, target, source, width, rows).map(Work::Transfer)
 }
 
 /// One end of a 2D copy, whose corner is at `x` and `y`.

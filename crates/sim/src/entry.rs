@@ -48,7 +48,8 @@ pub fn call(name: &'static str, since: i32, body: impl FnOnce(&mut Guard) -> Res
         let mut sim = state::lock();
         let injected = sim.controls.count_call(name);
         require(!thread::is_in_callback(), CUDA_ERROR_NOT_PERMITTED)?;
-        let needs_init = !matches!(name, "cuInit" | "cuDriverGetVersion");
+        let needs_init = !matches!(name, "cuInit" | "cuDriverGetVersion")
+            && !name.starts_with("cuGetProcAddress");
         require(!needs_init || !sim.devices.is_empty(), CUDA_ERROR_NOT_INITIALIZED)?;
         require(sim.settings.profile.driver_version >= since, CUDA_ERROR_NOT_SUPPORTED)?;
         match injected {

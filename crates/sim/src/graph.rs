@@ -11,7 +11,10 @@ use crate::stream::Role;
 use crate::table::Handle;
 use curail_sys::*;
 
+#[derive(Clone)]
 pub struct Node {
+    /// Its handle, which no other node has.
+    pub id: usize,
     pub work: Work,
     /// Which of the capture's streams it came from.
     pub branch: usize,
@@ -21,7 +24,7 @@ pub struct Node {
 
 pub struct Graph {
     pub device: usize,
-    pub nodes: Arc<[Node]>,
+    pub nodes: Vec<Node>,
 }
 
 pub struct Executable {
@@ -34,7 +37,7 @@ pub struct Executable {
 impl Sim {
     fn instantiate(&mut self, executable: Out<Handle>, graph: Handle) -> Result {
         let context = self.current()?;
-        let nodes = self.graphs.get(graph).ok_or(CUDA_ERROR_INVALID_VALUE)?.nodes.clone();
+        let nodes = self.graphs.get(graph).ok_or(CUDA_ERROR_INVALID_VALUE)?.nodes[..].into();
         valid(executable.is_some())?;
         let last_replay = Point::default();
         put(executable, self.executables.insert(Executable { context, nodes, last_replay }))

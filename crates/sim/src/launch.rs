@@ -20,6 +20,7 @@ const WARP: u32 = 32;
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 
 pub struct Launch {
+    pub function: Handle,
     pub kernel: Arc<Kernel>,
     pub grid: [u32; 3],
     pub block: [u32; 3],
@@ -139,15 +140,30 @@ entry_points! {
 unsafe fn launch(
     sim: &mut Guard,
     function: Handle,
-    (grid, block, shared_bytes): ([u32; 3], [u32; 3], u32),
+    shape: ([u32; 3], [u32; 3], u32),
     stream: Handle,
     values: *const *const u8,
     extra: usize,
 ) -> Result {
-    let context = sim.current()?;
+    sim.current()?;
     let stream = sim.stream(stream)?;
-    let function = sim.load(function)?;
-    let function = sim.function(function)?;
+    // SAFETY: the caller's promise.
+    let work = unsafe { prepare(sim, function, shape, stream, values, extra) }?;
+    queue::submit(sim, stream, work)
+}
+
+/// # Safety
+/// As for [`gather`].
+pub unsafe fn prepare(
+    sim: &mut Guard,
+    function: Handle,
+    (grid, block, shared_bytes): ([u32; 3], [u32; 3], u32),
+    stream: Handle,
+    values: *const *const u8,
+    extra: usize,
+) -> Result<Work> {
+    let (context, handle) = (sim.current()?, sim.load(function)?);
+    let function = sim.function(handle)?;
     let is_at_home = function.context == context && sim.streams[stream].context == context;
     require(is_at_home, CUDA_ERROR_INVALID_HANDLE)?;
     require(extra == 0, CUDA_ERROR_NOT_SUPPORTED)?;
@@ -164,8 +180,15 @@ unsafe fn launch(
 
     // SAFETY: the caller's promise.
     let arguments = unsafe { gather(&kernel, values) }?;
-    let mut launch =
-        Launch { kernel, grid, block, shared_bytes, demand: Demand::Nothing, arguments };
+    let mut launch = Launch {
+        function: handle,
+        kernel,
+        grid,
+        block,
+        shared_bytes,
+        demand: Demand::Nothing,
+        arguments,
+    };
     let profile = &sim.settings.profile;
     if !profile.same_address_when_registered {
         launch.swap_aliases(sim);
@@ -174,5 +197,5 @@ unsafe fn launch(
     let waves =
         blocks / f64::from(profile.multiprocessors * profile.occupancy(threads, shared_bytes));
     launch.demand = Demand::Kernel { share: waves.min(1.0), ns: launch.duration(waves) };
-    queue::submit(sim, stream, Work::Kernel(Arc::new(launch)))
+    Ok(Work::Kernel(Arc::new(launch)))
 }

@@ -240,6 +240,14 @@ entry_points! {
         put(offset, parameter.offset)
     }
 
+    fn cuKernelGetParamInfo(sim, kernel: Handle, index: usize, offset: Out<usize>, size: Out<usize>) {
+        let &(library, entry) = sim.kernels.get(kernel).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+        let parameters = &sim.libraries[library].entries[entry].parameters;
+        let parameter = parameters.get(index).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        offer(size, parameter.size);
+        put(offset, parameter.offset)
+    }
+
     fn cuFuncGetAttribute(sim, value: Out<u32>, attribute: u32, function: Handle) {
         let function = sim.function(function)?;
         require(function.is_loaded, CUDA_ERROR_FUNCTION_NOT_LOADED)?;

@@ -13,6 +13,26 @@ pub struct Pool {
 }
 
 impl Sim {
+    fn allocate_in_order(
+        &mut self,
+        address: Out<usize>,
+        size: usize,
+        device: usize,
+        stream: Handle,
+    ) -> Result {
+        let stream = self.stream_for_work(stream)?;
+        valid(address.is_some())?;
+        self.refuse_if_capturing(stream)?;
+        self.check_capture_safety()?;
+        if size == 0 {
+            return put(address, 0);
+        }
+        let tail = self.tail(stream);
+        let allocation = self.allocate(Kind::Pooled, 0, device, 0, size)?;
+        allocation.valid_from = tail;
+        put(address, allocation.address)
+    }
+
     fn has_pools(&self) -> Result {
         require(self.settings.profile.pools, CUDA_ERROR_NOT_SUPPORTED)
     }
@@ -52,17 +72,13 @@ entry_points! {
 
     fn cuMemAllocFromPoolAsync(sim, address: Out<usize>, size: usize, pool: Handle, stream: Handle) {
         let device = sim.pool(pool)?.device;
-        let stream = sim.stream_for_work(stream)?;
-        valid(address.is_some())?;
-        sim.refuse_if_capturing(stream)?;
-        sim.check_capture_safety()?;
-        if size == 0 {
-            return put(address, 0);
-        }
-        let tail = sim.tail(stream);
-        let allocation = sim.allocate(Kind::Pooled, 0, device, 0, size)?;
-        allocation.valid_from = tail;
-        put(address, allocation.address)
+        sim.allocate_in_order(address, size, device, stream)
+    }
+
+    fn cuMemAllocAsync(sim, address: Out<usize>, size: usize, stream: Handle) {
+        sim.has_pools()?;
+        let device = sim.stream(stream).map(|stream| sim.streams[stream].device)?;
+        sim.allocate_in_order(address, size, device, stream)
     }
 
     fn cuMemFreeAsync(sim, address: usize, stream: Handle) {

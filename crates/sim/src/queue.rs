@@ -15,6 +15,7 @@ use crate::state::{Guard, Sim};
 use crate::stream::Role;
 use crate::table::Handle;
 use crate::thread;
+use crate::value::Value;
 
 /// How many operations a stream holds before a submission blocks.
 const DEPTH: usize = 1024;
@@ -38,6 +39,7 @@ pub enum Work {
     Transfer(Transfer),
     Fill(Fill),
     Kernel(Arc<Launch>),
+    Value(Value),
     HostFunction {
         function: unsafe extern "C" fn(usize),
         user: usize,

@@ -189,6 +189,7 @@ impl Sim {
         self.streams[stream].queue.front().is_some_and(|oldest| match &oldest.stage {
             Stage::Running => false,
             Stage::Asleep(run) => run.may_continue_at < pass.began,
+            Stage::Queued(Work::Value(value)) if !value.is_ready(self) => false,
             Stage::Queued(_) => {
                 oldest.seq <= pass.last_seq
                     && oldest.after.iter().all(|&earlier| self.is_reached(earlier))
@@ -203,12 +204,13 @@ impl Sim {
         streams.find(|&stream| Some(stream) != except && self.can_run(stream, pass))
     }
 
-    /// When the first sleeping kernel is due.
+    /// When the first sleeping kernel is due, or a word that the host may have written is looked at.
     fn next_wake_up(&self) -> Option<Instant> {
         let oldest =
             self.scheduler.busy_streams.iter().filter_map(|&s| self.streams[s].queue.front());
         let times = oldest.filter_map(|operation| match &operation.stage {
             Stage::Asleep(run) => Some(run.due_at),
+            Stage::Queued(Work::Value(_)) => Some(Instant::now() + HOST_FUNCTION_LATENESS),
             _ => None,
         });
         times.min()
@@ -231,6 +233,10 @@ fn step(sim: &mut Guard, stream: Handle) {
         Stage::Queued(Work::Fill(fill)) => fill.run(sim, owner).into(),
         Stage::Queued(Work::Kernel(launch)) => Run::start(sim, launch, owner),
         Stage::Asleep(run) => run.resume(sim, owner),
+        Stage::Queued(Work::Value(value)) => {
+            value.run(sim);
+            Outcome::Done
+        }
         Stage::Queued(Work::Attach { address, id, to }) => {
             sim.finish_attach(address, id, to);
             Outcome::Done

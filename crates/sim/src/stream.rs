@@ -69,7 +69,7 @@ impl Stream {
 impl Sim {
     /// The stream that a caller's handle means. Its context may have faulted.
     pub fn stream_even_if_faulted(&mut self, handle: Handle) -> Result<Handle> {
-        match handle {
+        match if handle == NULL && thread::NULL_IS_PER_THREAD.get() { PER_THREAD } else { handle } {
             NULL | LEGACY => Ok(self.contexts[self.current_even_if_faulted()?].legacy_stream),
             PER_THREAD => {
                 let (context, role) =

@@ -10,6 +10,8 @@ const MAX_CONTEXT_DEPTH: usize = 256;
 const POLLED_STREAMS: usize = 64;
 
 thread_local! {
+    /// Set during a call of a variant to which a null stream is the thread's own.
+    pub static NULL_IS_PER_THREAD: Cell<bool> = const { Cell::new(false) };
     static ID: Cell<u64> = const { Cell::new(0) };
     static CONTEXTS: RefCell<[Handle; MAX_CONTEXT_DEPTH]> =
         const { RefCell::new([0; MAX_CONTEXT_DEPTH]) };

@@ -1,5 +1,6 @@
 //! What the tests share. They run on whichever driver `CURAIL_DRIVER` chooses.
 
+pub mod command;
 mod fixtures;
 pub mod order;
 mod process;

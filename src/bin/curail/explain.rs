@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use curail_analysis::explain::explain;
+use curail_analysis::explain::{ProfilerTrace, explain, explain_profile};
 
-use crate::trace_text::{self, damaged};
+use crate::trace_text::{self, TraceText, damaged};
 
 #[derive(clap::Args)]
 pub struct ExplainOptions {
-    /// A trace, as written under CURAIL_TRACE=file.json
+    /// A trace of curail's or of PyTorch's profiler, which may be gzipped
     trace: PathBuf,
     /// Also draw the timeline into this file
     #[arg(long, value_name = "FILE")]
@@ -29,9 +29,18 @@ pub fn run(options: &ExplainOptions) -> Result<(), String> {
     if window.is_empty() {
         return Err("--from must be less than --to".into());
     }
-    let explained = trace_text::read(&options.trace).and_then(|json| {
-        let file = serde_json::from_str(&json).map_err(|error| damaged(&error))?;
-        explain(file, window, options.svg.is_some()).map_err(|why| damaged(&why))
+    let draws = options.svg.is_some();
+    let explained = trace_text::read(&options.trace).and_then(|text| match text {
+        TraceText::Ours(json) => {
+            let file = serde_json::from_str(&json).map_err(|error| damaged(&error))?;
+            explain(file, window, draws).map_err(|why| damaged(&why))
+        }
+        TraceText::Other(json) => {
+            let file: ProfilerTrace =
+                serde_json::from_str(&json).map_err(|error| damaged(&error))?;
+            file.is_genuine().then_some(()).ok_or(trace_text::FOREIGN)?;
+            explain_profile(&file, window, draws).map_err(|why| damaged(&why))
+        }
     });
     let (report, picture) =
         explained.map_err(|why| format!("cannot read {}: {why}", options.trace.display()))?;

@@ -1,7 +1,10 @@
-//! The `curail` command: what this machine can do, and why a run did not overlap.
+//! The `curail` command: what is wrong with a program, why a run did not overlap, and what this
+//! machine can do.
 
 mod doctor;
 mod explain;
+#[cfg(target_os = "linux")]
+mod run;
 mod trace_text;
 
 use std::io::{ErrorKind, Write};
@@ -10,10 +13,13 @@ use std::process::ExitCode;
 use clap::Parser;
 use curail_analysis::text;
 
-/// Diagnoses CUDA machines and programs that use curail.
+/// Diagnoses CUDA programs and machines.
 #[derive(Parser)]
 #[command(name = "curail", version)]
 enum Command {
+    /// Run any CUDA program, and report its races, its misuse and its lost overlap
+    #[cfg(target_os = "linux")]
+    Run(run::RunOptions),
     /// Check the driver, and say what each GPU can overlap
     Doctor(doctor::DoctorOptions),
     /// Say why the streams in a trace did not overlap
@@ -22,6 +28,8 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        #[cfg(target_os = "linux")]
+        Command::Run(options) => return run::run(options),
         Command::Doctor(options) => doctor::run(&options),
         Command::Explain(options) => explain::run(&options),
     };

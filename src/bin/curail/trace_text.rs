@@ -1,68 +1,73 @@
-//! Reads the text of a trace file, however it was saved, and checks its version.
+//! Reads the text of a trace file, however it was saved, and says whose it is.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use curail_analysis::text;
 use curail_analysis::trace::format::VERSION;
+use flate2::bufread::MultiGzDecoder;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::error::Category;
 
 const LARGEST_FILE: u64 = 512 << 20;
 
-/// An error completes the sentence "cannot read FILE: ".
-pub fn read(path: &Path) -> Result<String, String> {
-    let mut json = decode(load(path)?)?;
-    json.drain(..json.len() - json.trim_start_matches('\u{feff}').trim_start().len());
-    check_version(&json).map(|()| json)
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
+pub const FOREIGN: &str = "it is not a curail trace, or one of PyTorch's profiler; make one with \
+                           `curail run --trace file.json` or CURAIL_TRACE=file.json";
+
+pub enum TraceText {
+    Ours(String),
+    /// In the Chrome trace format, but not ours.
+    Other(String),
 }
 
-fn load(path: &Path) -> Result<Vec<u8>, String> {
-    let file = File::open(path).map_err(|error| error.to_string())?;
-    let mut bytes = Vec::new();
-    let stated_size = file.metadata().map_or(0, |metadata| metadata.len());
-    if stated_size <= LARGEST_FILE {
-        // A pipe states no size.
-        file.take(LARGEST_FILE + 1).read_to_end(&mut bytes).map_err(|error| error.to_string())?;
+/// An error completes the sentence "cannot read FILE: ".
+pub fn read(path: &Path) -> Result<TraceText, String> {
+    let bytes = load(path).map_err(|error| error.to_string())?;
+    // This follows a byte-order mark, as Windows PowerShell saves text as UTF-16.
+    let json = encoding_rs::UTF_8.decode(&bytes).0.trim_start().to_owned();
+    drop(bytes);
+    is_ours(&json)
+        .map(|is_ours| if is_ours { TraceText::Ours(json) } else { TraceText::Other(json) })
+}
+
+fn load(path: &Path) -> io::Result<Vec<u8>> {
+    let file = File::open(path)?;
+    let (stated_size, mut file, mut bytes) =
+        (file.metadata()?.len(), BufReader::new(file), Vec::new());
+    // A pipe states no size, and a compressed file the wrong one.
+    if stated_size <= LARGEST_FILE && file.fill_buf()?.starts_with(&GZIP_MAGIC) {
+        let unpacked = MultiGzDecoder::new(file).take(LARGEST_FILE + 1).read_to_end(&mut bytes);
+        unpacked.map_err(|why| {
+            io::Error::other(format!("its compression is damaged or cut short: {why}"))
+        })?;
+    } else if stated_size <= LARGEST_FILE {
+        file.take(LARGEST_FILE + 1).read_to_end(&mut bytes)?;
     }
     if stated_size.max(bytes.len() as u64) > LARGEST_FILE {
-        return Err(format!(
-            "it is larger than the limit of {} MiB; trace a shorter run, or lower \
+        return Err(io::Error::other(format!(
+            "it is larger than the limit of {} MiB, when unpacked; trace a shorter run, or lower \
              CURAIL_TRACE_RECORDS",
             LARGEST_FILE >> 20
-        ));
+        )));
     }
     Ok(bytes)
 }
 
-/// Windows PowerShell saves text as UTF-16.
-fn decode(bytes: Vec<u8>) -> Result<String, String> {
-    let unit = match bytes[..] {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        [0x1f, 0x8b, ..] => return Err("it is compressed; unpack it with gunzip".into()),
-        // Bytes of another encoding can only be in labels, or the JSON is broken anyway.
-        _ => {
-            return Ok(String::from_utf8(bytes)
-                .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned()));
-        }
-    };
-    let units = bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]]));
-    Ok(char::decode_utf16(units).map(|c| c.unwrap_or(char::REPLACEMENT_CHARACTER)).collect())
-}
-
 /// A pass of its own, since the version may come last and decides how to read the rest.
-fn check_version(json: &str) -> Result<(), String> {
+fn is_ours(json: &str) -> Result<bool, String> {
     #[derive(Deserialize)]
     struct Marked {
         curail: Option<Mark>,
+        #[serde(rename = "traceEvents")]
+        events: Option<IgnoredAny>,
     }
     #[derive(Deserialize)]
     struct Mark {
         format: u64,
     }
-    const FOREIGN: &str = "it is not a curail trace; make one with CURAIL_TRACE=file.json";
 
     if json.is_empty() {
         return Err("it is empty; a trace is written when the program exits or flushes it".into());
@@ -71,12 +76,13 @@ fn check_version(json: &str) -> Result<(), String> {
         return Err(FOREIGN.into());
     }
     match serde_json::from_str(json) {
-        Ok(Marked { curail: Some(Mark { format: VERSION }) }) => Ok(()),
-        Ok(Marked { curail: Some(Mark { format }) }) => Err(format!(
+        Ok(Marked { curail: Some(Mark { format: VERSION }), .. }) => Ok(true),
+        Ok(Marked { curail: Some(Mark { format }), .. }) => Err(format!(
             "it has format version {format}, and this command reads version {VERSION}; use \
              the curail that wrote it, or a newer one"
         )),
-        Ok(Marked { curail: None }) => Err(FOREIGN.into()),
+        Ok(Marked { events: Some(_), .. }) => Ok(false),
+        Ok(_) => Err(FOREIGN.into()),
         Err(error) if error.classify() == Category::Eof => Err(format!(
             "it is truncated at line {}; copy it again, or let the program finish writing it",
             error.line()

@@ -125,7 +125,7 @@ impl Drop for HostSpan {
             Activity::Allocate => "allocate",
             Activity::CreateStream => "create-stream",
         };
-        let (name, site, thread) = (call.name, call.site(), thread::id());
+        let (name, site, thread) = (call.name.into(), call.site(), thread::id());
         let record = CallRecord { category, name, site, thread, start, end };
         Inbox::with(start, |inbox| inbox.batch.calls.push(record));
     }

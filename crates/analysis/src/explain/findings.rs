@@ -99,7 +99,9 @@ impl Witness<'_> {
             Cause::Allocation => self.calls(CallKind::Allocate, "allocation"),
             Cause::StreamCreation => self.calls(CallKind::CreateStream, "stream creation"),
             Cause::LegacyStream | Cause::EventWait | Cause::StreamOrder => self.worst("held up"),
-            Cause::SlowHost => self.worst("submitted late by a thread that was not waiting"),
+            Cause::SlowHost => {
+                self.worst("submitted late by a thread that was not waiting") + &self.activity()
+            }
             Cause::Unknown => self.worst("held up by nothing that the trace shows"),
             Cause::OneCopyEngine => format!(
                 "{} has one copy engine, which serves copies in the order queued: {} of uploads \
@@ -127,6 +129,23 @@ impl Witness<'_> {
             behind.unwrap_or_default(),
             duration(worst.time),
         )
+    }
+
+    /// The innermost activity that the host was in for most of its worst delay, if the trace says.
+    fn activity(&self) -> String {
+        let Load { trace, steps, .. } = *self.load;
+        let Some(worst) = costliest(self.blames.iter()) else { return String::new() };
+        let (thread, end) =
+            (trace.operations[worst.operation].thread, steps[worst.operation].issued);
+        let during = trace.activities.iter().filter(|activity| {
+            let shared = activity.span.end.min(end) - activity.span.start.max(end - worst.time);
+            activity.thread == thread && shared > worst.time / 2.0
+        });
+        let innermost = during
+            .min_by(|a, b| (a.span.end - a.span.start).total_cmp(&(b.span.end - b.span.start)));
+        innermost
+            .map(|activity| format!(" The thread was in \"{}\".", activity.name))
+            .unwrap_or_default()
     }
 
     fn buffer(&self) -> String {

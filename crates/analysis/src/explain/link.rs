@@ -11,7 +11,7 @@ use crate::trace::format::{ContextFacts, Facts, StreamFacts, TraceFile};
 /// The label of the stream on which curail zeroes new buffers, now and in traces of version 1.0.
 const INTERNAL_STREAM: [&str; 2] = ["curail internal", "curail chores"];
 /// Three years, in microseconds.
-const LATEST_TIME: f64 = 1e14;
+pub(super) const LATEST_TIME: f64 = 1e14;
 
 /// Keeps the work that began within `window`.
 pub(super) fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String> {
@@ -21,14 +21,7 @@ pub(super) fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String>
     let device_ids = Ids::new("device", devices.iter().map(|device| device.ordinal.into()))?;
     let context_ids = Ids::new("context", contexts.iter().map(|context| context.id))?;
     let stream_ids = Ids::new("stream", streams.iter().map(|stream| stream.id))?;
-    let mut trace = Trace {
-        run,
-        devices,
-        contexts: vec![],
-        streams: vec![],
-        operations: vec![],
-        calls: vec![],
-    };
+    let mut trace = Trace { run, devices, ..Trace::default() };
     for ContextFacts { label, device, primary, .. } in contexts {
         let device = device_ids.find(device.into())?;
         trace.contexts.push(TracedContext { label: labels.get(&label), device, primary });
@@ -141,10 +134,10 @@ impl Ids {
 
 /// Holds each distinct label once.
 #[derive(Default)]
-struct Labels(HashSet<Rc<str>>);
+pub(super) struct Labels(HashSet<Rc<str>>);
 
 impl Labels {
-    fn get(&mut self, raw: &str) -> Rc<str> {
+    pub(super) fn get(&mut self, raw: &str) -> Rc<str> {
         let label = text::label(raw);
         self.0.get(label.as_str()).cloned().unwrap_or_else(|| {
             let label = Rc::<str>::from(label);

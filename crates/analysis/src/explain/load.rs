@@ -154,7 +154,7 @@ impl Bottleneck {
             Self::Engine(engine) => format!("the {} engine", engine.name()),
             Self::OnlyCopyEngine => "the only copy engine".into(),
             Self::Stream(stream) => {
-                format!("the compute work of stream \"{}\"", trace.streams[stream].label)
+                format!("the compute work of {}", trace.name_of(stream))
             }
         }
     }

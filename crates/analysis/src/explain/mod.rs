@@ -7,6 +7,7 @@ mod host;
 mod link;
 mod load;
 mod model;
+mod profiler;
 mod report;
 mod schedule;
 mod spans;
@@ -15,6 +16,7 @@ mod svg;
 use std::ops::Range;
 
 use load::Load;
+pub use profiler::ProfilerTrace;
 pub use report::Report;
 
 use crate::trace::format::TraceFile;
@@ -29,16 +31,31 @@ pub fn explain(
     window: Range<f64>,
     draw: bool,
 ) -> Result<(Report, Option<String>), String> {
-    let trace = link::link(file, window)?;
-    let steps = schedule::schedule(&trace);
+    link::link(file, window).map(|trace| analyse(&trace, draw))
+}
+
+/// The same for a trace of PyTorch's profiler, whose window counts from its first event.
+///
+/// # Errors
+/// As for [`explain`].
+pub fn explain_profile(
+    file: &ProfilerTrace,
+    window: Range<f64>,
+    draw: bool,
+) -> Result<(Report, Option<String>), String> {
+    file.link(window).map(|trace| analyse(&trace, draw))
+}
+
+fn analyse(trace: &model::Trace, draw: bool) -> (Report, Option<String>) {
+    let steps = schedule::schedule(trace);
     let mut by_device = vec![Vec::new(); trace.devices.len()];
     for (index, operation) in trace.operations.iter().enumerate() {
         by_device[trace.device_of(operation)].push(index);
     }
     by_device.retain(|operations| !operations.is_empty());
     let loads: Vec<_> =
-        by_device.into_iter().map(|operations| Load::new(&trace, &steps, operations)).collect();
-    let report = Report::new(&trace, &loads);
-    let picture = draw.then(|| svg::draw(&trace, &loads, &report));
-    Ok((report, picture))
+        by_device.into_iter().map(|operations| Load::new(trace, &steps, operations)).collect();
+    let report = Report::new(trace, &loads);
+    let picture = draw.then(|| svg::draw(trace, &loads, &report));
+    (report, picture)
 }

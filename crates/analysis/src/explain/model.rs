@@ -5,6 +5,7 @@ use std::rc::Rc;
 pub use crate::StreamKind;
 pub use crate::trace::format::{DeviceFacts, RunFacts, WaitAccess};
 
+#[derive(Default)]
 pub struct Trace {
     pub run: RunFacts,
     pub devices: Vec<DeviceFacts>,
@@ -13,6 +14,17 @@ pub struct Trace {
     /// In the order of submission.
     pub operations: Vec<TracedOperation>,
     pub calls: Vec<HostCall>,
+    /// What the program was doing on the host, if the trace says.
+    pub activities: Vec<HostActivitySpan>,
+    /// Whether a profiler has made it, which knows when each operation really began.
+    pub is_profiled: bool,
+}
+
+/// A part of the program's own work on the host, such as an operator of a framework.
+pub struct HostActivitySpan {
+    pub name: Rc<str>,
+    pub thread: u64,
+    pub span: std::ops::Range<f64>,
 }
 
 pub struct TracedContext {
@@ -120,7 +132,15 @@ impl Trace {
     /// `"name" on stream "label"`.
     pub fn describe(&self, operation: usize) -> String {
         let operation = &self.operations[operation];
-        format!("\"{}\" on stream \"{}\"", operation.name, self.streams[operation.stream].label)
+        format!("\"{}\" on {}", operation.name, self.name_of(operation.stream))
+    }
+
+    /// `stream "label"`, unless the label says already that it is a stream's.
+    pub fn name_of(&self, stream: usize) -> String {
+        match &*self.streams[stream].label {
+            label if label.starts_with("the ") && label.contains("stream") => label.into(),
+            label => format!("stream \"{}\"", label.strip_prefix("stream ").unwrap_or(label)),
+        }
     }
 }
 

@@ -9,6 +9,7 @@ use super::findings::{Finding, findings};
 use super::host::Host;
 use super::load::Load;
 use super::model::{Engine, Trace, WorkKind};
+use super::spans::Cover;
 use crate::text::{count, duration, percent, wrap};
 
 /// Operations shorter than this many microseconds are slowed noticeably by being timed.
@@ -28,6 +29,10 @@ pub struct DeviceReport {
     operations: usize,
     streams: usize,
     run_us: f64,
+    /// When any engine was.
+    busy_us: f64,
+    /// The sum of the kernels' times.
+    kernel_us: f64,
     upload_busy_us: f64,
     compute_busy_us: f64,
     download_busy_us: f64,
@@ -39,6 +44,11 @@ pub struct DeviceReport {
 }
 
 impl Report {
+    /// Whether any device had several streams, or lost time for a reason.
+    pub fn has_news(&self) -> bool {
+        self.devices.iter().any(|device| device.streams > 1 || !device.findings.is_empty())
+    }
+
     pub(super) fn new(trace: &Trace, loads: &[Load]) -> Self {
         let host = Host::new(trace);
         let mut passed = vec![false; trace.operations.len()];
@@ -58,12 +68,16 @@ impl DeviceReport {
             }
             None => format!("There is little to overlap: {bottleneck} sets the pace."),
         };
+        let work = || load.each().filter(|(_, operation, _)| operation.engine().is_some());
+        let kernels = work().filter(|(_, operation, _)| operation.kind == WorkKind::Kernel);
         Self {
             ordinal: load.device.ordinal,
             name: load.device.name.clone(),
             operations: load.operations.len(),
             streams: load.each().map(|(_, op, _)| op.stream).collect::<BTreeSet<_>>().len(),
             run_us: load.run.length(),
+            busy_us: work().map(|(_, _, step)| step.running).collect::<Cover>().total(),
+            kernel_us: kernels.map(|(_, _, step)| step.running.length()).sum(),
             upload_busy_us: load.busy(Engine::Upload).total(),
             compute_busy_us: load.busy(Engine::Compute).total(),
             download_busy_us: load.busy(Engine::Download).total(),
@@ -79,7 +93,16 @@ impl DeviceReport {
 fn run_notes(trace: &Trace) -> Vec<String> {
     let run = &trace.run;
     let notes = [
-        trace.operations.is_empty().then(|| "The trace holds no finished GPU work here.".into()),
+        trace.operations.is_empty().then(|| match trace.is_profiled {
+            true => "The trace holds no GPU work here. Profile with ProfilerActivity.CUDA.".into(),
+            false => "The trace holds no finished GPU work here.".into(),
+        }),
+        (trace.is_profiled && !trace.operations.is_empty()).then(|| {
+            "A profiler's trace does not show shared buffers, the legacy stream's waits, copy \
+             engines or connections, and without cuda_sync records its waits are inferred. \
+             `curail run --trace` shows more."
+                .into()
+        }),
         run.simulated.then(|| "This ran on the simulator: its times are a model's.".into()),
         run.launch_blocking.then(|| {
             "CUDA_LAUNCH_BLOCKING was set, so the host waited inside every launch. Unset it.".into()
@@ -118,9 +141,9 @@ fn device_notes(load: &Load) -> Vec<String> {
                  their kernels really ran beside others is unknown."
             )
         }),
-        (load.serial < SHORT_OPERATION * load.operations.len() as f64).then(|| {
-            "The operations are so short that timing them slowed the run noticeably.".into()
-        }),
+        (!trace.is_profiled && load.serial < SHORT_OPERATION * load.operations.len() as f64).then(
+            || "The operations are so short that timing them slowed the run noticeably.".into(),
+        ),
     ];
     notes.into_iter().flatten().collect()
 }
@@ -143,6 +166,8 @@ impl fmt::Display for DeviceReport {
             let (name, share) = (engine.name(), percent(busy, *run_us));
             writeln!(f, "  {name:<9} busy {share:>4}  {:>8}", duration(busy))?;
         }
+        let share = percent(self.busy_us, *run_us);
+        writeln!(f, "  {:<9} busy {share:>4}  {:>8}", "any", duration(self.busy_us))?;
         writeln!(f, "  overlap achieved: {overlap:.2}x the speed of one operation at a time")?;
         writeln!(f, "  perfect overlap:  at most {best_speed_up:.2}x faster than this run")?;
         if self.findings.is_empty() {

@@ -68,7 +68,7 @@ pub fn schedule(trace: &Trace) -> Vec<Step> {
         let issued = issued(operation);
         let ready = [previous, imposed].iter().flatten().fold(issued, |at, link| at.max(link.end));
         let began = queued
-            .filter(|ahead| held_up(trace, ahead.operation, index))
+            .filter(|ahead| !trace.is_profiled && held_up(trace, ahead.operation, index))
             .map_or(0.0, |ahead| ahead.end)
             .max(operation.start.max(issued));
         let natural = latest(previous.into_iter().chain(queued));

@@ -1,7 +1,6 @@
 //! Works out which operations are ordered, and finds the conflicts between those that are not.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 use curail_order::{
     Claim, Clock, ClockHistory, Conflict, History, OpId, Record, ResourceId, StreamId,
@@ -9,7 +8,7 @@ use curail_order::{
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::{MemoryAccess, Origin, QueuedOperation, Unordered};
+use super::{MemoryAccess, QueuedOperation, Unordered};
 use crate::StreamKind;
 
 /// Work is remembered until the host has waited for it, which may be never. So each time that this
@@ -75,28 +74,27 @@ impl StreamOrder {
     }
 }
 
-type Note<Site> = Option<Arc<Origin<Site>>>;
-
-/// Finds the conflicts that nothing orders. `Site` says where in the program a call was made.
-pub struct RaceCheck<Site> {
+/// Finds the conflicts that nothing orders. A `Note` is what a report says of an operation.
+pub struct RaceCheck<Note> {
     streams: StreamOrder,
-    buffers: FxHashMap<ResourceId, History<Note<Site>>>,
+    buffers: FxHashMap<ResourceId, History<Option<Note>>>,
     /// How many ranges and clocks have been remembered in this period.
     remembered: usize,
     /// What had finished at the end of each of the last periods, oldest first.
     periods: VecDeque<Vec<OpId>>,
 }
 
-impl<Site> Default for RaceCheck<Site> {
+impl<Note> Default for RaceCheck<Note> {
     fn default() -> Self {
         let (streams, buffers, periods) = Default::default();
         Self { streams, buffers, remembered: 0, periods }
     }
 }
 
-impl<Site> RaceCheck<Site> {
-    /// Takes the next operation, and returns its races with earlier ones.
-    pub fn add(&mut self, operation: QueuedOperation<Site>) -> Vec<Unordered<Site>> {
+impl<Note: Clone> RaceCheck<Note> {
+    /// Takes the next operation, and returns its races with earlier ones. An operation may be added
+    /// again at once, with more accesses.
+    pub fn add(&mut self, operation: QueuedOperation<Note>) -> Vec<Unordered<Note>> {
         let QueuedOperation { id, stream_kind: kind, context, finished, after, .. } = operation;
         let stream = self.streams.0.entry(id.stream).or_insert_with(|| CheckedStream {
             kind,
@@ -141,7 +139,7 @@ impl<Site> RaceCheck<Site> {
     }
 
     /// Takes an access by the host, and returns its races with operations.
-    pub fn add_host_access(&mut self, access: &MemoryAccess) -> Vec<Unordered<Site>> {
+    pub fn add_host_access(&mut self, access: &MemoryAccess) -> Vec<Unordered<Note>> {
         let mut suspects = Vec::new();
         if access.is_synchronized {
             self.conflicts(&access.claim).into_iter().for_each(|op| self.observe(op));
@@ -161,6 +159,25 @@ impl<Site> RaceCheck<Site> {
     /// The operations of other streams that are over when a stream of this kind is idle.
     pub fn implied(&self, kind: StreamKind, context: u64) -> Vec<OpId> {
         self.streams.implied(kind, context).collect()
+    }
+
+    /// The last operation of each stream that has work which the host has not waited for, in the
+    /// contexts that are `wanted`.
+    pub fn unobserved(&self, wanted: impl Fn(u64) -> bool) -> Vec<OpId> {
+        let streams = self.streams.0.iter();
+        let busy =
+            streams.filter(|(_, known)| known.observed < known.issued && wanted(known.context));
+        busy.map(|(&stream, known)| OpId { stream, seq: known.issued }).collect()
+    }
+
+    /// Whether the host has waited for `op`.
+    pub fn is_observed(&self, op: OpId) -> bool {
+        self.streams.is_observed(op)
+    }
+
+    /// Whether `earlier` is sure to be over before `op` begins, which was added after it.
+    pub fn precedes(&self, earlier: OpId, op: OpId) -> bool {
+        self.streams.precedes(earlier, op)
     }
 
     /// Notes that the host has waited for `op`, and so for all that comes before it.
@@ -189,7 +206,7 @@ impl<Site> RaceCheck<Site> {
         self.buffers.remove(&buffer);
     }
 
-    fn each_conflict(&mut self, claim: &Claim, mut found: impl FnMut(Conflict<Note<Site>>)) {
+    fn each_conflict(&mut self, claim: &Claim, mut found: impl FnMut(Conflict<Option<Note>>)) {
         let Some(history) = self.buffers.get_mut(&claim.resource) else { return };
         let matters = |op| !self.streams.is_observed(op);
         history.conflicts(claim, matters, |conflict| {
@@ -215,10 +232,10 @@ impl<Site> RaceCheck<Site> {
 
 /// Notes a conflict that is a race unless something orders it. One earlier access may have been cut
 /// into several segments since, and these make one race.
-fn add_suspect<Site>(
-    suspects: &mut Vec<(OpId, Unordered<Site>)>,
+fn add_suspect<Note: Clone>(
+    suspects: &mut Vec<(OpId, Unordered<Note>)>,
     index: usize,
-    conflict: Conflict<Note<Site>>,
+    conflict: Conflict<Option<Note>>,
 ) {
     const RECENT: usize = 8;
     let Conflict { record: Record { op, note: Some(origin) }, access, range, is_certain: true } =

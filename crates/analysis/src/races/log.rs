@@ -97,7 +97,7 @@ impl<Site: Clone + Eq + Hash> RaceLog<Site> {
     pub fn add(
         &mut self,
         (buffer, name): (ResourceId, Arc<str>),
-        race: Unordered<Site>,
+        race: Unordered<Arc<Origin<Site>>>,
         later: (Arc<Origin<Site>>, Access),
     ) -> Option<Arc<RaceReport<Site>>> {
         let (known, sides) = (self.0.entry(buffer).or_default(), [race.earlier, later]);

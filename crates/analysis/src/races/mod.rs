@@ -38,7 +38,7 @@ pub struct MemoryAccess {
 }
 
 /// An operation that has been queued.
-pub struct QueuedOperation<'a, Site> {
+pub struct QueuedOperation<'a, Note> {
     /// Its stream's number, which no other stream may ever have, and its place on that stream.
     pub id: OpId,
     /// Whether its stream and the legacy stream wait for each other.
@@ -52,18 +52,18 @@ pub struct QueuedOperation<'a, Site> {
     /// What it touches.
     pub accesses: &'a [MemoryAccess],
     /// What to say of it in a report. Without one, it takes part in no race.
-    pub origin: Option<Arc<Origin<Site>>>,
+    pub origin: Option<Note>,
     /// Whether it only marks the end of earlier work with the same accesses, which has been checked.
     pub is_end: bool,
 }
 
 /// Two conflicting accesses that nothing orders.
 #[derive(Debug)]
-pub struct Unordered<Site> {
+pub struct Unordered<Note> {
     /// The index of the later one, among its operation's accesses.
     pub access: usize,
     /// The bytes that both touch.
     pub range: std::ops::Range<usize>,
     /// Who made the earlier one, and what it did.
-    pub earlier: (Arc<Origin<Site>>, Access),
+    pub earlier: (Note, Access),
 }

@@ -57,7 +57,7 @@ impl<Site: Display> Records<Site> {
         TraceEvent {
             ph: "X".into(),
             cat: call.category.into(),
-            name: call.name.into(),
+            name: call.name.clone(),
             pid: HOST,
             tid: Some(call.thread),
             ts: micros(call.start - self.origin),

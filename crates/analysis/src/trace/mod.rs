@@ -1,4 +1,4 @@
-//! The timeline: [`Records`] of a run, and the [file format](format) that they are saved in.
+//! The timeline: [`Records`] of a run, and the [file format](mod@format) that they are saved in.
 
 mod align;
 mod export;

@@ -1,5 +1,6 @@
 //! What is recorded while a program runs. Times are in nanoseconds.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -97,7 +98,7 @@ pub struct CallRecord<Site> {
     /// One of the format's categories, such as "wait".
     pub category: &'static str,
     /// What the call does.
-    pub name: &'static str,
+    pub name: Cow<'static, str>,
     /// Where it was made, if that is known.
     pub site: Option<Site>,
     /// The thread that made it.

@@ -1,4 +1,4 @@
-// generate.py wrote this file from cuda.h. Change that script, and not this file.
+// generate_bindings.py wrote this file from cuda.h. Change that script instead.
 
 use super::*;
 

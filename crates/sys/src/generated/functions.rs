@@ -1,9 +1,9 @@
-// generate.py wrote this file from cuda.h. Change that script, and not this file.
+// generate_bindings.py wrote this file from cuda.h. Change that script instead.
 
 /// Calls the macro `$expand` with every function of the driver, sorted by name.
 ///
-/// Each reads `SINCE fn NAME(PARAMETER: TYPE, ...);`, where `SINCE` is the first driver version that
-/// has it. This crate's types must be in scope, and those of `core::ffi`.
+/// Each reads `SINCE fn NAME(PARAMETER: TYPE, ...);`, where `SINCE` is the first driver version
+/// that has it. This crate's types must be in scope, and those of `core::ffi`.
 #[macro_export]
 macro_rules! for_each_function {
     ($expand:ident) => {
@@ -442,6 +442,112 @@ macro_rules! for_each_function {
             11030 fn cuUserObjectRelease(object: CUuserObject, count: c_uint);
             11030 fn cuUserObjectRetain(object: CUuserObject, count: c_uint);
             10000 fn cuWaitExternalSemaphoresAsync(extSemArray: *const CUexternalSemaphore, paramsArray: *const CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS, numExtSems: c_uint, stream: CUstream);
+        }
+    };
+}
+
+/// Calls the macro `$expand` with each function that the driver exports a second time, as a
+/// variant to which a null stream is the thread's own. Each reads `VARIANT fn NAME(...);`.
+#[macro_export]
+macro_rules! for_each_per_thread_function {
+    ($expand:ident) => {
+        $expand! {
+            cuEventRecord_ptsz fn cuEventRecord(hEvent: CUevent, hStream: CUstream);
+            cuEventRecordWithFlags_ptsz fn cuEventRecordWithFlags(hEvent: CUevent, hStream: CUstream, flags: c_uint);
+            cuGraphInstantiateWithParams_ptsz fn cuGraphInstantiateWithParams(phGraphExec: *mut CUgraphExec, hGraph: CUgraph, instantiateParams: *mut CUDA_GRAPH_INSTANTIATE_PARAMS);
+            cuGraphLaunch_ptsz fn cuGraphLaunch(hGraph: CUgraphExec, hStream: CUstream);
+            cuGraphUpload_ptsz fn cuGraphUpload(hGraph: CUgraphExec, hStream: CUstream);
+            cuGraphicsMapResources_ptsz fn cuGraphicsMapResources(count: c_uint, resources: *mut CUgraphicsResource, hStream: CUstream);
+            cuGraphicsUnmapResources_ptsz fn cuGraphicsUnmapResources(count: c_uint, resources: *mut CUgraphicsResource, hStream: CUstream);
+            cuLaunchCooperativeKernel_ptsz fn cuLaunchCooperativeKernel(f: CUfunction, gridDimX: c_uint, gridDimY: c_uint, gridDimZ: c_uint, blockDimX: c_uint, blockDimY: c_uint, blockDimZ: c_uint, sharedMemBytes: c_uint, hStream: CUstream, kernelParams: *mut *mut c_void);
+            cuLaunchHostFunc_ptsz fn cuLaunchHostFunc(hStream: CUstream, r#fn: CUhostFn, userData: *mut c_void);
+            cuLaunchKernel_ptsz fn cuLaunchKernel(f: CUfunction, gridDimX: c_uint, gridDimY: c_uint, gridDimZ: c_uint, blockDimX: c_uint, blockDimY: c_uint, blockDimZ: c_uint, sharedMemBytes: c_uint, hStream: CUstream, kernelParams: *mut *mut c_void, extra: *mut *mut c_void);
+            cuLaunchKernelEx_ptsz fn cuLaunchKernelEx(config: *const CUlaunchConfig, f: CUfunction, kernelParams: *mut *mut c_void, extra: *mut *mut c_void);
+            cuMemAllocAsync_ptsz fn cuMemAllocAsync(dptr: *mut CUdeviceptr, bytesize: usize, hStream: CUstream);
+            cuMemAllocFromPoolAsync_ptsz fn cuMemAllocFromPoolAsync(dptr: *mut CUdeviceptr, bytesize: usize, pool: CUmemoryPool, hStream: CUstream);
+            cuMemBatchDecompressAsync_ptsz fn cuMemBatchDecompressAsync(paramsArray: *mut CUmemDecompressParams, count: usize, flags: c_uint, errorIndex: *mut usize, stream: CUstream);
+            cuMemDiscardAndPrefetchBatchAsync_ptsz fn cuMemDiscardAndPrefetchBatchAsync(dptrs: *mut CUdeviceptr, sizes: *mut usize, count: usize, prefetchLocs: *mut CUmemLocation, prefetchLocIdxs: *mut usize, numPrefetchLocs: usize, flags: u64, hStream: CUstream);
+            cuMemDiscardBatchAsync_ptsz fn cuMemDiscardBatchAsync(dptrs: *mut CUdeviceptr, sizes: *mut usize, count: usize, flags: u64, hStream: CUstream);
+            cuMemFreeAsync_ptsz fn cuMemFreeAsync(dptr: CUdeviceptr, hStream: CUstream);
+            cuMemMapArrayAsync_ptsz fn cuMemMapArrayAsync(mapInfoList: *mut CUarrayMapInfo, count: c_uint, hStream: CUstream);
+            cuMemPrefetchAsync_ptsz fn cuMemPrefetchAsync(devPtr: CUdeviceptr, count: usize, dstDevice: CUdevice, hStream: CUstream);
+            cuMemPrefetchAsync_v2_ptsz fn cuMemPrefetchAsync_v2(devPtr: CUdeviceptr, count: usize, location: CUmemLocation, flags: c_uint, hStream: CUstream);
+            cuMemPrefetchBatchAsync_ptsz fn cuMemPrefetchBatchAsync(dptrs: *mut CUdeviceptr, sizes: *mut usize, count: usize, prefetchLocs: *mut CUmemLocation, prefetchLocIdxs: *mut usize, numPrefetchLocs: usize, flags: u64, hStream: CUstream);
+            cuMemcpy_ptds fn cuMemcpy(dst: CUdeviceptr, src: CUdeviceptr, ByteCount: usize);
+            cuMemcpy2DAsync_v2_ptsz fn cuMemcpy2DAsync_v2(pCopy: *const CUDA_MEMCPY2D, hStream: CUstream);
+            cuMemcpy2DUnaligned_v2_ptds fn cuMemcpy2DUnaligned_v2(pCopy: *const CUDA_MEMCPY2D);
+            cuMemcpy2D_v2_ptds fn cuMemcpy2D_v2(pCopy: *const CUDA_MEMCPY2D);
+            cuMemcpy3DAsync_v2_ptsz fn cuMemcpy3DAsync_v2(pCopy: *const CUDA_MEMCPY3D, hStream: CUstream);
+            cuMemcpy3DBatchAsync_ptsz fn cuMemcpy3DBatchAsync(numOps: usize, opList: *mut CUDA_MEMCPY3D_BATCH_OP, failIdx: *mut usize, flags: u64, hStream: CUstream);
+            cuMemcpy3DBatchAsync_v2_ptsz fn cuMemcpy3DBatchAsync_v2(numOps: usize, opList: *mut CUDA_MEMCPY3D_BATCH_OP, flags: u64, hStream: CUstream);
+            cuMemcpy3DPeer_ptds fn cuMemcpy3DPeer(pCopy: *const CUDA_MEMCPY3D_PEER);
+            cuMemcpy3DPeerAsync_ptsz fn cuMemcpy3DPeerAsync(pCopy: *const CUDA_MEMCPY3D_PEER, hStream: CUstream);
+            cuMemcpy3D_v2_ptds fn cuMemcpy3D_v2(pCopy: *const CUDA_MEMCPY3D);
+            cuMemcpyAsync_ptsz fn cuMemcpyAsync(dst: CUdeviceptr, src: CUdeviceptr, ByteCount: usize, hStream: CUstream);
+            cuMemcpyAtoA_v2_ptds fn cuMemcpyAtoA_v2(dstArray: CUarray, dstOffset: usize, srcArray: CUarray, srcOffset: usize, ByteCount: usize);
+            cuMemcpyAtoD_v2_ptds fn cuMemcpyAtoD_v2(dstDevice: CUdeviceptr, srcArray: CUarray, srcOffset: usize, ByteCount: usize);
+            cuMemcpyAtoHAsync_v2_ptsz fn cuMemcpyAtoHAsync_v2(dstHost: *mut c_void, srcArray: CUarray, srcOffset: usize, ByteCount: usize, hStream: CUstream);
+            cuMemcpyAtoH_v2_ptds fn cuMemcpyAtoH_v2(dstHost: *mut c_void, srcArray: CUarray, srcOffset: usize, ByteCount: usize);
+            cuMemcpyBatchAsync_ptsz fn cuMemcpyBatchAsync(dsts: *mut CUdeviceptr, srcs: *mut CUdeviceptr, sizes: *mut usize, count: usize, attrs: *mut CUmemcpyAttributes, attrsIdxs: *mut usize, numAttrs: usize, failIdx: *mut usize, hStream: CUstream);
+            cuMemcpyBatchAsync_v2_ptsz fn cuMemcpyBatchAsync_v2(dsts: *mut CUdeviceptr, srcs: *mut CUdeviceptr, sizes: *mut usize, count: usize, attrs: *mut CUmemcpyAttributes, attrsIdxs: *mut usize, numAttrs: usize, hStream: CUstream);
+            cuMemcpyDtoA_v2_ptds fn cuMemcpyDtoA_v2(dstArray: CUarray, dstOffset: usize, srcDevice: CUdeviceptr, ByteCount: usize);
+            cuMemcpyDtoDAsync_v2_ptsz fn cuMemcpyDtoDAsync_v2(dstDevice: CUdeviceptr, srcDevice: CUdeviceptr, ByteCount: usize, hStream: CUstream);
+            cuMemcpyDtoD_v2_ptds fn cuMemcpyDtoD_v2(dstDevice: CUdeviceptr, srcDevice: CUdeviceptr, ByteCount: usize);
+            cuMemcpyDtoHAsync_v2_ptsz fn cuMemcpyDtoHAsync_v2(dstHost: *mut c_void, srcDevice: CUdeviceptr, ByteCount: usize, hStream: CUstream);
+            cuMemcpyDtoH_v2_ptds fn cuMemcpyDtoH_v2(dstHost: *mut c_void, srcDevice: CUdeviceptr, ByteCount: usize);
+            cuMemcpyHtoAAsync_v2_ptsz fn cuMemcpyHtoAAsync_v2(dstArray: CUarray, dstOffset: usize, srcHost: *const c_void, ByteCount: usize, hStream: CUstream);
+            cuMemcpyHtoA_v2_ptds fn cuMemcpyHtoA_v2(dstArray: CUarray, dstOffset: usize, srcHost: *const c_void, ByteCount: usize);
+            cuMemcpyHtoDAsync_v2_ptsz fn cuMemcpyHtoDAsync_v2(dstDevice: CUdeviceptr, srcHost: *const c_void, ByteCount: usize, hStream: CUstream);
+            cuMemcpyHtoD_v2_ptds fn cuMemcpyHtoD_v2(dstDevice: CUdeviceptr, srcHost: *const c_void, ByteCount: usize);
+            cuMemcpyPeer_ptds fn cuMemcpyPeer(dstDevice: CUdeviceptr, dstContext: CUcontext, srcDevice: CUdeviceptr, srcContext: CUcontext, ByteCount: usize);
+            cuMemcpyPeerAsync_ptsz fn cuMemcpyPeerAsync(dstDevice: CUdeviceptr, dstContext: CUcontext, srcDevice: CUdeviceptr, srcContext: CUcontext, ByteCount: usize, hStream: CUstream);
+            cuMemsetD16Async_ptsz fn cuMemsetD16Async(dstDevice: CUdeviceptr, us: c_ushort, N: usize, hStream: CUstream);
+            cuMemsetD16_v2_ptds fn cuMemsetD16_v2(dstDevice: CUdeviceptr, us: c_ushort, N: usize);
+            cuMemsetD2D16Async_ptsz fn cuMemsetD2D16Async(dstDevice: CUdeviceptr, dstPitch: usize, us: c_ushort, Width: usize, Height: usize, hStream: CUstream);
+            cuMemsetD2D16_v2_ptds fn cuMemsetD2D16_v2(dstDevice: CUdeviceptr, dstPitch: usize, us: c_ushort, Width: usize, Height: usize);
+            cuMemsetD2D32Async_ptsz fn cuMemsetD2D32Async(dstDevice: CUdeviceptr, dstPitch: usize, ui: c_uint, Width: usize, Height: usize, hStream: CUstream);
+            cuMemsetD2D32_v2_ptds fn cuMemsetD2D32_v2(dstDevice: CUdeviceptr, dstPitch: usize, ui: c_uint, Width: usize, Height: usize);
+            cuMemsetD2D8Async_ptsz fn cuMemsetD2D8Async(dstDevice: CUdeviceptr, dstPitch: usize, uc: c_uchar, Width: usize, Height: usize, hStream: CUstream);
+            cuMemsetD2D8_v2_ptds fn cuMemsetD2D8_v2(dstDevice: CUdeviceptr, dstPitch: usize, uc: c_uchar, Width: usize, Height: usize);
+            cuMemsetD32Async_ptsz fn cuMemsetD32Async(dstDevice: CUdeviceptr, ui: c_uint, N: usize, hStream: CUstream);
+            cuMemsetD32_v2_ptds fn cuMemsetD32_v2(dstDevice: CUdeviceptr, ui: c_uint, N: usize);
+            cuMemsetD8Async_ptsz fn cuMemsetD8Async(dstDevice: CUdeviceptr, uc: c_uchar, N: usize, hStream: CUstream);
+            cuMemsetD8_v2_ptds fn cuMemsetD8_v2(dstDevice: CUdeviceptr, uc: c_uchar, N: usize);
+            cuSignalExternalSemaphoresAsync_ptsz fn cuSignalExternalSemaphoresAsync(extSemArray: *const CUexternalSemaphore, paramsArray: *const CUDA_EXTERNAL_SEMAPHORE_SIGNAL_PARAMS, numExtSems: c_uint, stream: CUstream);
+            cuStreamAddCallback_ptsz fn cuStreamAddCallback(hStream: CUstream, callback: CUstreamCallback, userData: *mut c_void, flags: c_uint);
+            cuStreamAttachMemAsync_ptsz fn cuStreamAttachMemAsync(hStream: CUstream, dptr: CUdeviceptr, length: usize, flags: c_uint);
+            cuStreamBatchMemOp_ptsz fn cuStreamBatchMemOp(stream: CUstream, count: c_uint, paramArray: *mut CUstreamBatchMemOpParams, flags: c_uint);
+            cuStreamBatchMemOp_v2_ptsz fn cuStreamBatchMemOp_v2(stream: CUstream, count: c_uint, paramArray: *mut CUstreamBatchMemOpParams, flags: c_uint);
+            cuStreamBeginCaptureToGraph_ptsz fn cuStreamBeginCaptureToGraph(hStream: CUstream, hGraph: CUgraph, dependencies: *const CUgraphNode, dependencyData: *const CUgraphEdgeData, numDependencies: usize, mode: CUstreamCaptureMode);
+            cuStreamBeginCapture_v2_ptsz fn cuStreamBeginCapture_v2(hStream: CUstream, mode: CUstreamCaptureMode);
+            cuStreamCopyAttributes_ptsz fn cuStreamCopyAttributes(dstStream: CUstream, srcStream: CUstream);
+            cuStreamEndCapture_ptsz fn cuStreamEndCapture(hStream: CUstream, phGraph: *mut CUgraph);
+            cuStreamGetAttribute_ptsz fn cuStreamGetAttribute(hStream: CUstream, attr: CUstreamAttrID, value: *mut CUstreamAttrValue);
+            cuStreamGetCaptureInfo_ptsz fn cuStreamGetCaptureInfo(hStream: CUstream, captureStatus_out: *mut CUstreamCaptureStatus, id_out: *mut cuuint64_t);
+            cuStreamGetCaptureInfo_v2_ptsz fn cuStreamGetCaptureInfo_v2(hStream: CUstream, captureStatus_out: *mut CUstreamCaptureStatus, id_out: *mut cuuint64_t, graph_out: *mut CUgraph, dependencies_out: *mut *const CUgraphNode, numDependencies_out: *mut usize);
+            cuStreamGetCaptureInfo_v3_ptsz fn cuStreamGetCaptureInfo_v3(hStream: CUstream, captureStatus_out: *mut CUstreamCaptureStatus, id_out: *mut cuuint64_t, graph_out: *mut CUgraph, dependencies_out: *mut *const CUgraphNode, edgeData_out: *mut *const CUgraphEdgeData, numDependencies_out: *mut usize);
+            cuStreamGetCtx_ptsz fn cuStreamGetCtx(hStream: CUstream, pctx: *mut CUcontext);
+            cuStreamGetCtx_v2_ptsz fn cuStreamGetCtx_v2(hStream: CUstream, pCtx: *mut CUcontext, pGreenCtx: *mut CUgreenCtx);
+            cuStreamGetDevice_ptsz fn cuStreamGetDevice(hStream: CUstream, device: *mut CUdevice);
+            cuStreamGetFlags_ptsz fn cuStreamGetFlags(hStream: CUstream, flags: *mut c_uint);
+            cuStreamGetId_ptsz fn cuStreamGetId(hStream: CUstream, streamId: *mut u64);
+            cuStreamGetPriority_ptsz fn cuStreamGetPriority(hStream: CUstream, priority: *mut c_int);
+            cuStreamIsCapturing_ptsz fn cuStreamIsCapturing(hStream: CUstream, captureStatus: *mut CUstreamCaptureStatus);
+            cuStreamQuery_ptsz fn cuStreamQuery(hStream: CUstream);
+            cuStreamSetAttribute_ptsz fn cuStreamSetAttribute(hStream: CUstream, attr: CUstreamAttrID, param: *const CUstreamAttrValue);
+            cuStreamSynchronize_ptsz fn cuStreamSynchronize(hStream: CUstream);
+            cuStreamUpdateCaptureDependencies_ptsz fn cuStreamUpdateCaptureDependencies(hStream: CUstream, dependencies: *mut CUgraphNode, numDependencies: usize, flags: c_uint);
+            cuStreamUpdateCaptureDependencies_v2_ptsz fn cuStreamUpdateCaptureDependencies_v2(hStream: CUstream, dependencies: *mut CUgraphNode, dependencyData: *const CUgraphEdgeData, numDependencies: usize, flags: c_uint);
+            cuStreamWaitEvent_ptsz fn cuStreamWaitEvent(hStream: CUstream, hEvent: CUevent, Flags: c_uint);
+            cuStreamWaitValue32_ptsz fn cuStreamWaitValue32(stream: CUstream, addr: CUdeviceptr, value: cuuint32_t, flags: c_uint);
+            cuStreamWaitValue32_v2_ptsz fn cuStreamWaitValue32_v2(stream: CUstream, addr: CUdeviceptr, value: cuuint32_t, flags: c_uint);
+            cuStreamWaitValue64_ptsz fn cuStreamWaitValue64(stream: CUstream, addr: CUdeviceptr, value: cuuint64_t, flags: c_uint);
+            cuStreamWaitValue64_v2_ptsz fn cuStreamWaitValue64_v2(stream: CUstream, addr: CUdeviceptr, value: cuuint64_t, flags: c_uint);
+            cuStreamWriteValue32_ptsz fn cuStreamWriteValue32(stream: CUstream, addr: CUdeviceptr, value: cuuint32_t, flags: c_uint);
+            cuStreamWriteValue32_v2_ptsz fn cuStreamWriteValue32_v2(stream: CUstream, addr: CUdeviceptr, value: cuuint32_t, flags: c_uint);
+            cuStreamWriteValue64_ptsz fn cuStreamWriteValue64(stream: CUstream, addr: CUdeviceptr, value: cuuint64_t, flags: c_uint);
+            cuStreamWriteValue64_v2_ptsz fn cuStreamWriteValue64_v2(stream: CUstream, addr: CUdeviceptr, value: cuuint64_t, flags: c_uint);
+            cuWaitExternalSemaphoresAsync_ptsz fn cuWaitExternalSemaphoresAsync(extSemArray: *const CUexternalSemaphore, paramsArray: *const CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS, numExtSems: c_uint, stream: CUstream);
         }
     };
 }

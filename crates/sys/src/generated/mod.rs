@@ -1,4 +1,4 @@
-//! The declarations that `generate.py` writes, and the macros that keep them short.
+//! The declarations that `generate_bindings.py` writes, and the macros that keep them short.
 
 #![allow(missing_docs, reason = "NVIDIA's manual describes each, under the same name")]
 

@@ -14,10 +14,18 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from clang.cindex import AvailabilityKind, Cursor, CursorKind, TranslationUnit, Type, TypeKind
+from clang.cindex import (
+    AvailabilityKind,
+    Cursor,
+    CursorKind,
+    StorageClass,
+    TranslationUnit,
+    Type,
+    TypeKind,
+)
 
 OUTPUT = Path(__file__).resolve().parent / "src" / "generated"
-NOTICE = "// generate.py wrote this file from cuda.h. Change that script, and not this file.\n\n"
+NOTICE = "// generate_bindings.py wrote this file from cuda.h. Change that script instead.\n\n"
 OLDEST_DRIVER = 10020
 
 PRIMITIVES = {
@@ -231,13 +239,34 @@ def functions(public: list[Cursor], internal: list[Cursor], types: Types) -> Ite
     return (lines[name] for name in sorted(lines))
 
 
+def per_thread_functions(internal: list[Cursor], lines: list[str]) -> Iterator[str]:
+    """The functions among `lines` that are exported again for the per-thread default stream."""
+    declared = of_kind(internal, CursorKind.FUNCTION_DECL)
+    exported = {f.spelling for f in declared if f.storage_class != StorageClass.STATIC}
+    for signature in (line.split(" fn ")[1] for line in lines):
+        name = signature.split("(")[0]
+        for variant in sorted(exported & {f"{name}_ptds", f"{name}_ptsz"}):
+            yield f"            {variant} fn {signature}"
+
+
 FUNCTIONS = """\
 /// Calls the macro `$expand` with every function of the driver, sorted by name.
 ///
-/// Each reads `SINCE fn NAME(PARAMETER: TYPE, ...);`, where `SINCE` is the first driver version that
-/// has it. This crate's types must be in scope, and those of `core::ffi`.
+/// Each reads `SINCE fn NAME(PARAMETER: TYPE, ...);`, where `SINCE` is the first driver version
+/// that has it. This crate's types must be in scope, and those of `core::ffi`.
 #[macro_export]
 macro_rules! for_each_function {
+    ($expand:ident) => {
+        $expand! {
+%s
+        }
+    };
+}
+
+/// Calls the macro `$expand` with each function that the driver exports a second time, as a
+/// variant to which a null stream is the thread's own. Each reads `VARIANT fn NAME(...);`.
+#[macro_export]
+macro_rules! for_each_per_thread_function {
     ($expand:ident) => {
         $expand! {
 %s
@@ -250,11 +279,15 @@ macro_rules! for_each_function {
 def generate(include: Path) -> dict[str, str]:
     public = parse(include, "#include <cuda.h>")
     internal = parse(include, "#define __CUDA_API_VERSION_INTERNAL\n#include <cudaTypedefs.h>")
+    per_thread = parse(include, "#define CUDA_API_PER_THREAD_DEFAULT_STREAM\n#include <cuda.h>")
     types = Types(public)
+    declarations = "\n".join(types.declarations())
+    lines = list(functions(public, internal, types))
+    variants = per_thread_functions(internal + per_thread, lines)
     return {
-        "types.rs": "use super::*;\n\n" + "\n".join(types.declarations()),
+        "types.rs": "use super::*;\n\n" + declarations,
         "constants.rs": "use super::*;\n\n" + "\n".join(constants(include, public, types)),
-        "functions.rs": FUNCTIONS % "\n".join(functions(public, internal, types)),
+        "functions.rs": FUNCTIONS % ("\n".join(lines), "\n".join(variants)),
     }
 
 

@@ -1,0 +1,412 @@
+//! A finding as the user reads it: who did what and where, and the one change that would fix it.
+
+use std::fmt;
+
+use curail_analysis::text::{label, size};
+use curail_analysis::watch::*;
+use serde::Serialize;
+
+use crate::process::Process;
+use crate::symbols::{Place, Symbols, demangled};
+
+/// Each code with its category. They are stable, as scripts and suppressions rely on them.
+pub const CODES: [(&str, &str); 7] = [
+    ("stream-race", "race"),
+    ("cpu-race", "race"),
+    ("second-context", "misuse"),
+    ("wrong-context", "misuse"),
+    ("unrecorded-event", "misuse"),
+    ("failed-call", "misuse"),
+    ("jetson", "misuse"),
+];
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub code: &'static str,
+    pub category: &'static str,
+    pub title: String,
+    pub count: u64,
+    pub process: String,
+    pub memory: Option<Allocation>,
+    pub operations: Vec<Action>,
+    pub fix: String,
+    /// What tells it from another with the same text.
+    #[serde(skip)]
+    pub stacks: Vec<Place>,
+}
+
+#[derive(Serialize, PartialEq, Eq, Hash, Clone)]
+pub struct Allocation {
+    pub kind: &'static str,
+    pub size: usize,
+    pub place: Place,
+    /// The first of the bytes that both sides have touched, and the one after the last.
+    pub bytes: Option<[usize; 2]>,
+}
+
+/// Something that the program has done.
+#[derive(Serialize, PartialEq, Eq, Hash, Clone)]
+pub struct Action {
+    /// A phrase, such as "written by a download on stream 2".
+    pub what: String,
+    pub kernel: Option<String>,
+    pub stream: Option<String>,
+    pub stream_place: Option<Place>,
+    pub place: Place,
+}
+
+pub struct Describer<'a> {
+    pub process: &'a Process,
+    pub symbols: &'a mut Symbols,
+}
+
+impl Describer<'_> {
+    pub fn finding(&mut self, observed: &Observed, count: u64) -> Finding {
+        let (code, title, memory, operations, fix) = match observed {
+            Observed::Race { memory, bytes, sides, wrong_wait, is_in_graph, .. } => {
+                let (code, title) = match (sides[1].deed, is_in_graph) {
+                    (Deed::Cpu, _) => ("cpu-race", "Race with the CPU"),
+                    (_, true) => ("stream-race", "Race within a graph"),
+                    _ => ("stream-race", "Race between streams"),
+                };
+                let operations = sides.each_ref().map(|side| self.access(side));
+                let fix = self.fix_of_race(sides, &operations, wrong_wait.as_ref(), *is_in_graph);
+                (
+                    code,
+                    title.into(),
+                    Some((memory, Some([bytes.start, bytes.end]))),
+                    operations.into(),
+                    fix,
+                )
+            }
+            Observed::SecondContext(contexts) => {
+                let title = format!("A second context on GPU {}", contexts[0].device);
+                let operations = contexts.each_ref().map(|context| self.context(context, ""));
+                let separate = &operations[usize::from(!contexts[1].is_primary)].place;
+                let fix = format!(
+                    "Use the primary context at {separate}, from cuDevicePrimaryCtxRetain. Two contexts \
+                     take turns on the GPU, and cannot use each other's handles."
+                );
+                ("second-context", title, None, operations.into(), fix)
+            }
+            Observed::WrongContext { function, site, handle, contexts: [home, used_in] } => {
+                let used = self.action(format!("used by {function}"), *site);
+                let operations = vec![
+                    used,
+                    self.context(home, "it belongs to "),
+                    self.context(used_in, "the stream belongs to "),
+                ];
+                let fix = match home.device == used_in.device {
+                    true => format!(
+                        "Make the {handle} and the stream in the same context, best the primary one."
+                    ),
+                    false => format!(
+                        "Make the {handle} while GPU {} is current, or use a stream of GPU {}.",
+                        used_in.device, home.device
+                    ),
+                };
+                (
+                    "wrong-context",
+                    format!("The {handle} is of another context"),
+                    None,
+                    operations,
+                    fix,
+                )
+            }
+            Observed::NeverRecorded { waiter, event_made } => {
+                let stream = waiter.stream.as_ref().map_or("the host", |stream| &stream.label);
+                let waited =
+                    Action { what: format!("waited for by {stream}"), ..self.access(waiter) };
+                let fix = "Record the event before the call that waits for it. Until then, a wait does nothing.";
+                let operations = vec![self.action("created".into(), *event_made), waited];
+                (
+                    "unrecorded-event",
+                    "A wait for an event that was never recorded".into(),
+                    None,
+                    operations,
+                    fix.into(),
+                )
+            }
+            Observed::FailedCall { function, site, code, name } => {
+                let fix = match (function.as_str(), code) {
+                    (_, 700..=719) => {
+                        "Find the kernel that has faulted before this call, with compute-sanitizer."
+                    }
+                    ("cuStreamAttachMemAsync", 1) => {
+                        "Pass the start of the allocation, and a length of 0 or its exact size in bytes."
+                    }
+                    ("cuEventElapsedTime", 600) => {
+                        "Wait for the later event before asking for the time."
+                    }
+                    (_, 2) => "Allocate less, or free memory first.",
+                    (_, 900..=908) => "Move the call out of the graph capture.",
+                    _ => "Correct the call's arguments, and check its result.",
+                };
+                let operations = vec![self.action("called".into(), *site)];
+                (
+                    "failed-call",
+                    format!("{function} failed with {name} ({code})"),
+                    None,
+                    operations,
+                    fix.into(),
+                )
+            }
+            Observed::Jetson { memory, by, breach } => {
+                let (title, operations, fix) = self.breach(by, breach);
+                ("jetson", title.into(), Some((memory, None)), operations, fix)
+            }
+        };
+        // Two allocations by one helper are not the same, and nor are two calls without line numbers.
+        let mut sites: Vec<SiteId> = memory.iter().map(|(memory, _)| memory.made).collect();
+        if let (Observed::Race { sides, .. }, true) =
+            (observed, operations.iter().any(|it: &Action| it.place.line.is_none()))
+        {
+            sites.extend(sides.iter().map(|side| side.site));
+        }
+        let frames = sites.iter().filter_map(|site| self.process.sites.get(site)).flatten();
+        Finding {
+            stacks: frames.flat_map(|frame| self.symbols.places_of(frame)).collect(),
+            category: CODES.iter().find(|known| known.0 == code).map_or("", |known| known.1),
+            process: format!("{} ({})", self.process.command, self.process.id),
+            memory: memory.map(|(memory, bytes)| Allocation {
+                kind: kind_name(memory.kind),
+                size: memory.size,
+                place: self.place(memory.made),
+                bytes,
+            }),
+            code,
+            title,
+            count,
+            operations,
+            fix,
+        }
+    }
+
+    /// Whether curail has done it on purpose. A snapshot is unordered by its contract, and a wait for an
+    /// event that is never recorded is how curail has the driver write out what kernels have printed.
+    pub fn is_deliberate(&mut self, observed: &Observed) -> bool {
+        let mut any_place = |site, is_wanted: fn(&Place) -> bool| {
+            let frames = self.process.sites.get(site).into_iter().flatten();
+            frames.flat_map(|frame| self.symbols.places_of(frame)).any(|place| is_wanted(&place))
+        };
+        let is_snapshot = |place: &Place| {
+            place.is_curails()
+                && place.function.as_ref().is_some_and(|name| name.contains("snapshot"))
+        };
+        match observed {
+            Observed::Race { sides, .. } => {
+                sides.iter().any(|side| !side.writes && any_place(&side.site, is_snapshot))
+            }
+            Observed::NeverRecorded { event_made, .. } => any_place(event_made, Place::is_curails),
+            _ => false,
+        }
+    }
+
+    fn fix_of_race(
+        &mut self,
+        [first, second]: &[Party; 2],
+        [earlier, later]: &[Action; 2],
+        wrong_wait: Option<&WrongWait>,
+        is_in_graph: bool,
+    ) -> String {
+        let (from, here, there) =
+            (earlier.stream.as_deref().unwrap_or_default(), &earlier.place, &later.place);
+        let is_python = there.file.is_some() && there.library.is_none();
+        match (wrong_wait, &later.stream) {
+            _ if is_in_graph => format!(
+                "Make the node from {there} depend on the one from {here}. In a capture, an event does that."
+            ),
+            (Some(wrong_wait), _) => self.fix_of_wait(wrong_wait, earlier),
+            (_, None) => format!(
+                "Wait for {from}, or for an event recorded on it after {here}, before {there}."
+            ),
+            (_, Some(to)) if first.deed == Deed::StagedUpload => format!(
+                "The copy at {here} returns before its data has arrived, and {to} does not wait for {from}. Make that copy on {to}."
+            ),
+            (_, Some(to)) if second.deed == Deed::Free => {
+                format!("Free the memory on {from}, or make {to} wait for {from} before {there}.")
+            }
+            (_, Some(to)) if is_python => format!(
+                "Make {to} wait for {from} before {there}. If the two lines use different arrays, the allocator has \
+                 handed the memory out again: keep the first array until {from} is done, or in PyTorch call its record_stream."
+            ),
+            (_, Some(to)) => format!(
+                "Record an event on {from} after {here}, and make {to} wait for it before {there}."
+            ),
+        }
+    }
+
+    fn fix_of_wait(&mut self, wrong_wait: &WrongWait, missed: &Action) -> String {
+        let (stream, place) = (missed.stream.as_deref().unwrap_or_default(), &missed.place);
+        match wrong_wait {
+            WrongWait::EventOnOtherStream { recorded, on } => {
+                format!(
+                    "{}: this event was recorded on {}; record it on {stream}.",
+                    self.place(*recorded),
+                    on.label
+                )
+            }
+            WrongWait::EventTooEarly { recorded } => {
+                format!(
+                    "{}: this event was recorded before the work; record it after {place}.",
+                    self.place(*recorded)
+                )
+            }
+            WrongWait::OtherStream { waited, on } => {
+                format!(
+                    "{}: the host waited for {}; wait for {stream}.",
+                    self.place(*waited),
+                    on.label
+                )
+            }
+        }
+    }
+
+    fn breach(&mut self, by: &Party, breach: &Breach) -> (&'static str, Vec<Action>, String) {
+        const UNDEFINED: &str = "On a Jetson, this use of managed memory is undefined";
+        let access = self.access(by);
+        let (stream, place) = (access.stream.clone().unwrap_or_default(), access.place.clone());
+        match breach {
+            Breach::Busy { work, is_global, wrong_wait } => {
+                let busy = self.access(work);
+                let busy = Action {
+                    what: format!(
+                        "the GPU may still be running {}",
+                        who(work, busy.kernel.as_deref())
+                    ),
+                    ..busy
+                };
+                let wait = format!(
+                    "Wait for {} before {place}",
+                    busy.stream.as_deref().unwrap_or_default()
+                );
+                let fix = match (wrong_wait, is_global) {
+                    (Some(wrong_wait), _) => self.fix_of_wait(wrong_wait, &busy),
+                    (_, true) => format!(
+                        "{wait}. To touch the memory while unrelated work runs, attach it to the host or to its one stream with cudaStreamAttachMemAsync."
+                    ),
+                    (_, false) => format!("{wait}, since the memory is attached to that stream."),
+                };
+                (
+                    "On a Jetson, this access to managed memory is a segfault",
+                    vec![busy, access],
+                    fix,
+                )
+            }
+            Breach::AttachedToHost => (
+                UNDEFINED,
+                vec![access],
+                format!(
+                    "The memory is attached to the host; attach it to {stream} before {place}, with cudaStreamAttachMemAsync."
+                ),
+            ),
+            Breach::AttachedToOther(other) => (
+                UNDEFINED,
+                vec![access],
+                format!(
+                    "The memory is attached to {}; attach it to {stream}, or globally, before {place}.",
+                    other.label
+                ),
+            ),
+            Breach::Prefetched => (
+                "On a Jetson, a prefetch fails",
+                vec![Action { what: "prefetched".into(), ..access }],
+                "Prefetch only where the device's concurrentManagedAccess is 1.".into(),
+            ),
+        }
+    }
+
+    fn access(&mut self, party: &Party) -> Action {
+        let kernel = party.kernel.as_deref().map(demangled);
+        let verb = match party.deed {
+            Deed::Allocate => "allocated",
+            Deed::Free => "freed",
+            _ if party.writes => "written by",
+            _ => "read by",
+        };
+        Action {
+            what: format!("{verb} {}", who(party, kernel.as_deref())),
+            stream: party.stream.as_ref().map(|stream| stream.label.clone()),
+            stream_place: party
+                .stream
+                .as_ref()
+                .and_then(|stream| stream.made)
+                .map(|site| self.place(site)),
+            place: self.place_of_launch(party.site, kernel.as_deref()),
+            kernel,
+        }
+    }
+
+    fn context(&mut self, context: &ContextOrigin, lead: &str) -> Action {
+        let which = if context.is_primary { "the primary context" } else { "a separate context" };
+        self.action(format!("{lead}{which} of GPU {}, made", context.device), context.made)
+    }
+
+    fn action(&mut self, what: String, site: SiteId) -> Action {
+        Action { what, kernel: None, stream: None, stream_place: None, place: self.place(site) }
+    }
+
+    pub fn place(&mut self, site: SiteId) -> Place {
+        self.place_of_launch(site, None)
+    }
+
+    fn place_of_launch(&mut self, site: SiteId, kernel: Option<&str>) -> Place {
+        self.symbols.users_place(self.process.sites.get(&site).map_or(&[], |frames| frames), kernel)
+    }
+}
+
+/// Such as "a download on stream 2".
+fn who(party: &Party, kernel: Option<&str>) -> String {
+    let doer = match (party.deed, kernel) {
+        (Deed::Kernel, Some(kernel)) if !kernel.is_empty() => {
+            &format!("the kernel {} ", label(kernel))
+        }
+        (Deed::Kernel, _) => "a kernel ",
+        (Deed::Upload | Deed::StagedUpload, _) => "an upload ",
+        (Deed::Download, _) => "a download ",
+        (Deed::Copy, _) => "a copy ",
+        (Deed::Fill, _) => "a fill ",
+        (Deed::Graph, _) => "a graph ",
+        _ => "",
+    };
+    party.stream.as_ref().map_or("the CPU".into(), |stream| format!("{doer}on {}", stream.label))
+}
+
+fn kind_name(kind: AllocationKind) -> &'static str {
+    match kind {
+        AllocationKind::Device => "device",
+        AllocationKind::StreamOrdered => "stream-ordered",
+        AllocationKind::Virtual => "virtual",
+        AllocationKind::Variable => "module",
+        AllocationKind::Pinned => "pinned",
+        AllocationKind::Registered => "registered",
+        AllocationKind::Managed => "managed",
+    }
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let repeats =
+            if self.count > 1 { format!(", {} times", self.count) } else { String::new() };
+        writeln!(f, "{} [{}]{repeats}", self.title, self.code)?;
+        if let Some(Allocation { kind, size: bytes, place, bytes: touched }) = &self.memory {
+            let part = match touched {
+                Some([start, end]) if end - start == 1 => format!("byte {start} of "),
+                Some([start, end]) if end - start < *bytes => format!("bytes {start}..{end} of "),
+                _ => String::new(),
+            };
+            writeln!(f, "   {part}{} of {kind} memory, allocated at {place}", size(*bytes as f64))?;
+        }
+        self.operations
+            .iter()
+            .try_for_each(|action| writeln!(f, "   {} at {}", action.what, action.place))?;
+        let made = self
+            .operations
+            .iter()
+            .filter_map(|action| action.stream.as_ref().zip(action.stream_place.as_ref()));
+        made.into_iter()
+            .try_for_each(|(stream, place)| writeln!(f, "   {stream} was made at {place}"))?;
+        // The fix is left on one line, so that it can be searched for.
+        writeln!(f, "   Fix: {}", self.fix)
+    }
+}

@@ -1,0 +1,127 @@
+//! `curail run`: runs a program with the interposer in front of its driver, and reports what that saw.
+//!
+//! `docs/run.md` is the manual. The interface is the command's own affair, and may change in any release.
+
+#![cfg(target_os = "linux")]
+
+mod child;
+mod coverage;
+mod finding;
+mod folder;
+mod process;
+mod report;
+mod suppress;
+mod symbols;
+mod timeline;
+
+use std::ffi::OsString;
+use std::fs::{File, OpenOptions};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use curail_analysis::watch::Settings;
+
+use self::folder::Folder;
+use self::report::Report;
+use self::suppress::Suppressions;
+use self::symbols::Symbols;
+
+/// Unless a trace is asked for, timing stops after this many records, since it slows the program.
+const BRIEF_TIMELINE: u64 = 4000;
+const TRACE_RECORDS: u64 = 500_000;
+/// The status for a failure of the command's own, as `env` and `timeout` have it.
+const OWN_FAILURE: u8 = 125;
+
+/// What the command line has asked for.
+pub struct Options {
+    /// Whether the program is to see no concurrent managed access.
+    pub as_jetson: bool,
+    /// The status to end with if there is a race or a misuse.
+    pub error_status: Option<u8>,
+    /// Where to save the report as JSON.
+    pub json: Option<PathBuf>,
+    /// Where to save the timeline.
+    pub trace: Option<PathBuf>,
+    /// Files of findings to leave out.
+    pub suppressions: Vec<PathBuf>,
+    /// The program and its arguments. It must not be empty.
+    pub command: Vec<OsString>,
+}
+
+/// Why the program could not be run, or its report not be saved.
+pub struct Failure {
+    /// A sentence for the user.
+    pub message: String,
+    /// The status to end with.
+    pub status: u8,
+}
+
+impl From<String> for Failure {
+    fn from(message: String) -> Self {
+        Self { message, status: OWN_FAILURE }
+    }
+}
+
+/// Runs the program and prints the report. Returns the status to end with, unless a signal has ended
+/// the program: then the same one ends this process.
+pub fn run(options: &Options) -> Result<u8, Failure> {
+    let suppressions = Suppressions::read(&options.suppressions)?;
+    let timeline_records =
+        match std::env::var_os("CURAIL_TRACE_RECORDS").filter(|text| !text.is_empty()) {
+            _ if options.trace.is_none() => BRIEF_TIMELINE,
+            None => TRACE_RECORDS,
+            Some(text) => {
+                (text.to_str().and_then(|text| text.trim().parse().ok())).ok_or_else(|| {
+                    format!("CURAIL_TRACE_RECORDS is {text:?}, but must be a whole number")
+                })?
+            }
+        };
+    let folder = Folder::new(&Settings { as_jetson: options.as_jetson, timeline_records })?;
+    let [json, trace] =
+        [&options.json, &options.trace].map(|path| path.as_deref().map(Output::open).transpose());
+    let (json, trace) = (json?, trace?);
+
+    let status = child::run(&options.command, &folder.environment())?;
+    let processes = process::read_all(folder.path())
+        .map_err(|why| format!("cannot read what the program has reported: {why}"))?;
+    drop(folder);
+
+    let mut symbols = Symbols::default();
+    let is_whole = processes.iter().all(process::Process::has_whole_timeline);
+    let timeline = (is_whole || trace.is_some()).then(|| timeline::merge(&processes, &mut symbols));
+    let report =
+        Report::new(options, status, &processes, timeline.as_deref(), &suppressions, &mut symbols);
+    // The program may have closed the other end, and that is no reason to lose its status.
+    _ = io::stderr().write_all(report.to_string().as_bytes());
+    let saved = [
+        json.map(|file| {
+            file.save(&serde_json::to_vec_pretty(&report).expect("a report is plain data"))
+        }),
+        trace.zip(timeline).map(|(file, timeline)| file.save(&timeline)),
+    ];
+    saved.into_iter().flatten().collect::<Result<(), _>>()?;
+    Ok(options
+        .error_status
+        .filter(|_| report.has_findings())
+        .unwrap_or_else(|| child::end_as(status)))
+}
+
+/// A file that is opened before the run, so that a bad path costs no time, and emptied only after it.
+struct Output<'a>(&'a Path, File);
+
+impl<'a> Output<'a> {
+    fn open(path: &'a Path) -> Result<Self, String> {
+        let file = OpenOptions::new().write(true).create(true).truncate(false).open(path);
+        Ok(Self(path, file.map_err(|why| unwritable(path, &why))?))
+    }
+
+    fn save(mut self, bytes: &[u8]) -> Result<(), String> {
+        // A pipe or a terminal cannot be emptied, and need not be.
+        _ = self.1.set_len(0);
+        self.1.write_all(bytes).map_err(|why| unwritable(self.0, &why))
+    }
+}
+
+fn unwritable(path: &Path, why: &io::Error) -> String {
+    format!("cannot write {}: {why}", path.display())
+}

@@ -1,0 +1,269 @@
+//! Copies and fills: their exact bytes, and what is over when their calls return.
+
+use std::ptr::null_mut;
+
+use curail_analysis::watch::{AllocationKind, Counter, Deed, HostActivity};
+use curail_order::Access;
+use curail_sys::*;
+
+use crate::call::Call;
+use crate::log;
+use crate::model::memory::Rows;
+use crate::model::model;
+use crate::process::{ask, driver};
+use crate::submit::{Request, Returns, submit};
+
+/// The slices of a deeper copy that are checked, if there are gaps between them.
+const MOST_SLICES: u64 = 64;
+/// A blocking upload of this many bytes goes to the GPU with its command, so no later call overtakes it
+/// in practice.
+const SENT_AT_ONCE: usize = 64 << 10;
+
+/// One end of a copy. An array has no address.
+#[derive(Clone, Copy)]
+pub(super) struct End {
+    memory_type: CUmemorytype,
+    address: u64,
+    pitch: u64,
+    slice_pitch: u64,
+}
+
+/// A copy, or without a source a fill.
+#[derive(Clone, Copy)]
+pub(super) struct Transfer {
+    target: End,
+    source: Option<End>,
+    /// Its width in bytes, its rows and its slices.
+    extent: [u64; 3],
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Place {
+    Device,
+    Pinned,
+    Managed,
+    Pageable,
+}
+
+const ARRAY: End = End::at(CU_MEMORYTYPE_ARRAY, 0);
+
+impl End {
+    const fn at(memory_type: CUmemorytype, address: u64) -> Self {
+        Self { memory_type, address, pitch: 0, slice_pitch: 0 }
+    }
+
+    fn place(self) -> Place {
+        use AllocationKind::*;
+        let kind = model().memory.find(self.address).map(|found| found.kind);
+        // SAFETY: the driver only looks the address up, and the attribute is one number.
+        let memory_type = || {
+            ask(|value: &mut u32| unsafe {
+                driver().cuPointerGetAttribute(
+                    std::ptr::from_mut(value).cast(),
+                    CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                    self.address,
+                )
+            })
+        };
+        match (self.memory_type, kind) {
+            (CU_MEMORYTYPE_ARRAY, _) => Place::Device,
+            (_, Some(Pinned | Registered)) => Place::Pinned,
+            (_, Some(Managed)) => Place::Managed,
+            (CU_MEMORYTYPE_DEVICE, _) | (_, Some(_)) => Place::Device,
+            _ => match memory_type() {
+                Some(CU_MEMORYTYPE_HOST) => Place::Pinned,
+                Some(CU_MEMORYTYPE_DEVICE) => Place::Device,
+                _ => Place::Pageable,
+            },
+        }
+    }
+}
+
+fn device(address: u64) -> End {
+    End::at(CU_MEMORYTYPE_DEVICE, address)
+}
+
+fn host<T>(pointer: *const T) -> End {
+    End::at(CU_MEMORYTYPE_HOST, pointer as u64)
+}
+
+fn either(address: u64) -> End {
+    End::at(CU_MEMORYTYPE_UNIFIED, address)
+}
+
+fn line(target: End, source: End, size: usize) -> Option<Transfer> {
+    Some(Transfer { target, source: Some(source), extent: [size as u64, 1, 1] })
+}
+
+pub(super) fn fill(
+    address: u64,
+    pitch: usize,
+    element: usize,
+    [count, rows]: [usize; 2],
+) -> Option<Transfer> {
+    let extent = [count.saturating_mul(element) as u64, rows as u64, 1];
+    Some(Transfer { target: End { pitch: pitch as u64, ..device(address) }, source: None, extent })
+}
+
+/// The transfer that a `CUDA_MEMCPY2D`, a `CUDA_MEMCPY3D` or a `CUDA_MEMCPY3D_PEER` describes.
+macro_rules! described {
+    ($copy:expr) => { described!(@with $copy, |_| (1, [(0, 0); 2])) };
+    ($copy:expr, deep) => {
+        described!(@with $copy, |it| (it.Depth, [(it.dstZ, it.dstHeight), (it.srcZ, it.srcHeight)]))
+    };
+    (@with $copy:expr, |$deep:pat_param| $depth:expr) => {
+        $copy.map(|it| {
+            let $deep = it;
+            let (depth, [to, from]) = $depth;
+            let target = corner(it.dstMemoryType, [it.dstHost as u64, it.dstDevice], [it.dstXInBytes, it.dstY, it.dstPitch], to);
+            let source = corner(it.srcMemoryType, [it.srcHost as u64, it.srcDevice], [it.srcXInBytes, it.srcY, it.srcPitch], from);
+            Transfer { target, source: Some(source), extent: [it.WidthInBytes, it.Height, depth].map(|side| side as u64) }
+        })
+    };
+}
+
+pub(super) fn of_node(copy: &CUDA_MEMCPY3D) -> Option<Transfer> {
+    described!(Some(copy), deep)
+}
+
+fn corner(
+    memory_type: CUmemorytype,
+    [host, device]: [u64; 2],
+    [x, y, pitch]: [usize; 3],
+    (z, height): (usize, usize),
+) -> End {
+    let (base, slice_pitch) =
+        (if memory_type == CU_MEMORYTYPE_HOST { host } else { device }, pitch.wrapping_mul(height));
+    let offset = z.wrapping_mul(slice_pitch).wrapping_add(y.wrapping_mul(pitch)).wrapping_add(x);
+    End {
+        memory_type,
+        address: base.wrapping_add(offset as u64),
+        pitch: pitch as u64,
+        slice_pitch: slice_pitch as u64,
+    }
+}
+
+/// Defines the hooks of a function that blocks, and of its twin that takes a stream.
+macro_rules! twins {
+    ($($($blocking:ident)|* / $($queued:ident)|* => |$it:ident| $transfer:expr;)*) => {$(
+        hooks! {
+            $($blocking => |call, $it| transfer(call, None, $transfer, || $it.forward(call));)*
+            $($queued => |call, $it| transfer(call, Some($it.hStream), $transfer, || $it.forward(call));)*
+        }
+    )*};
+}
+
+twins! {
+    cuMemcpy / cuMemcpyAsync => |it| line(either(it.dst), either(it.src), it.ByteCount);
+    cuMemcpyHtoD_v2 / cuMemcpyHtoDAsync_v2 => |it| line(device(it.dstDevice), host(it.srcHost), it.ByteCount);
+    cuMemcpyDtoH_v2 / cuMemcpyDtoHAsync_v2 => |it| line(host(it.dstHost), device(it.srcDevice), it.ByteCount);
+    cuMemcpyDtoD_v2 | cuMemcpyPeer / cuMemcpyDtoDAsync_v2 | cuMemcpyPeerAsync => |it| line(device(it.dstDevice), device(it.srcDevice), it.ByteCount);
+    cuMemcpyHtoA_v2 / cuMemcpyHtoAAsync_v2 => |it| line(ARRAY, host(it.srcHost), it.ByteCount);
+    cuMemcpyAtoH_v2 / cuMemcpyAtoHAsync_v2 => |it| line(host(it.dstHost), ARRAY, it.ByteCount);
+    cuMemcpyDtoA_v2 / => |it| line(ARRAY, device(it.srcDevice), it.ByteCount);
+    cuMemcpyAtoD_v2 / => |it| line(device(it.dstDevice), ARRAY, it.ByteCount);
+    cuMemcpyAtoA_v2 / => |it| line(ARRAY, ARRAY, it.ByteCount);
+    cuMemcpy2D_v2 | cuMemcpy2DUnaligned_v2 / cuMemcpy2DAsync_v2 => |it| described!(it.pCopy.as_ref());
+    cuMemcpy3D_v2 | cuMemcpy3DPeer / cuMemcpy3DAsync_v2 | cuMemcpy3DPeerAsync => |it| described!(it.pCopy.as_ref(), deep);
+    cuMemsetD8_v2 / cuMemsetD8Async => |it| fill(it.dstDevice, 0, 1, [it.N, 1]);
+    cuMemsetD16_v2 / cuMemsetD16Async => |it| fill(it.dstDevice, 0, 2, [it.N, 1]);
+    cuMemsetD32_v2 / cuMemsetD32Async => |it| fill(it.dstDevice, 0, 4, [it.N, 1]);
+    cuMemsetD2D8_v2 / cuMemsetD2D8Async => |it| fill(it.dstDevice, it.dstPitch, 1, [it.Width, it.Height]);
+    cuMemsetD2D16_v2 / cuMemsetD2D16Async => |it| fill(it.dstDevice, it.dstPitch, 2, [it.Width, it.Height]);
+    cuMemsetD2D32_v2 / cuMemsetD2D32Async => |it| fill(it.dstDevice, it.dstPitch, 4, [it.Width, it.Height]);
+}
+
+hooks! {
+    cuMemcpyBatchAsync | cuMemcpyBatchAsync_v2 => |call, it| {
+        let arrays = [it.dsts.cast(), it.srcs.cast(), it.sizes.cast::<()>(), it.attrs.cast(), it.attrsIdxs.cast()];
+        arrays.iter().all(|array| !array.is_null()).then(|| submit(call, it.hStream, || it.forward(call), |_| {
+            let (firsts, mut batch) = (std::slice::from_raw_parts(it.attrsIdxs, it.numAttrs), Request::new(Deed::Copy));
+            for index in 0..it.count {
+                // In any other order, a source may have been read before the call returns.
+                let attributes = firsts.partition_point(|&first| first <= index).checked_sub(1).map(|at| *it.attrs.add(at));
+                let is_in_order = attributes.is_some_and(|it| it.srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);
+                let source = if is_in_order { either(*it.srcs.add(index)) } else { ARRAY };
+                let item = line(either(*it.dsts.add(index)), source, *it.sizes.add(index));
+                if let Some(Request { deed, touches, bytes, .. }) = item.map(|item| item.request(false)) {
+                    (batch.deed, batch.bytes) = (deed, batch.bytes + bytes);
+                    batch.touches.extend(touches);
+                }
+            }
+            log::count(Counter::CopiesAndFills);
+            batch
+        }))
+    };
+}
+
+/// Without a stream, the call is one of those that block.
+fn transfer(
+    call: &Call,
+    stream: Option<CUstream>,
+    transfer: Option<Transfer>,
+    forward: impl FnOnce() -> bool,
+) {
+    if let Some(transfer) = transfer.filter(|transfer| !transfer.extent.contains(&0)) {
+        submit(call, stream.unwrap_or(null_mut()), forward, |_| {
+            log::count(Counter::CopiesAndFills);
+            transfer.request(stream.is_none())
+        });
+    }
+}
+
+impl Transfer {
+    /// What a call waits for is as "API synchronization behavior" in NVIDIA's manual has it. Where that
+    /// says "may", and the driver does wait, it is taken to.
+    pub(super) fn request(self, is_blocking: bool) -> Request {
+        use Place::*;
+        let [width, rows, depth] = self.extent;
+        let bytes = width.saturating_mul(rows).saturating_mul(depth) as usize;
+        let (to, from) = (self.target.place(), self.source.map(End::place));
+        let is_host = |place, end: End| {
+            matches!(place, Pinned | Pageable)
+                || place == Managed && end.memory_type == CU_MEMORYTYPE_HOST
+        };
+        let ends_on_host = from
+            .zip(self.source)
+            .map(|(from, source)| (is_host(to, self.target), is_host(from, source)));
+        let returns = match (to, from) {
+            (Pageable, _) | (Pinned, Some(Pinned | Pageable)) => Returns::WhenDone,
+            _ if !is_blocking => Returns::AtOnce,
+            (Device, Some(Pageable)) if bytes > SENT_AT_ONCE => Returns::AfterEarlierWork,
+            (Device, None | Some(Device)) => Returns::AtOnce,
+            _ => Returns::WhenDone,
+        };
+        let deed = match ends_on_host {
+            None => Deed::Fill,
+            Some((false, true)) if returns == Returns::AfterEarlierWork => Deed::StagedUpload,
+            Some((false, true)) => Deed::Upload,
+            Some((true, false)) => Deed::Download,
+            Some(_) => Deed::Copy,
+        };
+        let activity = match returns {
+            _ if to == Pageable || from == Some(Pageable) => Some(HostActivity::Stage),
+            Returns::AtOnce => None,
+            _ => Some(HostActivity::Wait),
+        };
+        let (mut request, memory) =
+            (Request { returns, activity, bytes, ..Request::new(deed) }, &model().memory);
+        for (end, access) in [(Some(self.target), Access::Write), (self.source, Access::Read)] {
+            let Some(End { address, pitch, slice_pitch, .. }) =
+                end.filter(|end| end.memory_type != CU_MEMORYTYPE_ARRAY)
+            else {
+                continue;
+            };
+            let is_dense = slice_pitch == pitch.wrapping_mul(rows);
+            let (slices, count) = if is_dense {
+                (1, rows.saturating_mul(depth))
+            } else {
+                (depth.min(MOST_SLICES), rows)
+            };
+            for start in
+                (0..slices).map(|slice| address.wrapping_add(slice.wrapping_mul(slice_pitch)))
+            {
+                memory.touch(&mut request.touches, Rows { start, width, pitch, count }, access);
+            }
+        }
+        request
+    }
+}

@@ -1,0 +1,150 @@
+//! Events: what each one stands for, and the waits for it.
+
+use std::sync::Arc;
+
+use curail_analysis::watch::{Deed, Observed, Party};
+use curail_order::OpId;
+use curail_sys::*;
+use smallvec::{SmallVec, smallvec};
+
+use super::stream::wait;
+use crate::call::Call;
+use crate::model::streams::{Event, EventState, Stream};
+use crate::model::{Gate, Operation, model};
+use crate::submit::{Request, check_context, current_context, stream_of, submit};
+use crate::{log, site};
+
+hooks! {
+    cuEventCreate => |call, it| it.forward(call).then(|| {
+        // Another process may record an event that can be shared.
+        let state = if it.Flags & CU_EVENT_INTERPROCESS != 0 { EventState::Foreign } else { EventState::NeverRecorded };
+        let event = Event { context: current_context(call)?, made: call.site().clone(), state, early_waiters: Vec::new() };
+        model().handles.events.insert((*it.phEvent).addr(), event)
+    });
+    cuEventDestroy_v2 => |_call, it| model().handles.events.remove(&it.hEvent.addr());
+    cuEventRecord | cuEventRecordWithFlags => |call, it| record(call, it.hEvent, it.hStream, || it.forward(call));
+    cuStreamWaitEvent => |call, it| submit(call, it.hStream, || it.forward(call), |stream| {
+        let mut request = Request::new(Deed::Order);
+        add_wait(call, &mut request.operation, it.hEvent, stream);
+        request
+    });
+    cuEventSynchronize | cuEventQuery => |call, it| {
+        let state = state_of(it.hEvent);
+        match (wait(call, || it.forward(call)), state) {
+            (true, EventState::Recorded(ops, wait)) => {
+                excuse(it.hEvent, 0);
+                model().observe(&ops, wait);
+            }
+            (true, EventState::NeverRecorded) if !call.name.ends_with("Query") => _ = never_recorded(call, it.hEvent, None),
+            _ => {}
+        }
+    };
+    // A time can be had only if both events have completed.
+    cuEventElapsedTime | cuEventElapsedTime_v2 => |call, it| {
+        let states = [it.hStart, it.hEnd].map(state_of);
+        for state in it.forward(call).then_some(states).into_iter().flatten() {
+            if let EventState::Recorded(ops, _) = state {
+                model().observe(&ops, None);
+            }
+        }
+    };
+    // These stand for all the work of a context, which is taken to be all the work there is.
+    cuCtxRecordEvent | cuGreenCtxRecordEvent => |call, it| it.forward(call).then(|| {
+        let ops = model().order.unobserved(|_| true);
+        set_state(it.hEvent, EventState::Recorded(ops.into(), None))
+    });
+    // All later work of a context waits, so it is as if the host had.
+    cuCtxWaitEvent | cuGreenCtxWaitEvent => |call, it| {
+        if let (EventState::Recorded(ops, _), true) = (state_of(it.hEvent), it.forward(call)) {
+            model().observe(&ops, None);
+        }
+    };
+}
+
+fn state_of(event: CUevent) -> EventState {
+    model()
+        .handles
+        .events
+        .get(&event.addr())
+        .map_or(EventState::Foreign, |known| known.state.clone())
+}
+
+fn set_state(event: CUevent, state: EventState) {
+    if let Some(known) = model().handles.events.get_mut(&event.addr()) {
+        known.state = state;
+    }
+}
+
+/// Notes that something other than a plain record, such as a graph, completes `event` with `op`.
+pub(super) fn complete_with(event: CUevent, op: OpId) {
+    set_state(event, EventState::Recorded(smallvec![op], None));
+}
+
+fn record(call: &Call, event: CUevent, handle: CUstream, forward: impl FnOnce() -> bool) {
+    match (submit(call, handle, forward, |_| Request::new(Deed::Order)), call.result.get()) {
+        (Some((stream, op)), _) => {
+            let (site, mut model) = (call.site().clone(), model());
+            let wait = model.wait_for(&stream, site, true);
+            if let Some(known) = model.handles.events.get_mut(&event.addr()) {
+                known.state = EventState::Recorded(smallvec![op], Some(wait));
+            }
+        }
+        // It has been captured, so outside its graph it stands for nothing.
+        (None, Some(CUDA_SUCCESS)) => set_state(event, EventState::Recorded(SmallVec::new(), None)),
+        (None, _) => {
+            let home = model().handles.events.get(&event.addr()).map(|known| known.context.clone());
+            if let Some((home, stream)) = home.zip(stream_of(call, handle)) {
+                check_context(call, "event", &home, &stream.context);
+            }
+        }
+    }
+}
+
+/// Makes `operation`, which is for `stream`, wait for `event`.
+pub(super) fn add_wait(
+    call: &Call,
+    operation: &mut Operation,
+    event: CUevent,
+    stream: &Arc<Stream>,
+) {
+    match state_of(event) {
+        EventState::Recorded(ops, wait) => {
+            excuse(event, stream.id);
+            operation.after.extend(ops);
+            operation.wait = wait;
+        }
+        EventState::Foreign => operation.gate = Some(Gate::Any),
+        EventState::NeverRecorded => _ = never_recorded(call, event, Some(stream)),
+    }
+}
+
+fn never_recorded(call: &Call, event: CUevent, stream: Option<&Stream>) -> Option<()> {
+    (!site::is_called_by_vendor()).then_some(())?;
+    let (site, events) = (call.site(), &mut model().handles.events);
+    let Event { made, early_waiters, .. } = events.get_mut(&event.addr())?;
+    let waiter = (stream.map_or(0, |stream| stream.id), site.id);
+    if !early_waiters.contains(&waiter) {
+        early_waiters.push(waiter);
+        log::report(("never recorded", site.id, made.id), || {
+            let waiter = Party {
+                deed: Deed::Order,
+                kernel: None,
+                stream: stream.map(Stream::name),
+                writes: false,
+                site: site.sent(),
+            };
+            Observed::NeverRecorded { waiter, event_made: made.sent() }
+        });
+    }
+    Some(())
+}
+
+/// A loop may wait for the last round's event in its first round too. That shows when the same stream
+/// waits for the event again, and then the first wait was no mistake.
+fn excuse(event: CUevent, stream: u64) {
+    if let Some(Event { made, early_waiters, .. }) = model().handles.events.get_mut(&event.addr()) {
+        for (_, site) in early_waiters.extract_if(.., |&mut (waiter, _)| waiter == stream) {
+            log::withdraw(("never recorded", site, made.id));
+        }
+    }
+}

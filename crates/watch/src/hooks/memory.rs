@@ -1,0 +1,172 @@
+//! Allocations of every kind but managed, and their frees.
+
+use std::ops::Range;
+use std::sync::{Arc, LazyLock, Mutex};
+
+use curail_analysis::watch::{AllocationKind, Deed, HostActivity};
+use curail_order::Access;
+use curail_sys::*;
+use rustc_hash::FxHashMap;
+
+use super::context::wait_for_all;
+use super::managed;
+use crate::call::Call;
+use crate::guard::PAGE;
+use crate::model::memory::{Allocation, Rows};
+use crate::model::model;
+use crate::model::races::Entry;
+use crate::model::streams::{Context, new_id};
+use crate::process::lock;
+use crate::submit::{Request, current_context, is_capturing, stream_of, submit, wait_for_probes};
+use crate::{host, site, timeline};
+
+static VIRTUAL: LazyLock<Mutex<VirtualMemory>> = LazyLock::new(Mutex::default);
+
+#[derive(Default)]
+struct VirtualMemory {
+    /// What the race check knows each handle's memory as. Its mappings share it.
+    resources: FxHashMap<CUmemGenericAllocationHandle, usize>,
+    /// Mappings that nothing may touch yet.
+    closed: Vec<Allocation>,
+}
+
+hooks! {
+    cuMemAlloc_v2 => |call, it| {
+        allocate(call, || it.forward(call).then(|| (*it.dptr, it.bytesize)), AllocationKind::Device).map(add)
+    };
+    cuMemAllocPitch_v2 => |call, it| {
+        allocate(call, || it.forward(call).then(|| (*it.dptr, *it.pPitch * it.Height)), AllocationKind::Device).map(add)
+    };
+    cuModuleGetGlobal_v2 | cuLibraryGetGlobal => |call, it| {
+        let is_new = |(start, _): &(u64, usize)| model().memory.find(*start).is_none();
+        let forward = || it.forward(call).then(|| Some((*it.dptr.as_ref()?, *it.bytes.as_ref()?)))?.filter(is_new);
+        allocate(call, forward, AllocationKind::Variable).map(add)
+    };
+    // Whole pages can be protected without harm to a neighbour.
+    cuMemAllocHost_v2 | cuMemHostAlloc => |call, it| {
+        let forward = || Self { bytesize: whole_pages(it.bytesize), ..it }.forward(call);
+        let pinned = allocate(call, || forward().then(|| (*it.pp as u64, it.bytesize)), AllocationKind::Pinned);
+        pinned.map(|pinned| add(with_own_pages(pinned, whole_pages(it.bytesize))))
+    };
+    cuMemHostRegister_v2 => |call, it| {
+        let registered = allocate(call, || it.forward(call).then_some((it.p as u64, it.bytesize)), AllocationKind::Registered);
+        // Lifting a guard would make read-only pages, or a device's, plain writable memory.
+        let is_plain = it.Flags & (CU_MEMHOSTREGISTER_READ_ONLY | CU_MEMHOSTREGISTER_IOMEMORY) == 0;
+        registered.map(|registered| add(with_own_pages(registered, if is_plain { it.bytesize } else { 0 })))
+    };
+    cuMemFree_v2 => |call, it| free(call, it.dptr, |freed| match freed.and_then(|freed| freed.shadow) {
+        Some(shadow) => Self { dptr: shadow }.forward(call) && freed.is_some_and(managed::free_stand_in),
+        None => it.forward(call),
+    });
+    cuMemFreeHost | cuMemHostUnregister => |call, it| free(call, it.p as u64, |_| it.forward(call));
+
+    cuMemAllocAsync | cuMemAllocFromPoolAsync => |call, it| {
+        // A graph's own memory comes and goes with each of its launches, and is left unchecked.
+        stream_of(call, it.hStream).filter(|stream| !is_capturing(stream)).and_then(|_| {
+            let new = allocate(call, || it.forward(call).then(|| (*it.dptr, it.bytesize)), AllocationKind::StreamOrdered)?;
+            let bytes = add(new).bytes.clone();
+            submit(call, it.hStream, || true, |_| write_of_all(Deed::Allocate, &bytes))
+        })
+    };
+    cuMemFreeAsync => |call, it| {
+        let freed = model().memory.find(it.dptr).cloned();
+        freed.and_then(|freed| {
+            let (_, op) = submit(call, it.hStream, || it.forward(call), |stream| {
+                wait_for_probes(&freed.bytes, Some(stream));
+                write_of_all(Deed::Free, &freed.bytes)
+            })?;
+            model().free_after(op, freed);
+            Some(())
+        })
+    };
+
+    cuMemMap => |call, it| {
+        allocate(call, || it.forward(call).then_some((it.ptr, it.size)), AllocationKind::Virtual).map(|mapping| {
+            let mut all = lock(&VIRTUAL);
+            let resource = *all.resources.entry(it.handle).or_insert_with(|| new_id() as usize);
+            all.closed.push(Allocation { resource, offset: it.offset as u64, ..mapping });
+        })
+    };
+    cuMemSetAccess => |call, it| it.forward(call).then(|| {
+        let (bytes, rights) = (it.ptr..it.ptr + it.size as u64, std::slice::from_raw_parts(it.desc, it.count));
+        let is_device = |right: &&CUmemAccessDesc| right.location.r#type == CU_MEM_LOCATION_TYPE_DEVICE;
+        match rights.iter().find(is_device).filter(|right| right.flags != CU_MEM_ACCESS_FLAGS_PROT_NONE) {
+            Some(right) => {
+                let opened: Vec<_> = lock(&VIRTUAL).closed.extract_if(.., |mapping| bytes.contains(&mapping.bytes.start)).collect();
+                opened.into_iter().for_each(|mapping| drop(add(Allocation { device: right.location.id, ..mapping })));
+            }
+            None => unmap(&bytes),
+        }
+    });
+    cuMemUnmap => |_call, it| unmap(&(it.ptr..it.ptr.saturating_add(it.size as u64)));
+    cuMemRelease => |_call, it| lock(&VIRTUAL).resources.remove(&it.handle);
+}
+
+/// Passes on a call that gives an address and a size, and describes the memory if it is to be checked.
+///
+/// What NVIDIA's libraries allocate for themselves is not: they order it by means of their own.
+pub(super) fn allocate(
+    call: &Call,
+    forward: impl FnOnce() -> Option<(u64, usize)>,
+    kind: AllocationKind,
+) -> Option<Allocation> {
+    let start = timeline::now();
+    let (address, size) = forward().filter(|&(_, size)| size > 0)?;
+    timeline::note_call(call, HostActivity::Allocate, start);
+    // The memory may have been someone's whose end we did not see.
+    model().remove_allocations(&(address..address + size as u64));
+    let context = current_context(call).filter(|_| !site::is_called_by_vendor())?;
+    Some(Allocation::new(address, size, kind, &context, call.site()))
+}
+
+pub(super) fn add(allocation: Allocation) -> Arc<Allocation> {
+    model().add_allocation(allocation)
+}
+
+pub(super) fn whole_pages(size: usize) -> usize {
+    size.checked_next_multiple_of(*PAGE as usize).unwrap_or(size)
+}
+
+/// `allocation`, with the whole pages of its first `size` bytes open to guards.
+pub(super) fn with_own_pages(allocation: Allocation, size: usize) -> Allocation {
+    let (start, end) = (allocation.bytes.start, allocation.bytes.start + size as u64);
+    let can_guard =
+        allocation.context.as_deref().is_some_and(|context: &Context| context.can_guard);
+    let own_pages = if can_guard { start.next_multiple_of(*PAGE)..end - end % *PAGE } else { 0..0 };
+    host::install_handler();
+    Allocation { own_pages, ..allocation }
+}
+
+/// Passes on a free that first waits for the GPU, unless the memory is stream-ordered.
+fn free(call: &Call, address: u64, forward: impl FnOnce(Option<&Allocation>) -> bool) {
+    // It is forgotten first, as another thread may get the same address at once.
+    let is_start = model().memory.find(address).is_some_and(|found| found.bytes.start == address);
+    let freed =
+        is_start.then(|| model().remove_allocations(&(address..address + 1)).pop()).flatten();
+    match freed.as_deref() {
+        _ if address == 0 => {}
+        Some(freed) if freed.kind == AllocationKind::StreamOrdered => {
+            wait_for_probes(&freed.bytes, None)
+        }
+        freed => _ = wait_for_all(call, |_| true, || forward(freed)),
+    }
+}
+
+fn write_of_all(deed: Deed, bytes: &Range<u64>) -> Request {
+    let (mut request, rows) =
+        (Request::new(deed), Rows::line(bytes.start, (bytes.end - bytes.start) as usize));
+    model().memory.touch(&mut request.touches, rows, Access::Write);
+    request
+}
+
+fn unmap(bytes: &Range<u64>) {
+    lock(&VIRTUAL).closed.retain(|mapping| !bytes.contains(&mapping.bytes.start));
+    let removed = model().remove_allocations(bytes);
+    wait_for_probes(bytes, None);
+    let mut model = model();
+    for mapping in removed {
+        if !model.memory.all().any(|other| other.resource == mapping.resource) {
+            model.races.push(Entry::Freed(mapping.resource));
+        }
+    }
+}

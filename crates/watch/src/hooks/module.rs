@@ -1,0 +1,219 @@
+//! Modules and libraries: which kernel a handle names, and where its PTX is.
+
+use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+
+use curail_ptx::fatbin::{self, PackedPtx};
+use curail_sys::*;
+use rustc_hash::FxHashMap;
+
+use crate::call::Call;
+use crate::model::kernel::Kernel;
+use crate::model::streams::{Context, attribute};
+use crate::process::{ask, driver, lock};
+use crate::site;
+use crate::submit::current_context;
+
+/// What the runtime API passes for a fatbin: this number, a version, and then the fatbin's address.
+const WRAPPER_MAGIC: [u8; 4] = 0x4662_43b1_u32.to_le_bytes();
+const ELF_MAGIC: [u8; 4] = *b"\x7fELF";
+
+static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
+
+/// Modules and libraries, and functions and kernels, by their handles.
+#[derive(Default)]
+struct Loaded {
+    modules: FxHashMap<usize, Arc<Module>>,
+    functions: FxHashMap<usize, Function>,
+}
+
+#[derive(Default)]
+struct Module {
+    packed: Option<PackedPtx>,
+    text: OnceLock<Option<String>>,
+}
+
+#[derive(Clone)]
+pub(super) struct Function {
+    /// The handle of its module or library, or zero.
+    owner: usize,
+    /// A library's kernel has none, and runs in any.
+    pub(super) context: Option<Arc<Context>>,
+    pub(super) is_of_library: bool,
+    source: Arc<Source>,
+}
+
+/// What a kernel and its functions in all contexts share.
+struct Source {
+    name: String,
+    module: Arc<Module>,
+    kernel: OnceLock<Arc<Kernel>>,
+}
+
+hooks! {
+    cuModuleLoadData | cuModuleLoadDataEx => |call, it| it.forward(call).then(|| add_module((*it.module).addr(), || ptx_at(it.image)));
+    cuModuleLoadFatBinary => |call, it| it.forward(call).then(|| add_module((*it.module).addr(), || ptx_at(it.fatCubin)));
+    cuLibraryLoadData => |call, it| it.forward(call).then(|| add_module((*it.library).addr(), || ptx_at(it.code)));
+    cuModuleLoad => |call, it| it.forward(call).then(|| add_module((*it.module).addr(), || ptx_in_file(it.fname)));
+    cuLibraryLoadFromFile => |call, it| it.forward(call).then(|| add_module((*it.library).addr(), || ptx_in_file(it.fileName)));
+    cuLibraryGetModule => |call, it| it.forward(call).then(|| {
+        let modules = &mut lock(&LOADED).modules;
+        modules.get(&it.library.addr()).cloned().map(|library| modules.insert((*it.pMod).addr(), library))
+    });
+    cuModuleUnload => |_call, it| unload(it.hmod.addr());
+    cuLibraryUnload => |_call, it| unload(it.library.addr());
+    cuModuleGetFunction => |call, it| {
+        it.forward(call).then(|| add_function((*it.hfunc).addr(), it.hmod.addr(), CStr::from_ptr(it.name), Some(call)))
+    };
+    cuLibraryGetKernel => |call, it| {
+        it.forward(call).then(|| add_function((*it.pKernel).addr(), it.library.addr(), CStr::from_ptr(it.name), None))
+    };
+    cuKernelGetFunction => |call, it| it.forward(call).then(|| {
+        let (context, functions) = (current_context(call), &mut lock(&LOADED).functions);
+        let function = Function { context, is_of_library: false, ..functions.get(&it.kernel.addr())?.clone() };
+        functions.insert((*it.pFunc).addr(), function)
+    });
+}
+
+/// NVIDIA's libraries have too much PTX to keep.
+fn add_module(handle: usize, ptx: impl FnOnce() -> Option<PackedPtx>) {
+    let packed = (!site::is_called_by_vendor()).then(ptx).flatten();
+    lock(&LOADED).modules.insert(handle, Module { packed, text: OnceLock::new() }.into());
+}
+
+/// A function whose owner is unknown may have been this one's, so it is forgotten too.
+fn unload(handle: usize) {
+    let mut loaded = lock(&LOADED);
+    loaded.modules.remove(&handle);
+    loaded.functions.retain(|_, function| ![0, handle].contains(&function.owner));
+}
+
+/// Forgets the functions of a context that has ended, whose handles may be used again.
+pub(super) fn forget_functions_of(context: &Context) {
+    let is_kept = |function: &Function| {
+        function.context.as_ref().map_or(function.owner != 0, |own| own.id != context.id)
+    };
+    lock(&LOADED).functions.retain(|_, function| is_kept(function));
+}
+
+/// With a `call`, it is a function of the current context, and otherwise a library's kernel.
+fn add_function(handle: usize, owner: usize, name: &CStr, call: Option<&Call>) {
+    let (context, name, mut loaded) =
+        (call.and_then(current_context), name.to_string_lossy(), lock(&LOADED));
+    if !loaded
+        .functions
+        .get(&handle)
+        .is_some_and(|known| known.owner == owner && known.source.name == name)
+    {
+        let module = loaded.modules.get(&owner).cloned().unwrap_or_default();
+        let source = Source { name: name.into(), module, kernel: OnceLock::new() }.into();
+        loaded
+            .functions
+            .insert(handle, Function { owner, context, is_of_library: call.is_none(), source });
+    }
+}
+
+/// # Safety
+/// `image` must be one that the driver has just loaded.
+unsafe fn ptx_at(image: *const c_void) -> Option<PackedPtx> {
+    // SAFETY: the caller's promise. Each kind of image is longer than what is read to tell its size.
+    unsafe {
+        let bytes = match image.cast::<[u8; 4]>().read() {
+            WRAPPER_MAGIC => return ptx_at(image.cast::<*const c_void>().add(1).read()),
+            ELF_MAGIC => return None,
+            fatbin::MAGIC => {
+                std::slice::from_raw_parts(image.cast(), fatbin::size(&*image.cast())?)
+            }
+            _ => CStr::from_ptr(image.cast()).to_bytes(),
+        };
+        ptx_in(bytes)
+    }
+}
+
+/// # Safety
+/// `path` must be a C string.
+unsafe fn ptx_in_file(path: *const c_char) -> Option<PackedPtx> {
+    // SAFETY: the caller's promise.
+    ptx_in(&std::fs::read(OsStr::from_bytes(unsafe { CStr::from_ptr(path) }.to_bytes())).ok()?)
+}
+
+fn ptx_in(image: &[u8]) -> Option<PackedPtx> {
+    let capability = [
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+    ];
+    let [major, minor] = capability.map(|which| attribute(0, which) as u32);
+    match *image.first_chunk()? {
+        ELF_MAGIC => None,
+        fatbin::MAGIC => fatbin::find_ptx(image, 10 * major + minor),
+        _ => PackedPtx::from_text(image),
+    }
+}
+
+/// The function or the library's kernel that `handle` names, and what is known of its code.
+///
+/// # Safety
+/// The program must be about to give the driver the same handle.
+pub(super) unsafe fn look_up(handle: CUfunction) -> Option<(Function, Arc<Kernel>)> {
+    let known = lock(&LOADED).functions.get(&handle.addr()).cloned();
+    let function = known.or_else(|| {
+        (!handle.is_null()).then_some(())?;
+        // SAFETY: the caller's promise. Each of the two calls refuses the other's kind of handle.
+        let (name, is_of_library) = unsafe {
+            let of_function = ask(|name| driver().cuFuncGetName(name, handle));
+            let of_kernel = of_function
+                .is_none()
+                .then(|| ask(|name| driver().cuKernelGetName(name, handle.cast())))
+                .flatten();
+            (
+                of_function.or(of_kernel).map_or(c"", |name| CStr::from_ptr(name)),
+                of_kernel.is_some(),
+            )
+        };
+        let source = Source {
+            name: name.to_string_lossy().into(),
+            module: Arc::default(),
+            kernel: OnceLock::new(),
+        }
+        .into();
+        let function = Function { owner: 0, context: None, is_of_library, source };
+        Some(lock(&LOADED).functions.entry(handle.addr()).or_insert(function).clone())
+    })?;
+    let Source { name, module, kernel } = &*function.source;
+    let kernel = kernel.get_or_init(|| {
+        let text = module.text.get_or_init(|| module.packed.as_ref()?.unpack());
+        let code = text.as_ref().and_then(|text| curail_ptx::entry(text, name));
+        // SAFETY: the caller's promise.
+        Kernel::new(name.clone(), unsafe { parameters(handle, function.is_of_library) }, code)
+            .into()
+    });
+    let kernel = kernel.clone();
+    Some((function, kernel))
+}
+
+/// Drivers can say from CUDA 12.4.
+///
+/// # Safety
+/// As for [`look_up`].
+unsafe fn parameters(handle: CUfunction, is_of_library: bool) -> Option<Vec<Range<usize>>> {
+    let mut all = Vec::new();
+    loop {
+        let (mut offset, mut size) = (0, 0);
+        // SAFETY: the caller's promise, and the pointers are to live locals.
+        let result = unsafe {
+            match is_of_library {
+                true => {
+                    driver().cuKernelGetParamInfo(handle.cast(), all.len(), &mut offset, &mut size)
+                }
+                false => driver().cuFuncGetParamInfo(handle, all.len(), &mut offset, &mut size),
+            }
+        };
+        match result {
+            CUDA_SUCCESS => all.push(offset..offset + size),
+            CUDA_ERROR_INVALID_VALUE => return Some(all),
+            _ => return None,
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! The process around the driver: its start, its forks and its exit, its faults and its system calls.
+
+mod fault;
+mod system_calls;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Once, OnceLock};
+use std::thread::Thread;
+use std::time::Duration;
+
+use curail_analysis::trace::format::RunFacts;
+use curail_analysis::watch::{DRIVER_LINK, Message};
+use curail_sys::{CUDA_SUCCESS, Driver};
+pub use fault::install_handler;
+
+use crate::model::model;
+use crate::process::{DRIVER, FOLDER, Hidden, IS_PASSIVE, Inside};
+use crate::timeline::{self, Harvest};
+use crate::{guard, log};
+
+/// What is found and timed reaches the command this soon, should the program be killed.
+const REPORTING_INTERVAL: Duration = Duration::from_millis(20);
+/// How long the driver may have guarded pages before they are closed again.
+const OPEN_FOR: Duration = Duration::from_millis(1);
+
+static BACKGROUND: OnceLock<Thread> = OnceLock::new();
+
+/// Whether the program has started the driver. We never do that for it, as it may still want to fork.
+#[inline]
+pub fn is_started() -> bool {
+    DRIVER.get().is_some() || start()
+}
+
+#[cold]
+fn start() -> bool {
+    static DEVICE_COUNT: Hidden = Hidden::new("cuDeviceGetCount\0");
+    static ONCE: Once = Once::new();
+    // SAFETY: that is the function's type, and the pointer is to a live temporary.
+    let has_started = unsafe {
+        let count: Option<unsafe extern "C" fn(*mut i32) -> u32> =
+            std::mem::transmute(DEVICE_COUNT.in_driver());
+        count.is_some_and(|count| count(&mut 0) == CUDA_SUCCESS)
+    };
+    if has_started {
+        ONCE.call_once(|| {
+            // SAFETY: the command has linked that name to the driver.
+            if let Ok(driver) = unsafe { Driver::load_from(FOLDER.join(DRIVER_LINK)) } {
+                introduce(Some(&driver));
+                // SAFETY: the handlers neither allocate nor take a lock in the child.
+                unsafe {
+                    libc::pthread_atfork(
+                        Some(guard::fork::before),
+                        Some(guard::fork::in_parent),
+                        Some(in_child),
+                    )
+                };
+                DRIVER.get_or_init(|| driver);
+                spawn_background();
+            }
+        });
+    }
+    DRIVER.get().is_some()
+}
+
+/// Tells the command of this process.
+pub fn introduce(driver: Option<&Driver>) {
+    let setting =
+        |name| std::env::var(name).ok().and_then(|text| text.trim().parse::<usize>().ok());
+    let facts = RunFacts {
+        library: env!("CARGO_PKG_VERSION").into(),
+        driver: driver.map_or(0, Driver::version),
+        simulated: driver.is_some_and(Driver::is_simulator),
+        connections: setting("CUDA_DEVICE_MAX_CONNECTIONS").unwrap_or(8).clamp(1, 32),
+        launch_blocking: setting("CUDA_LAUNCH_BLOCKING") == Some(1),
+        ..RunFacts::default()
+    };
+    let program = std::env::current_exe().unwrap_or_default();
+    let command = program.file_name().unwrap_or_default().to_string_lossy().into();
+    log::send(&Message::Process { id: std::process::id(), command, facts });
+    log::flush();
+}
+
+/// Has the program's exit bring the report up to date. Handlers run last to first, so this is for
+/// when there is work, by which time the runtime API has added its own that ends the contexts.
+#[inline]
+pub fn watch_exit() {
+    static ONCE: Once = Once::new();
+    extern "C" fn at_exit() {
+        if let Some(_inside) = Inside::enter().filter(|_| !IS_PASSIVE.load(Relaxed)) {
+            timeline::close();
+            model().races.catch_up(true);
+            log::flush();
+        }
+    }
+    // SAFETY: the library is never unloaded.
+    ONCE.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+}
+
+extern "C" fn in_child() {
+    IS_PASSIVE.store(true, Relaxed);
+    guard::fork::in_child();
+}
+
+fn spawn_background() {
+    let serve = || {
+        let _inside = Inside::enter();
+        while !IS_PASSIVE.load(Relaxed) {
+            std::thread::park_timeout(REPORTING_INTERVAL);
+            if guard::is_any_open() {
+                std::thread::sleep(OPEN_FOR);
+                guard::close_again();
+            }
+            model().races.catch_up(false);
+            timeline::harvest(Harvest::Observed, None);
+            log::flush();
+        }
+    };
+    // The program's signals are not for this thread, and it inherits the mask.
+    let spawned = fault::with_signals_blocked(|| {
+        std::thread::Builder::new().name("curail-watch".into()).spawn(serve)
+    });
+    spawned.into_iter().for_each(|handle| _ = BACKGROUND.set(handle.thread().clone()));
+}
+
+/// Has the guards that the driver has opened closed again soon.
+fn close_guards_soon() {
+    BACKGROUND.get().into_iter().for_each(Thread::unpark);
+}

@@ -1,0 +1,287 @@
+//! Feeds the race check, and reports what it finds.
+//!
+//! What a launch does through its pointers may be known only once its probe has run. So the check
+//! runs behind the program: it takes everything in order, but waits at a launch whose probe is out.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use curail_analysis::StreamKind;
+use curail_analysis::races::{MemoryAccess, QueuedOperation, RaceCheck, Unordered};
+use curail_analysis::watch::Observed;
+use curail_order::{Access, Claim, OpId, ResourceId};
+use smallvec::SmallVec;
+
+use super::memory::{Evidence, PointerPlace, Touch};
+use super::probe::Probe;
+use super::step::{Queued, Step};
+use super::streams::Stream;
+use super::waits::{Wait, wrong_wait};
+use crate::log;
+
+/// With this many entries behind it, a probe is given up.
+const LONGEST_QUEUE: usize = 1 << 14;
+/// Work that is this many operations old may be forgotten, even if the program never waits for it.
+const HORIZON: u64 = 1 << 15;
+
+/// An operation's place in the order.
+#[derive(Clone)]
+pub struct Placed {
+    pub op: OpId,
+    pub kind: StreamKind,
+    pub context: u64,
+    pub after: SmallVec<[OpId; 1]>,
+}
+
+/// The steps of an operation.
+pub struct Checked {
+    pub stream: Arc<Stream>,
+    pub steps: Steps,
+    /// The last waits of its stream and of the host.
+    pub waits: [Option<Wait>; 2],
+    /// Whether the CPU must wait for it before it touches the same bytes.
+    pub binds_cpu: bool,
+    pub probed: Option<Probed>,
+}
+
+pub enum Steps {
+    One(Arc<Step>),
+    Graph(Arc<[Arc<Step>]>),
+}
+
+/// A launch's probe, and what else may have changed its windows.
+pub struct Probed {
+    pub probe: Probe,
+    pub windows: SmallVec<[Window; 4]>,
+}
+
+pub struct Window {
+    pub bytes: Range<u64>,
+    pub rival: Rival,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rival {
+    None,
+    /// Another pointer leads there, of this launch or of one that may run beside it. A change then
+    /// shows that there is a write, but not whose.
+    Pointer,
+    /// Something that is known to write there may run beside the launch, so a change shows nothing.
+    Writer,
+}
+
+pub enum Entry {
+    Operation(Placed, Option<Checked>),
+    Cpu(Step, Option<Wait>),
+    Observed(OpId),
+    StreamClosed(u64),
+    Freed(ResourceId),
+}
+
+#[derive(Clone)]
+struct Note {
+    queued: Queued,
+    is_doubtful: bool,
+    binds_cpu: bool,
+}
+
+#[derive(Default)]
+pub struct Races {
+    check: RaceCheck<Note>,
+    queue: VecDeque<Entry>,
+    /// How many entries have left the queue, and the numbers of those in it that have a probe.
+    taken: usize,
+    probed: VecDeque<usize>,
+    /// Whether these are the nodes of one graph.
+    is_graph: bool,
+}
+
+impl Placed {
+    /// Adds the operation to `check`, with these accesses.
+    pub fn add_to<N: Clone>(
+        &self,
+        check: &mut RaceCheck<N>,
+        after: Option<OpId>,
+        accesses: &[MemoryAccess],
+        origin: Option<N>,
+    ) -> Vec<Unordered<N>> {
+        let (id, finished) = (self.op, self.op.seq.saturating_sub(HORIZON));
+        check.add(QueuedOperation {
+            id,
+            stream_kind: self.kind,
+            context: self.context,
+            finished,
+            after,
+            accesses,
+            origin,
+            is_end: false,
+        })
+    }
+
+    /// Adds only its order.
+    pub fn add_order_to<N: Clone>(&self, check: &mut RaceCheck<N>) {
+        self.add_to(check, self.after.first().copied(), &[], None);
+        self.after
+            .iter()
+            .skip(1)
+            .for_each(|&earlier| drop(self.add_to(check, Some(earlier), &[], None)));
+    }
+}
+
+impl Steps {
+    pub fn as_slice(&self) -> &[Arc<Step>] {
+        match self {
+            Self::One(step) => std::slice::from_ref(step),
+            Self::Graph(steps) => steps,
+        }
+    }
+}
+
+impl Races {
+    pub fn of_graph() -> Self {
+        Self { is_graph: true, ..Self::default() }
+    }
+
+    pub fn push(&mut self, entry: Entry) {
+        if let Entry::Operation(_, Some(Checked { probed: Some(_), .. })) = entry {
+            self.probed.push_back(self.taken + self.queue.len());
+        } else if self.queue.is_empty() {
+            return self.take(entry);
+        }
+        self.queue.push_back(entry);
+        self.catch_up(false);
+    }
+
+    /// Takes the entries that are ready, or with `gives_up_probes` all of them.
+    pub fn catch_up(&mut self, gives_up_probes: bool) {
+        while let Some(first) = self.queue.front() {
+            if let Entry::Operation(_, Some(Checked { probed: Some(probed), .. })) = first {
+                if !probed.probe.is_done() && !gives_up_probes && self.queue.len() < LONGEST_QUEUE {
+                    return;
+                }
+                self.probed.pop_front();
+            }
+            self.taken += 1;
+            self.queue.pop_front().into_iter().for_each(|entry| self.take(entry));
+        }
+    }
+
+    /// Calls `visit` with each launch whose probe has not been taken.
+    pub fn each_probed(&mut self, mut visit: impl FnMut(OpId, &mut Probed)) {
+        for number in &self.probed {
+            if let Entry::Operation(placed, Some(Checked { probed: Some(probed), .. })) =
+                &mut self.queue[number - self.taken]
+            {
+                visit(placed.op, probed);
+            }
+        }
+    }
+
+    fn take(&mut self, entry: Entry) {
+        match entry {
+            Entry::Operation(placed, checked) => {
+                placed.add_order_to(&mut self.check);
+                if let Some(checked) = checked {
+                    checked
+                        .steps
+                        .as_slice()
+                        .iter()
+                        .for_each(|step| self.take_step(&placed, &checked, step));
+                }
+            }
+            Entry::Cpu(step, wait) => {
+                for touch in &step.touches {
+                    let access =
+                        MemoryAccess { claim: touch.claim.clone(), is_synchronized: false };
+                    for race in self.check.add_host_access(&access) {
+                        if race.earlier.0.binds_cpu {
+                            self.report(
+                                race,
+                                (&step, None, touch, touch.claim.access),
+                                false,
+                                std::slice::from_ref(&wait),
+                            );
+                        }
+                    }
+                }
+            }
+            Entry::Observed(op) => self.check.observe(op),
+            Entry::StreamClosed(stream) => self.check.close_stream(stream),
+            Entry::Freed(resource) => self.check.remove_buffer(resource),
+        }
+    }
+
+    fn take_step(&mut self, placed: &Placed, checked: &Checked, step: &Arc<Step>) {
+        let mut next_window = 0..checked.probed.as_ref().map_or(0, |probed| probed.windows.len());
+        for touch in &step.touches {
+            let mut has_changed = false;
+            if let (Evidence::Pointer { word, .. }, Some(probed), Some(kernel)) =
+                (touch.evidence, &checked.probed, &step.kernel)
+                && let Some(window) =
+                    next_window.next().filter(|&window| probed.probe.has_changed(window))
+            {
+                let rival = self.rival(placed.op, touch, &probed.windows[window]);
+                has_changed = rival < Rival::Writer;
+                if rival == Rival::None {
+                    kernel.learn_write(word);
+                }
+            }
+            let direction = step
+                .kernel
+                .as_ref()
+                .map_or(Some(touch.claim.access), |kernel| kernel.direction(touch, has_changed));
+            let Some(access) = direction else { continue };
+            let is_buried =
+                matches!(touch.evidence, Evidence::Pointer { place: PointerPlace::Buried, .. });
+            let is_doubtful = is_buried && access == Access::Read;
+            let queued =
+                Queued { step: step.clone(), stream: checked.stream.clone(), op: placed.op };
+            let note = Note { queued, is_doubtful, binds_cpu: checked.binds_cpu };
+            let accesses = [MemoryAccess {
+                claim: Claim { access, ..touch.claim.clone() },
+                is_synchronized: false,
+            }];
+            for race in placed.add_to(&mut self.check, None, &accesses, Some(note)) {
+                self.report(
+                    race,
+                    (step, Some(&checked.stream), touch, access),
+                    is_doubtful,
+                    &checked.waits,
+                );
+            }
+        }
+    }
+
+    /// What else may have changed a window of `op`, now that the earlier operations are known.
+    fn rival(&mut self, op: OpId, touch: &Touch, window: &Window) -> Rival {
+        let writers =
+            self.check.conflicts(&touch.allocation.claim(window.bytes.clone(), Access::Read));
+        if writers.into_iter().all(|writer| self.check.precedes(writer, op)) {
+            window.rival
+        } else {
+            Rival::Writer
+        }
+    }
+
+    fn report(
+        &self,
+        race: Unordered<Note>,
+        later: (&Step, Option<&Stream>, &Touch, Access),
+        is_doubtful: bool,
+        waits: &[Option<Wait>],
+    ) {
+        let ((step, stream, touch, access), (earlier, earlier_access)) = (later, race.earlier);
+        let (first, is_doubtful) = (earlier.queued, is_doubtful || earlier.is_doubtful);
+        let key = (first.step.key(), step.key(), touch.allocation.made.id, is_doubtful);
+        let within = |at: usize| at.saturating_sub(touch.allocation.offset as usize);
+        log::report(key, || Observed::Race {
+            memory: touch.allocation.describe(),
+            bytes: within(race.range.start)..within(race.range.end),
+            sides: [first.party(earlier_access), step.party(stream, access)],
+            wrong_wait: wrong_wait(waits, first.op),
+            is_in_graph: self.is_graph,
+            is_doubtful,
+        });
+    }
+}

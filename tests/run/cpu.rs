@@ -1,0 +1,217 @@
+//! Races with the CPU, and what a program may still do while its pages are guarded.
+
+use std::ffi::{c_int, c_void};
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use curail_testing::command::Scratch;
+use curail_testing::raw::*;
+use curail_testing::{cu, get, ok};
+
+use crate::watched::*;
+
+const RACE: &[&str] = &["cpu-race"];
+
+fn bytes(address: u64) -> &'static mut [u8] {
+    unsafe { std::slice::from_raw_parts_mut(address as *mut u8, PAGES) }
+}
+
+fn map(rights: c_int) -> u64 {
+    unsafe {
+        libc::mmap(null_mut(), PAGES, rights, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0) as u64
+    }
+}
+
+/// Starts a download into new pinned memory.
+fn downloading(stream: CUstream) -> u64 {
+    let (host, x) = (pinned_memory(PAGES), device_memory(PAGES));
+    copy(host, x, PAGES, stream);
+    host
+}
+
+#[test]
+fn a_result_is_read_too_early_in_each_kind_of_memory() {
+    let program = program(|argument| {
+        let (_gpu, stream) = (Gpu::take(), stream());
+        let host = match argument.split(' ').next().unwrap() {
+            "pinned" => pinned_memory(PAGES),
+            "managed" => get!(cuMemAllocManaged(PAGES, CU_MEM_ATTACH_GLOBAL)),
+            _ => {
+                let host = map(libc::PROT_READ | libc::PROT_WRITE);
+                ok!(cuMemHostRegister_v2(host as *mut c_void, PAGES, 0));
+                host
+            }
+        };
+        copy(host, upload(&[7; PAGES], stream), PAGES, stream);
+        argument.ends_with("fixed").then(|| ok!(cuStreamSynchronize(stream)));
+        word(host + 8192).load(SeqCst);
+        ok!(cuStreamSynchronize(stream));
+        assert_eq!(bytes(host), [7; PAGES]);
+    });
+    for kind in ["pinned", "registered", "managed"] {
+        program.run(&format!("{kind} fixed")).has(&[]);
+        program.run(kind).has(RACE).says(&[
+            &format!("{kind} memory"),
+            "read by the CPU",
+            "Wait for stream 1",
+        ]);
+    }
+}
+
+#[test]
+fn a_source_may_be_read_but_not_written() {
+    let program = twins(|_, [one, _], fixed| {
+        let host = pinned_memory(PAGES);
+        copy(device_memory(PAGES), host, PAGES, one);
+        word(host).load(SeqCst);
+        fixed.then(|| ok!(cuStreamSynchronize(one)));
+        word(host).store(1, SeqCst);
+    });
+    program.finds(RACE).says(&["read by an upload", "written by the CPU"]);
+}
+
+/// The founding case of an event that is polled on the wrong stream.
+#[test]
+fn just_two_of_the_eight_mixes_of_a_polled_event_are_faulty() {
+    let program = program(|argument| {
+        let [is_managed, is_non_blocking, polls] =
+            [1, 2, 4].map(|bit| argument.parse::<u8>().unwrap() & bit != 0);
+        let (_gpu, _unused) = (Gpu::take(), stream());
+        let stream = get!(cuStreamCreate(is_non_blocking.into()));
+        let host = if is_managed {
+            get!(cuMemAllocManaged(PAGES, CU_MEM_ATTACH_GLOBAL))
+        } else {
+            pinned_memory(PAGES)
+        };
+        copy(host, device_memory(PAGES), PAGES, stream);
+        let done = event_on(null_mut());
+        (!polls).then(|| ok!(cuStreamSynchronize(stream)));
+        while polls && cu!(cuEventQuery(done)) == CUDA_ERROR_NOT_READY {}
+        word(host).load(SeqCst);
+        ok!(cuCtxSynchronize());
+    });
+    for mix in 0..6 {
+        program.run(&mix.to_string()).has(&[]);
+    }
+    for mix in ["6", "7"] {
+        program
+            .run(mix)
+            .has(RACE)
+            .says(&["this event was recorded on the default stream; record it on stream 2"]);
+    }
+}
+
+#[test]
+fn a_host_function_knows_that_the_work_before_it_is_done() {
+    static SEEN: AtomicU32 = AtomicU32::new(0);
+    unsafe extern "C" fn look(host: *mut c_void) {
+        SEEN.store(word(host as u64).load(SeqCst) | 1, SeqCst);
+    }
+    let program = twins(|_, [one, two], fixed| {
+        let host = downloading(one);
+        // The simulator copies with the CPU, and the pages are open to all for that moment.
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        ok!(cuLaunchHostFunc(if fixed { one } else { two }, Some(look), host as *mut c_void));
+        curail_testing::eventually("the function has run", || SEEN.load(SeqCst) != 0);
+        word(host + 4).load(SeqCst);
+    });
+    program.finds(RACE);
+}
+
+#[test]
+fn a_system_call_on_memory_in_flight_is_a_race_and_still_works() {
+    let program = twins(|_, [one, _], fixed| {
+        let (folder, host) = (Scratch::new("saved"), downloading(one));
+        fixed.then(|| ok!(cuStreamSynchronize(one)));
+        assert_eq!(File::create(folder.join("result")).unwrap().write(bytes(host)).unwrap(), PAGES);
+    });
+    program.finds(RACE);
+}
+
+#[test]
+fn system_calls_work_on_the_part_that_is_not_in_flight() {
+    let program = twins(|_, [one, _], _| {
+        let host = pinned_memory(3 * PAGES);
+        copy(host + 100, device_memory(2 * PAGES), 2 * PAGES - 200, one);
+        let mut zeros = File::open("/dev/zero").unwrap();
+        assert_eq!(zeros.read(bytes(host + 2 * PAGES as u64 - 100)).unwrap(), PAGES);
+        // This goes past the C library.
+        let read = unsafe {
+            libc::syscall(libc::SYS_read, std::os::fd::AsRawFd::as_raw_fd(&zeros), host, 100)
+        };
+        assert_eq!(read, 100);
+    });
+    assert!(program.run("fixed").has(&[]).checked("uses_of_host_memory") > 0);
+}
+
+#[test]
+fn a_programs_own_fault_handler_gets_its_own_faults_alone() {
+    static FAULTS: AtomicU32 = AtomicU32::new(0);
+    extern "C" fn open_page(_: c_int, info: *mut libc::siginfo_t, _: *mut c_void) {
+        FAULTS.fetch_add(1, SeqCst);
+        assert_eq!(unsafe { libc::mprotect((*info).si_addr(), 4, libc::PROT_READ) }, 0);
+    }
+    let program = program(|when| {
+        let install = || unsafe {
+            let (mut new, mut now): (libc::sigaction, libc::sigaction) = std::mem::zeroed();
+            (new.sa_sigaction, new.sa_flags) = (open_page as *const () as usize, libc::SA_SIGINFO);
+            libc::sigaction(libc::SIGSEGV, &new, null_mut());
+            libc::sigaction(libc::SIGSEGV, std::ptr::null(), &mut now);
+            assert_eq!(now.sa_sigaction, new.sa_sigaction);
+        };
+        (when == "first").then(install);
+        let (_gpu, host) = (Gpu::take(), downloading(stream()));
+        (when == "later").then(install);
+        word(map(libc::PROT_NONE)).load(SeqCst);
+        word(host).load(SeqCst);
+        assert_eq!(FAULTS.load(SeqCst), 1);
+        ok!(cuCtxSynchronize());
+    });
+    for when in ["first", "later"] {
+        program.run(when).has(RACE);
+    }
+}
+
+#[test]
+fn a_thread_that_blocks_all_signals_survives_its_race() {
+    let program = twins(|_, [one, _], _| {
+        let host = downloading(one);
+        on_another_thread(|| unsafe {
+            let mut all = std::mem::zeroed();
+            libc::sigfillset(&mut all);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &all, null_mut());
+            word(host).load(SeqCst)
+        });
+    });
+    program.run("racy").has(RACE);
+}
+
+#[test]
+fn a_real_fault_still_ends_the_program_and_the_report_survives() {
+    let program = twins(|_, [one, _], _| {
+        word(downloading(one)).load(SeqCst);
+        word(map(libc::PROT_NONE)).load(SeqCst);
+    });
+    let run = program.watch(&alone("racy")).has(RACE).says(&["which signal 11 ended"]);
+    assert_eq!(run.output.status.signal(), Some(libc::SIGSEGV));
+}
+
+#[test]
+fn the_child_of_a_fork_has_its_pages() {
+    let program = twins(|_, [one, _], _| {
+        let (host, mut status) = (map(libc::PROT_READ | libc::PROT_WRITE), -1);
+        ok!(cuMemHostRegister_v2(host as *mut c_void, PAGES, 0));
+        copy(device_memory(PAGES), host, PAGES, one);
+        unsafe {
+            match libc::fork() {
+                0 => libc::_exit(word(host).swap(1, SeqCst) as c_int),
+                child => libc::waitpid(child, &mut status, 0),
+            }
+        };
+        assert_eq!(status, 0);
+    });
+    program.on_simulator("discrete").run("fixed").has(&[]);
+}

@@ -1,0 +1,14 @@
+//! `curail run`, on programs that call the driver directly.
+
+#![cfg(all(feature = "cli", target_os = "linux"))]
+#![allow(clippy::undocumented_unsafe_blocks, reason = "each is one call on a test's own objects")]
+
+mod watched;
+
+mod cpu;
+mod jetson;
+mod misuse;
+mod process;
+mod property;
+mod report;
+mod streams;

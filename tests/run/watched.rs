@@ -1,0 +1,154 @@
+//! Runs a part of a test as a program of its own, under `curail run`.
+
+use std::collections::BTreeSet;
+use std::process::{Command, Output};
+use std::{env, fs};
+
+use curail_testing::command::{Scratch, curail, text};
+use curail_testing::raw::*;
+use curail_testing::{ok, this_program};
+use serde_json::Value;
+
+const ARGUMENT: &str = "CURAIL_TEST_ARGUMENT";
+/// A whole number of pages on every system.
+pub const PAGES: usize = 64 << 10;
+
+/// The watched part of the running test.
+#[derive(Clone, Default)]
+pub struct Program {
+    options: Vec<String>,
+    settings: Vec<(&'static str, String)>,
+}
+
+pub struct Run {
+    pub output: Output,
+    pub report: Value,
+}
+
+/// In the watched process, this runs `body` with the argument of [`Program::run`], and exits.
+pub fn program(body: impl FnOnce(&str)) -> Program {
+    if let Ok(argument) = env::var(ARGUMENT) {
+        body(&argument);
+        std::process::exit(0);
+    }
+    Program::default()
+}
+
+/// A program that has two non-blocking streams, and that is told whether it is its own corrected twin.
+pub fn twins(body: impl FnOnce(&Gpu, [CUstream; 2], bool)) -> Program {
+    program(|argument| {
+        body(&Gpu::take(), [stream(), stream()], argument == "fixed");
+        ok!(cuCtxSynchronize());
+    })
+}
+
+/// Makes `later` wait for the work that `earlier` has now.
+pub fn order(earlier: CUstream, later: CUstream) {
+    ok!(cuStreamWaitEvent(later, event_on(earlier), 0));
+}
+
+pub fn fill(address: u64, size: usize, stream: CUstream) {
+    ok!(cuMemsetD8Async(address, 1, size, stream));
+}
+
+pub fn copy(target: u64, source: u64, size: usize, stream: CUstream) {
+    ok!(cuMemcpyAsync(target, source, size, stream));
+}
+
+/// The watched part of the running test, without `curail run`.
+pub fn alone(argument: &str) -> Command {
+    let (mut command, thread) = (this_program(), std::thread::current());
+    command.args([thread.name().unwrap(), "--exact", "--include-ignored", "--nocapture"]);
+    command.env(ARGUMENT, argument);
+    command
+}
+
+impl Program {
+    pub fn with(mut self, options: &[&str]) -> Self {
+        self.options.extend(options.iter().map(|&option| option.into()));
+        self
+    }
+
+    pub fn on_simulator(mut self, profile: &str) -> Self {
+        self.settings
+            .extend([("CURAIL_DRIVER", "sim".into()), ("CURAIL_SIM_PROFILE", profile.into())]);
+        self
+    }
+
+    /// `curail run` of `inner`.
+    pub fn command(&self, inner: &Command) -> Command {
+        let mut command = curail();
+        command
+            .arg("run")
+            .args(&self.options)
+            .arg("--")
+            .arg(inner.get_program())
+            .args(inner.get_args());
+        command.envs(inner.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        command.env_remove("CURAIL_SIM_PROFILE").envs(self.settings.iter().cloned());
+        command
+    }
+
+    /// Runs `inner`, however it ends.
+    pub fn watch(&self, inner: &Command) -> Run {
+        let folder = Scratch::new("watched");
+        let path = folder.join("report.json");
+        let output =
+            self.clone().with(&["--json", path.to_str().unwrap()]).command(inner).output().unwrap();
+        let report = serde_json::from_slice(&fs::read(path).unwrap_or_default());
+        Run { report: report.unwrap_or_else(|_| panic!("{}", text(&output.stderr))), output }
+    }
+
+    #[track_caller]
+    pub fn run(&self, argument: &str) -> Run {
+        let run = self.watch(&alone(argument));
+        assert!(run.output.status.success(), "{argument}: {}", run.text());
+        assert!(
+            run.checked("driver_calls") > 0 && !run.text().contains("interposer failed"),
+            "{}",
+            run.text()
+        );
+        run
+    }
+
+    /// The program must get findings with just these codes, and its corrected twin none.
+    #[track_caller]
+    pub fn finds(&self, codes: &[&str]) -> Run {
+        self.run("fixed").has(&[]);
+        self.run("racy").has(codes)
+    }
+}
+
+impl Run {
+    pub fn text(&self) -> String {
+        text(&self.output.stderr)
+    }
+
+    pub fn findings(&self) -> &[Value] {
+        self.report["findings"].as_array().unwrap()
+    }
+
+    pub fn checked(&self, what: &str) -> u64 {
+        self.report["checked"][what].as_u64().unwrap()
+    }
+
+    pub fn codes(&self) -> BTreeSet<&str> {
+        self.findings().iter().map(|finding| finding["code"].as_str().unwrap()).collect()
+    }
+
+    #[track_caller]
+    pub fn has(self, codes: &[&str]) -> Self {
+        assert_eq!(self.codes(), codes.iter().copied().collect(), "{}", self.text());
+        self
+    }
+
+    /// The report must have each of these phrases, wherever its lines are broken.
+    #[track_caller]
+    pub fn says(self, phrases: &[&str]) -> Self {
+        let words = self.text().split_whitespace().collect::<Vec<_>>().join(" ");
+        for phrase in phrases {
+            assert!(words.contains(phrase), "{phrase:?} is not in:\n{}", self.text());
+        }
+        self
+    }
+}

@@ -1,0 +1,175 @@
+// Correct programs that look racy to a tool that knows too little. Each checks its own results.
+#include <cublas_v2.h>
+#include <cuda.h>
+#include <thrust/device_vector.h>
+#include <thrust/sort.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <thread>
+#include <vector>
+
+#include "common.cuh"
+
+constexpr int STREAMS = 4;
+constexpr long long A_FEW_SECONDS = 8000000000;
+static cudaStream_t streams[STREAMS];
+
+__global__ void add_at(int *all, int first) { all[first + position()] += 1; }
+__global__ void every_other(int *all, int parity) { all[2 * position() + parity] = parity + 1; }
+__global__ void count(const int *in, int *bins) { atomicAdd(&bins[in[position()] % 16], 1); }
+__global__ void answer(int *result, volatile int *flag) {
+    *result = 42;
+    __threadfence_system();
+    *flag = 1;
+}
+__global__ void await(const volatile int *flag) {
+    for (long long start = clock64(); !*flag && clock64() - start < A_FEW_SECONDS;) {
+    }
+}
+
+static void chunks_by_offset() {
+    int *host = pinned(STREAMS * BYTES), *all = on_device(STREAMS * BYTES);
+    for (int i = 0; i < STREAMS; i++) OK(cudaMemcpyAsync(all + i * N, host + i * N, BYTES, UP, streams[i]));
+    for (int i = 0; i < STREAMS; i++) add_at<<<GRID, BLOCK, 0, streams[i]>>>(all, i * N);
+    for (int i = 0; i < STREAMS; i++) OK(cudaMemcpyAsync(host + i * N, all + i * N, BYTES, DOWN, streams[i]));
+    for (int i = 0; i < STREAMS; i++) {
+        OK(cudaStreamSynchronize(streams[i]));
+        EXPECT(host[i * N] == 1 && host[i * N + N - 1] == 1);
+    }
+}
+
+static void interleaved_elements() {
+    int *all = on_device(2 * BYTES);
+    for (int parity : {0, 1}) every_other<<<GRID, BLOCK, 0, streams[parity]>>>(all, parity);
+}
+
+static void shared_input_and_in_place_use() {
+    int *shared = on_device();
+    consume<<<GRID, BLOCK, 0, streams[0]>>>(shared, shared);
+    std::vector<int *> outputs = {on_device(), on_device(), on_device(), on_device()};
+    for (int i = 0; i < 3 * STREAMS; i++) consume<<<GRID, BLOCK, 0, streams[i % STREAMS]>>>(shared, outputs[i % STREAMS]);
+}
+
+static void atomics_from_several_streams() {
+    int *in = on_device(), *bins = on_device(), total;
+    for (cudaStream_t stream : streams) count<<<GRID, BLOCK, 0, stream>>>(in, bins);
+    OK(cudaDeviceSynchronize());
+    OK(cudaMemcpy(&total, bins, sizeof total, DOWN));
+    EXPECT(total == STREAMS * N);
+}
+
+static void flags_between_cpu_and_gpu() {
+    int *result = pinned(), *x = on_device(), *host = pinned();
+    volatile int *done = pinned(), *go = pinned();
+    answer<<<1, 1, 0, streams[0]>>>(result, done);
+    while (!*done) {
+    }
+    EXPECT(*result == 42);
+    await<<<1, 1, 0, streams[1]>>>(go);
+    OK(cudaMemcpyAsync(x, host, BYTES, UP, streams[1]));
+    host[0] = 5;
+    *go = 1;
+}
+
+static void callback_tells_the_host() {
+    static std::atomic<int> seen;
+    int *host = pinned(), *x = on_device();
+    produce<<<GRID, BLOCK, 0, streams[0]>>>(x, 3);
+    OK(cudaMemcpyAsync(host, x, BYTES, DOWN, streams[0]));
+    OK(cudaLaunchHostFunc(streams[0], [](void *data) { seen = *static_cast<int *>(data); }, host));
+    while (!seen) usleep(100);
+    EXPECT(seen == 3 && host[N - 1] == 3);
+}
+
+static void ring_waits_for_its_last_round() {
+    int *host[2] = {pinned(), pinned()}, *x[2] = {on_device(), on_device()}, *y = on_device();
+    cudaEvent_t used[2] = {new_event(), new_event()};
+    for (int round = 0; round < 8; round++) {
+        int at = round % 2;
+        OK(cudaEventSynchronize(used[at]));
+        host[at][0] = round;
+        OK(cudaMemcpyAsync(x[at], host[at], BYTES, UP, streams[0]));
+        order(streams[0], streams[1]);
+        consume<<<GRID, BLOCK, 0, streams[1]>>>(x[at], y);
+        OK(cudaEventRecord(used[at], streams[1]));
+    }
+}
+
+static void arrays_and_small_blocking_uploads() {
+    cudaArray_t array;
+    cudaChannelFormatDesc format = cudaCreateChannelDesc<int>();
+    OK(cudaMallocArray(&array, &format, 256, 256));
+    int *x = on_device(), *y = on_device(), small[4] = {};
+    OK(cudaMemcpy(x, small, sizeof small, UP));
+    OK(cudaMemcpy2DToArrayAsync(array, 0, 0, x, 1024, 1024, 256, cudaMemcpyDeviceToDevice, streams[0]));
+    consume<<<GRID, BLOCK, 0, streams[1]>>>(x, y);
+}
+
+static void managed_memory_with_advice() {
+    int *x = managed(), preferred = 0;
+    cudaPointerAttributes attributes;
+    OK(cudaPointerGetAttributes(&attributes, x));
+    EXPECT(attributes.type == cudaMemoryTypeManaged);
+    cudaMemLocation gpu = {cudaMemLocationTypeDevice, 0}, cpu = {cudaMemLocationTypeHost, 0};
+    OK(cudaMemAdvise(x, BYTES, cudaMemAdviseSetPreferredLocation, cpu));
+    OK(cudaMemRangeGetAttribute(&preferred, 4, cudaMemRangeAttributePreferredLocation, x, BYTES));
+    OK(cudaMemPrefetchAsync(x, BYTES, gpu, 0, streams[0]));
+    produce<<<GRID, BLOCK, 0, streams[0]>>>(x, 4);
+    OK(cudaStreamSynchronize(streams[0]));
+    EXPECT(preferred == cudaCpuDeviceId && x[N - 1] == 4);
+    OK(cudaFree(x));
+}
+
+static void cublas_on_several_streams() {
+    const int side = 256;
+    const float alpha = 1, beta = 0;
+    float *a = reinterpret_cast<float *>(on_device()), *c[STREAMS];
+    for (float *&one : c) one = reinterpret_cast<float *>(on_device());
+    cublasHandle_t handle;
+    OK(cublasCreate(&handle));
+    for (int i = 0; i < 3 * STREAMS; i++) {
+        OK(cublasSetStream(handle, streams[i % STREAMS]));
+        OK(cublasSgemm(handle, CUBLAS_OP_N, CUBLAS_OP_N, side, side, side, &alpha, a, side, a, side, &beta, c[i % STREAMS], side));
+    }
+    OK(cudaDeviceSynchronize());
+    OK(cublasDestroy(handle));
+}
+
+static void thrust_on_several_threads() {
+    std::vector<std::thread> threads;
+    for (cudaStream_t stream : streams) {
+        threads.emplace_back([stream] {
+            int *numbers;
+            OK(cudaMallocAsync(&numbers, BYTES, stream));
+            auto policy = thrust::cuda::par.on(stream);
+            thrust::sequence(policy, numbers, numbers + N, N, -1);
+            thrust::sort(policy, numbers, numbers + N);
+            EXPECT(thrust::reduce(policy, numbers, numbers + 3) == 6);
+            OK(cudaFreeAsync(numbers, stream));
+        });
+    }
+    for (std::thread &thread : threads) thread.join();
+}
+
+static void device_is_reset() {
+    OK(cudaDeviceReset());
+    int *x = on_device(), *host = pinned();
+    produce<<<GRID, BLOCK>>>(x, 6);
+    OK(cudaMemcpy(host, x, BYTES, DOWN));
+    EXPECT(host[0] == 6);
+}
+
+int main(int argc, char **argv) {
+    // Without PTX, an atomic operation looks like any other write.
+    bool has_ptx = argc == 1 || strcmp(argv[1], "without-ptx");
+    for (cudaStream_t &stream : streams) stream = new_stream();
+    if (has_ptx) atomics_from_several_streams();
+    for (auto scenario : {chunks_by_offset, interleaved_elements, shared_input_and_in_place_use,
+                          flags_between_cpu_and_gpu, callback_tells_the_host, ring_waits_for_its_last_round,
+                          arrays_and_small_blocking_uploads, managed_memory_with_advice,
+                          cublas_on_several_streams, thrust_on_several_threads, device_is_reset}) {
+        OK(cudaDeviceSynchronize());
+        scenario();
+    }
+}
