@@ -3,8 +3,8 @@
 import statistics
 import time
 
-import torch  # type: ignore[import-not-found, unused-ignore]
-import torchvision  # type: ignore[import-not-found, unused-ignore]
+import torch
+import torchvision
 
 WARM_UP = 30
 STEPS = 150

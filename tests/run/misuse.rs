@@ -49,6 +49,16 @@ fn an_event_that_is_never_recorded_is_named_unless_a_loop_has_only_begun() {
 }
 
 #[test]
+fn a_wait_of_the_host_for_a_new_event_is_wrong_only_after_work() {
+    let program = twins(|gpu, [one, _], fixed| {
+        let event = get!(cuEventCreate(0));
+        (!fixed).then(|| launch(gpu.spin, one, &[0]));
+        ok!(cuEventSynchronize(event));
+    });
+    program.finds(&["unrecorded-event"]).says(&["waited for by the host"]);
+}
+
+#[test]
 fn a_failed_call_is_named_but_a_question_is_not() {
     let program = twins(|gpu, [one, _], fixed| {
         let gate = gpu.gate(one);

@@ -16,6 +16,12 @@ constexpr long long A_FEW_SECONDS = 8000000000;
 static cudaStream_t streams[STREAMS];
 
 __global__ void add_at(int *all, int first) { all[first + position()] += 1; }
+struct Padded {
+    int first;
+    int *out;
+};
+
+__global__ void produce_padded(Padded job) { job.out[job.first + position()] = 1; }
 __global__ void every_other(int *all, int parity) { all[2 * position() + parity] = parity + 1; }
 __global__ void count(const int *in, int *bins) { atomicAdd(&bins[in[position()] % 16], 1); }
 __global__ void answer(int *result, volatile int *flag) {
@@ -42,6 +48,25 @@ static void chunks_by_offset() {
 static void interleaved_elements() {
     int *all = on_device(2 * BYTES);
     for (int parity : {0, 1}) every_other<<<GRID, BLOCK, 0, streams[parity]>>>(all, parity);
+}
+
+// With a stale upper half in its padding, the number 0 looks like the address of the mapping.
+static void padding_looks_like_a_pointer() {
+    const size_t size = 2 << 20;
+    CUmemAllocationProp kind = {};
+    kind.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+    kind.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+    CUmemAccessDesc rights = {kind.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+    CUmemGenericAllocationHandle memory;
+    CUdeviceptr start;
+    OK(cuMemCreate(&memory, size, &kind, 0));
+    OK(cuMemAddressReserve(&start, size, size_t(1) << 32, 0, 0));
+    OK(cuMemMap(start, size, 0, memory, 0));
+    OK(cuMemSetAccess(start, size, &rights, 1));
+    CUdeviceptr words[2] = {start, reinterpret_cast<CUdeviceptr>(on_device())};
+    void *parameters[] = {words};
+    OK(cuMemsetD8Async(start, 1, size, streams[0]));
+    OK(cudaLaunchKernel(produce_padded, GRID, BLOCK, parameters, 0, streams[1]));
 }
 
 static void shared_input_and_in_place_use() {
@@ -165,7 +190,8 @@ int main(int argc, char **argv) {
     bool has_ptx = argc == 1 || strcmp(argv[1], "without-ptx");
     for (cudaStream_t &stream : streams) stream = new_stream();
     if (has_ptx) atomics_from_several_streams();
-    for (auto scenario : {chunks_by_offset, interleaved_elements, shared_input_and_in_place_use,
+    for (auto scenario : {chunks_by_offset, interleaved_elements, padding_looks_like_a_pointer,
+                          shared_input_and_in_place_use,
                           flags_between_cpu_and_gpu, callback_tells_the_host, ring_waits_for_its_last_round,
                           arrays_and_small_blocking_uploads, managed_memory_with_advice,
                           cublas_on_several_streams, thrust_on_several_threads, device_is_reset}) {

@@ -5,22 +5,22 @@ from collections.abc import Callable
 
 import torch
 import torchvision
+from torch.nn import Module
 
-Model = torch.nn.Module
 Batch = Callable[[], torch.Tensor]
 
 
-def resnet() -> tuple[Model, Batch]:
+def resnet() -> tuple[Module, Batch]:
     return torchvision.models.resnet18().cuda(), lambda: torch.randn(8, 3, 96, 96, device="cuda")
 
 
-def transformer() -> tuple[Model, Batch]:
+def transformer() -> tuple[Module, Batch]:
     layer = torch.nn.TransformerEncoderLayer(256, 4, 512, batch_first=True)
     model = torch.nn.Sequential(torch.nn.Embedding(999, 256), torch.nn.TransformerEncoder(layer, 2))
     return model.cuda(), lambda: torch.randint(0, 999, (8, 64), device="cuda")
 
 
-def train(model: Model, batch: Batch, optimizer: torch.optim.Optimizer, halved: bool) -> None:
+def train(model: Module, batch: Batch, optimizer: torch.optim.Optimizer, halved: bool) -> None:
     optimizer.zero_grad()
     with torch.autocast("cuda", torch.bfloat16, enabled=halved):
         loss = model(batch()).float().square().mean()
@@ -29,7 +29,7 @@ def train(model: Model, batch: Batch, optimizer: torch.optim.Optimizer, halved: 
     optimizer.step()
 
 
-def on_streams(make: Callable[[], tuple[Model, Batch]]) -> None:
+def on_streams(make: Callable[[], tuple[Module, Batch]]) -> None:
     """Trains on one stream and then on several, and infers on several with the same weights."""
     streams = [torch.cuda.Stream() for _ in range(3)]
     models = [make() for _ in streams]
@@ -47,9 +47,9 @@ def on_streams(make: Callable[[], tuple[Model, Batch]]) -> None:
     for step in range(6):
         results = []
         for stream in streams:
-            with torch.cuda.stream(stream), torch.no_grad():
-                with torch.autocast("cuda", torch.float16, enabled=step % 2 == 0):
-                    results.append(model(batch()).float().softmax(-1).topk(3).values.sum())
+            precision = torch.autocast("cuda", torch.float16, enabled=step % 2 == 0)
+            with torch.cuda.stream(stream), torch.no_grad(), precision:
+                results.append(model(batch()).float().softmax(-1).topk(3).values.sum())
             results[-1].record_stream(torch.cuda.current_stream())
         for stream in streams:
             torch.cuda.current_stream().wait_stream(stream)

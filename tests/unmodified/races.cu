@@ -122,6 +122,7 @@ static void variable_is_copied_both_ways() {
 static void memory_is_freed_on_another_stream() {
     int *x;
     OK(cudaMallocAsync(&x, BYTES, one));
+    OK(cudaStreamSynchronize(one));
     produce<<<GRID, BLOCK, 0, one>>>(x, 6);  // <- stream-race
     OK(cudaFreeAsync(x, fixed ? one : two));  // <- stream-race
 }

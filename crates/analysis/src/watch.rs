@@ -222,7 +222,8 @@ pub enum AllocationKind {
     Device,
     StreamOrdered,
     Virtual,
-    Variable,
+    /// Memory on the device that was not seen to be allocated, such as a module's variable.
+    Foreign,
     Pinned,
     Registered,
     Managed,

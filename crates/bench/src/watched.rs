@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use curail::{Buffer, MemoryKind};
+use curail::{Access, Buffer, MemoryKind, Wait};
 
 use crate::launch::{BURST, Launcher, ROUNDS, burst};
 use crate::report::{Goal, Report};
@@ -20,6 +20,7 @@ pub fn launch_loops() -> Result<()> {
     let add = rig.module.kernel("add_scalar")?;
     let new = || Buffer::<u32>::new(&rig.context, MemoryKind::Device, 32);
     let (input, output) = (new()?, new()?);
+    [&input, &output].iter().try_for_each(|new| new.synchronize(Access::Write, Wait::FOREVER))?;
     let drain = || {
         cu!(rig.driver, cuStreamSynchronize(stream));
         Ok(())

@@ -182,24 +182,14 @@ impl Describer<'_> {
         }
     }
 
-    /// Whether curail has done it on purpose. A snapshot is unordered by its contract, and a wait for an
-    /// event that is never recorded is how curail has the driver write out what kernels have printed.
+    /// Whether it is a race with one of curail's snapshots, which are unordered by their contract.
     pub fn is_deliberate(&mut self, observed: &Observed) -> bool {
-        let mut any_place = |site, is_wanted: fn(&Place) -> bool| {
-            let frames = self.process.sites.get(site).into_iter().flatten();
-            frames.flat_map(|frame| self.symbols.places_of(frame)).any(|place| is_wanted(&place))
-        };
-        let is_snapshot = |place: &Place| {
-            place.is_curails()
-                && place.function.as_ref().is_some_and(|name| name.contains("snapshot"))
-        };
-        match observed {
-            Observed::Race { sides, .. } => {
-                sides.iter().any(|side| !side.writes && any_place(&side.site, is_snapshot))
-            }
-            Observed::NeverRecorded { event_made, .. } => any_place(event_made, Place::is_curails),
-            _ => false,
-        }
+        let Observed::Race { sides, .. } = observed else { return false };
+        let reads = sides.iter().filter(|side| !side.writes);
+        let frames = reads.filter_map(|side| self.process.sites.get(&side.site)).flatten();
+        frames.flat_map(|frame| self.symbols.places_of(frame)).any(|place| {
+            place.is_curails() && place.function.is_some_and(|name| name.contains("snapshot"))
+        })
     }
 
     fn fix_of_race(
@@ -377,7 +367,7 @@ fn kind_name(kind: AllocationKind) -> &'static str {
         AllocationKind::Device => "device",
         AllocationKind::StreamOrdered => "stream-ordered",
         AllocationKind::Virtual => "virtual",
-        AllocationKind::Variable => "module",
+        AllocationKind::Foreign => "module or imported",
         AllocationKind::Pinned => "pinned",
         AllocationKind::Registered => "registered",
         AllocationKind::Managed => "managed",
@@ -395,7 +385,12 @@ impl fmt::Display for Finding {
                 Some([start, end]) if end - start < *bytes => format!("bytes {start}..{end} of "),
                 _ => String::new(),
             };
-            writeln!(f, "   {part}{} of {kind} memory, allocated at {place}", size(*bytes as f64))?;
+            let verb = if *kind == kind_name(AllocationKind::Foreign) {
+                "first used"
+            } else {
+                "allocated"
+            };
+            writeln!(f, "   {part}{} of {kind} memory, {verb} at {place}", size(*bytes as f64))?;
         }
         self.operations
             .iter()

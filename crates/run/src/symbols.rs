@@ -187,7 +187,11 @@ impl fmt::Display for Place {
                 )
             }
             (_, Some(function), Some((library, _))) => {
-                format!("{} in {library}", curail_analysis::text::shorten(function, 100))
+                let template = function
+                    .split_once('<')
+                    .filter(|(name, rest)| !name.is_empty() && rest.len() > 40);
+                let function = template.map_or(function.clone(), |(name, _)| format!("{name}<…>"));
+                format!("{} in {library}", curail_analysis::text::shorten(&function, 100))
             }
             (_, None, Some((library, address))) => format!("{library}+{address:#x}"),
             _ => "an unknown place".into(),

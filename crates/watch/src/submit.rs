@@ -1,6 +1,7 @@
 //! The one path of an operation: its stream is found, it is probed, timed and passed on, and then the
 //! model takes it.
 
+use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
@@ -16,7 +17,7 @@ use smallvec::SmallVec;
 use crate::call::Call;
 use crate::model::kernel::Kernel;
 use crate::model::memory::{Evidence, Touches};
-use crate::model::probe::{MOST_WINDOWS, WINDOW_SIZE};
+use crate::model::probe::{MOST_WINDOWS, Prober, WINDOW_SIZE};
 use crate::model::races::{Probed, Rival, Steps, Window};
 use crate::model::step::Step;
 use crate::model::streams::{Context, Stream, StreamKey};
@@ -30,8 +31,13 @@ const LONGEST_PROBE_WAIT: Duration = Duration::from_secs(10);
 /// Unless this is zero, a stream may be capturing.
 pub static OPEN_CAPTURES: AtomicUsize = AtomicUsize::new(0);
 /// Each node's graph, and where it was captured or added.
-pub static NODE_SITES: LazyLock<Mutex<FxHashMap<usize, (usize, Arc<Site>)>>> =
-    LazyLock::new(Mutex::default);
+type NodeSites = FxHashMap<usize, (usize, Arc<Site>)>;
+pub static NODE_SITES: LazyLock<Mutex<NodeSites>> = LazyLock::new(Mutex::default);
+
+thread_local! {
+    /// How many operations the thread has queued.
+    pub static QUEUED: Cell<u64> = const { Cell::new(0) };
+}
 
 /// What a call asks of a stream.
 pub struct Request {
@@ -85,13 +91,19 @@ pub fn submit_sized(
         return None;
     }
     host::watch_exit();
+    QUEUED.set(QUEUED.get() + 1);
+    // SAFETY: the program is about to use the stream, and so its context.
+    let prober = stream
+        .context
+        .prober
+        .get_or_init(|| unsafe { Prober::load(stream.context.handle()) })
+        .as_ref();
     let Request { deed, kernel, touches, mut operation, returns, activity, bytes } =
         describe(&stream);
     operation.is_work = !matches!(
         deed,
         Deed::Order | Deed::HostFunction | Deed::Allocate | Deed::Free | Deed::Prefetch
     );
-    let prober = stream.context.prober.get().and_then(Option::as_ref);
     let probed = prober.zip(kernel.as_ref()).and_then(|(prober, kernel)| {
         let windows = windows(&stream, kernel, &touches)?;
         let probe = prober
@@ -114,8 +126,8 @@ pub fn submit_sized(
     started.into_iter().for_each(|(activity, start)| timeline::note_call(call, activity, start));
     // SAFETY: the program has just used the stream.
     let timing = timing.map(|timing| (unsafe { timing.end(&stream) }, timing));
-    // SAFETY: as for the first half of the probe.
     let finish = |probed: &Probed| {
+        // SAFETY: as for the first half of the probe.
         prober.is_some_and(|prober| unsafe { prober.queue(&probed.probe, stream.handle(), true) })
     };
     operation.probed = probed.filter(finish);
@@ -221,8 +233,8 @@ pub fn stream_of(call: &Call, handle: CUstream) -> Option<Arc<Stream>> {
         false => handle,
     };
     let is_default = [CU_STREAM_LEGACY, CU_STREAM_PER_THREAD].contains(&handle);
-    // SAFETY: the pointer is to a live local.
     let current = if is_default {
+        // SAFETY: the pointer is to a live local.
         ask(|context| unsafe { driver().cuCtxGetCurrent(context) })?
     } else {
         std::ptr::null_mut()
@@ -265,7 +277,7 @@ pub fn kind_of(flags: u32) -> StreamKind {
 
 /// A thread's per-thread streams, which end with it.
 #[derive(Default)]
-struct OwnStreams(std::cell::RefCell<Vec<StreamKey>>);
+struct OwnStreams(RefCell<Vec<StreamKey>>);
 
 thread_local! {
     static OWN_STREAMS: OwnStreams = OwnStreams::default();

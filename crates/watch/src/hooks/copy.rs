@@ -55,8 +55,8 @@ impl End {
     fn place(self) -> Place {
         use AllocationKind::*;
         let kind = model().memory.find(self.address).map(|found| found.kind);
-        // SAFETY: the driver only looks the address up, and the attribute is one number.
         let memory_type = || {
+            // SAFETY: the driver only looks the address up, and the attribute is one number.
             ask(|value: &mut u32| unsafe {
                 driver().cuPointerGetAttribute(
                     std::ptr::from_mut(value).cast(),
@@ -205,6 +205,12 @@ fn transfer(
     if let Some(transfer) = transfer.filter(|transfer| !transfer.extent.contains(&0)) {
         submit(call, stream.unwrap_or(null_mut()), forward, |_| {
             log::count(Counter::CopiesAndFills);
+            for end in [transfer.target].into_iter().chain(transfer.source) {
+                let is_unknown = end.memory_type != CU_MEMORYTYPE_ARRAY
+                    && model().memory.find(end.address).is_none();
+                (is_unknown && end.place() == Place::Device)
+                    .then(|| super::memory::adopt(call, end.address));
+            }
             transfer.request(stream.is_none())
         });
     }

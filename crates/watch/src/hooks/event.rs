@@ -1,5 +1,6 @@
 //! Events: what each one stands for, and the waits for it.
 
+use std::cell::Cell;
 use std::sync::Arc;
 
 use curail_analysis::watch::{Deed, Observed, Party};
@@ -11,13 +12,19 @@ use super::stream::wait;
 use crate::call::Call;
 use crate::model::streams::{Event, EventState, Stream};
 use crate::model::{Gate, Operation, model};
-use crate::submit::{Request, check_context, current_context, stream_of, submit};
+use crate::submit::{QUEUED, Request, check_context, current_context, stream_of, submit};
 use crate::{log, site};
+
+thread_local! {
+    /// The event that the thread has made last, and how many operations it had queued by then.
+    static NEWEST: Cell<(usize, u64)> = const { Cell::new((0, 0)) };
+}
 
 hooks! {
     cuEventCreate => |call, it| it.forward(call).then(|| {
         // Another process may record an event that can be shared.
         let state = if it.Flags & CU_EVENT_INTERPROCESS != 0 { EventState::Foreign } else { EventState::NeverRecorded };
+        NEWEST.set(((*it.phEvent).addr(), QUEUED.get()));
         let event = Event { context: current_context(call)?, made: call.site().clone(), state, early_waiters: Vec::new() };
         model().handles.events.insert((*it.phEvent).addr(), event)
     });
@@ -34,6 +41,12 @@ hooks! {
             (true, EventState::Recorded(ops, wait)) => {
                 excuse(it.hEvent, 0);
                 model().observe(&ops, wait);
+            }
+            // With no work since its making, the wait cannot be meant for any. That is how a program,
+            // or curail, has the driver write out what kernels have printed.
+            (true, EventState::NeverRecorded) if call.name == "cuEventSynchronize" && NEWEST.get() == (it.hEvent.addr(), QUEUED.get()) => {
+                excuse(it.hEvent, 0);
+                set_state(it.hEvent, EventState::Recorded(SmallVec::new(), None));
             }
             (true, EventState::NeverRecorded) if !call.name.ends_with("Query") => _ = never_recorded(call, it.hEvent, None),
             _ => {}

@@ -22,6 +22,8 @@ pub fn note_failure(call: &Call, code: CUresult) {
     let is_answer = match code {
         CUDA_ERROR_NOT_READY => function.ends_with("Query"),
         CUDA_ERROR_DEINITIALIZED | CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => true,
+        // To try is the only way to learn whether a kind of shareable handle may be used.
+        CUDA_ERROR_NOT_PERMITTED | CUDA_ERROR_NOT_SUPPORTED if function == "cuMemCreate" => true,
         _ => QUESTIONS.iter().any(|word| function.contains(word)),
     };
     if is_answer || call.is_explained.get() {

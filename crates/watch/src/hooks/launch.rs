@@ -15,7 +15,6 @@ use crate::call::Call;
 use crate::log;
 use crate::model::kernel::Kernel;
 use crate::model::memory::{Evidence, PointerPlace, Touch};
-use crate::model::probe::Prober;
 use crate::model::streams::{Stream, attribute};
 use crate::model::{Gate, model};
 use crate::process::{ask, driver, in_context};
@@ -75,8 +74,6 @@ impl Launch {
         // SAFETY: the caller's promise.
         let (function, kernel) = unsafe { module::look_up(self.function) }?;
         let describe = |stream: &Arc<Stream>| {
-            // SAFETY: the program is about to use the stream, and so its context.
-            stream.context.prober.get_or_init(|| unsafe { Prober::load(stream.context.handle()) });
             // SAFETY: the caller's promise.
             let request = unsafe { self.request(&kernel, stream.id) };
             check_memory_context(call, &request, stream);

@@ -71,8 +71,8 @@ fn replace(real: Allocation, flags: u32) -> u64 {
     let (pages, context) =
         (whole_pages(size), real.context.clone().expect("managed memory has a context"));
     let has_room = context.can_guard && PINNED.load(Relaxed) + pages <= MOST_PINNED;
-    // SAFETY: the program's call has just needed a current context, and the pointer is to a live local.
     let pin = || {
+        // SAFETY: the program's call has just needed a current context, and the pointer is to a live local.
         ask(|start| unsafe {
             driver().cuMemHostAlloc(
                 start,

@@ -16,7 +16,7 @@ use crate::model::memory::{Allocation, Rows};
 use crate::model::model;
 use crate::model::races::Entry;
 use crate::model::streams::{Context, new_id};
-use crate::process::lock;
+use crate::process::{ask, driver, lock};
 use crate::submit::{Request, current_context, is_capturing, stream_of, submit, wait_for_probes};
 use crate::{host, site, timeline};
 
@@ -36,11 +36,6 @@ hooks! {
     };
     cuMemAllocPitch_v2 => |call, it| {
         allocate(call, || it.forward(call).then(|| (*it.dptr, *it.pPitch * it.Height)), AllocationKind::Device).map(add)
-    };
-    cuModuleGetGlobal_v2 | cuLibraryGetGlobal => |call, it| {
-        let is_new = |(start, _): &(u64, usize)| model().memory.find(*start).is_none();
-        let forward = || it.forward(call).then(|| Some((*it.dptr.as_ref()?, *it.bytes.as_ref()?)))?.filter(is_new);
-        allocate(call, forward, AllocationKind::Variable).map(add)
     };
     // Whole pages can be protected without harm to a neighbour.
     cuMemAllocHost_v2 | cuMemHostAlloc => |call, it| {
@@ -117,6 +112,20 @@ pub(super) fn allocate(
     model().remove_allocations(&(address..address + size as u64));
     let context = current_context(call).filter(|_| !site::is_called_by_vendor())?;
     Some(Allocation::new(address, size, kind, &context, call.site()))
+}
+
+/// Adds the memory around `address` on the device, which a copy names although nobody was seen to
+/// allocate it. The runtime API finds a module's variables by means that cannot be seen.
+pub(super) fn adopt(call: &Call, address: u64) -> Option<Arc<Allocation>> {
+    let context = current_context(call).filter(|_| !site::is_called_by_vendor())?;
+    let mut size = 0;
+    // SAFETY: the driver only looks the address up, and the pointers are to live locals.
+    let start =
+        ask(|start| unsafe { driver().cuMemGetAddressRange_v2(start, &mut size, address) })?;
+    let new = Allocation::new(start, size, AllocationKind::Foreign, &context, call.site());
+    let mut model = model();
+    let is_new = model.memory.overlapping(&new.bytes).next().is_none();
+    is_new.then(|| model.add_allocation(new))
 }
 
 pub(super) fn add(allocation: Allocation) -> Arc<Allocation> {

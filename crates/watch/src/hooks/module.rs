@@ -68,7 +68,7 @@ hooks! {
         it.forward(call).then(|| add_function((*it.hfunc).addr(), it.hmod.addr(), CStr::from_ptr(it.name), Some(call)))
     };
     cuLibraryGetKernel => |call, it| {
-        it.forward(call).then(|| add_function((*it.pKernel).addr(), it.library.addr(), CStr::from_ptr(it.name), None))
+        it.forward(call).then(|| add_function((*it.pKernel).expose_provenance(), it.library.addr(), CStr::from_ptr(it.name), None))
     };
     cuKernelGetFunction => |call, it| it.forward(call).then(|| {
         let (context, functions) = (current_context(call), &mut lock(&LOADED).functions);
@@ -172,12 +172,10 @@ pub(super) unsafe fn look_up(handle: CUfunction) -> Option<(Function, Arc<Kernel
                 of_kernel.is_some(),
             )
         };
-        let source = Source {
-            name: name.to_string_lossy().into(),
-            module: Arc::default(),
-            kernel: OnceLock::new(),
-        }
-        .into();
+        let name = name.to_string_lossy().into_owned();
+        let source = source_in_library(handle, &name).unwrap_or_else(|| {
+            Source { name, module: Arc::default(), kernel: OnceLock::new() }.into()
+        });
         let function = Function { owner: 0, context: None, is_of_library, source };
         Some(lock(&LOADED).functions.entry(handle.addr()).or_insert(function).clone())
     })?;
@@ -191,6 +189,22 @@ pub(super) unsafe fn look_up(handle: CUfunction) -> Option<(Function, Arc<Kernel
     });
     let kernel = kernel.clone();
     Some((function, kernel))
+}
+
+/// A graph's node names a library's kernel by its function in the current context.
+fn source_in_library(function: CUfunction, name: &str) -> Option<Arc<Source>> {
+    let namesakes: Vec<_> = (lock(&LOADED).functions.iter())
+        .filter(|(_, known)| known.is_of_library && known.source.name == name)
+        .map(|(&kernel, known)| {
+            (std::ptr::with_exposed_provenance_mut(kernel), known.source.clone())
+        })
+        .collect();
+    // SAFETY: a kernel is forgotten when its library is unloaded, and the pointer is to a live local.
+    let function_of = |kernel| ask(|found| unsafe { driver().cuKernelGetFunction(found, kernel) });
+    namesakes
+        .into_iter()
+        .find(|&(kernel, _)| function_of(kernel) == Some(function))
+        .map(|(_, source)| source)
 }
 
 /// Drivers can say from CUDA 12.4.

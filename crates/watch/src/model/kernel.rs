@@ -53,6 +53,13 @@ struct Word {
     bases: Vec<u64>,
 }
 
+/// Whether a word may be a usual number of four bytes, followed by padding that still holds the upper
+/// half of some pointer.
+fn is_padded_number(word: u64) -> bool {
+    (-1 << 16..1 << 24).contains(&(word as i32))
+        || [0.5, 1.0, 2.0].contains(&f32::from_bits(word as u32).abs())
+}
+
 impl Kernel {
     pub fn new(name: String, parameters: Option<Vec<Range<usize>>>, code: Option<Program>) -> Self {
         let parameters = parameters.or_else(|| Some(code.as_ref()?.parameters.clone()));
@@ -141,10 +148,12 @@ impl Kernel {
                     continue;
                 }
                 _ if self.code.is_some() => PointerPlace::Unfollowed,
+                8 => PointerPlace::Plain,
+                _ if word.has_been_number => continue,
+                _ if is_padded_number(address) => PointerPlace::Buried,
                 size if size <= SMALL_PARAMETER || parameter.start == 8 * index => {
                     PointerPlace::Plain
                 }
-                _ if word.has_been_number => continue,
                 _ => PointerPlace::Buried,
             };
             if parameter.len() == 8 {

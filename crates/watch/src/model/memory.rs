@@ -60,9 +60,9 @@ pub enum Evidence {
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum PointerPlace {
-    /// It is a parameter, or at the head of one, or in a small one.
+    /// It is a parameter, or is like a pointer and at the head of one or in a small one.
     Plain,
-    /// It is deep in a large structure, whose unused parts may hold what earlier calls left there.
+    /// It is in a structure, whose padding and unused parts may hold what earlier calls left there.
     Buried,
     /// The kernel's code is known, and is not sure to follow it.
     Unfollowed,
@@ -100,9 +100,13 @@ impl Allocation {
         matches!(self.kind, Pinned | Registered | Managed)
     }
 
-    /// Whether a kernel in `context` is sure to be able to read it.
+    /// Whether a kernel in `context` is sure to be able to read it. Foreign memory may go away unseen.
     pub fn is_reachable_from(&self, context: &Context) -> bool {
-        self.context.as_ref().map_or(self.device == context.device, |own| own.id == context.id)
+        self.kind != AllocationKind::Foreign
+            && self
+                .context
+                .as_ref()
+                .map_or(self.device == context.device, |own| own.id == context.id)
     }
 
     pub fn describe(&self) -> Memory {

@@ -46,7 +46,7 @@ pub struct Probe {
 }
 
 impl Prober {
-    /// To load a kernel may wait for those that run, so this is for before a context's first launch.
+    /// To load a kernel may wait for those that run, so this is for before a context's first work.
     ///
     /// # Safety
     /// `context` must be live.

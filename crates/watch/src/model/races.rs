@@ -234,7 +234,9 @@ impl Races {
             let Some(access) = direction else { continue };
             let is_buried =
                 matches!(touch.evidence, Evidence::Pointer { place: PointerPlace::Buried, .. });
-            let is_doubtful = is_buried && access == Access::Read;
+            // A change that may be another's write does not show that the pointer is a real one.
+            let known = step.kernel.as_ref().and_then(|kernel| kernel.direction(touch, false));
+            let is_doubtful = is_buried && known != Some(Access::Write);
             let queued =
                 Queued { step: step.clone(), stream: checked.stream.clone(), op: placed.op };
             let note = Note { queued, is_doubtful, binds_cpu: checked.binds_cpu };

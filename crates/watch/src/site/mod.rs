@@ -18,7 +18,8 @@ use crate::process::lock;
 /// Beyond this many distinct stacks, a new one counts as unknown. That keeps the memory flat.
 const MOST_SITES: usize = 1 << 16;
 
-static SITES: LazyLock<Mutex<FxHashMap<Box<[u64]>, Arc<Site>>>> = LazyLock::new(Mutex::default);
+type SitesByStack = FxHashMap<Box<[u64]>, Arc<Site>>;
+static SITES: LazyLock<Mutex<SitesByStack>> = LazyLock::new(Mutex::default);
 
 pub struct Site {
     pub id: SiteId,

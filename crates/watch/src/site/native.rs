@@ -69,8 +69,8 @@ pub fn unwind(libraries: &Libraries, from: Registers, mut visit: impl FnMut(u64)
     let (lowest, end) = own_stack();
     let readable =
         if (lowest..end).contains(&stack) { stack.saturating_sub(128)..end - 7 } else { 0..0 };
-    // SAFETY: that part of the thread's stack is in use, or is its red zone.
     let mut read = |at| {
+        // SAFETY: that part of the thread's stack is in use, or is its red zone.
         readable.contains(&at).then(|| unsafe { (at as *const u64).read_unaligned() }).ok_or(())
     };
     let mut walk = |rules: &mut _| {
