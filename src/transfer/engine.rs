@@ -107,7 +107,7 @@ pub(super) struct Transfer<'a, P> {
     /// How many chunks have begun their first step, and their second.
     begun: usize,
     advanced: usize,
-    /// Whether it is all of its call. It then acts as one operation, by a hold on its bytes.
+    /// Whether the user's call consists of this one transfer. It then acts as one operation, by a hold on its bytes.
     is_whole_call: bool,
     hold: Option<HoldGuard>,
     /// Finishes when the stream has reached the transfer. A chunk that can be queued at once has none.
@@ -334,7 +334,7 @@ impl<'a, P: Plan> Transfer<'a, P> {
         lease.last_use =
             Some(queued.clone().unwrap_or_else(|_| self.stream.state.progress.latest()));
         match queued {
-            // The bytes are held. To wait for another transfer now could keep staging from it.
+            // Another transfer holds the bytes. It may need our staging, so release that first.
             Err(error) if error.kind() == ErrorKind::Busy && self.start.is_none() => {
                 job.finish();
                 (place.lease, self.begun) = (None, 0);

@@ -345,7 +345,8 @@ impl<S: StreamBackend> Tracker<S> {
         for claims in by_resource(operation.claims) {
             let resource = &mut self.resources[claims[0].resource()];
             let Resource { recent, history, users, policy, .. } = resource;
-            // A user that `op` follows is kept, since a fault in its context could end `op` first.
+            // Earlier operations are kept even if `op` waits for them: a fault in the context of `op`
+            // could end it while they still run.
             users.add(op, is_over);
             if users.are_few() && users.ops().all(|other| streams.precedes(other, op)) {
                 recent.add(claims, op, is_over);
