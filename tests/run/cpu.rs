@@ -215,3 +215,54 @@ fn the_child_of_a_fork_has_its_pages() {
     });
     program.on_simulator("discrete").run("fixed").has(&[]);
 }
+
+#[test]
+fn a_reference_that_is_given_back_hides_no_race() {
+    let program = twins(|_, [one, _], _| {
+        let host = downloading(one);
+        let _: CUcontext = get!(cuDevicePrimaryCtxRetain(0));
+        ok!(cuDevicePrimaryCtxRelease_v2(0));
+        word(host).load(SeqCst);
+    });
+    program.run("racy").has(RACE);
+}
+
+#[test]
+fn a_copy_of_managed_memory_still_does_not_block() {
+    let program = twins(|gpu, [one, _], _| {
+        let [x, y] = [(); 2].map(|()| get!(cuMemAllocManaged(PAGES, CU_MEM_ATTACH_GLOBAL)));
+        bytes(x).fill(9);
+        let (gate, start) = (gpu.gate(one), std::time::Instant::now());
+        copy(y, x, PAGES - 3, one);
+        assert!(start.elapsed().as_secs() < 10);
+        gate.open();
+        ok!(cuStreamSynchronize(one));
+        assert_eq!(bytes(y).iter().position(|&byte| byte != 9), Some(PAGES - 3));
+    });
+    program.run("fixed").has(&[]);
+}
+
+#[test]
+fn a_signal_handler_may_write_while_pages_are_being_guarded() {
+    static BETWEEN: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
+    extern "C" fn write_a_byte(_: c_int) {
+        unsafe { libc::write(-1, BETWEEN.load(SeqCst) as *const c_void, 1) };
+    }
+    let program = twins(|_, [one, _], _| {
+        let (host, x, thread) =
+            (pinned_memory(3 * PAGES), device_memory(PAGES), unsafe { libc::pthread_self() });
+        BETWEEN.store(host + PAGES as u64, SeqCst);
+        unsafe { libc::signal(libc::SIGUSR1, write_a_byte as *const () as usize) };
+        let interrupter = std::thread::spawn(move || {
+            for _ in 0..10_000 {
+                unsafe { libc::pthread_kill(thread, libc::SIGUSR1) };
+                std::thread::sleep(std::time::Duration::from_micros(20));
+            }
+        });
+        while !interrupter.is_finished() {
+            [0, 2].into_iter().for_each(|part| copy(x, host + part * PAGES as u64, PAGES, one));
+            ok!(cuStreamSynchronize(one));
+        }
+    });
+    program.on_simulator("discrete").run("fixed").has(&[]);
+}

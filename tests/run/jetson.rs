@@ -78,6 +78,18 @@ fn the_gpu_may_use_memory_only_from_where_it_is_attached() {
 }
 
 #[test]
+fn each_of_several_neighbours_is_reported() {
+    let program = twins(|gpu, [one, _], _| {
+        let first = managed(CU_MEM_ATTACH_GLOBAL);
+        let second = managed(CU_MEM_ATTACH_GLOBAL);
+        launch(gpu.spin, one, &[1_000_000]);
+        word(first).load(SeqCst);
+        word(second).load(SeqCst);
+    });
+    assert_eq!(program.with(AS_JETSON).run("racy").has(JETSON).findings().len(), 2);
+}
+
+#[test]
 fn a_prefetch_is_reported() {
     let program = twins(|_, [one, _], fixed| {
         let memory = managed(CU_MEM_ATTACH_GLOBAL);

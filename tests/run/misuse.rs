@@ -39,8 +39,8 @@ fn contexts_that_follow_each_other_are_no_misuse() {
 #[test]
 fn an_event_that_is_never_recorded_is_named_unless_a_loop_has_only_begun() {
     let program = twins(|_, [one, two], fixed| {
-        let event = get!(cuEventCreate(0));
-        for _ in 0..3 {
+        let ring: [CUevent; 4] = [(); 4].map(|()| get!(cuEventCreate(0)));
+        for &event in ring.iter().cycle().take(6) {
             ok!(cuStreamWaitEvent(two, event, 0));
             fixed.then(|| ok!(cuEventRecord(event, one)));
         }

@@ -1,7 +1,7 @@
 //! The program runs as it would alone: its streams, its signals, its children and its end.
 
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 
 use curail_testing::command::{Scratch, curail, text};
@@ -75,6 +75,26 @@ fn a_signal_reaches_the_program_and_the_report_is_still_given() {
         let output = child.wait_with_output().unwrap();
         assert_eq!(output.status.signal(), Some(signal));
         assert!(text(&output.stderr).contains("found 1 race"), "{output:?}");
+    }
+}
+
+#[test]
+fn a_signal_to_the_whole_group_arrives_once() {
+    let script =
+        shell("trap 'echo got' INT; echo ready; for round in 1 2 3 4 5 6 7 8; do sleep 0.1; done");
+    for _ in 0..3 {
+        let mut child = Program::default()
+            .command(&script)
+            .process_group(0)
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()
+            .unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+        assert_eq!(lines.next().unwrap(), "ready");
+        unsafe { libc::killpg(child.id() as i32, libc::SIGINT) };
+        assert_eq!(lines.collect::<Vec<_>>(), ["got"]);
+        assert!(child.wait().unwrap().success());
     }
 }
 

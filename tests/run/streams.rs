@@ -219,6 +219,30 @@ fn work_behind_a_wait_of_unknown_cause_is_counted_and_not_called_a_race() {
     program.run("fixed").has(&[]).says(&["1 operation came behind a wait for a flag"]);
 }
 
+#[test]
+fn the_host_may_wait_for_work_through_a_flag() {
+    let program = twins(|_, [one, two], _| {
+        let (x, flag) = (device_memory(64), zeros(4));
+        ok!(cuStreamWaitValue32_v2(two, flag, 1, CU_STREAM_WAIT_VALUE_GEQ));
+        fill(x, 64, one);
+        ok!(cuStreamWriteValue32_v2(one, flag, 1, 0));
+        ok!(cuStreamSynchronize(two));
+        fill(x, 64, two);
+    });
+    program.on_simulator("discrete").run("fixed").has(&[]);
+}
+
+#[test]
+fn a_closed_kernel_that_never_writes_at_its_pointers_is_only_doubted() {
+    let program = twins(|_, [one, two], _| {
+        let x = zeros(4096);
+        launch(closed(c"nothing"), one, &[x, 0, 0]);
+        std::thread::sleep(std::time::Duration::from_millis(300));
+        fill(x, 64, two);
+    });
+    assert_eq!(program.run("fixed").has(&[]).report["doubtful"].as_array().unwrap().len(), 1);
+}
+
 fn launch_graph(graph: CUgraph, stream: CUstream) {
     ok!(cuGraphLaunch(get!(cuGraphInstantiateWithFlags(graph, 0)), stream));
 }

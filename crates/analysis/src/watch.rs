@@ -42,6 +42,8 @@ pub enum Counter {
     LaunchesByPointers,
     /// Launches whose parameters could not be read.
     LaunchesUnseen,
+    /// Launches that may tell the CPU of their progress, and so count as waited for.
+    Signalling,
     /// Graph launches with nodes whose memory is not known.
     GraphsUnseen,
     /// Operations behind a wait for a flag, a semaphore or another process.
@@ -164,7 +166,7 @@ pub enum Observed {
         wrong_wait: Option<WrongWait>,
         /// Whether both sides are nodes of one graph.
         is_in_graph: bool,
-        /// Whether one side's pointer lay deep in a structure, where it may be a leftover.
+        /// Whether one side may not touch the byte that its pointer is to.
         is_doubtful: bool,
     },
     SecondContext([ContextOrigin; 2]),

@@ -59,11 +59,11 @@ impl Program {
         let (mut footprint, mut seen) = (Footprint::default(), Vec::new());
         // A stencil leaves out the threads at the edges, and a reduction all but the first.
         for seed in [[0, 0], size.map(|side| side / 2), size.map(|side| side - 1)] {
-            let Path { accesses, is_partial, polls } =
+            let Path { accesses, is_partial, polls, .. } =
                 thread::follow(self, shape, parameters, seed);
             footprint.is_partial |= is_partial;
             footprint.polls |= polls;
-            for (visit, address) in accesses {
+            for (visit, address, _) in accesses {
                 let Action::Access(access) = &self.instructions[visit.0].action else { continue };
                 let is_known =
                     |&(known, touch): &(Visit, Touch)| known == visit && touch.spans(address);
@@ -107,7 +107,7 @@ impl Launch<'_> {
     /// Grows what the thread `seed` touches at `visit` by what its neighbours touch there.
     fn widen(&mut self, visit: Visit, seed: [u64; 2], one: Touch) -> Touch {
         let [(left, columns, step), (above, rows, pitch)] =
-            [0, 1].map(|axis| self.run(visit, seed, one.start, axis));
+            [0, 1].map(|axis| self.run(visit, seed, axis).unwrap_or((0, 1, 0)));
         let start = one.start.wrapping_sub(left.wrapping_mul(step));
         if columns > 1 && step != one.width {
             // Each thread has a part of a structure or of a row, with gaps between them.
@@ -128,7 +128,8 @@ impl Launch<'_> {
                 |&[i, j]| {
                     let expected =
                         start.wrapping_add(j.wrapping_mul(pitch)).wrapping_add(i * one.width);
-                    self.address(visit, [x + i, y + j]) == Some(expected)
+                    self.access(visit, [x + i, y + j])
+                        .is_some_and(|(address, _)| address == expected)
                 },
             );
         match is_whole {
@@ -142,23 +143,30 @@ impl Launch<'_> {
 
     /// The run of threads through `seed`, along `axis`, whose addresses rise in equal steps: how many
     /// come before the seed, how many there are, and the step.
-    fn run(&mut self, visit: Visit, seed: [u64; 2], address: u64, axis: usize) -> (u64, u64, u64) {
-        const ALONE: (u64, u64, u64) = (0, 1, 0);
+    ///
+    /// Most of its threads are not followed. One of those could skip the access only by a comparison
+    /// that comes out otherwise. So the margin of each must change in equal steps too, and keep its
+    /// sign. That of a remainder, as in a test for the edge of a row, fails this beyond one period.
+    fn run(&mut self, visit: Visit, seed: [u64; 2], axis: usize) -> Option<(u64, u64, u64)> {
         let (origin, last) = (seed[axis], self.size[axis] - 1);
-        let mut address_of = |index| {
+        let mut numbers_of = |index| {
             let mut thread = seed;
             thread[axis] = index;
-            self.address(visit, thread)
+            let (address, margins) = self.access(visit, thread)?;
+            Some([&[address.into()], margins].concat())
         };
-        let to_next = (origin < last).then(|| address_of(origin + 1)?.checked_sub(address));
-        let step =
-            to_next.flatten().or_else(|| address.checked_sub(address_of(origin.checked_sub(1)?)?));
-        let Some(step) = step.filter(|&step| step > 0 && step <= u32::MAX.into()) else {
-            return ALONE;
-        };
+        let own = numbers_of(origin)?;
+        let slopes: Vec<i128> = [1, -1].into_iter().find_map(|way| {
+            let next = numbers_of(origin.checked_add_signed(way).filter(|&next| next <= last)?)?;
+            Some(next.iter().zip(&own).map(|(next, own)| (next - own) * i128::from(way)).collect())
+        })?;
+        let step = u32::try_from(slopes[0]).ok().filter(|&step| step > 0)?.into();
         let mut is_in_run = |index: u64| {
-            address_of(index)
-                == Some(address.wrapping_add(index.wrapping_sub(origin).wrapping_mul(step)))
+            let distance = i128::from(index) - i128::from(origin);
+            let expected = own.iter().zip(&slopes).map(|(own, slope)| {
+                Some(own + slope * distance).filter(|there| there.signum() == own.signum())
+            });
+            numbers_of(index).is_some_and(|found| found.into_iter().map(Some).eq(expected))
         };
         let before = furthest(origin, |distance| is_in_run(origin - distance));
         let count = before + 1 + furthest(last - origin, |distance| is_in_run(origin + distance));
@@ -167,16 +175,18 @@ impl Launch<'_> {
             ((u128::from(n.wrapping_mul(0x9e37_79b9_7f4a_7c15)) * u128::from(count)) >> 64) as u64
         };
         let is_whole = (1..=SPOT_CHECKS).all(|n| is_in_run(origin - before + spot(n)));
-        if is_whole { (before, count, step) } else { ALONE }
+        is_whole.then_some((before, count, step))
     }
 
-    fn address(&mut self, visit: Visit, thread: [u64; 2]) -> Option<u64> {
+    /// The thread's address at `visit`, and the margins of its comparisons until then.
+    fn access(&mut self, visit: Visit, thread: [u64; 2]) -> Option<(u64, &[i128])> {
         if self.paths.len() < MOST_THREADS {
             let follow = || thread::follow(self.program, self.shape, self.parameters, thread);
             self.paths.entry(thread).or_insert_with(follow);
         }
-        let found = self.paths.get(&thread)?.accesses.iter().find(|&&(known, _)| known == visit);
-        found.map(|&(_, address)| address)
+        let path = self.paths.get(&thread)?;
+        let &(_, address, comparisons) = path.accesses.iter().find(|access| access.0 == visit)?;
+        Some((address, &path.margins[..comparisons]))
     }
 }
 

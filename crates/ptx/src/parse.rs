@@ -109,7 +109,7 @@ impl<'a> Parser<'a> {
             "ld" | "ldu" | "st" | "atom" | "red" => self.access(&words, &operands)?,
             "call" | "cp" | "wmma" | "multimem" | "sust" => Action::Opaque,
             "membar" | "fence" => {
-                self.program.signals |= !words.contains(&"cta");
+                self.program.signals |= words.contains(&"sys");
                 Action::Other
             }
             _ => self.compute(&words, &operands).unwrap_or(Action::Other),
@@ -146,7 +146,7 @@ impl<'a> Parser<'a> {
             _ => AccessKind::Load,
         };
         self.program.has_atomics |= matches!(words[0], "atom" | "red");
-        self.program.signals |= !words[0].starts_with("ld") && (is_ordered || has(&["sys"]));
+        self.program.signals |= !words[0].starts_with("ld") && has(&["volatile", "mmio", "sys"]);
         Some(Action::Access(MemoryAccess { address, size: element * count, kind }))
     }
 

@@ -12,7 +12,7 @@ pub struct Program {
     pub parameters: Vec<Range<usize>>,
     /// Whether it has atomic operations, by which several streams may rightly share memory.
     pub has_atomics: bool,
-    /// Whether it publishes writes while it runs, by a fence or a volatile store.
+    /// Whether it may publish writes to the CPU while it runs, by a system-wide fence or a volatile store.
     pub signals: bool,
     pub(crate) instructions: Vec<Instruction>,
     pub(crate) registers: usize,

@@ -14,8 +14,10 @@ pub(crate) type Visit = (usize, u8);
 /// What a thread is sure to do.
 #[derive(Default)]
 pub(crate) struct Path {
-    /// Its plain loads and stores, with their addresses.
-    pub(crate) accesses: Vec<(Visit, u64)>,
+    /// Its plain loads and stores, with their addresses and how many comparisons came before each.
+    pub(crate) accesses: Vec<(Visit, u64, usize)>,
+    /// For each comparison that it has made, the first operand less the second.
+    pub(crate) margins: Vec<i128>,
     /// Whether it may also touch other memory.
     pub(crate) is_partial: bool,
     /// Whether it came to wait for something in memory. It is not followed past that.
@@ -70,14 +72,18 @@ pub(crate) fn follow(program: &Program, shape: Shape, parameters: &[u8], [x, y]:
                 continue;
             }
             Action::Compute(operator, integer, sources) if runs.is_some() => {
-                result = compute(operator, integer, sources.map(|source| thread.read(source)));
+                let values = sources.map(|source| thread.read(source));
+                if let (Operator::Compare(_), [Some(a), Some(b), _]) = (operator, values) {
+                    path.margins.push(integer.value(a) - integer.value(b));
+                }
+                result = compute(operator, integer, values);
             }
             Action::Access(ref access) => {
                 match (runs.and(thread.locate(access.address)), access.kind) {
                     (None, _) => path.is_partial = true,
                     (Some(_), AccessKind::Poll) => return Path { polls: true, ..path },
                     (Some(_), AccessKind::Atomic) => {}
-                    (Some(address), _) => path.accesses.push((visit, address)),
+                    (Some(address), _) => path.accesses.push((visit, address, path.margins.len())),
                 }
             }
             Action::Opaque => path.is_partial = true,

@@ -84,6 +84,20 @@ fn threads_that_skip_their_store_are_not_claimed() {
 }
 
 #[test]
+fn the_edges_of_rows_are_not_claimed_however_long_the_rows() {
+    let edges_skip = "mov.u32 %y, %ctaid.x; mad.lo.u32 %x, %y, 256, %x; rem.u32 %v, %x, %n;
+        setp.eq.u32 %skip, %v, 0; @%skip bra END; mad.wide.u32 %at, %x, 4, %p; st.global.u32 [%at], %v;";
+    for width in [7, 100, 256, 300, 500, 1000, 4099] {
+        let touches = launch(&kernel(edges_skip), "k", linear(1000, 256), &[OUT, width]).touches;
+        assert!(!touches.is_empty());
+        for touch in touches {
+            let mut threads = (touch.start - OUT) / 4..(touch.end() - OUT) / 4;
+            assert!(threads.all(|thread| thread % width != 0), "{width}: {touch:?}");
+        }
+    }
+}
+
+#[test]
 fn what_depends_on_memory_is_left_out() {
     let by_index = "ld.global.u32 %v, [%p]; mad.wide.u32 %at, %v, 4, %p; st.global.u32 [%at], %n;";
     let by_branch = "ld.global.u32 %v, [%p]; setp.eq.u32 %skip, %v, 0; @%skip bra END; st.global.u32 [%p+64], %n;";

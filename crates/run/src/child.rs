@@ -4,8 +4,9 @@ use std::ffi::OsString;
 use std::io::ErrorKind;
 use std::mem::zeroed;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitStatus};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, sigset_t};
 
@@ -44,21 +45,46 @@ pub fn run(
         message: format!("cannot run {}: {why}", command[0].display()),
         status: if why.kind() == ErrorKind::NotFound { 127 } else { 126 },
     };
-    let mut child = program.spawn().map_err(refuse)?;
+    let (mut witness, mut child) = (Witness::new(), program.spawn().map_err(refuse)?);
     loop {
         if let Some(status) = child.try_wait().map_err(refuse)? {
             return Ok(status);
         }
-        // SAFETY: the information is plain data, and the child has not been reaped.
-        unsafe {
-            let mut info = zeroed();
-            let signal = libc::sigwaitinfo(&awaited, &mut info);
-            // The terminal sends an interrupt to the program too, but a hang-up to its leader alone.
-            if PASSED_ON.contains(&signal) && (info.si_code != libc::SI_KERNEL || signal == SIGHUP)
-            {
-                libc::kill(child.id() as i32, signal);
-            }
+        // SAFETY: the set is live.
+        let signal = unsafe { libc::sigwaitinfo(&awaited, null_mut()) };
+        if PASSED_ON.contains(&signal) && !witness.has_had_signal() {
+            // SAFETY: the child has not been reaped.
+            unsafe { libc::kill(child.id() as i32, signal) };
         }
+    }
+}
+
+/// An idle process of our group. A signal that ends it was sent to the whole group, as by a terminal or
+/// a notebook, so the program has had it already. Many programs take a second one for "abort now".
+struct Witness(Option<Child>);
+
+impl Witness {
+    fn new() -> Self {
+        let mut idle = Command::new("/bin/cat");
+        idle.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        // SAFETY: between fork and exec there are only system calls.
+        unsafe {
+            idle.pre_exec(|| {
+                libc::setrlimit(libc::RLIMIT_CORE, &zeroed());
+                PASSED_ON.iter().for_each(|&signal| _ = libc::signal(signal, libc::SIG_DFL));
+                libc::sigprocmask(libc::SIG_SETMASK, &set_of([]), null_mut());
+                Ok(())
+            })
+        };
+        Self(idle.spawn().ok())
+    }
+
+    /// Ends it, and starts the next. If it has been sent a signal, that is what it ends by.
+    fn has_had_signal(&mut self) -> bool {
+        // The sender may still be working through the group.
+        std::thread::sleep(Duration::from_millis(10));
+        let ended = std::mem::replace(self, Self::new()).0.and_then(|mut idle| idle.wait().ok());
+        ended.is_some_and(|status| status.signal().is_some())
     }
 }
 

@@ -40,13 +40,14 @@ impl Coverage {
             always,
             some(LaunchesByPointers, "kernel", "ran without PTX, so only the first byte behind each pointer was checked"),
             some(LaunchesUnseen, "kernel", "had unknown parameters, which a driver before CUDA 12.4 gives only through PTX"),
+            some(Signalling, "kernel", "may have set a flag for the CPU, and so counted as waited for"),
             some(GraphsUnseen, "graph", "ran with nodes whose memory is not known"),
             some(Gated, "operation", "came behind a wait for a flag, a semaphore or another process"),
             some(Unguarded, "use", "of host memory could not be guarded against the CPU"),
             some(ManagedUnseen, "managed allocation", "could not be guarded against the CPU"),
             some(NewerFunctions, "function", "came in a version after CUDA 13.0, so a wait may have been missed and a finding be wrong"),
             some(FindingsDropped, "finding", &format!("came after a process's first {MOST_FINDINGS} distinct ones")),
-            (doubtful > 0).then(|| format!("{} had a pointer that may be a leftover in a structure; --json lists them", count(doubtful, "unordered pair"))),
+            (doubtful > 0).then(|| format!("{} had a pointer whose first byte may not be touched; --json lists them", count(doubtful, "unordered pair"))),
         ];
         let checked = Checked {
             processes: processes.len(),

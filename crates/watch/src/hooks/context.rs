@@ -7,6 +7,7 @@ use curail_analysis::watch::HostActivity;
 use curail_sys::*;
 
 use crate::call::Call;
+use crate::model::memory::Allocation;
 use crate::model::model;
 use crate::model::streams::Context;
 use crate::process::{SETTINGS, ask, driver};
@@ -22,7 +23,10 @@ const LACKING_ON_JETSON: [CUdevice_attribute; 4] = [
 ];
 
 hooks! {
-    cuDevicePrimaryCtxRetain => |call, it| it.forward(call).then(|| add(call, *it.pctx, it.dev, true));
+    cuDevicePrimaryCtxRetain => |call, it| it.forward(call).then(|| {
+        add(call, *it.pctx, it.dev, true);
+        primary_of(it.dev).map(|context| context.references.fetch_add(1, Relaxed))
+    });
     cuCtxCreate_v2 | cuCtxCreate_v3 | cuCtxCreate_v4 => |call, it| {
         it.forward(call).then(|| add(call, *it.pctx, it.dev, false))
     };
@@ -38,7 +42,8 @@ hooks! {
     };
     cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2 => |call, it| {
         let state = || ask(|active| driver().cuDevicePrimaryCtxGetState(it.dev, &mut 0, active));
-        primary_of(it.dev).map(|context| end(&context, || it.forward(call) && state() != Some(1)))
+        let last = primary_of(it.dev).filter(|context| context.references.fetch_sub(1, Relaxed) <= 1);
+        last.map(|context| end(&context, || it.forward(call) && state() != Some(1)))
     };
     cuCtxSynchronize => |call, it| {
         current_context(call).map(|context| wait_for_all(call, |id| id == context.id, || it.forward(call)))
@@ -73,8 +78,11 @@ fn primary_of(device: CUdevice) -> Option<Arc<Context>> {
 fn end(context: &Context, call: impl FnOnce() -> bool) {
     timeline::around_teardown(context, || {
         // Once its pinned memory is unmapped, those addresses may be anyone's.
+        let is_its = |owned: &&Arc<Allocation>| {
+            owned.context.as_ref().is_some_and(|own| own.id == context.id)
+        };
         let guarded: Vec<_> =
-            model().memory.all().map(|allocation| allocation.own_pages.clone()).collect();
+            model().memory.all().filter(is_its).map(|owned| owned.own_pages.clone()).collect();
         guarded.iter().filter(|pages| !pages.is_empty()).for_each(guard::lift_within);
         call()
             .then(|| (model().close_context(context), super::module::forget_functions_of(context)))

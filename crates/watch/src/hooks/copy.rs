@@ -11,7 +11,7 @@ use crate::log;
 use crate::model::memory::Rows;
 use crate::model::model;
 use crate::process::{ask, driver};
-use crate::submit::{Request, Returns, submit};
+use crate::submit::{Request, Returns, stream_of, submit};
 
 /// The slices of a deeper copy that are checked, if there are gaps between them.
 const MOST_SLICES: u64 = 64;
@@ -203,6 +203,8 @@ fn transfer(
     forward: impl FnOnce() -> bool,
 ) {
     if let Some(transfer) = transfer.filter(|transfer| !transfer.extent.contains(&0)) {
+        let by_kernel = || stream.and_then(|stream| transfer.copy_stand_in(call, stream));
+        let forward = || by_kernel().unwrap_or_else(forward);
         submit(call, stream.unwrap_or(null_mut()), forward, |_| {
             log::count(Counter::CopiesAndFills);
             for end in [transfer.target].into_iter().chain(transfer.source) {
@@ -217,6 +219,27 @@ fn transfer(
 }
 
 impl Transfer {
+    /// The driver takes a copy of managed memory's stand-in to or from pinned memory for one between
+    /// two places on the host, and would block where the program relies on it not to. So a kernel makes
+    /// such a copy, and this says whether that has worked.
+    fn copy_stand_in(self, call: &Call, handle: CUstream) -> Option<bool> {
+        let (source, [size, 1, 1]) = (self.source?, self.extent) else { return None };
+        super::managed::has_stand_ins().then_some(())?;
+        let is_stand_in = |end: End| {
+            let found = model().memory.find(end.address)?.clone();
+            let is_pinned = found.kind == AllocationKind::Pinned || found.shadow.is_some();
+            (is_pinned && size <= found.bytes.end - end.address).then_some(found.shadow.is_some())
+        };
+        (is_stand_in(self.target)? | is_stand_in(source)?).then_some(())?;
+        let stream = stream_of(call, handle)?;
+        let prober = stream.context.prober.get()?.as_ref()?;
+        // SAFETY: the program has asked for this copy on this stream, and it is within both allocations.
+        let result =
+            unsafe { prober.copy(stream.handle(), self.target.address, source.address, size) };
+        call.result.set(Some(result));
+        Some(result == CUDA_SUCCESS)
+    }
+
     /// What a call waits for is as "API synchronization behavior" in NVIDIA's manual has it. Where that
     /// says "may", and the driver does wait, it is taken to.
     pub(super) fn request(self, is_blocking: bool) -> Request {

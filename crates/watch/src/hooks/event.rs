@@ -1,9 +1,9 @@
 //! Events: what each one stands for, and the waits for it.
 
 use std::cell::Cell;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use curail_analysis::watch::{Deed, Observed, Party};
+use curail_analysis::watch::{Deed, Observed, Party, SiteId};
 use curail_order::OpId;
 use curail_sys::*;
 use smallvec::{SmallVec, smallvec};
@@ -12,8 +12,22 @@ use super::stream::wait;
 use crate::call::Call;
 use crate::model::streams::{Event, EventState, Stream};
 use crate::model::{Gate, Operation, model};
+use crate::process::lock;
 use crate::submit::{QUEUED, Request, check_context, current_context, stream_of, submit};
 use crate::{log, site};
+
+const MOST_EARLY_WAITS: usize = 1024;
+
+static EARLY_WAITS: Mutex<Vec<EarlyWait>> = Mutex::new(Vec::new());
+
+/// A wait for an event that had not been recorded.
+#[derive(PartialEq)]
+struct EarlyWait {
+    /// The event, and the stream or zero for the host.
+    waiter: (usize, u64),
+    site: SiteId,
+    made: SiteId,
+}
 
 thread_local! {
     /// The event that the thread has made last, and how many operations it had queued by then.
@@ -25,7 +39,7 @@ hooks! {
         // Another process may record an event that can be shared.
         let state = if it.Flags & CU_EVENT_INTERPROCESS != 0 { EventState::Foreign } else { EventState::NeverRecorded };
         NEWEST.set(((*it.phEvent).addr(), QUEUED.get()));
-        let event = Event { context: current_context(call)?, made: call.site().clone(), state, early_waiters: Vec::new() };
+        let event = Event { context: current_context(call)?, made: call.site().clone(), state };
         model().handles.events.insert((*it.phEvent).addr(), event)
     });
     cuEventDestroy_v2 => |_call, it| model().handles.events.remove(&it.hEvent.addr());
@@ -39,13 +53,13 @@ hooks! {
         let state = state_of(it.hEvent);
         match (wait(call, || it.forward(call)), state) {
             (true, EventState::Recorded(ops, wait)) => {
-                excuse(it.hEvent, 0);
+                excuse(call, it.hEvent, 0);
                 model().observe(&ops, wait);
             }
             // With no work since its making, the wait cannot be meant for any. That is how a program,
             // or curail, has the driver write out what kernels have printed.
             (true, EventState::NeverRecorded) if call.name == "cuEventSynchronize" && NEWEST.get() == (it.hEvent.addr(), QUEUED.get()) => {
-                excuse(it.hEvent, 0);
+                excuse(call, it.hEvent, 0);
                 set_state(it.hEvent, EventState::Recorded(SmallVec::new(), None));
             }
             (true, EventState::NeverRecorded) if !call.name.ends_with("Query") => _ = never_recorded(call, it.hEvent, None),
@@ -122,7 +136,7 @@ pub(super) fn add_wait(
 ) {
     match state_of(event) {
         EventState::Recorded(ops, wait) => {
-            excuse(event, stream.id);
+            excuse(call, event, stream.id);
             operation.after.extend(ops);
             operation.wait = wait;
         }
@@ -133,11 +147,16 @@ pub(super) fn add_wait(
 
 fn never_recorded(call: &Call, event: CUevent, stream: Option<&Stream>) -> Option<()> {
     (!site::is_called_by_vendor()).then_some(())?;
-    let (site, events) = (call.site(), &mut model().handles.events);
-    let Event { made, early_waiters, .. } = events.get_mut(&event.addr())?;
-    let waiter = (stream.map_or(0, |stream| stream.id), site.id);
-    if !early_waiters.contains(&waiter) {
-        early_waiters.push(waiter);
+    let site = call.site();
+    let made = model().handles.events.get(&event.addr())?.made.clone();
+    let early = EarlyWait {
+        waiter: (event.addr(), stream.map_or(0, |stream| stream.id)),
+        site: site.id,
+        made: made.id,
+    };
+    let mut all = lock(&EARLY_WAITS);
+    if all.len() < MOST_EARLY_WAITS && !all.contains(&early) {
+        all.push(early);
         log::report(("never recorded", site.id, made.id), || {
             let waiter = Party {
                 deed: Deed::Order,
@@ -152,12 +171,15 @@ fn never_recorded(call: &Call, event: CUevent, stream: Option<&Stream>) -> Optio
     Some(())
 }
 
-/// A loop may wait for the last round's event in its first round too. That shows when the same stream
-/// waits for the event again, and then the first wait was no mistake.
-fn excuse(event: CUevent, stream: u64) {
-    if let Some(Event { made, early_waiters, .. }) = model().handles.events.get_mut(&event.addr()) {
-        for (_, site) in early_waiters.extract_if(.., |&mut (waiter, _)| waiter == stream) {
-            log::withdraw(("never recorded", site, made.id));
+/// A loop may wait for the last round's event in its first round too. That shows when the same waiter,
+/// or the same line, later waits for a recorded event. The first wait was then no mistake.
+fn excuse(call: &Call, event: CUevent, stream: u64) {
+    if !lock(&EARLY_WAITS).is_empty() {
+        let here = call.site().id;
+        let is_excused =
+            |early: &mut EarlyWait| early.waiter == (event.addr(), stream) || early.site == here;
+        for EarlyWait { site, made, .. } in lock(&EARLY_WAITS).extract_if(.., is_excused) {
+            log::withdraw(("never recorded", site, made));
         }
     }
 }

@@ -145,7 +145,7 @@ impl Contents {
                                 .map(|it| launch_of!(it, it.func, it.kernelParams, it.extra))
                         })
                         .and_then(|launch| {
-                            Some(launch.request(&module::look_up(launch.function)?.1, 0))
+                            Some(launch.request(&module::look_up(launch.function)?.1, context, 0))
                         })
                 }
                 CU_GRAPH_NODE_TYPE_MEMCPY => ask(|it| driver.cuGraphMemcpyNodeGetParams(node, it))

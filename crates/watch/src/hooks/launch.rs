@@ -14,9 +14,9 @@ use super::module::{self, Function};
 use crate::call::Call;
 use crate::log;
 use crate::model::kernel::Kernel;
-use crate::model::memory::{Evidence, PointerPlace, Touch};
-use crate::model::streams::{Stream, attribute};
-use crate::model::{Gate, model};
+use crate::model::memory::{Allocation, Evidence, PointerPlace, Touch};
+use crate::model::streams::{Context, Stream, attribute};
+use crate::model::{Gate, is_like_jetson, model};
 use crate::process::{ask, driver, in_context};
 use crate::submit::{Request, Returns, check_context, stream_of, submit_sized};
 
@@ -75,7 +75,7 @@ impl Launch {
         let (function, kernel) = unsafe { module::look_up(self.function) }?;
         let describe = |stream: &Arc<Stream>| {
             // SAFETY: the caller's promise.
-            let request = unsafe { self.request(&kernel, stream.id) };
+            let request = unsafe { self.request(&kernel, &stream.context, stream.id) };
             check_memory_context(call, &request, stream);
             request
         };
@@ -111,7 +111,12 @@ impl Launch {
     ///
     /// # Safety
     /// Its parameters must be those of `kernel`.
-    pub(super) unsafe fn request(self, kernel: &Arc<Kernel>, stream: u64) -> Request {
+    pub(super) unsafe fn request(
+        self,
+        kernel: &Arc<Kernel>,
+        context: &Context,
+        stream: u64,
+    ) -> Request {
         let mut request = Request { kernel: Some(kernel.clone()), ..Request::new(Deed::Kernel) };
         // SAFETY: the caller's promise.
         let Some(block) = (unsafe { self.block(kernel) }) else {
@@ -131,14 +136,17 @@ impl Launch {
         let is_pinned = |touch: &Touch| {
             matches!(touch.allocation.kind, AllocationKind::Pinned | AllocationKind::Registered)
         };
+        let can_hold_flag = |found: &Arc<Allocation>| {
+            found.is_on_host()
+                && !(found.kind == AllocationKind::Managed && is_like_jetson(context))
+        };
         let reaches_host = || {
-            kernel
-                .words(&block)
-                .any(|(_, word, _)| memory.find(word).is_some_and(|found| found.is_on_host()))
+            kernel.words(&block).any(|(_, word, _)| memory.find(word).is_some_and(can_hold_flag))
         };
         match (&kernel.code, footprint) {
             (_, Some(footprint)) if footprint.polls => request.operation.gate = Some(Gate::Any),
             (Some(code), _) if code.signals && reaches_host() => {
+                log::count(Counter::Signalling);
                 request.returns = Returns::WhenDone
             }
             (None, _) if request.touches.iter().any(is_pinned) => {

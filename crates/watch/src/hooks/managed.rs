@@ -70,7 +70,10 @@ fn replace(real: Allocation, flags: u32) -> u64 {
     let (size, shadow) = ((real.bytes.end - real.bytes.start) as usize, real.bytes.start);
     let (pages, context) =
         (whole_pages(size), real.context.clone().expect("managed memory has a context"));
-    let has_room = context.can_guard && PINNED.load(Relaxed) + pages <= MOST_PINNED;
+    // Over PCIe, the GPU's atomic operations agree with the CPU's only on real managed memory.
+    let has_room = context.can_guard
+        && PINNED.load(Relaxed) + pages <= MOST_PINNED
+        && !super::module::has_system_atomics();
     let pin = || {
         // SAFETY: the program's call has just needed a current context, and the pointer is to a live local.
         ask(|start| unsafe {
@@ -114,8 +117,12 @@ pub(super) fn free_stand_in(freed: &Allocation) -> bool {
     true
 }
 
+pub(super) fn has_stand_ins() -> bool {
+    PINNED.load(Relaxed) > 0
+}
+
 fn stand_in_at(address: u64) -> Option<Arc<Allocation>> {
-    (PINNED.load(Relaxed) > 0)
+    has_stand_ins()
         .then(|| model().memory.find(address).filter(|found| found.shadow.is_some()).cloned())?
 }
 

@@ -33,6 +33,7 @@ struct Loaded {
 struct Module {
     packed: Option<PackedPtx>,
     text: OnceLock<Option<String>>,
+    has_system_atomics: OnceLock<bool>,
 }
 
 #[derive(Clone)]
@@ -80,7 +81,24 @@ hooks! {
 /// NVIDIA's libraries have too much PTX to keep.
 fn add_module(handle: usize, ptx: impl FnOnce() -> Option<PackedPtx>) {
     let packed = (!site::is_called_by_vendor()).then(ptx).flatten();
-    lock(&LOADED).modules.insert(handle, Module { packed, text: OnceLock::new() }.into());
+    lock(&LOADED).modules.insert(handle, Module { packed, ..Module::default() }.into());
+}
+
+/// Whether any PTX that has been loaded shares atomic operations with the CPU.
+pub(super) fn has_system_atomics() -> bool {
+    let is_shared =
+        |line: &str| (line.contains("atom.") || line.contains("red.")) && line.contains(".sys.");
+    let search = |module: &Module| {
+        module
+            .packed
+            .as_ref()
+            .and_then(PackedPtx::unpack)
+            .is_some_and(|text| text.lines().any(is_shared))
+    };
+    lock(&LOADED)
+        .modules
+        .values()
+        .any(|module| *module.has_system_atomics.get_or_init(|| search(module)))
 }
 
 /// A function whose owner is unknown may have been this one's, so it is forgotten too.

@@ -46,8 +46,9 @@ fn start() -> bool {
             // SAFETY: the command has linked that name to the driver.
             if let Ok(driver) = unsafe { Driver::load_from(FOLDER.join(DRIVER_LINK)) } {
                 introduce(Some(&driver));
-                // SAFETY: the handlers neither allocate nor take a lock in the child.
+                // SAFETY: the handlers only take and give back locks. The allocator's is taken last.
                 unsafe {
+                    dlmalloc::enable_alloc_after_fork();
                     libc::pthread_atfork(
                         Some(guard::fork::before),
                         Some(guard::fork::in_parent),

@@ -1,10 +1,10 @@
 //! A system call on a guarded page does not fault, but fails. So these stand in front of the C
 //! library's functions that move data, and do first what the fault handler would have done.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_int, c_uint, c_void};
 use std::sync::atomic::Ordering::Relaxed;
 
-use libc::{FILE, iovec, msghdr, off_t, sockaddr, socklen_t};
+use libc::{FILE, iovec, mmsghdr, msghdr, off_t, sockaddr, socklen_t};
 
 use super::fault;
 use crate::guard;
@@ -94,6 +94,12 @@ in_front! {
     writev: (file: c_int, parts: *const iovec, count: c_int) -> isize => touch_parts(parts, count as usize, READS);
     preadv | preadv64: (file: c_int, parts: *const iovec, count: c_int, at: off_t) -> isize => touch_parts(parts, count as usize, WRITES);
     pwritev | pwritev64: (file: c_int, parts: *const iovec, count: c_int, at: off_t) -> isize => touch_parts(parts, count as usize, READS);
+    __pread_chk | __pread64_chk: (file: c_int, data: *mut c_void, size: usize, at: off_t, room: usize) -> isize => touch(data, size, WRITES);
+    preadv2 | preadv64v2: (file: c_int, parts: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize => touch_parts(parts, count as usize, WRITES);
+    pwritev2 | pwritev64v2: (file: c_int, parts: *const iovec, count: c_int, at: off_t, flags: c_int) -> isize => touch_parts(parts, count as usize, READS);
+    __recv_chk: (file: c_int, data: *mut c_void, size: usize, room: usize, flags: c_int) -> isize => touch(data, size, WRITES);
+    recvmmsg: (file: c_int, all: *mut mmsghdr, count: c_uint, flags: c_int, limit: *mut c_void) -> c_int => (0..count as usize).for_each(|at| touch_message(all.wrapping_add(at).cast(), WRITES));
+    sendmmsg: (file: c_int, all: *mut mmsghdr, count: c_uint, flags: c_int) -> c_int => (0..count as usize).for_each(|at| touch_message(all.wrapping_add(at).cast(), READS));
     recv: (file: c_int, data: *mut c_void, size: usize, flags: c_int) -> isize => touch(data, size, WRITES);
     send: (file: c_int, data: *const c_void, size: usize, flags: c_int) -> isize => touch(data, size, READS);
     recvfrom: (file: c_int, data: *mut c_void, size: usize, flags: c_int, from: *mut sockaddr, length: *mut socklen_t) -> isize => touch(data, size, WRITES);
@@ -101,6 +107,6 @@ in_front! {
     recvmsg: (file: c_int, message: *mut msghdr, flags: c_int) -> isize => touch_message(message, WRITES);
     sendmsg: (file: c_int, message: *const msghdr, flags: c_int) -> isize => touch_message(message, READS);
     fread | fread_unlocked: (data: *mut c_void, size: usize, count: usize, file: *mut FILE) -> usize => touch(data, size.saturating_mul(count), WRITES);
-    __fread_chk: (data: *mut c_void, room: usize, size: usize, count: usize, file: *mut FILE) -> usize => touch(data, size.saturating_mul(count), WRITES);
+    __fread_chk | __fread_unlocked_chk: (data: *mut c_void, room: usize, size: usize, count: usize, file: *mut FILE) -> usize => touch(data, size.saturating_mul(count), WRITES);
     fwrite | fwrite_unlocked: (data: *const c_void, size: usize, count: usize, file: *mut FILE) -> usize => touch(data, size.saturating_mul(count), READS);
 }

@@ -4,6 +4,7 @@
 //! it is attached, and the CPU only while the host has waited for all the work that could use it.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use curail_analysis::races::RaceCheck;
@@ -14,8 +15,7 @@ use super::memory::Allocation;
 use super::step::{Queued, Step};
 use super::streams::Stream;
 use super::waits::{Wait, wrong_wait};
-use crate::guard::{self, Reason};
-use crate::log;
+use crate::{guard, log};
 
 #[derive(Clone)]
 pub enum Attachment {
@@ -30,7 +30,8 @@ struct Attached {
     now: Attachment,
     /// What holds for the CPU until the host has waited for the operation that has changed it.
     before: Option<(Attachment, OpId)>,
-    is_guarded: bool,
+    /// Whether the CPU has broken the rules, and is let in until they allow it anyway.
+    is_breached: bool,
 }
 
 #[derive(Default)]
@@ -43,14 +44,24 @@ pub struct Jetson {
 
 impl Jetson {
     pub fn add(&mut self, allocation: Arc<Allocation>, initial: Attachment) {
-        let attached =
-            Attached { allocation, now: initial.clone(), initial, before: None, is_guarded: false };
+        let attached = Attached {
+            allocation,
+            now: initial.clone(),
+            initial,
+            before: None,
+            is_breached: false,
+        };
         self.memory.insert(attached.allocation.bytes.start, attached);
-        self.update_guards();
+        if !self.busy.is_empty() {
+            self.update_guards();
+        }
     }
 
     pub fn remove(&mut self, allocation: &Allocation) {
-        self.memory.remove(&allocation.bytes.start);
+        // Its neighbours may have shared its guard.
+        if self.memory.remove(&allocation.bytes.start).is_some() && !self.busy.is_empty() {
+            self.update_guards();
+        }
     }
 
     pub fn attach(&mut self, allocation: &Allocation, to: Attachment, by: OpId) {
@@ -102,7 +113,7 @@ impl Jetson {
     }
 
     /// Reports an access by the CPU, if the rules forbid it.
-    pub fn check_cpu(&self, step: &Step, wait: &Option<Wait>) {
+    pub fn check_cpu(&mut self, step: &Step, wait: &Option<Wait>) {
         for touch in &step.touches {
             let attached = self.memory.get(&touch.allocation.bytes.start);
             if let Some((work, is_global)) =
@@ -115,22 +126,31 @@ impl Jetson {
                         Breach::Busy { work: work.party(Access::Read), is_global, wrong_wait },
                     )
                 });
+                self.memory
+                    .entry(touch.allocation.bytes.start)
+                    .and_modify(|it| it.is_breached = true);
             }
         }
+        self.update_guards();
     }
 
+    /// Neighbours share one guard, since a program may have thousands of small allocations.
     fn update_guards(&mut self) {
+        if self.memory.is_empty() {
+            return;
+        }
+        let mut wanted: Vec<Range<u64>> = Vec::new();
         for attached in self.memory.values_mut() {
-            let (must_be, own_pages) =
-                (attached.obstacle(&self.busy).is_some(), &attached.allocation.own_pages);
-            match (std::mem::replace(&mut attached.is_guarded, must_be), must_be) {
-                (false, true) => guard::add(own_pages.clone(), true, Reason::Attachment),
-                (true, false) => {
-                    guard::lift(|pages, reason| pages == own_pages && reason == Reason::Attachment)
-                }
-                _ => {}
+            let is_forbidden = attached.obstacle(&self.busy).is_some();
+            attached.is_breached &= is_forbidden;
+            let pages = &attached.allocation.own_pages;
+            match wanted.last_mut() {
+                _ if !is_forbidden || attached.is_breached || pages.is_empty() => {}
+                Some(last) if last.end == pages.start => last.end = pages.end,
+                _ => wanted.push(pages.clone()),
             }
         }
+        guard::set_attachments(&wanted);
     }
 }
 

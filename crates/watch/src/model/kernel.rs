@@ -39,6 +39,8 @@ struct Lore {
     probes_by_stream: FxHashMap<u64, u8>,
     footprints: FxHashMap<(Shape, Box<[u8]>), Arc<Footprint>>,
     followed: u64,
+    /// Whether any probe has seen a change, once there has been one.
+    has_written: Option<bool>,
 }
 
 #[derive(Clone, Default)]
@@ -194,6 +196,16 @@ impl Kernel {
         }
         let left = lore.probes_by_stream.get_mut(&stream).filter(|left| **left > 0);
         left.map(|left| *left -= 1).is_some() || lore.launches.is_power_of_two()
+    }
+
+    pub fn note_probe(&self, has_changed: bool) {
+        *lock(&self.lore).has_written.get_or_insert(false) |= has_changed;
+    }
+
+    /// Every kernel writes something. One that never does so at its pointers works at offsets from
+    /// them, as the one for a grid's interior does, and may not read the first bytes either.
+    pub fn works_at_offsets(&self) -> bool {
+        lock(&self.lore).has_written == Some(false)
     }
 
     /// Notes that a launch has been seen to write through this word, and only through it.

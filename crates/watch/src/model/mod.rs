@@ -198,6 +198,7 @@ impl Model {
         if !is_news {
             return;
         }
+        self.observe_through_gates();
         let order = &self.order;
         self.gates.retain(|&(stream, _), seqs| !order.is_observed(OpId { stream, seq: seqs.end }));
         if guard::may_cover(&(0..u64::MAX)) {
@@ -207,6 +208,26 @@ impl Model {
         }
         self.jetson.observe(order);
         self.forget_freed();
+    }
+
+    /// Any work may have opened a gate that the host has now waited for. So all work counts as waited
+    /// for, unless it is behind a gate that is still shut.
+    fn observe_through_gates(&mut self) {
+        let order = &self.order;
+        let gates = self.gates.iter().filter(|((_, gate), _)| *gate == Gate::Any);
+        let gates = gates
+            .map(|(&(stream, _), seqs)| [seqs.start, seqs.end].map(|seq| OpId { stream, seq }));
+        if gates.clone().any(|[first, _]| order.is_observed(first)) {
+            let is_shut_out = |op| {
+                gates.clone().any(|[_, last]| !order.is_observed(last) && order.precedes(last, op))
+            };
+            let mut openers = order.unobserved(|_| true);
+            openers.retain(|&op| !is_shut_out(op));
+            for op in openers {
+                self.order.observe(op);
+                self.races.push(Entry::Observed(op));
+            }
+        }
     }
 
     /// Takes an access by the CPU that a guard has stopped.

@@ -33,7 +33,8 @@ struct Results {
 
 /// A context's means to probe.
 pub struct Prober {
-    function: usize,
+    /// The kernels that hash and that copy.
+    functions: [usize; 2],
     device_address: u64,
     results: Arc<Results>,
 }
@@ -58,21 +59,23 @@ impl Prober {
             let module = ask(|module| {
                 driver.cuModuleLoadDataEx(module, PTX.as_ptr().cast(), 0, null_mut(), null_mut())
             })?;
-            let function = ask(|function| {
-                driver.cuModuleGetFunction(function, module, c"curail_hash_windows".as_ptr())
-            })?;
-            driver.cuFuncLoad(function);
+            let functions = [c"curail_hash_windows", c"curail_copy_on_host"].map(|name| {
+                let function =
+                    ask(|found| driver.cuModuleGetFunction(found, module, name.as_ptr()))?;
+                driver.cuFuncLoad(function);
+                Some(function.expose_provenance())
+            });
             ask(|()| driver.cuMemHostRegister_v2(start, size, CU_MEMHOSTREGISTER_DEVICEMAP))?;
             Some((
-                function,
+                [functions[0]?, functions[1]?],
                 ask(|address| driver.cuMemHostGetDevicePointer_v2(address, start, 0))
                     .unwrap_or(start as u64),
             ))
         };
         // SAFETY: the caller's promise.
-        let (function, device_address) = unsafe { in_context(context, load) }??;
+        let (functions, device_address) = unsafe { in_context(context, load) }??;
         let results = Results { memory, vacant: Mutex::new((0..PLACES).rev().collect()) }.into();
-        Some(Self { function: function.expose_provenance(), device_address, results })
+        Some(Self { functions, device_address, results })
     }
 
     /// A probe of `windows`, which are few and not empty, unless too many are under way.
@@ -92,17 +95,54 @@ impl Prober {
     /// # Safety
     /// The stream must be live and of this context, and the windows' memory must outlast the work.
     pub unsafe fn queue(&self, probe: &Probe, stream: CUstream, is_after: bool) -> bool {
-        let mut windows = self.device_address + (probe.place * size_of::<Place>()) as u64;
-        let (mut count, mut which) = (probe.count as u32, u32::from(is_after));
-        let mut parameters: [*mut c_void; 3] =
-            [(&raw mut windows).cast(), (&raw mut count).cast(), (&raw mut which).cast()];
-        let (function, parameters) =
-            (std::ptr::with_exposed_provenance_mut(self.function), parameters.as_mut_ptr());
-        // SAFETY: the caller's promise, and these are the kernel's parameters.
+        let windows = self.device_address + (probe.place * size_of::<Place>()) as u64;
+        // SAFETY: the caller's promise.
         unsafe {
-            driver().cuLaunchKernel(function, 1, 1, 1, 32, 1, 1, 0, stream, parameters, null_mut())
-                == CUDA_SUCCESS
+            launch(
+                self.functions[0],
+                [1, 32],
+                stream,
+                [windows, probe.count as u64, is_after.into()],
+            ) == CUDA_SUCCESS
         }
+    }
+
+    /// Queues a copy between two pinned places without blocking, which the driver cannot do.
+    ///
+    /// # Safety
+    /// As for [`queue`](Self::queue), and both places must have `size` bytes.
+    pub unsafe fn copy(&self, stream: CUstream, target: u64, source: u64, size: u64) -> CUresult {
+        // SAFETY: the caller's promise.
+        unsafe { launch(self.functions[1], [32, 256], stream, [target, source, size]) }
+    }
+}
+
+/// # Safety
+/// The function and the stream must be live. Each value has a parameter in its low bytes.
+unsafe fn launch(
+    function: usize,
+    [blocks, threads]: [u32; 2],
+    stream: CUstream,
+    mut values: [u64; 3],
+) -> CUresult {
+    let mut parameters = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
+    let (function, parameters) =
+        (std::ptr::with_exposed_provenance_mut(function), parameters.as_mut_ptr());
+    // SAFETY: the caller's promise.
+    unsafe {
+        driver().cuLaunchKernel(
+            function,
+            blocks,
+            1,
+            1,
+            threads,
+            1,
+            1,
+            0,
+            stream,
+            parameters,
+            null_mut(),
+        )
     }
 }
 

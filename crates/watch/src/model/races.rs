@@ -214,6 +214,11 @@ impl Races {
 
     fn take_step(&mut self, placed: &Placed, checked: &Checked, step: &Arc<Step>) {
         let mut next_window = 0..checked.probed.as_ref().map_or(0, |probed| probed.windows.len());
+        if let (Some(Probed { probe, .. }), Some(kernel)) = (&checked.probed, &step.kernel)
+            && probe.is_done()
+        {
+            kernel.note_probe(next_window.clone().any(|window| probe.has_changed(window)));
+        }
         for touch in &step.touches {
             let mut has_changed = false;
             if let (Evidence::Pointer { word, .. }, Some(probed), Some(kernel)) =
@@ -236,7 +241,9 @@ impl Races {
                 matches!(touch.evidence, Evidence::Pointer { place: PointerPlace::Buried, .. });
             // A change that may be another's write does not show that the pointer is a real one.
             let known = step.kernel.as_ref().and_then(|kernel| kernel.direction(touch, false));
-            let is_doubtful = is_buried && known != Some(Access::Write);
+            let is_offset = touch.evidence != Evidence::Exact
+                && step.kernel.as_ref().is_some_and(|kernel| kernel.works_at_offsets());
+            let is_doubtful = is_offset || is_buried && known != Some(Access::Write);
             let queued =
                 Queued { step: step.clone(), stream: checked.stream.clone(), op: placed.op };
             let note = Note { queued, is_doubtful, binds_cpu: checked.binds_cpu };

@@ -1,6 +1,6 @@
 //! Contexts, streams and events, by their handles.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use curail_analysis::StreamKind;
@@ -24,6 +24,8 @@ pub struct Context {
     pub made: Arc<Site>,
     /// Whether green contexts stand for it too, so that other handles than `raw` mean it.
     pub has_aliases: AtomicBool,
+    /// How many references to a primary context the program has been seen to take and keep.
+    pub references: AtomicI64,
     pub has_concurrent_managed_access: bool,
     /// A GPU that walks the CPU's page tables would fault on a guard.
     pub can_guard: bool,
@@ -44,9 +46,6 @@ pub struct Event {
     pub context: Arc<Context>,
     pub made: Arc<Site>,
     pub state: EventState,
-    /// The streams that have waited for it before it was recorded, each with the site of that wait. The
-    /// host counts as stream zero.
-    pub early_waiters: Vec<(u64, u32)>,
 }
 
 #[derive(Clone)]
@@ -91,6 +90,7 @@ impl Context {
             is_primary,
             made,
             has_aliases: false.into(),
+            references: 0.into(),
             has_concurrent_managed_access: has(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS),
             can_guard: !has(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES),
             prober: OnceLock::new(),
