@@ -160,6 +160,11 @@ unsafe fn struct_size<T>(start: *const T) -> Result<usize> {
 /// `given` must point to as many bytes as it says.
 #[inline]
 pub(super) unsafe fn read_options<T>(given: *const T) -> Result<T> {
+    // SAFETY: the caller's promise.
+    if !given.is_null() && unsafe { struct_size(given) }? == size_of::<T>() {
+        // SAFETY: it is whole.
+        return Ok(unsafe { given.read_unaligned() });
+    }
     let mut options = MaybeUninit::<T>::zeroed();
     if !given.is_null() {
         // SAFETY: the caller's promise.

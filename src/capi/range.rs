@@ -66,14 +66,15 @@ type HeldBuffer = Held<'static, curail_buffer, Buffer>;
 pub(super) struct Buffers(RefCell<SmallVec<[(usize, HeldBuffer); 16]>>);
 
 impl Buffers {
-    /// The items of a batch mostly name the same few buffers, which are then looked up once.
+    /// The items of a long batch mostly name the same few buffers, which are then not held again.
     const RECENT: usize = 4;
 
     // Runs for each item of a batch, as its callers do.
     #[inline(always)]
     fn get(&self, handle: *mut curail_buffer) -> Result<&Buffer> {
         let mut held = self.0.borrow_mut();
-        let known = held.iter().rev().take(Self::RECENT).find(|(at, _)| *at == handle.addr());
+        let recent = held.last_chunk::<{ Self::RECENT }>();
+        let known = recent.and_then(|recent| recent.iter().find(|(at, _)| *at == handle.addr()));
         let buffer: *const Buffer = match known {
             Some((_, buffer)) => &raw const **buffer,
             None => {
