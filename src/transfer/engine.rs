@@ -10,7 +10,7 @@ use curail_order::Holder;
 use smallvec::SmallVec;
 
 use super::workers;
-use super::workers::{CopyJob, Counter};
+use super::workers::{CopyJob, PieceCounter};
 use crate::base::call::Call;
 use crate::base::error::{ErrorKind, Result};
 use crate::base::thread;
@@ -73,7 +73,7 @@ pub(super) trait Plan {
 }
 
 /// What the workers count a transfer's copies in. It must stay put while they do.
-pub(super) type Counters = [Counter; WINDOW];
+pub(super) type Counters = [PieceCounter; WINDOW];
 
 /// A chunk that is under way.
 struct InFlight<'a> {

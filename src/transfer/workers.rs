@@ -186,7 +186,7 @@ impl CopyMethod {
 /// A job's unfinished pieces. It stands apart, so that the job may move while workers count.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct Counter(AtomicUsize);
+pub(super) struct PieceCounter(AtomicUsize);
 
 /// Copies in progress. Dropping it waits for them.
 pub(super) struct CopyJob<'a> {
@@ -194,7 +194,7 @@ pub(super) struct CopyJob<'a> {
 }
 
 impl<'a> CopyJob<'a> {
-    pub(super) fn new(counter: &'a Counter) -> Self {
+    pub(super) fn new(counter: &'a PieceCounter) -> Self {
         Self { unfinished: &counter.0 }
     }
 
@@ -274,7 +274,7 @@ pub(super) unsafe fn copy(target: *mut u8, source: *const u8, size: usize) -> Re
     let rows =
         Rows { target, target_pitch: size, source, source_pitch: size, width: size, count: 1 };
     // SAFETY: the caller's promise, and dropping the job waits for it.
-    unsafe { CopyJob::new(&Counter::default()).post_rows(rows, CopyMethod::of(size, size)?) };
+    unsafe { CopyJob::new(&PieceCounter::default()).post_rows(rows, CopyMethod::of(size, size)?) };
     Ok(())
 }
 

@@ -77,7 +77,7 @@ impl PipelineStreams {
     }
 }
 
-struct Frame<I, O> {
+struct SlotMemory<I, O> {
     input: Buffer<I>,
     output: Buffer<O>,
     /// Where the result lands before anyone has asked for it, and so before there is a target for a
@@ -89,7 +89,7 @@ struct Frame<I, O> {
 
 struct SharedPipeline<I, O> {
     streams: PipelineStreams,
-    frames: Box<[Frame<I, O>]>,
+    frames: Box<[SlotMemory<I, O>]>,
     ring: Ring,
     label: Label,
 }
@@ -139,7 +139,7 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
                 let readback =
                     unless_out_of_memory(keeps_results.then(readback).transpose())?.flatten();
                 keeps_results = readback.is_some();
-                Ok(Frame {
+                Ok(SlotMemory {
                     input: named(context, MemoryKind::Device, input_len, "input", slot)?,
                     output: named(context, MemoryKind::Device, output_len, "output", slot)?,
                     readback,
@@ -219,7 +219,7 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
     unsafe fn fetch(
         &self,
         call: Call,
-        frame: &Frame<I, O>,
+        frame: &SlotMemory<I, O>,
         target: *mut u8,
         size: usize,
         waiter: &mut Waiter,
@@ -258,7 +258,7 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
     }
 
     /// Queues the copy of a frame's result to its readback buffer, unless that has been done.
-    fn queue_readback(&self, call: Call, frame: &Frame<I, O>) -> Result<()> {
+    fn queue_readback(&self, call: Call, frame: &SlotMemory<I, O>) -> Result<()> {
         let mut unqueued = frame.unqueued.lock();
         if let (Some(size), Some(readback)) = (*unqueued, &frame.readback) {
             let (target, source) = (
@@ -380,7 +380,7 @@ impl<I: Pod, O: Pod> Slot<I, O> {
         Ok(())
     }
 
-    fn frame(&self) -> &Frame<I, O> {
+    fn frame(&self) -> &SlotMemory<I, O> {
         &self.pipeline.0.frames[self.index]
     }
 }

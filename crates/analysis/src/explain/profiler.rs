@@ -186,7 +186,7 @@ impl<'a> ProfilerTrace<'a> {
         work.retain(|(span, _)| window.contains(&span.start));
         work.sort_by(|a, b| a.0.start.total_cmp(&b.0.start));
         let (mut rows, mut last_submitted, mut operations) =
-            (Rows::default(), HashMap::new(), Vec::new());
+            (Indices::default(), HashMap::new(), Vec::new());
         for (span, event) in work {
             let (Some(Category::Work(kind)), stream) =
                 (event.category(), rows.stream(&mut trace, self, event))
@@ -346,13 +346,13 @@ fn infer_waits(operations: &mut [TracedOperation], mut calls: Vec<f64>) {
 
 /// The indices that the profiler's devices, contexts and streams have been given.
 #[derive(Default)]
-struct Rows {
+struct Indices {
     devices: HashMap<u64, usize>,
     contexts: HashMap<(u64, Option<u64>), usize>,
     streams: HashMap<(u64, u64), usize>,
 }
 
-impl Rows {
+impl Indices {
     fn stream(&mut self, trace: &mut Trace, file: &ProfilerTrace, event: &ProfilerEvent) -> usize {
         let ((ordinal, number), own_context) = (event.row(), event.argument(|args| args.context));
         let device = *self.devices.entry(ordinal).or_insert_with(|| {

@@ -8,7 +8,7 @@ use curail_sys::*;
 
 use crate::call::Call;
 use crate::log;
-use crate::model::memory::Rows;
+use crate::model::memory::PitchedBytes;
 use crate::model::model;
 use crate::process::{ask, driver};
 use crate::submit::{Request, Returns, stream_of, submit};
@@ -290,7 +290,11 @@ impl Transfer {
             for start in
                 (0..slices).map(|slice| address.wrapping_add(slice.wrapping_mul(slice_pitch)))
             {
-                memory.touch(&mut request.touches, Rows { start, width, pitch, count }, access);
+                memory.touch(
+                    &mut request.touches,
+                    PitchedBytes { start, width, pitch, count },
+                    access,
+                );
             }
         }
         request

@@ -12,7 +12,7 @@ use super::context::wait_for_all;
 use super::managed;
 use crate::call::Call;
 use crate::guard::PAGE;
-use crate::model::memory::{Allocation, Rows};
+use crate::model::memory::{Allocation, PitchedBytes};
 use crate::model::model;
 use crate::model::races::Entry;
 use crate::model::streams::{Context, new_id};
@@ -163,7 +163,7 @@ fn free(call: &Call, address: u64, forward: impl FnOnce(Option<&Allocation>) -> 
 
 fn write_of_all(deed: Deed, bytes: &Range<u64>) -> Request {
     let (mut request, rows) =
-        (Request::new(deed), Rows::line(bytes.start, (bytes.end - bytes.start) as usize));
+        (Request::new(deed), PitchedBytes::line(bytes.start, (bytes.end - bytes.start) as usize));
     model().memory.touch(&mut request.touches, rows, Access::Write);
     request
 }

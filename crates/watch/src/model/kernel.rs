@@ -9,7 +9,7 @@ use curail_ptx::{Footprint, Program, Shape};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
-use super::memory::{Allocations, Evidence, PointerPlace, Rows, Touch, Touches};
+use super::memory::{Allocations, Evidence, PitchedBytes, PointerPlace, Touch, Touches};
 use crate::process::lock;
 
 /// A parameter of at most this many bytes is taken to have no unused parts.
@@ -93,7 +93,7 @@ impl Kernel {
     ) -> Touches {
         let mut touches = Touches::new();
         for touch in footprint.iter().flat_map(|footprint| &footprint.touches) {
-            let rows = Rows {
+            let rows = PitchedBytes {
                 start: touch.start,
                 width: touch.width,
                 pitch: touch.pitch,
@@ -204,8 +204,13 @@ impl Kernel {
 
     /// Every kernel writes something. One that never does so at its pointers works at offsets from
     /// them, as the one for a grid's interior does, and may not read the first bytes either.
-    pub fn works_at_offsets(&self) -> bool {
-        lock(&self.lore).has_written == Some(false)
+    ///
+    /// It may also have written what was there already, as it does when a race feeds it zeros. So this
+    /// is only said of plain parameters: frameworks pack their pointers, with the offsets added.
+    pub fn works_at_offset(&self, touch: &Touch) -> bool {
+        let Evidence::Pointer { word, .. } = touch.evidence else { return false };
+        let is_plain = |parameters: &Vec<_>| parameters.contains(&(8 * word..8 * word + 8));
+        self.parameters.as_ref().is_none_or(is_plain) && lock(&self.lore).has_written == Some(false)
     }
 
     /// Notes that a launch has been seen to write through this word, and only through it.

@@ -33,7 +33,7 @@ pub struct Allocation {
 
 /// Rows of bytes.
 #[derive(Clone, Copy)]
-pub struct Rows {
+pub struct PitchedBytes {
     pub start: u64,
     pub width: u64,
     pub pitch: u64,
@@ -125,7 +125,7 @@ impl Allocation {
     }
 }
 
-impl Rows {
+impl PitchedBytes {
     pub fn line(start: u64, size: usize) -> Self {
         Self { start, width: size as u64, pitch: size as u64, count: 1 }
     }
@@ -195,7 +195,7 @@ impl Allocations {
     }
 
     /// Adds exactly `rows` to `touches`, as far as they are in known memory.
-    pub fn touch(&self, touches: &mut Touches, rows: Rows, access: Access) {
+    pub fn touch(&self, touches: &mut Touches, rows: PitchedBytes, access: Access) {
         let (span, has_gaps) = (rows.span(), rows.count > 1 && rows.pitch > rows.width);
         for allocation in self.overlapping(&span) {
             let within = span.start.max(allocation.bytes.start)..span.end.min(allocation.bytes.end);

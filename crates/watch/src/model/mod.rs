@@ -23,7 +23,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use self::jetson::Jetson;
-use self::memory::{Allocation, Allocations, Evidence, Rows, Touch, Touches};
+use self::memory::{Allocation, Allocations, Evidence, PitchedBytes, Touch, Touches};
 use self::races::{Checked, Entry, Placed, Probed, Races, Rival, Steps};
 use self::step::{Queued, Step};
 use self::streams::{Context, Handles, Stream};
@@ -233,7 +233,7 @@ impl Model {
     /// Takes an access by the CPU that a guard has stopped.
     pub fn touch_from_cpu(&mut self, bytes: Range<u64>, writes: bool, site: Arc<Site>) {
         let (mut touches, rows) =
-            (Touches::new(), Rows::line(bytes.start, (bytes.end - bytes.start) as usize));
+            (Touches::new(), PitchedBytes::line(bytes.start, (bytes.end - bytes.start) as usize));
         self.memory.touch(&mut touches, rows, if writes { Access::Write } else { Access::Read });
         let step = Step { deed: Deed::Cpu, kernel: None, site, touches };
         self.jetson.check_cpu(&step, &self.last_host_wait);

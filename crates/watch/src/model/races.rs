@@ -241,8 +241,8 @@ impl Races {
                 matches!(touch.evidence, Evidence::Pointer { place: PointerPlace::Buried, .. });
             // A change that may be another's write does not show that the pointer is a real one.
             let known = step.kernel.as_ref().and_then(|kernel| kernel.direction(touch, false));
-            let is_offset = touch.evidence != Evidence::Exact
-                && step.kernel.as_ref().is_some_and(|kernel| kernel.works_at_offsets());
+            let is_offset =
+                step.kernel.as_ref().is_some_and(|kernel| kernel.works_at_offset(touch));
             let is_doubtful = is_offset || is_buried && known != Some(Access::Write);
             let queued =
                 Queued { step: step.clone(), stream: checked.stream.clone(), op: placed.op };
