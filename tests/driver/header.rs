@@ -191,7 +191,7 @@ fn every_entry_point_came_with_the_driver_that_it_says() {
         // Older headers forgot the types of a few functions.
         let has_type = |entry: &&EntryPoint| {
             let base = entry.name.split("_v").next().unwrap();
-            header.version >= COMPLETE || typedefs.contains(&format!("PFN_{base}_v"))
+            header.version >= COMPLETE || typedefs.contains(&format!("*PFN_{base}_v"))
         };
         header.assert_all(header.entry_points().filter(has_type).map(claim));
     }

@@ -209,7 +209,8 @@ fn staging_is_allocated_if_the_driver_will_not_register_it() {
 
 #[test]
 fn stuck_uploads_that_take_all_of_staging_do_not_starve_a_moving_one() {
-    in_own_process(|| {
+    // With the usual eight, the driver may queue the moving stream's copies behind a stuck one's.
+    in_own_process_with(&[("CUDA_DEVICE_MAX_CONNECTIONS", "32")], || {
         const SIZE: usize = 128 << 10;
         gpu().context.set_staging_limit(16 * MIB).unwrap();
         let (gated, free, held) = (gpu().stream(), gpu().stream(), bytes(Device, 16 * MIB));

@@ -245,6 +245,8 @@ fn with_one_copy_engine_a_download_follows_the_next_upload_so_that_kernels_never
 #[test]
 fn an_array_overlaps_copies_with_kernels_on_one_copy_engine_too() {
     sim::on_simulator("jetson-nano", || {
+        // The virtual clock would run on for as long as the system kept a worker waiting.
+        curail::set_transfer_threads(0).unwrap();
         let (input, mut output) = (vec![0; 2 * MIB], vec![0; 2 * MIB]);
         process(&gpu().context, &input, &mut output, 8, |chunk| {
             slow_kernel(chunk.stream, &chunk.input, &chunk.output)

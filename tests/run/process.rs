@@ -232,5 +232,6 @@ fn memory_stays_flat_over_ten_million_calls() {
     });
     let run = program.run("fixed").has(&[]);
     assert!(run.checked("driver_calls") >= 10_000_000);
-    print!("{}", text(&run.output.stdout).lines().find(|line| line.contains("measured")).unwrap());
+    let output = text(&run.output.stdout);
+    println!("{}", &output[output.find("measured").unwrap()..].lines().next().unwrap());
 }
