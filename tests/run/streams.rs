@@ -243,6 +243,21 @@ fn a_closed_kernel_that_never_writes_at_its_pointers_is_only_doubted() {
     assert_eq!(program.run("fixed").has(&[]).report["doubtful"].as_array().unwrap().len(), 1);
 }
 
+#[test]
+fn a_pointer_that_is_twice_in_a_structure_is_seen_to_be_written_through() {
+    let program = twins(|_, [one, two], fixed| {
+        // A matrix product from cuBLAS has its result as an input too, deep in its parameters.
+        let last = ".param .u64 add_scalar_param_3";
+        let ptx = TESTING_PTX.replace(last, ".param .align 8 .b8 add_scalar_param_3[80]");
+        let add = function(load(&(ptx + &"\n".repeat(9 << 20))).unwrap(), c"add_scalar");
+        let [x, y] = [4096; 2].map(zeros);
+        launch(add, one, &[x, y, 1, 1024, 0, y + 2048, 0, y + 2048, 0, 0, 0, 0, 0]);
+        fixed.then(|| order(one, two));
+        ok!(cuMemcpyDtoDAsync_v2(x + 1024, y + 2048, 4, two));
+    });
+    program.finds(RACE).says(&["byte 2048 of", "written by the kernel add_scalar"]);
+}
+
 fn launch_graph(graph: CUgraph, stream: CUstream) {
     ok!(cuGraphLaunch(get!(cuGraphInstantiateWithFlags(graph, 0)), stream));
 }

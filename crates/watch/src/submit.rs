@@ -175,7 +175,7 @@ fn windows(stream: &Stream, kernel: &Kernel, touches: &Touches) -> Option<SmallV
             .fold(touch.allocation.bytes.end.min(start + WINDOW_SIZE), u64::min);
         let is_aliased =
             others().filter(|&other| other <= start && start - other < WINDOW_SIZE).count() > 1;
-        Window { bytes: start..end, rival: if is_aliased { Rival::Pointer } else { Rival::None } }
+        Window { bytes: start..end, rival: if is_aliased { Rival::Alias } else { Rival::None } }
     });
     Some(windows.collect())
 }

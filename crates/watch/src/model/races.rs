@@ -64,8 +64,10 @@ pub struct Window {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rival {
     None,
-    /// Another pointer leads there, of this launch or of one that may run beside it. A change then
-    /// shows that there is a write, but not whose.
+    /// Another of the launch's pointers leads there, so a change does not show which is written through.
+    Alias,
+    /// A pointer of a launch that may run beside it leads there. A change then shows that there is a
+    /// write, but not whose.
     Pointer,
     /// Something that is known to write there may run beside the launch, so a change shows nothing.
     Writer,
@@ -220,14 +222,14 @@ impl Races {
             kernel.note_probe(next_window.clone().any(|window| probe.has_changed(window)));
         }
         for touch in &step.touches {
-            let mut has_changed = false;
+            let (mut has_changed, mut is_own_change) = (false, false);
             if let (Evidence::Pointer { word, .. }, Some(probed), Some(kernel)) =
                 (touch.evidence, &checked.probed, &step.kernel)
                 && let Some(window) =
                     next_window.next().filter(|&window| probed.probe.has_changed(window))
             {
                 let rival = self.rival(placed.op, touch, &probed.windows[window]);
-                has_changed = rival < Rival::Writer;
+                (has_changed, is_own_change) = (rival < Rival::Writer, rival <= Rival::Alias);
                 if rival == Rival::None {
                     kernel.learn_write(word);
                 }
@@ -240,7 +242,8 @@ impl Races {
             let is_buried =
                 matches!(touch.evidence, Evidence::Pointer { place: PointerPlace::Buried, .. });
             // A change that may be another's write does not show that the pointer is a real one.
-            let known = step.kernel.as_ref().and_then(|kernel| kernel.direction(touch, false));
+            let known =
+                step.kernel.as_ref().and_then(|kernel| kernel.direction(touch, is_own_change));
             let is_offset =
                 step.kernel.as_ref().is_some_and(|kernel| kernel.works_at_offset(touch));
             let is_doubtful = is_offset || is_buried && known != Some(Access::Write);
