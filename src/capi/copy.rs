@@ -10,8 +10,8 @@ use super::status::curail_status;
 use super::stream::{STREAMS, curail_stream};
 use crate::Access::{Read, Write};
 use crate::base::call::Call;
+use crate::memory::staging::Direction;
 use crate::transfer::batch::HostItem;
-use crate::transfer::engine::Direction;
 use crate::{Error, Rect, Result, Stream};
 
 /// The shape of a 2D copy, in bytes. Each side starts at its first byte.

@@ -4,6 +4,9 @@
 //! half is for transfers that are moving, which give it back soon; so a busy stream never holds up
 //! an idle one. Whether a transfer moves can be misjudged, and the system may have no pinned memory
 //! to give. So the last resort is pageable memory, which the driver stages by itself.
+//!
+//! Large uploads go round the lower half, and large downloads that are moving go round the upper. If
+//! the two took turns in the same bytes, a pipeline would lose a sixth of its rate.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -36,6 +39,19 @@ const GRAIN: usize = 256;
 const AFTER_REFUSAL: Duration = Duration::from_millis(100);
 
 pub(super) static STAGING: WeakList<Staging> = WeakList::new();
+
+/// Whether bytes go to the GPU or come from it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Up,
+    Down,
+}
+
+#[derive(Clone, Copy)]
+enum Half {
+    Lower,
+    Upper,
+}
 
 /// How a context has moved pageable memory. Sizes are in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -103,8 +119,8 @@ struct StagingState {
     limit: usize,
     /// Areas that the GPU is still to read or write, oldest first.
     in_flight: VecDeque<(Area, Fence)>,
-    /// Where the last large chunk ended: a segment, and an offset in it.
-    cursor: (usize, usize),
+    /// Where each half's last large chunk ended: a segment, and an offset in it.
+    cursors: [(usize, usize); 2],
     growing: bool,
     /// When the last try to pin a segment failed, unless it succeeded.
     refused: Option<Instant>,
@@ -112,14 +128,23 @@ struct StagingState {
 }
 
 impl StagingState {
-    /// How many segments a transfer may use.
-    fn usable(&self, moving: bool) -> usize {
-        if moving { self.limit } else { self.limit / 2 }
+    /// The segments that a transfer may use.
+    fn usable(&self, moving: bool) -> Range<usize> {
+        0..if moving { self.limit } else { self.limit / 2 }
     }
 
-    /// How many segments large chunks go round.
-    fn rotated(&self) -> usize {
-        self.usable(false).min(ROTATED_SEGMENTS)
+    /// The segments that large chunks go round.
+    fn rotated(&self, half: Half) -> Range<usize> {
+        let start = half as usize * (self.limit / 2);
+        start..start + ROTATED_SEGMENTS.min(self.limit / 2)
+    }
+
+    /// Where to look for room in turn: after the half's last large chunk, and then from its start.
+    fn rotation(&self, half: Half) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let (rotated, (last, end)) = (self.rotated(half), self.cursors[half as usize]);
+        let onward = rotated.clone().skip_while(move |&index| index != last);
+        let onward = onward.map(move |index| (index, if index == last { end } else { 0 }));
+        onward.chain(rotated.map(|index| (index, 0)))
     }
 
     fn give_back(&mut self, area: Area) {
@@ -153,7 +178,7 @@ impl Staging {
             segments: Vec::new(),
             limit: DEFAULT_SEGMENTS,
             in_flight: VecDeque::new(),
-            cursor: (0, 0),
+            cursors: [(0, 0); 2],
             growing: false,
             refused: None,
             stats: StagingStats::default(),
@@ -179,21 +204,29 @@ impl Staging {
 
     /// Some staging memory, or `None` if there is none to spare yet. `moving` says whether the
     /// stream will get to it at once. `size` must be at most a segment.
-    pub(crate) fn lease(&self, size: usize, moving: bool) -> Result<Option<Lease<'_>>> {
+    pub(crate) fn lease(
+        &self,
+        size: usize,
+        direction: Direction,
+        moving: bool,
+    ) -> Result<Option<Lease<'_>>> {
         let size = size.next_multiple_of(GRAIN).max(GRAIN);
-        if size >= WORTH_ROTATING {
+        let half = if moving && direction == Direction::Down { Half::Upper } else { Half::Lower };
+        let rotation = (size >= WORTH_ROTATING).then_some(half);
+        if rotation.is_some() {
             // Going round more segments is only quicker, so a failure to pin one does not matter here.
-            _ = self.grow(|state| if state.refused.is_some() { 0 } else { state.rotated() });
+            _ = self.grow(|state| if state.refused.is_some() { 0..0 } else { state.rotated(half) });
         }
-        if let Some(lease) = self.take(size, moving) {
+        let take = || self.take(size, moving, rotation);
+        if let Some(lease) = take() {
             return Ok(Some(lease));
         }
         self.collect();
-        if let Some(lease) = self.take(size, moving) {
+        if let Some(lease) = take() {
             return Ok(Some(lease));
         }
         self.grow(|state| state.usable(moving))?;
-        Ok(self.take(size, moving))
+        Ok(take())
     }
 
     /// Whether the system has given no pinned memory at all.
@@ -225,26 +258,23 @@ impl Staging {
         self.state.lock().collect(&polled);
     }
 
-    fn take(&self, size: usize, moving: bool) -> Option<Lease<'_>> {
+    fn take(&self, size: usize, moving: bool, rotation: Option<Half>) -> Option<Lease<'_>> {
         let mut state = self.state.lock();
         while state.in_flight.front().is_some_and(|(_, fence)| fence.is_finished()) {
             let (area, _) = state.in_flight.pop_front()?;
             state.give_back(area);
         }
-        let rotates = size >= WORTH_ROTATING;
-        let (first, from) = state.cursor;
-        let onward = first..if rotates { state.rotated() } else { 0 };
-        let onward = onward.map(|index| (index, if index == first { from } else { 0 }));
-        let anywhere = (0..state.usable(moving).min(state.segments.len())).map(|index| (index, 0));
-        let (area, host, address) = onward.chain(anywhere).find_map(|(index, from)| {
+        let in_turn = rotation.map(|half| state.rotation(half)).into_iter().flatten();
+        let anywhere = state.usable(moving).take(state.segments.len()).map(|index| (index, 0));
+        let (area, host, address) = in_turn.chain(anywhere).find_map(|(index, from)| {
             let segment = state.segments.get_mut(index)?.as_mut()?;
             let range = segment.take(size, from)?;
             let (host, address) =
                 (segment.slab.host + range.start, segment.slab.address + range.start as u64);
             Some((Area { segment: index, range }, host, address))
         })?;
-        if rotates {
-            state.cursor = (area.segment, area.range.end);
+        if let Some(half) = rotation {
+            state.cursors[half as usize] = (area.segment, area.range.end);
         }
         let host = std::ptr::with_exposed_provenance_mut(host);
         Some(Lease {
@@ -256,15 +286,15 @@ impl Staging {
         })
     }
 
-    /// Pins one more of the first `usable` segments, if one is vacant.
-    fn grow(&self, usable: impl Fn(&StagingState) -> usize) -> Result<()> {
+    /// Pins one more of the `wanted` segments, if one is vacant.
+    fn grow(&self, wanted: impl Fn(&StagingState) -> Range<usize>) -> Result<()> {
         let (index, is_first) = {
             let mut state = self.state.lock();
             if state.refused.is_some_and(|refused| refused.elapsed() < AFTER_REFUSAL) {
                 return Ok(());
             }
             let vacant = |&index: &usize| state.segments.get(index).is_none_or(Option::is_none);
-            match (0..usable(&state)).find(vacant) {
+            match wanted(&state).find(vacant) {
                 Some(index) if !std::mem::replace(&mut state.growing, true) => {
                     (index, state.has_no_segment())
                 }

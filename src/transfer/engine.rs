@@ -18,7 +18,7 @@ use crate::base::wait::Backoff;
 use crate::diagnostics::check;
 use crate::diagnostics::trace::timing;
 use crate::diagnostics::trace::timing::Activity;
-use crate::memory::staging::Lease;
+use crate::memory::staging::{Direction, Lease};
 use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 use crate::operations::hold::HoldGuard;
@@ -36,12 +36,6 @@ pub(super) const LARGEST_CHUNK: usize = 4 << 20;
 
 const PAGEABLE: &str =
     "a replay could not read or write pageable memory again; copy a pinned buffer instead";
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Direction {
-    Up,
-    Down,
-}
 
 /// The size of chunk for a transfer. Small chunks overlap sooner, and large ones cost less each.
 pub(super) fn chunk_size(total: usize) -> usize {
@@ -136,7 +130,7 @@ pub(super) fn run<'u, U: Deref<Target = [Use<'u>]>>(
     let counters = Counters::default();
     let mut transfer = Transfer::new(stream, call, plan, &counters);
     transfer.is_whole_call = true;
-    transfer.begin()?;
+    transfer.begin(false)?;
     let (uses, mut backoff) = (declare()?, Backoff::new());
     while !transfer.is_done() {
         workers::help_unless(transfer.step(&uses)?, &mut backoff);
@@ -170,24 +164,27 @@ impl<'a, P: Plan> Transfer<'a, P> {
         }
     }
 
-    /// Gets staging for the first chunks, if there is some to spare, and starts to fill them.
-    pub(super) fn begin(&mut self) -> Result<()> {
+    /// Gets staging for the first chunks, if there is some to spare, and starts to fill them. `moving`
+    /// says that the transfer is known to have nothing but other copies to wait for.
+    pub(super) fn begin(&mut self, moving: bool) -> Result<()> {
         let (staging, size) = (self.stream.context().staging(), self.plan.staging_size(0));
-        let is_upload = self.plan.direction() == Direction::Up;
+        let direction = self.plan.direction();
+        let is_upload = direction == Direction::Up;
         if self.plan.chunks() > 1 {
             while is_upload
                 && self.begun < FILLING.min(self.plan.chunks())
-                && let Some(lease) = staging.lease(self.plan.staging_size(self.begun), false)?
+                && let Some(lease) =
+                    staging.lease(self.plan.staging_size(self.begun), direction, moving)?
             {
                 self.window[self.begun].lease = Some(lease);
                 self.take_first_step(&[])?;
             }
             return Ok(());
         }
-        let mut lease = staging.lease(size, false)?;
+        let mut lease = staging.lease(size, direction, moving)?;
         // On an idle stream it counts as moving, although it might have to wait for another stream.
         if lease.is_none() && self.stream.state.progress.latest().poll()? {
-            lease = staging.lease(size, true)?;
+            lease = staging.lease(size, direction, true)?;
         }
         // The driver's own upload does not wait for the stream either, if it is small.
         if lease.is_none() && is_upload && staging.is_refused() {
@@ -287,7 +284,7 @@ impl<'a, P: Plan> Transfer<'a, P> {
         }
         self.window[at].lease = None;
         let (staging, size) = (self.stream.context().staging(), self.plan.staging_size(self.begun));
-        let mut lease = staging.lease(size, start.is_finished())?;
+        let mut lease = staging.lease(size, self.plan.direction(), start.is_finished())?;
         if lease.is_some() {
             self.starved_since = None;
         // The driver blocks in a pageable copy until the stream gets there, so that must come first.

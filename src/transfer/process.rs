@@ -6,7 +6,7 @@ use std::ops::Range;
 use bytemuck::Pod;
 use curail_order::Access;
 
-use super::engine::{Counters, Direction, LARGEST_CHUNK, Transfer};
+use super::engine::{Counters, LARGEST_CHUNK, Transfer};
 use super::host_memory::refuse_device_memory;
 use super::pipeline::PipelineStreams;
 use super::rows::RowPlan;
@@ -19,6 +19,7 @@ use crate::diagnostics::check;
 use crate::diagnostics::trace::timing;
 use crate::diagnostics::trace::timing::Activity;
 use crate::driver::memory_kind::MemoryKind;
+use crate::memory::staging::Direction;
 use crate::objects::buffer::Buffer;
 use crate::objects::context::Context;
 use crate::objects::stream::Stream;
@@ -263,7 +264,8 @@ impl ChunkedArray<'_> {
         // SAFETY: the caller's promise.
         let plan = unsafe { RowPlan::new(self.context, direction, on_gpu, host, line, chunk) }?;
         let mut transfer = Transfer::new(stream, self.call, plan, counters);
-        transfer.begin()?;
+        // A download is only begun when its results are there.
+        transfer.begin(is_download)?;
         Ok(ChunkTransfer(Some((transfer, on_gpu))))
     }
 }

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use curail_order::Holder;
 
-use super::engine::{Direction, Plan, chunk_size};
+use super::engine::{Plan, chunk_size};
 use super::host_memory::locate_on_host;
 use super::workers::{CopyJob, CopyMethod, Rows};
 use super::{engine, host_copy};
@@ -15,7 +15,7 @@ use crate::driver::inspect::Located;
 use crate::driver::memory_kind::MemoryKind;
 use crate::memory::place::{Endpoint, EndpointKind, Extent};
 use crate::memory::registration;
-use crate::memory::staging::Lease;
+use crate::memory::staging::{Direction, Lease};
 use crate::objects::buffer::Buffer;
 use crate::objects::context::Context;
 use crate::objects::stream::Stream;

@@ -174,6 +174,23 @@ fn staging_stays_within_its_limit_whatever_the_size() {
 }
 
 #[test]
+fn an_arrays_downloads_have_staging_apart_from_its_uploads() {
+    in_own_process(|| {
+        let (context, sent) = (&gpu().context, pattern(16 * MIB, 5));
+        let held = || context.staging_stats().unwrap().held;
+        context.set_staging_limit(32 * MIB).unwrap();
+        // The lower half would have room for all that the array has under way at once.
+        let (input, mut output) = (&sent[..8 * MIB], vec![0; 8 * MIB]);
+        let copy = |chunk: &curail::Chunk| chunk.stream.copy(&chunk.output, &chunk.input);
+        drop(holding(&gpu().stream(), MemoryKind::Device, &sent));
+        let for_uploads = held();
+        curail::process(context, input, &mut output, input.len(), copy).unwrap();
+        assert!(output == input);
+        assert_eq!((for_uploads, held()), (16 * MIB, 32 * MIB));
+    });
+}
+
+#[test]
 fn staging_makes_do_with_the_pinned_memory_there_is() {
     sim::on_simulator("discrete", || {
         let stream = gpu().stream();

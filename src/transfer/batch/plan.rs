@@ -10,13 +10,13 @@ use crate::driver::stream::is_default;
 use crate::driver::sys;
 use crate::driver::sys::FunctionId;
 use crate::memory::place::{Endpoint, EndpointKind};
-use crate::memory::staging::Lease;
+use crate::memory::staging::{Direction, Lease};
 use crate::objects::context::Context;
 use crate::objects::copy_kernels::CopyItem;
 use crate::operations::enqueue_copy::{enqueue_copy, enqueue_plain_copy};
 use crate::operations::rect::Rect;
 use crate::operations::submit::{OperationKind, Submission};
-use crate::transfer::engine::{Direction, Plan, chunk_size};
+use crate::transfer::engine::{Plan, chunk_size};
 use crate::transfer::workers::{CopyJob, CopyMethod, CopyTask, PackedItem};
 use crate::transfer::{host_copy, workers};
 

@@ -8,7 +8,6 @@ use bytemuck::Pod;
 use curail_order::Access;
 
 use self::ring::Ring;
-use super::engine::Direction;
 use super::host_memory::locate_on_host;
 use super::workers;
 use crate::base::call::Call;
@@ -19,6 +18,7 @@ use crate::base::wait::{Wait, Waiter};
 use crate::diagnostics::trace::timing;
 use crate::diagnostics::trace::timing::Activity;
 use crate::driver::memory_kind::{MemoryKind, Purpose};
+use crate::memory::staging::Direction;
 use crate::objects::buffer::Buffer;
 use crate::objects::context::Context;
 use crate::objects::stream::Stream;
