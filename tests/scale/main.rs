@@ -5,4 +5,5 @@
 
 mod growth;
 mod heap;
+mod many_streams;
 mod steady;
