@@ -78,9 +78,12 @@ demo: $(addprefix $(EXAMPLES_DIR)/,devices frames frames_reference)
 
 TEST_BIN_DIR := $(call profile_dir,dev)/c-examples
 
+# The tests load the simulator and the interposer, which `cargo test` alone would not build.
+TESTED := --workspace --exclude curail-bench --all-features
+
 test:
-	$(CARGO) build -p curail-sim -p curail-watch
-	CURAIL_DRIVER=sim $(CARGO) test --workspace --exclude curail-bench --all-features
+	$(CARGO) build $(TESTED) --lib --tests
+	CURAIL_DRIVER=sim $(CARGO) test $(TESTED)
 	CURAIL_DRIVER=sim '$(call profile_dir,dev)/examples/tour'
 	$(MAKE) examples PROFILE=dev EXAMPLES_DIR='$(TEST_BIN_DIR)'
 	$(if $(wildcard tests/c/run),CURAIL_DRIVER=sim tests/c/run '$(TEST_BIN_DIR)')

@@ -5,8 +5,7 @@ export PREFIX DESTDIR
 .PHONY: command install uninstall dist gpu-bundle abi-baseline
 
 command:
-	$(CARGO) build --locked --profile $(PROFILE) --features cli --bin curail
-	$(CARGO) build --locked --profile $(PROFILE) -p curail-watch
+	$(CARGO) build --locked --profile $(PROFILE) -p curail -p curail-watch --features curail/cli
 
 install dist: all command
 install uninstall dist:
