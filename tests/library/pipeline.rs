@@ -192,8 +192,13 @@ fn pinned_memory_stays_bounded_at_any_frame_size_and_depth() {
 }
 
 /// Queues a kernel that takes far longer than its frame's copies.
-fn slow_kernel(stream: &Stream, input: &Buffer<u32>, output: &Buffer<u32>) -> curail::Result<()> {
-    let (one, salt, delay) = (1u64, 0u32, 1_000_000u64);
+fn slow_kernel(
+    stream: &Stream,
+    input: &Buffer<u32>,
+    output: &Buffer<u32>,
+    ms: u64,
+) -> curail::Result<()> {
+    let (one, salt, delay) = (1u64, 0u32, ms * 1_000_000);
     let [input, output] = [Arg::input(input), Arg::output(output)];
     let args =
         [input, Arg::value(&one), output, Arg::value(&one), Arg::value(&salt), Arg::value(&delay)];
@@ -233,7 +238,7 @@ fn with_one_copy_engine_a_download_follows_the_next_upload_so_that_kernels_never
                 if index < frames {
                     let slot = pipeline.acquire(Wait::TRY).unwrap();
                     slot.upload(&vec![0; len]).unwrap();
-                    slow_kernel(slot.stream(), slot.input(), slot.output()).unwrap();
+                    slow_kernel(slot.stream(), slot.input(), slot.output(), 1).unwrap();
                     slot.submit(len).unwrap();
                 }
             }
@@ -245,11 +250,10 @@ fn with_one_copy_engine_a_download_follows_the_next_upload_so_that_kernels_never
 #[test]
 fn an_array_overlaps_copies_with_kernels_on_one_copy_engine_too() {
     sim::on_simulator("jetson-nano", || {
-        // The virtual clock would run on for as long as the system kept a worker waiting.
-        curail::set_transfer_threads(0).unwrap();
+        // It polls for its kernels, so they must outlast its copies in real time too, on a busy machine.
         let (input, mut output) = (vec![0; 2 * MIB], vec![0; 2 * MIB]);
         process(&gpu().context, &input, &mut output, 8, |chunk| {
-            slow_kernel(chunk.stream, &chunk.input, &chunk.output)
+            slow_kernel(chunk.stream, &chunk.input, &chunk.output, 300)
         })
         .unwrap();
         let (order, gap) = issue_order_and_longest_gap();
