@@ -363,11 +363,14 @@ fn short_transfers_that_wait_for_a_long_one_leave_it_the_staging() {
         const READERS: usize = 20;
         gpu().context.set_staging_limit(16 * MIB).unwrap();
         let (stream, buffer) = (gpu().stream(), gpu().buffer::<u8>(MemoryKind::Device, 64 * MIB));
+        buffer.synchronize(curail::Access::Write, PATIENCE).unwrap();
         let gate = gpu().gate(&stream);
         let target = buffer.clone();
         let mut threads =
             vec![std::thread::spawn(move || stream.upload(&target, &vec![1; 64 * MIB]).unwrap())];
-        eventually("the upload begins", || gpu().context.staging_stats().unwrap().held > 0);
+        eventually("the upload has its place in the order", || {
+            buffer.synchronize(curail::Access::Read, curail::Wait::TRY).is_err()
+        });
         for reader in 0..READERS {
             let part = buffer.slice(reader * MIB..).unwrap().slice(..900 << 10).unwrap();
             threads.push(std::thread::spawn(move || {
