@@ -27,6 +27,11 @@ typedef struct curail_sim_launch {
     /* Lets other streams run for at least `ns` of real time; zero only yields. The kernel may
      * continue on another thread. */
     void (*sleep)(uint64_t ns);
+    /* The texel of a texture or surface object that is nearest to a point, or NULL if the object or
+     * its memory is gone. */
+    void *(*texel)(unsigned long long object, int x, int y, int z);
+    /* A __device__ or __constant__ variable of the kernel's module, or NULL if it has none so named. */
+    void *(*variable)(const char *name);
 } curail_sim_launch;
 
 /* The CPU version of a kernel: one call does the work of the whole grid. It returns 0, or a
@@ -74,8 +79,8 @@ int64_t curail_sim_calls(const char *function);
 
 /* How many of `what` are alive on `device`, or on all devices if it is -1: "contexts", "streams",
  * "events", "allocations" (registrations too), "pools", "modules", "graphs" (instantiated ones
- * too), "device_bytes" (managed ones too) or "pinned_bytes" (registered ones too). Or
- * "contexts_made": how many there have ever been. -1 for any other name. */
+ * too), "arrays", "textures" (surfaces too), "device_bytes" (managed ones too) or "pinned_bytes"
+ * (registered ones too). Or "contexts_made": how many there have ever been. -1 for any other name. */
 int64_t curail_sim_count(const char *what, int device);
 
 /* A copy, fill or kernel that was issued. */

@@ -54,6 +54,42 @@ HELPER void publish_writes(void) { __nvvm_membar_sys(); }
 HELPER void atomic_increment(u32 *counter) { __nvvm_atom_add_gen_i((int *)counter, 1); }
 HELPER void access_illegal_address(void) { *(volatile u32 *)8 = 0; }
 
+/* A kernel names the variables of its module through VARIABLE. */
+#define CONSTANT_VARIABLE __attribute__((constant))
+#define DEVICE_VARIABLE __attribute__((device))
+#define VARIABLE(name) name
+
+/* These reach the texels of textures and surfaces, which must each be one u32. */
+HELPER u32 fetch_1d(u64 texture, u32 x) {
+    u32 r, g, b, a;
+    asm volatile("tex.1d.v4.u32.s32 {%0, %1, %2, %3}, [%4, {%5}];"
+                 : "=r"(r), "=r"(g), "=r"(b), "=r"(a)
+                 : "l"(texture), "r"(x));
+    return r;
+}
+
+HELPER u32 fetch_2d(u64 texture, u32 x, u32 y) {
+    u32 r, g, b, a;
+    asm volatile("tex.2d.v4.u32.f32 {%0, %1, %2, %3}, [%4, {%5, %6}];"
+                 : "=r"(r), "=r"(g), "=r"(b), "=r"(a)
+                 : "l"(texture), "f"(x + 0.5f), "f"(y + 0.5f));
+    return r;
+}
+
+HELPER u32 load_2d(u64 surface, u32 x, u32 y) {
+    u32 value;
+    asm volatile("suld.b.2d.b32.trap {%0}, [%1, {%2, %3}];"
+                 : "=r"(value)
+                 : "l"(surface), "r"(4 * x), "r"(y));
+    return value;
+}
+
+HELPER void store_2d(u64 surface, u32 x, u32 y, u32 value) {
+    asm volatile("sust.b.2d.b32.trap [%0, {%1, %2}], {%3};"
+                 :
+                 : "l"(surface), "r"(4 * x), "r"(y), "r"(value));
+}
+
 #else
 
 #define KERNEL static void
@@ -68,6 +104,8 @@ HELPER void access_illegal_address(void) { *(volatile u32 *)8 = 0; }
 u64 curail_sim_private_now(void);
 void curail_sim_private_sleep(u64 ns);
 void curail_sim_private_trap(u32 code);
+void *curail_sim_private_texel(u64 object, int x, int y, int z);
+void *curail_sim_private_variable(const char *name);
 
 HELPER u64 thread_index(void) { return THREAD_INDEX; }
 HELPER u64 thread_count(void) { return THREAD_COUNT; }
@@ -83,6 +121,21 @@ HELPER void let_others_run(void) { curail_sim_private_sleep(0); }
 HELPER void publish_writes(void) { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 HELPER void atomic_increment(u32 *counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 HELPER void access_illegal_address(void) { curail_sim_private_trap(700); }
+
+#define CONSTANT_VARIABLE static __attribute__((unused))
+#define DEVICE_VARIABLE static __attribute__((unused))
+#define VARIABLE(name) (*(__typeof__(&name))curail_sim_private_variable(#name))
+
+HELPER u32 *texel(u64 object, u32 x, u32 y) {
+    u32 *found = curail_sim_private_texel(object, (int)x, (int)y, 0);
+    if (!found) access_illegal_address();
+    return found;
+}
+
+HELPER u32 fetch_1d(u64 texture, u32 x) { return *texel(texture, x, 0); }
+HELPER u32 fetch_2d(u64 texture, u32 x, u32 y) { return *texel(texture, x, y); }
+HELPER u32 load_2d(u64 surface, u32 x, u32 y) { return *texel(surface, x, y); }
+HELPER void store_2d(u64 surface, u32 x, u32 y, u32 value) { *texel(surface, x, y) = value; }
 
 #endif
 #endif

@@ -78,3 +78,26 @@ KERNEL nv12_to_planar(const u8 *surface, u32 pitch, u8 *planar, u32 width, u32 h
         planar[luma + luma / 4 + i] = pair[1];
     }
 }
+
+/* With no rows, the texture is a line that is fetched by index. */
+KERNEL read_texture(u64 texture, u32 *out, u32 width, u32 rows) {
+    TAKES((u64)width * rows / 64);
+    if (rows == 0) FOR_EACH(i, width) out[i] = fetch_1d(texture, (u32)i);
+    FOR_EACH(i, (u64)width * rows) out[i] = fetch_2d(texture, (u32)i % width, (u32)i / width);
+}
+
+KERNEL add_to_surface(u64 surface, u32 width, u32 rows, u32 value) {
+    TAKES((u64)width * rows / 64);
+    FOR_EACH(i, (u64)width * rows) {
+        u32 x = (u32)i % width, y = (u32)i / width;
+        store_2d(surface, x, y, load_2d(surface, x, y) + value);
+    }
+}
+
+CONSTANT_VARIABLE u32 step = 7;
+DEVICE_VARIABLE u32 totals[4];
+
+/* Adds `step` to each of `totals`. */
+KERNEL advance_totals(void) {
+    FOR_EACH(i, 4) VARIABLE(totals)[i] += VARIABLE(step);
+}

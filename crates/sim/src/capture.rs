@@ -17,6 +17,8 @@ pub struct Capture {
     /// The streams that take part. The first began it.
     streams: Vec<Handle>,
     nodes: Vec<Node>,
+    /// Its graph, if that has been asked for before the end. It has no nodes until then.
+    graph: Option<Handle>,
     is_invalidated: bool,
 }
 
@@ -195,6 +197,7 @@ entry_points! {
             thread: thread::id(),
             streams: vec![stream],
             nodes: Vec::new(),
+            graph: None,
             is_invalidated: false,
         });
         Ok(())
@@ -211,6 +214,9 @@ entry_points! {
             return Err(CUDA_ERROR_STREAM_CAPTURE_UNMATCHED);
         }
         let capture = sim.close_capture(ends.capture).ok_or(CUDA_ERROR_ILLEGAL_STATE)?;
+        // The table gives the handle out again at once, so the finished graph has the same one.
+        let early = capture.graph.and_then(|graph| sim.graphs.remove(graph));
+        let objects = early.map(|early| early.objects).unwrap_or_default();
         sim.healthy(capture.context)?;
         let may_end = capture.mode == CU_STREAM_CAPTURE_MODE_RELAXED || capture.thread == thread::id();
         require(may_end, CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD)?;
@@ -218,24 +224,28 @@ entry_points! {
         require(capture.is_joined(&ends.nodes), CUDA_ERROR_STREAM_CAPTURE_UNJOINED)?;
         if is_wanted && !sim.controls.is_failing_this_call {
             let device = sim.streams[stream].device;
-            *graph = sim.graphs.insert(Graph { device, nodes: capture.nodes });
+            *graph = sim.graphs.insert(Graph { device, nodes: capture.nodes, objects });
         }
         Ok(())
     }
 
-    /// It gives only the last of the nodes that the stream's next would follow, and no graph.
+    /// It gives only the last of the nodes that the stream's next would follow.
     fn cuStreamGetCaptureInfo_v2(
         sim, stream: Handle, status: Out<u32>, id: Out<u64>, graph: Out<Handle>,
         nodes: Out<*const usize>, count: Out<usize>,
     ) {
         let stream = sim.stream(stream)?;
         let last = sim.streams[stream].capture.as_ref().and_then(|frontier| frontier.nodes.last().copied());
+        let needs_graph = graph.is_some() && sim.capture_of(stream).is_some_and(|capture| capture.graph.is_none());
+        let empty = Graph::empty(sim.streams[stream].device);
+        let made = needs_graph.then(|| sim.graphs.insert(empty));
         let Some(capture) = sim.capture_of(stream) else { return put(status, CU_STREAM_CAPTURE_STATUS_NONE) };
+        capture.graph = capture.graph.or(made);
         offer(id, capture.id);
-        offer(graph, 0);
+        offer(graph, capture.graph.unwrap_or(0));
         offer(nodes, last.map_or(std::ptr::null(), |last| &raw const capture.nodes[last].id));
         offer(count, last.iter().len());
-        put(status, CU_STREAM_CAPTURE_STATUS_ACTIVE)
+        put(status, if capture.is_invalidated { CU_STREAM_CAPTURE_STATUS_INVALIDATED } else { CU_STREAM_CAPTURE_STATUS_ACTIVE })
     }
 
     fn cuStreamIsCapturing(sim, stream: Handle, status: Out<u32>) {

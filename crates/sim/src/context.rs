@@ -21,6 +21,8 @@ pub struct Context {
     pub legacy_stream: Handle,
     /// The streams that the legacy stream waits for.
     pub blocking_streams: Vec<Handle>,
+    /// The ids of the contexts whose device memory its kernels may use.
+    pub peers: Vec<u64>,
 }
 
 impl Context {
@@ -119,6 +121,8 @@ fn deactivate(sim: &mut Guard, context: Handle) {
     sim.drop_captures_of(context);
     sim.streams.remove_all(|stream| stream.context == context);
     sim.events.remove_all(|event| event.context == context);
+    sim.arrays.remove_all(|array| array.context == context);
+    sim.textures.remove_all(|texture| texture.context == context);
     sim.modules.remove_all(|module| module.context == context);
     sim.functions.remove_all(|function| function.context == context);
     sim.executables.remove_all(|executable| executable.context == context);
@@ -263,6 +267,16 @@ entry_points! {
         sim.current()?;
         offer(least, 0);
         offer(greatest, GREATEST_PRIORITY);
+        Ok(())
+    }
+
+    fn cuCtxEnablePeerAccess(sim, peer: Handle, flags: u32) {
+        let (own, &Context { device, id, .. }) = (sim.current()?, sim.live_context(peer)?);
+        valid(flags == 0)?;
+        let own = &mut sim.contexts[own];
+        require(own.device != device, CUDA_ERROR_PEER_ACCESS_UNSUPPORTED)?;
+        require(!own.peers.contains(&id), CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED)?;
+        own.peers.push(id);
         Ok(())
     }
 

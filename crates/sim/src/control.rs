@@ -132,6 +132,8 @@ impl Sim {
                 .count(),
             "events" => self.events.values().filter(|event| is_here(event.context)).count(),
             "modules" => self.modules.values().filter(|module| is_here(module.context)).count(),
+            "arrays" => self.arrays.values().filter(|array| is_here(array.context)).count(),
+            "textures" => self.textures.values().filter(|texture| is_here(texture.context)).count(),
             "pools" => self.pools.values().filter(|pool| pool.device == device).count(),
             "graphs" => {
                 self.graphs.values().filter(|graph| graph.device == device).count()

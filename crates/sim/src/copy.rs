@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::slice;
 use std::sync::Arc;
 
+use crate::array::Image;
 use crate::clock::{Demand, Direction};
 use crate::device::MAX_PITCH;
 use crate::entry::*;
@@ -55,6 +56,8 @@ pub struct Transfer {
     source: End,
     width: usize,
     rows: usize,
+    /// The rows of one slice, and how many rows apart the target's and the source's slices start.
+    slice: Option<(usize, [usize; 2])>,
     /// The source, if it had to be read during the call.
     snapshot: Option<Arc<[u8]>>,
 }
@@ -109,8 +112,11 @@ impl Sim {
         width: usize,
         rows: usize,
     ) -> Result<Transfer> {
-        let transfer = self.plan_between_peers(stream, target, source, width, rows)?;
-        // A pool's memory is closed to other devices.
+        self.refuse_foreign_pools(self.plan_between_peers(stream, target, source, width, rows)?)
+    }
+
+    /// A pool's memory is closed to other devices.
+    fn refuse_foreign_pools(&self, transfer: Transfer) -> Result<Transfer> {
         let current = self.contexts[self.current()?].device;
         valid(
             [transfer.target, transfer.source]
@@ -131,7 +137,7 @@ impl Sim {
         let (target, source) =
             (self.locate(stream, target, width, rows)?, self.locate(stream, source, width, rows)?);
         valid(!target.is_read_only)?;
-        Ok(Transfer { target, source, width, rows, snapshot: None })
+        Ok(Transfer { target, source, width, rows, slice: None, snapshot: None })
     }
 
     /// Checks what both peer copies need, and returns the stream.
@@ -166,6 +172,7 @@ impl Transfer {
     }
 
     pub fn describe(&self) -> CUDA_MEMCPY3D {
+        let (rows, [target_height, source_height]) = self.slice.unwrap_or((self.rows, [0; 2]));
         CUDA_MEMCPY3D {
             srcMemoryType: CU_MEMORYTYPE_UNIFIED,
             srcDevice: self.source.address as u64,
@@ -174,8 +181,10 @@ impl Transfer {
             dstDevice: self.target.address as u64,
             dstPitch: self.target.pitch,
             WidthInBytes: self.width,
-            Height: self.rows,
-            Depth: 1,
+            dstHeight: target_height,
+            srcHeight: source_height,
+            Height: rows,
+            Depth: self.rows / rows,
             ..Default::default()
         }
     }
@@ -209,7 +218,7 @@ impl Transfer {
     }
 
     pub fn run(&self, sim: &mut Guard, stream: Handle) -> Result {
-        let Self { target, source, width, rows, ref snapshot } = *self;
+        let Self { target, source, width, rows, slice, ref snapshot } = *self;
         sim.check_end(target, stream)?;
         let from = match snapshot {
             Some(bytes) => bytes.as_ptr() as usize,
@@ -217,7 +226,11 @@ impl Transfer {
         };
         with_access(sim, &[target.address, from], || {
             for row in 0..rows {
-                let (to, from) = (target.address + row * target.pitch, from + row * source.pitch);
+                let [to_row, from_row] = slice.map_or([row; 2], |(rows, apart)| {
+                    apart.map(|apart| row / rows * apart + row % rows)
+                });
+                let (to, from) =
+                    (target.address + to_row * target.pitch, from + from_row * source.pitch);
                 // SAFETY: our memory was checked above, and the caller vouched for its own.
                 unsafe { std::ptr::copy(from as *const u8, to as *mut u8, width) };
             }
@@ -301,16 +314,64 @@ pub fn plan_fill(
     Ok(Work::Fill(Fill { target, bytes, pattern }))
 }
 
-/// The work of a graph's copy node, which must have one slice.
+/// The work of a 3D copy, which must not be empty.
 pub fn plan_node(sim: &Sim, copy: &CUDA_MEMCPY3D, stream: Handle) -> Result<Work> {
-    let size @ (width, rows) = (copy.WidthInBytes, copy.Height);
-    valid(width > 0 && rows > 0)?;
-    require((copy.Depth, copy.dstZ, copy.srcZ) == (1, 0, 0), CUDA_ERROR_NOT_SUPPORTED)?;
-    let (to, from) = ((copy.dstXInBytes, copy.dstY), (copy.srcXInBytes, copy.srcY));
+    plan_box(sim, copy, stream).map(Work::Transfer)
+}
+
+fn plan_box(sim: &Sim, copy: &CUDA_MEMCPY3D, stream: Handle) -> Result<Transfer> {
+    let size @ [width, rows, slices] = [copy.WidthInBytes, copy.Height, copy.Depth];
+    valid(!size.contains(&0))?;
+    let end =
+        |memory_type, host, device, array: CUarray, at @ [x, y, z]: [usize; 3], pitch, height| {
+            let (memory_type, device, pitch, height) = if memory_type == CU_MEMORYTYPE_ARRAY {
+                let Image { address, texel, size: [w, h, d], pitch } =
+                    sim.array(array.addr())?.image;
+                valid(
+                    (0..3)
+                        .all(|axis| at[axis].saturating_add(size[axis]) <= [w * texel, h, d][axis]),
+                )?;
+                (CU_MEMORYTYPE_DEVICE, address as u64, pitch, h)
+            } else {
+                (memory_type, device, pitch, height)
+            };
+            valid(slices == 1 && z == 0 || y.saturating_add(rows) <= height)?;
+            let all_rows = (slices - 1).saturating_mul(height).saturating_add(rows);
+            let at = (x, z.saturating_mul(height).saturating_add(y));
+            let first = corner((width, all_rows), memory_type, host, device, at, pitch)?;
+            Ok::<_, CUresult>((sim.locate(stream, first, width, all_rows)?, height))
+        };
+    let (to, from) =
+        ([copy.dstXInBytes, copy.dstY, copy.dstZ], [copy.srcXInBytes, copy.srcY, copy.srcZ]);
     let (to_host, from_host) = (copy.dstHost as usize, copy.srcHost as usize);
-    let target = corner(size, copy.dstMemoryType, to_host, copy.dstDevice, to, copy.dstPitch)?;
-    let source = corner(size, copy.srcMemoryType, from_host, copy.srcDevice, from, copy.srcPitch)?;
-    sim.plan(stream, target, source, width, rows).map(Work::Transfer)
+    let (target, target_height) = end(
+        copy.dstMemoryType,
+        to_host,
+        copy.dstDevice,
+        copy.dstArray,
+        to,
+        copy.dstPitch,
+        copy.dstHeight,
+    )?;
+    let (source, source_height) = end(
+        copy.srcMemoryType,
+        from_host,
+        copy.srcDevice,
+        copy.srcArray,
+        from,
+        copy.srcPitch,
+        copy.srcHeight,
+    )?;
+    valid(!target.is_read_only)?;
+    let slice = (slices > 1).then_some((rows, [target_height, source_height]));
+    sim.refuse_foreign_pools(Transfer {
+        target,
+        source,
+        width,
+        rows: rows * slices,
+        slice,
+        snapshot: None,
+    })
 }
 
 /// One end of a 2D copy, whose corner is at `x` and `y`.
@@ -386,6 +447,14 @@ entry_points! {
         let source =
             corner(size, copy.srcMemoryType, from_host, copy.srcDevice, from, copy.srcPitch)?;
         sim.plan(stream, target, source, copy.WidthInBytes, copy.Height)?.submit(sim, stream)
+    }
+
+    fn cuMemcpy3DAsync_v2(sim, copy: Option<&CUDA_MEMCPY3D>, stream: Handle) {
+        let (stream, copy) = (sim.stream_for_work(stream)?, copy.ok_or(CUDA_ERROR_INVALID_VALUE)?);
+        if [copy.WidthInBytes, copy.Height, copy.Depth].contains(&0) {
+            return Ok(());
+        }
+        plan_box(sim, copy, stream)?.submit(sim, stream)
     }
 
     fn cuMemcpyBatchAsync_v2(

@@ -34,7 +34,7 @@ impl Sim {
     }
 }
 
-fn attribute_of(profile: &Profile, attribute: u32) -> Result<u32> {
+pub fn attribute_of(profile: &Profile, attribute: u32) -> Result<u32> {
     Ok(match attribute {
         CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK => MAX_THREADS_PER_BLOCK,
         CU_DEVICE_ATTRIBUTE_MAX_BLOCK_DIM_X => MAX_BLOCK[0],
@@ -46,6 +46,24 @@ fn attribute_of(profile: &Profile, attribute: u32) -> Result<u32> {
         CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK => SHARED_BYTES_PER_BLOCK,
         CU_DEVICE_ATTRIBUTE_MAX_PITCH => MAX_PITCH as u32,
         CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT => 512,
+        CU_DEVICE_ATTRIBUTE_TEXTURE_PITCH_ALIGNMENT => 32,
+        CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_WIDTH
+        | CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_WIDTH
+        | CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_WIDTH => 128 << 10,
+        CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_HEIGHT => 64 << 10,
+        CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_WIDTH
+        | CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_HEIGHT
+        | CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE3D_DEPTH => 16 << 10,
+        CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_LAYERED_WIDTH
+        | CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LAYERED_WIDTH
+        | CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LAYERED_HEIGHT => 32 << 10,
+        CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_LAYERED_LAYERS
+        | CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LAYERED_LAYERS => 2048,
+        CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_LINEAR_WIDTH => 1 << 28,
+        CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_HEIGHT => 65_000,
+        CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE2D_LINEAR_PITCH => 2_097_120,
+        CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH => (profile.capability >= (6, 0)).into(),
+        CU_DEVICE_ATTRIBUTE_CLUSTER_LAUNCH => (profile.capability >= (9, 0)).into(),
         CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => profile.multiprocessors,
         CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR => profile.threads_per_multiprocessor,
         CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT => profile.copy_engines as u32,
@@ -128,6 +146,10 @@ entry_points! {
     fn cuDeviceGetAttribute(sim, value: Out<u32>, attribute: u32, device: CUdevice) {
         sim.device(device)?;
         put(value, attribute_of(&sim.settings.profile, attribute)?)
+    }
+
+    fn cuDeviceCanAccessPeer(sim, can: Out<i32>, device: CUdevice, peer: CUdevice) {
+        put(can, (sim.device(device)? != sim.device(peer)?).into())
     }
 
     fn cuDeviceTotalMem_v2(sim, bytes: Out<u64>, device: CUdevice) {

@@ -7,6 +7,7 @@ use crate::entry::*;
 use crate::errors::complain;
 use crate::queue::{self, Point, Points, Work};
 use crate::state::{Guard, Sim};
+use crate::stream::Role;
 use crate::table::Handle;
 use crate::{scheduler, thread};
 use curail_sys::*;
@@ -101,6 +102,19 @@ entry_points! {
         sim.events[event].record = match sim.streams[stream].capture.clone() {
             Some(frontier) => Record::Captured(frontier, thread::id()),
             None => Record::At(sim.mark(stream, is_timed)),
+        };
+        Ok(())
+    }
+
+    fn cuCtxRecordEvent(sim, context: Handle, event: Handle) {
+        let context = sim.parent_of_green(context).unwrap_or(context);
+        require(sim.event(event)?.context == context, CUDA_ERROR_INVALID_HANDLE)?;
+        sim.break_captures_in(context)?;
+        let streams = sim.streams.find_all(|stream| stream.context == context && !stream.queue.is_empty());
+        let tails: Points = streams.into_iter().map(|stream| sim.tail(stream)).collect();
+        sim.events[event].record = if tails.is_empty() { Record::Never } else {
+            let joining = sim.add_stream(context, Role::Finishing, false);
+            Record::At(sim.enqueue(joining, joining, Work::Empty, tails))
         };
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! Graphs. A replay gives each branch a stream of its own, so only the edges order its nodes.
 
+use std::mem::discriminant;
 use std::sync::Arc;
 
 use smallvec::smallvec;
@@ -9,6 +10,7 @@ use crate::queue::{self, Point, Points, Work};
 use crate::state::Sim;
 use crate::stream::Role;
 use crate::table::Handle;
+use crate::user_object::UserObject;
 use curail_sys::*;
 
 #[derive(Clone)]
@@ -25,11 +27,19 @@ pub struct Node {
 pub struct Graph {
     pub device: usize,
     pub nodes: Vec<Node>,
+    pub objects: Vec<Arc<UserObject>>,
+}
+
+impl Graph {
+    pub fn empty(device: usize) -> Self {
+        Self { device, nodes: Vec::new(), objects: Vec::new() }
+    }
 }
 
 pub struct Executable {
     pub context: Handle,
     nodes: Arc<[Node]>,
+    objects: Arc<[Arc<UserObject>]>,
     /// Replays of one executable never overlap.
     last_replay: Point,
 }
@@ -37,15 +47,41 @@ pub struct Executable {
 impl Sim {
     fn instantiate(&mut self, executable: Out<Handle>, graph: Handle) -> Result {
         let context = self.current()?;
-        let nodes = self.graphs.get(graph).ok_or(CUDA_ERROR_INVALID_VALUE)?.nodes[..].into();
+        let graph = self.graphs.get(graph).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let (nodes, objects) = (graph.nodes[..].into(), graph.objects[..].into());
         valid(executable.is_some())?;
         let last_replay = Point::default();
-        put(executable, self.executables.insert(Executable { context, nodes, last_replay }))
+        put(
+            executable,
+            self.executables.insert(Executable { context, nodes, objects, last_replay }),
+        )
+    }
+
+    /// The nodes must pair up in their kinds and their edges. Launches that are queued keep theirs.
+    fn update(&mut self, executable: Handle, graph: Handle, result: &mut u32) -> Result {
+        *result = CU_GRAPH_EXEC_UPDATE_ERROR;
+        self.current()?;
+        let graph = self.graphs.get(graph).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let executable = self.executables.get_mut(executable).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let pairs = || executable.nodes.iter().zip(&graph.nodes);
+        *result = if executable.nodes.len() != graph.nodes.len()
+            || pairs().any(|(old, new)| old.after != new.after)
+        {
+            CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED
+        } else if pairs().any(|(old, new)| discriminant(&old.work) != discriminant(&new.work)) {
+            CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED
+        } else {
+            CU_GRAPH_EXEC_UPDATE_SUCCESS
+        };
+        require(*result == CU_GRAPH_EXEC_UPDATE_SUCCESS, CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE)?;
+        (executable.nodes, executable.objects) = (graph.nodes[..].into(), graph.objects[..].into());
+        Ok(())
     }
 
     fn replay(&mut self, executable: Handle, stream: Handle) {
-        let Executable { context, ref nodes, last_replay } = self.executables[executable];
-        let nodes = nodes.clone();
+        let Executable { context, ref nodes, ref objects, last_replay } =
+            self.executables[executable];
+        let (nodes, objects) = (nodes.clone(), objects.clone());
         self.spend_submission();
         let start = self.enqueue(stream, stream, Work::Empty, smallvec![last_replay]);
 
@@ -62,7 +98,7 @@ impl Sim {
         }
 
         let joins: Points = branches.iter().flatten().map(|&branch| self.tail(branch)).collect();
-        let end = self.enqueue(stream, stream, Work::Empty, joins);
+        let end = self.enqueue(stream, stream, Work::Keep(objects), joins);
         self.note_device_work(end);
         self.executables[executable].last_replay = end;
     }
@@ -81,6 +117,14 @@ entry_points! {
     fn cuGraphInstantiateWithFlags(sim, executable: Out<Handle>, graph: Handle, flags: u64) {
         valid(flags < 16)?;
         sim.instantiate(executable, graph)
+    }
+
+    fn cuGraphExecUpdate(sim, executable: Handle, graph: Handle, _failed_node: Out<Handle>, result: Option<&mut u32>) {
+        sim.update(executable, graph, result.ok_or(CUDA_ERROR_INVALID_VALUE)?)
+    }
+
+    fn cuGraphExecUpdate_v2(sim, executable: Handle, graph: Handle, info: Option<&mut CUgraphExecUpdateResultInfo>) {
+        sim.update(executable, graph, &mut info.ok_or(CUDA_ERROR_INVALID_VALUE)?.result)
     }
 
     fn cuGraphUpload(sim, executable: Handle, stream: Handle) {

@@ -136,7 +136,7 @@ entry_points! {
     fn cuGraphCreate(sim, graph: Out<Handle>, flags: u32) {
         valid(graph.is_some() && flags == 0)?;
         let device = sim.current().map_or(0, |context| sim.contexts[context].device);
-        put(graph, sim.graphs.insert(Graph { device, nodes: Vec::new() }))
+        put(graph, sim.graphs.insert(Graph::empty(device)))
     }
 
     fn cuGraphAddEmptyNode(sim, new: Out<usize>, graph: Handle, first: *const usize, count: usize) {

@@ -2,7 +2,7 @@
 //! holding a thread.
 
 use std::cell::Cell;
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, c_char, c_void};
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -11,14 +11,18 @@ use corosensei::{Coroutine, CoroutineResult, Yielder};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use crate::array::curail_sim_private_texel;
+use crate::context::Context;
 use crate::entry::Result;
 use crate::errors::complain;
 use crate::launch::Launch;
 use crate::managed::with_access;
+use crate::memory::{Allocation, Kind};
 use crate::ptx::Parameter;
 use crate::state::{Guard, Sim};
 use crate::table::Handle;
 use crate::thread;
+use crate::variable::{RUNNING_MODULE, curail_sim_private_variable};
 use curail_sys::*;
 
 const STACK_BYTES: usize = 1 << 20;
@@ -38,6 +42,8 @@ pub struct UserLaunch {
     block: [u32; 3],
     shared_bytes: u32,
     sleep: extern "C" fn(ns: u64),
+    texel: extern "C" fn(object: u64, x: i32, y: i32, z: i32) -> usize,
+    variable: unsafe extern "C" fn(name: *const c_char) -> usize,
 }
 
 /// A kernel from the `kernels` folder.
@@ -59,12 +65,18 @@ enum Body {
 pub struct Kernel {
     pub name: &'static CStr,
     pub parameters: Vec<Parameter>,
+    module: Handle,
     body: Body,
 }
 
 impl Sim {
     /// The user's version of a kernel comes before a built-in one of the same name.
-    pub fn find_kernel(&mut self, name: &CStr, parameters: Vec<Parameter>) -> Option<Kernel> {
+    pub fn find_kernel(
+        &mut self,
+        module: Handle,
+        name: &CStr,
+        parameters: Vec<Parameter>,
+    ) -> Option<Kernel> {
         let text = name.to_str().ok()?;
         let exported = || {
             let library = self.settings.kernels.as_ref()?;
@@ -77,14 +89,15 @@ impl Sim {
             Some(function) => Body::User(function),
             None => Body::Builtin(BUILTINS.iter().find(matches)?),
         };
-        Some(Kernel { name: self.controls.intern(name), parameters, body })
+        Some(Kernel { name: self.controls.intern(name), parameters, module, body })
     }
 
     /// Faults a launch whose arguments point to memory that it may not use.
     fn check_arguments(&self, launch: &Launch, stream: Handle) -> Result {
         let is_ours =
             |&word: &usize| self.memory.heap.contains(word) || self.unaliased(word) != word;
-        for address in launch.possible_addresses().filter(is_ours) {
+        let behind = |word| self.textures.get(word).map_or(word, |texture| texture.image.address);
+        for address in launch.possible_addresses().map(behind).filter(is_ours) {
             let problem = match self.memory.find(address) {
                 None if self.unaliased(address) != address => "is registered, by its host address",
                 // The end of a range is a fair argument.
@@ -93,6 +106,9 @@ impl Sim {
                 Some(found) if !self.is_reached(found.valid_from) => "is not yet allocated",
                 Some(found) if !found.is_attached_for(stream) => {
                     "is managed, and not attached for its stream"
+                }
+                Some(found) if !self.is_open_to(found, stream) => {
+                    "is on another device, without peer access"
                 }
                 Some(_) => continue,
             };
@@ -105,12 +121,23 @@ impl Sim {
         Ok(())
     }
 
+    /// Whether kernels on `stream` can reach an allocation.
+    fn is_open_to(&self, allocation: &Allocation, stream: Handle) -> bool {
+        let own = &self.contexts[self.streams[stream].context];
+        let is_peer = |home: &Context| own.peers.contains(&home.id);
+        !matches!(allocation.kind, Kind::Device | Kind::Pooled)
+            || allocation.device == own.device
+            || self.contexts.get(allocation.context).is_some_and(is_peer)
+    }
+
     /// Addresses in all the guarded managed memory that a launch might touch.
     fn reach_of(&self, launch: &Launch, stream: Handle) -> SmallVec<[usize; 8]> {
         if !self.guards_managed_memory() {
             return SmallVec::new();
         }
         let mut addresses: SmallVec<_> = launch.possible_addresses().collect();
+        let textures = launch.possible_addresses().filter_map(|word| self.textures.get(word));
+        addresses.extend(textures.map(|texture| texture.image.address));
         if !matches!(launch.kernel.body, Body::Builtin(Builtin { follows_pointers: false, .. })) {
             let guarded = self.memory.guarded.iter().copied();
             addresses.extend(
@@ -149,6 +176,8 @@ impl Launch {
                     block,
                     shared_bytes,
                     sleep: curail_sim_private_sleep,
+                    texel: curail_sim_private_texel,
+                    variable: curail_sim_private_variable,
                 })
             },
         }
@@ -212,6 +241,7 @@ impl Run {
 
     pub fn resume(mut self, sim: &mut Guard, stream: Handle) -> Outcome {
         let reach = sim.reach_of(&self.launch, stream);
+        RUNNING_MODULE.set(self.launch.kernel.module);
         let result = with_access(sim, &reach, || thread::as_callback(|| self.coroutine.resume(())));
         swap_exit(std::ptr::null());
         match result {

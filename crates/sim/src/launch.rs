@@ -16,8 +16,85 @@ use crate::state::{Guard, Sim};
 use crate::table::Handle;
 use curail_sys::*;
 
+/// The grid, the block and the dynamic shared memory.
+type Shape = ([u32; 3], [u32; 3], u32);
+
 const WARP: u32 = 32;
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
+
+/// How the blocks of a launch must be on the device together.
+#[derive(Clone, Copy, Default)]
+struct Grouping {
+    cluster: Option<[u32; 3]>,
+    is_cooperative: bool,
+}
+
+impl Grouping {
+    /// # Safety
+    /// The config must have as many attributes as it says.
+    unsafe fn of(config: &CUlaunchConfig) -> Result<Self> {
+        let mut grouping = Self::default();
+        for index in 0..config.numAttrs as usize {
+            // SAFETY: the caller's promise, and every field of the value is plain data.
+            let (id, size, cooperative) = unsafe {
+                let attribute = &*config.attrs.cast::<CUlaunchAttribute>().add(index);
+                (attribute.id, attribute.value.clusterDim, attribute.value.cooperative)
+            };
+            match id {
+                CU_LAUNCH_ATTRIBUTE_COOPERATIVE => grouping.is_cooperative = cooperative != 0,
+                CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION => {
+                    grouping.cluster = Some([size.x, size.y, size.z]);
+                }
+                _ => return Err(CUDA_ERROR_NOT_SUPPORTED),
+            }
+        }
+        Ok(grouping)
+    }
+}
+
+impl Sim {
+    /// How many blocks the device holds at once, in whole clusters.
+    fn resident_blocks(
+        &self,
+        function: Handle,
+        (_, block, shared): Shape,
+        grouping: Grouping,
+    ) -> Result<u32> {
+        let (profile, function) = (&self.settings.profile, self.function(function)?);
+        let product = |sides: [u32; 3]| sides.into_iter().fold(1, u32::saturating_mul);
+        valid((1..=MAX_THREADS_PER_BLOCK).contains(&product(block)))?;
+        let blocks = profile.multiprocessors * profile.occupancy(product(block), shared);
+        let size = grouping.cluster.map_or(1, product);
+        let most = if function.allows_large_clusters { 16 } else { 8 };
+        Ok(if (1..=most).contains(&size) { blocks - blocks % size } else { 0 })
+    }
+
+    fn check_grouping(
+        &self,
+        function: Handle,
+        shape @ (grid, ..): Shape,
+        grouping: Grouping,
+    ) -> Result {
+        let capability = self.settings.profile.capability;
+        if let Some(cluster) = grouping.cluster {
+            let divides = (0..3).all(|axis| grid[axis].is_multiple_of(cluster[axis]));
+            let fits = capability >= (9, 0) && self.resident_blocks(function, shape, grouping)? > 0;
+            require(divides && fits, CUDA_ERROR_INVALID_CLUSTER_SIZE)?;
+        }
+        if grouping.is_cooperative {
+            require(capability >= (6, 0), CUDA_ERROR_NOT_SUPPORTED)?;
+            let blocks = grid.into_iter().fold(1, u32::saturating_mul);
+            let fits = blocks <= self.resident_blocks(function, shape, grouping)?;
+            require(fits, CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE)?;
+        }
+        Ok(())
+    }
+}
+
+fn shape_of(config: &CUlaunchConfig) -> Shape {
+    let grid = [config.gridDimX, config.gridDimY, config.gridDimZ];
+    (grid, [config.blockDimX, config.blockDimY, config.blockDimZ], config.sharedMemBytes)
+}
 
 pub struct Launch {
     pub function: Handle,
@@ -112,13 +189,45 @@ entry_points! {
         put(blocks, if fits { profile.occupancy(threads as u32, shared_bytes as u32) } else { 0 })
     }
 
+    fn cuOccupancyMaxActiveClusters(sim, clusters: Out<u32>, function: Handle, config: Option<&CUlaunchConfig>) {
+        let config = config.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        // SAFETY: the caller gives its attributes.
+        let grouping = unsafe { Grouping::of(config) }?;
+        let size = grouping.cluster.ok_or(CUDA_ERROR_INVALID_CLUSTER_SIZE)?.into_iter().fold(1, u32::saturating_mul);
+        put(clusters, sim.resident_blocks(function, shape_of(config), grouping)? / size.max(1))
+    }
+
+    fn cuOccupancyMaxPotentialBlockSize(
+        sim, grid: Out<u32>, block: Out<u32>, function: Handle, shared_by_size: usize,
+        shared_bytes: usize, limit: u32,
+    ) {
+        sim.function(function)?;
+        require(shared_by_size == 0 && limit == 0, CUDA_ERROR_NOT_SUPPORTED)?;
+        let profile = &sim.settings.profile;
+        let blocks = |threads| profile.occupancy(threads, shared_bytes as u32);
+        let sizes = (WARP..=MAX_THREADS_PER_BLOCK).step_by(WARP as usize);
+        let best = sizes.max_by_key(|&threads| threads * blocks(threads)).unwrap_or(WARP);
+        put(grid, blocks(best) * profile.multiprocessors)?;
+        put(block, best)
+    }
+
     fn cuLaunchKernel(
         sim, function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
         block_z: u32, shared_bytes: u32, stream: Handle, values: *const *const u8, extra: usize,
     ) {
         let shape = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z], shared_bytes);
         // SAFETY: the caller gives a value for each parameter.
-        unsafe { launch(sim, function, shape, stream, values, extra) }
+        unsafe { launch(sim, function, (shape, Grouping::default()), stream, values, extra) }
+    }
+
+    fn cuLaunchCooperativeKernel(
+        sim, function: Handle, grid_x: u32, grid_y: u32, grid_z: u32, block_x: u32, block_y: u32,
+        block_z: u32, shared_bytes: u32, stream: Handle, values: *const *const u8,
+    ) {
+        let shape = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z], shared_bytes);
+        let grouping = Grouping { cluster: None, is_cooperative: true };
+        // SAFETY: the caller gives a value for each parameter.
+        unsafe { launch(sim, function, (shape, grouping), stream, values, 0) }
     }
 
     fn cuLaunchKernelEx(
@@ -126,12 +235,11 @@ entry_points! {
         extra: usize,
     ) {
         let config = config.ok_or(CUDA_ERROR_INVALID_VALUE)?;
-        require(config.numAttrs == 0, CUDA_ERROR_NOT_SUPPORTED)?;
-        let grid = [config.gridDimX, config.gridDimY, config.gridDimZ];
-        let block = [config.blockDimX, config.blockDimY, config.blockDimZ];
-        let shape = (grid, block, config.sharedMemBytes);
-        // SAFETY: the caller gives a value for each parameter.
-        unsafe { launch(sim, function, shape, config.hStream.addr(), values, extra) }
+        // SAFETY: the caller gives its attributes, and a value for each parameter.
+        unsafe {
+            let shape = (shape_of(config), Grouping::of(config)?);
+            launch(sim, function, shape, config.hStream.addr(), values, extra)
+        }
     }
 }
 
@@ -140,7 +248,7 @@ entry_points! {
 unsafe fn launch(
     sim: &mut Guard,
     function: Handle,
-    shape: ([u32; 3], [u32; 3], u32),
+    (shape, grouping): (Shape, Grouping),
     stream: Handle,
     values: *const *const u8,
     extra: usize,
@@ -149,6 +257,9 @@ unsafe fn launch(
     let stream = sim.stream(stream)?;
     // SAFETY: the caller's promise.
     let work = unsafe { prepare(sim, function, shape, stream, values, extra) }?;
+    let function = sim.load(function)?;
+    sim.check_grouping(function, shape, grouping)
+        .inspect_err(|_| sim.invalidate_capture_of(stream))?;
     queue::submit(sim, stream, work)
 }
 
@@ -157,7 +268,7 @@ unsafe fn launch(
 pub unsafe fn prepare(
     sim: &mut Guard,
     function: Handle,
-    (grid, block, shared_bytes): ([u32; 3], [u32; 3], u32),
+    (grid, block, shared_bytes): Shape,
     stream: Handle,
     values: *const *const u8,
     extra: usize,

@@ -10,6 +10,7 @@
 #[macro_use]
 mod entry;
 
+mod array;
 mod capture;
 mod clock;
 mod context;
@@ -39,4 +40,6 @@ mod state;
 mod stream;
 mod table;
 mod thread;
+mod user_object;
 mod value;
+mod variable;

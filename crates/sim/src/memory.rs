@@ -261,7 +261,7 @@ fn has_rights(mut bytes: Range<usize>, wanted: &str) -> bool {
 }
 
 /// A free that first waits for all queued work that could be using the memory.
-fn free_now(sim: &mut Guard, address: usize, kinds: &[Kind], unknown: CUresult) -> Result {
+pub fn free_now(sim: &mut Guard, address: usize, kinds: &[Kind], unknown: CUresult) -> Result {
     let context = sim.current_even_if_faulted()?;
     let is_freeable = |found: &&Allocation| kinds.contains(&found.kind) && !found.is_being_freed;
     let found = sim.memory.allocations.get(&address).filter(is_freeable).ok_or(unknown)?;

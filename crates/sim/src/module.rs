@@ -8,7 +8,7 @@ use crate::device::{MAX_THREADS_PER_BLOCK, SHARED_BYTES_PER_BLOCK};
 use crate::entry::*;
 use crate::errors::complain;
 use crate::kernel::Kernel;
-use crate::ptx::{self, Entry, Rejection};
+use crate::ptx::{self, Code, Entry, Rejection, Variable};
 use crate::scheduler;
 use crate::state::Sim;
 use crate::table::Handle;
@@ -23,19 +23,22 @@ pub struct Module {
     pub context: Handle,
     /// Each with its function, once that has been looked up.
     entries: Vec<(Entry, Option<Handle>)>,
+    /// Each with the address and the id of its memory, once it has some.
+    pub variables: Vec<(Variable, Option<(usize, u64)>)>,
 }
 
 pub struct Function {
     pub context: Handle,
     pub kernel: Arc<Kernel>,
     pub max_shared_bytes: u32,
+    pub allows_large_clusters: bool,
     /// One that was only enumerated is not, and has no attributes yet.
     is_loaded: bool,
 }
 
 /// Code of no context. It becomes a module of each one that uses it.
 pub struct Library {
-    entries: Vec<Entry>,
+    code: Code,
     modules: Vec<Handle>,
 }
 
@@ -65,26 +68,27 @@ impl Sim {
         };
         let module =
             self.libraries[library].modules.iter().copied().find(is_here).unwrap_or_else(|| {
-                let module = self.add_module(context, self.libraries[library].entries.clone());
+                let module = self.add_module(context, self.libraries[library].code.clone());
                 self.libraries[library].modules.push(module);
                 module
             });
         self.function_at(module, index)
     }
 
-    fn add_module(&mut self, context: Handle, entries: Vec<Entry>) -> Handle {
-        let entries = entries.into_iter().map(|entry| (entry, None)).collect();
-        self.modules.insert(Module { context, entries })
+    fn add_module(&mut self, context: Handle, code: Code) -> Handle {
+        let entries = code.entries.into_iter().map(|entry| (entry, None)).collect();
+        let variables = code.variables.into_iter().map(|variable| (variable, None)).collect();
+        self.modules.insert(Module { context, entries, variables })
     }
 
     /// The function of a module's entry, which may not be loaded yet.
     fn function_at(&mut self, module: Handle, index: usize) -> Result<Handle> {
-        let Module { context, ref entries } = self.modules[module];
+        let Module { context, ref entries, .. } = self.modules[module];
         let (Entry { name, parameters }, None) = entries[index].clone() else {
             return Ok(entries[index].1.unwrap_or_default());
         };
         let name = CString::new(name).or(Err(CUDA_ERROR_INVALID_VALUE))?;
-        let kernel = self.find_kernel(&name, parameters).ok_or_else(|| {
+        let kernel = self.find_kernel(module, &name, parameters).ok_or_else(|| {
             complain(format_args!(
                 "the kernel {name:?} has no CPU version; give it one with \
                  curail_sim_register_kernel or CURAIL_SIM_KERNELS"
@@ -92,13 +96,18 @@ impl Sim {
             CUDA_ERROR_NO_BINARY_FOR_GPU
         })?;
         let (kernel, max_shared_bytes) = (kernel.into(), SHARED_BYTES_PER_BLOCK);
-        let handle =
-            self.functions.insert(Function { context, kernel, max_shared_bytes, is_loaded: false });
+        let handle = self.functions.insert(Function {
+            context,
+            kernel,
+            max_shared_bytes,
+            allows_large_clusters: false,
+            is_loaded: false,
+        });
         self.modules[module].entries[index].1 = Some(handle);
         Ok(handle)
     }
 
-    fn compile(&self, image: &[u8]) -> std::result::Result<Vec<Entry>, Rejection> {
+    fn compile(&self, image: &[u8]) -> std::result::Result<Code, Rejection> {
         if image.starts_with(CUBIN_MAGIC) || image.starts_with(FATBIN_MAGIC) {
             let log = "the simulator loads PTX only, not a cubin or fatbin".into();
             return Err(Rejection { code: CUDA_ERROR_NO_BINARY_FOR_GPU, log });
@@ -154,17 +163,20 @@ entry_points! {
                 report(slice::from_raw_parts(options, count), values, log);
             }
         }
-        let entries = compiled.map_err(|rejection| rejection.code)?;
-        put(module, sim.add_module(context, entries))
+        let code = compiled.map_err(|rejection| rejection.code)?;
+        put(module, sim.add_module(context, code))
     }
 
     fn cuModuleUnload(sim, module: Handle) {
         sim.current_even_if_faulted()?;
-        let Module { context, entries } = sim.modules.remove(module).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+        let Module { context, entries, variables } = sim.modules.remove(module).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
         for function in entries.into_iter().filter_map(|(_, function)| function) {
             sim.functions.remove(function);
         }
         scheduler::wait_for_streams(sim, |stream| stream.context == context);
+        for (address, id) in variables.into_iter().filter_map(|(_, memory)| memory) {
+            sim.finish_free(address, id);
+        }
         sim.healthy(context)
     }
 
@@ -206,15 +218,15 @@ entry_points! {
         valid(library.is_some() && !image.is_null())?;
         // SAFETY: PTX ends with a zero, and a binary's header has one.
         let compiled = sim.compile(unsafe { CStr::from_ptr(image) }.to_bytes());
-        let entries = compiled.map_err(|rejection| rejection.code)?;
-        put(library, sim.libraries.insert(Library { entries, modules: Vec::new() }))
+        let code = compiled.map_err(|rejection| rejection.code)?;
+        put(library, sim.libraries.insert(Library { code, modules: Vec::new() }))
     }
 
     fn cuLibraryGetKernel(sim, kernel: Out<Handle>, library: Handle, name: *const c_char) {
         valid(kernel.is_some() && !name.is_null())?;
         // SAFETY: the caller gives a C string.
         let name = unsafe { CStr::from_ptr(name) }.to_bytes();
-        let entries = &sim.libraries.get(library).ok_or(CUDA_ERROR_INVALID_HANDLE)?.entries;
+        let entries = &sim.libraries.get(library).ok_or(CUDA_ERROR_INVALID_HANDLE)?.code.entries;
         let index = entries.iter().position(|entry| entry.name.as_bytes() == name);
         put(kernel, sim.kernels.insert((library, index.ok_or(CUDA_ERROR_NOT_FOUND)?)))
     }
@@ -242,7 +254,7 @@ entry_points! {
 
     fn cuKernelGetParamInfo(sim, kernel: Handle, index: usize, offset: Out<usize>, size: Out<usize>) {
         let &(library, entry) = sim.kernels.get(kernel).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
-        let parameters = &sim.libraries[library].entries[entry].parameters;
+        let parameters = &sim.libraries[library].code.entries[entry].parameters;
         let parameter = parameters.get(index).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         offer(size, parameter.size);
         put(offset, parameter.offset)
@@ -255,12 +267,17 @@ entry_points! {
         put(value, match attribute {
             CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK => MAX_THREADS_PER_BLOCK,
             CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => function.max_shared_bytes,
+            CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED => function.allows_large_clusters.into(),
             _ => 0,
         })
     }
 
     fn cuFuncSetAttribute(sim, function: Handle, attribute: u32, value: u32) {
         sim.function(function)?;
+        if attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED {
+            sim.functions[function].allows_large_clusters = value != 0;
+            return Ok(());
+        }
         valid(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)?;
         valid(value <= sim.settings.profile.most_shared_bytes_per_block())?;
         sim.functions[function].max_shared_bytes = value;

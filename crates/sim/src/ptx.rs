@@ -1,4 +1,4 @@
-//! Reads the entries of a PTX text and their parameters. Instructions are not looked at.
+//! Reads the entries and variables of a PTX text. Instructions are not looked at.
 
 use std::iter::Peekable;
 
@@ -8,6 +8,20 @@ use curail_sys::*;
 pub struct Entry {
     pub name: String,
     pub parameters: Vec<Parameter>,
+}
+
+#[derive(Clone)]
+pub struct Variable {
+    pub name: String,
+    pub size: usize,
+    /// Its first value, as far as that is given in plain numbers.
+    pub first_bytes: Vec<u8>,
+}
+
+#[derive(Clone, Default)]
+pub struct Code {
+    pub entries: Vec<Entry>,
+    pub variables: Vec<Variable>,
 }
 
 /// A parameter's place in the kernel's argument block.
@@ -41,7 +55,7 @@ const DECLARATIONS: [&str; 13] = [
 ];
 
 /// `newest` is the highest PTX version that the driver knows, and `capability` the device's.
-pub fn parse(text: &[u8], newest: (u32, u32), capability: u32) -> Result<Vec<Entry>, Rejection> {
+pub fn parse(text: &[u8], newest: (u32, u32), capability: u32) -> Result<Code, Rejection> {
     let text = String::from_utf8_lossy(text);
     // The driver tells PTX from other formats by how it begins.
     if tokens(&text).first().is_none_or(|&(_, first)| first != ".version") {
@@ -54,17 +68,40 @@ pub fn parse(text: &[u8], newest: (u32, u32), capability: u32) -> Result<Vec<Ent
     }
     let mut parser = Parser { tokens: tokens(&text).into_iter().peekable(), line: 1 };
     parser.header(newest, capability)?;
-    let mut entries = Vec::new();
+    let mut code = Code::default();
     while let Some(token) = parser.next() {
         match token {
-            ".entry" => entries.push(parser.entry()?),
+            ".entry" => code.entries.push(parser.entry()?),
             ".visible" | ".weak" | ".extern" | ".common" => {}
             ".address_size" | ".file" => parser.skip_line(),
-            _ if DECLARATIONS.contains(&token) => parser.skip_declaration()?,
+            ".global" | ".const" => code.variables.extend(variable(&parser.declaration()?)),
+            _ if DECLARATIONS.contains(&token) => drop(parser.declaration()?),
             _ => return Err(parser.syntax_error(token)),
         }
     }
-    Ok(entries)
+    Ok(code)
+}
+
+/// The variable that `words` declare, such as `.align 4 .b8 name [ 2 ] = { 1 , 2 }`.
+fn variable(words: &[&str]) -> Option<Variable> {
+    let bits = |word: &&str| word.strip_prefix('.')?.get(1..)?.parse::<usize>().ok();
+    let at = words.iter().position(|word| bits(word).is_some())?;
+    let (element, name) = (bits(&words[at])? / 8, words.get(at + 1)?);
+    let (shape, values) =
+        words[at + 2..].split_at(words[at + 2..].iter().take_while(|&&word| word != "=").count());
+    let count: usize = shape.iter().filter_map(|word| word.parse::<usize>().ok()).product();
+    let number = |(before, word): (&&str, &&str)| {
+        let hex = word.strip_prefix("0f").or(word.strip_prefix("0d"));
+        let value = hex.map_or(word.parse().ok(), |digits| u64::from_str_radix(digits, 16).ok())?;
+        Some(if *before == "-" { value.wrapping_neg() } else { value })
+    };
+    let numbers = values.iter().zip(values.iter().skip(1)).filter_map(number);
+    let first_bytes = numbers.flat_map(|value| value.to_le_bytes().into_iter().take(element));
+    Some(Variable {
+        name: (*name).into(),
+        size: element * count,
+        first_bytes: first_bytes.collect(),
+    })
 }
 
 fn rejection(line: usize, what: &str) -> Rejection {
@@ -167,16 +204,18 @@ impl<'a> Parser<'a> {
         Ok(())
     }
 
-    /// Skips to the end of a declaration: a semicolon, or the brace that closes its body.
-    fn skip_declaration(&mut self) -> Result<(), Rejection> {
-        let mut depth = 0_usize;
+    /// The words up to the end of a declaration: a semicolon, or the brace that closes its body.
+    fn declaration(&mut self) -> Result<Vec<&'a str>, Rejection> {
+        let (mut depth, mut words) = (0_usize, Vec::new());
         loop {
-            match self.take()? {
-                ";" if depth == 0 => return Ok(()),
+            let word = self.take()?;
+            words.push(word);
+            match word {
+                ";" if depth == 0 => return Ok(words),
                 "{" => depth += 1,
                 "}" if depth == 1 => {
                     self.accept(";");
-                    return Ok(());
+                    return Ok(words);
                 }
                 "}" => depth = depth.checked_sub(1).ok_or_else(|| self.syntax_error("}"))?,
                 ".entry" => return Err(self.syntax_error(".entry")),
@@ -209,7 +248,7 @@ impl<'a> Parser<'a> {
                 &format!("Entry function '{name}' uses too much parameter space"),
             ));
         }
-        self.skip_declaration()?;
+        self.declaration()?;
         Ok(Entry { name: name.into(), parameters })
     }
 

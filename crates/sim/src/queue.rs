@@ -15,6 +15,7 @@ use crate::state::{Guard, Sim};
 use crate::stream::Role;
 use crate::table::Handle;
 use crate::thread;
+use crate::user_object::UserObject;
 use crate::value::Value;
 
 /// How many operations a stream holds before a submission blocks.
@@ -36,6 +37,8 @@ pub type Points = SmallVec<[Point; 2]>;
 pub enum Work {
     /// Only waits.
     Empty,
+    /// The end of a graph's launch, which keeps the graph's user objects until then.
+    Keep(#[expect(dead_code)] Arc<[Arc<UserObject>]>),
     Transfer(Transfer),
     Fill(Fill),
     Kernel(Arc<Launch>),

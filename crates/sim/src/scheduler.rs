@@ -228,7 +228,7 @@ fn step(sim: &mut Guard, stream: Handle) {
     let (context, oldest) = (own.context, &mut own.queue[0]);
     let (point, owner) = (Point { stream, seq: oldest.seq, time: 0 }, oldest.owner);
     let outcome = match replace(&mut oldest.stage, Stage::Running) {
-        Stage::Queued(Work::Empty) | Stage::Running => Outcome::Done,
+        Stage::Queued(Work::Empty | Work::Keep(_)) | Stage::Running => Outcome::Done,
         Stage::Queued(Work::Transfer(transfer)) => transfer.run(sim, owner).into(),
         Stage::Queued(Work::Fill(fill)) => fill.run(sim, owner).into(),
         Stage::Queued(Work::Kernel(launch)) => Run::start(sim, launch, owner),

@@ -1,9 +1,10 @@
 //! All of the simulator's state, behind one lock.
 
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use parking_lot::{Mutex, MutexGuard};
 
+use crate::array::{Array, Texture};
 use crate::capture::Capture;
 use crate::context::Context;
 use crate::control::Controls;
@@ -17,6 +18,7 @@ use crate::scheduler::Scheduler;
 use crate::settings::Settings;
 use crate::stream::Stream;
 use crate::table::{Handle, Table};
+use crate::user_object::UserObject;
 
 /// The locked state. A function that takes this, rather than a [`Sim`], may release the lock for
 /// a while: any object can be gone when it returns.
@@ -43,6 +45,9 @@ pub struct Sim {
     pub libraries: Table<Library, 9>,
     /// Each is a library, and the index of an entry in it.
     pub kernels: Table<(Handle, usize), 10>,
+    pub arrays: Table<Array, 11>,
+    pub textures: Table<Texture, 12>,
+    pub user_objects: Table<Arc<UserObject>, 13>,
     pub captures: Vec<Capture>,
     last_id: u64,
 }
