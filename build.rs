@@ -18,10 +18,11 @@ mod header {
 
     /// The functions whose call sites a race report or a trace can name.
     const SITED: &str = "stream_create stream_synchronize host_function event_synchronize \
-        buffer_create buffer_create_pitched range_synchronize upload download copy snapshot fill \
-        upload_2d download_2d copy_2d upload_batch download_batch copy_batch map attach prefetch \
-        launch scope_begin scope_end pipeline_create pipeline_acquire slot_upload slot_submit \
-        pipeline_receive process replay";
+        buffer_create buffer_create_pitched buffer_create_array range_synchronize upload download \
+        copy snapshot fill upload_2d download_2d copy_2d upload_3d download_3d copy_3d upload_batch \
+        download_batch copy_batch map attach prefetch launch launch_raw scope_begin scope_end \
+        pipeline_create pipeline_acquire slot_upload slot_upload_planes slot_map slot_upload_mapped \
+        slot_submit pipeline_receive pipeline_receive_mapped process replay context_synchronize";
 
     pub fn generate() -> Result<()> {
         println!("cargo::rerun-if-changed=src/capi");

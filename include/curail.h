@@ -25,8 +25,9 @@
  * Blocking
  *   A call waits for the GPU only if its doc says that it blocks. Destroying never does. The first
  *   call that needs the driver loads it, and calls that queue work can be held up by a full driver
- *   queue, or by another thread's upload or download of the same bytes. A timeout_ns that runs out
- *   gives CURAIL_ERROR_TIMEOUT, or CURAIL_ERROR_BUSY if it was CURAIL_TRY; the work goes on.
+ *   queue, by another thread's upload or download of the same bytes, or under a busy timeout by its
+ *   scope or map. A timeout_ns that runs out gives CURAIL_ERROR_TIMEOUT, or CURAIL_ERROR_BUSY if it
+ *   was CURAIL_TRY; the work goes on.
  *
  * Threads
  *   Any thread may use or destroy any handle, also at the same time as others, and from a static
@@ -65,6 +66,8 @@ struct CUevent_st;
 struct CUmod_st;
 struct CUfunc_st;
 struct CUgraphExec_st;
+struct CUgraph_st;
+struct CUarray_st;
 
 /** In a range's `flags`: it is all of its buffer. */
 #define CURAIL_RANGE_WHOLE 1
@@ -129,33 +132,6 @@ typedef uint32_t curail_status;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-/** Where bytes are. */
-enum curail_memory_kind
-#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
-  : uint32_t
-#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
- {
-    /** On the GPU. It cannot be mapped. */
-    CURAIL_MEMORY_DEVICE = 0,
-    /** Page-locked on the host, where copies and kernels reach it. */
-    CURAIL_MEMORY_PINNED = 1,
-    /** Pinned, and not cached by the CPU: quick to write in order, very slow to read. */
-    CURAIL_MEMORY_WRITE_COMBINED = 2,
-    /** At one address for the host and the GPU, and moved by the driver. */
-    CURAIL_MEMORY_MANAGED = 3,
-    /** Nowhere: the buffer only orders work. See `curail_buffer_create_opaque`. */
-    CURAIL_MEMORY_OPAQUE = 4,
-    /** In pageable memory, or none that the driver knows. Only `curail_inspect_pointer` says so. */
-    CURAIL_MEMORY_ORDINARY = 5,
-};
-#ifndef __cplusplus
-#if __STDC_VERSION__ >= 202311L
-typedef enum curail_memory_kind curail_memory_kind;
-#else
-typedef uint32_t curail_memory_kind;
-#endif // __STDC_VERSION__ >= 202311L
-#endif // __cplusplus
-
 /** How a thread waits. */
 enum curail_wait_mode
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
@@ -174,6 +150,35 @@ enum curail_wait_mode
 typedef enum curail_wait_mode curail_wait_mode;
 #else
 typedef uint32_t curail_wait_mode;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+/** Where bytes are. */
+enum curail_memory_kind
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /** On the GPU. It cannot be mapped. */
+    CURAIL_MEMORY_DEVICE = 0,
+    /** Page-locked on the host, where copies and kernels reach it. */
+    CURAIL_MEMORY_PINNED = 1,
+    /** Pinned, and not cached by the CPU: quick to write in order, very slow to read. */
+    CURAIL_MEMORY_WRITE_COMBINED = 2,
+    /** At one address for the host and the GPU, and moved by the driver. */
+    CURAIL_MEMORY_MANAGED = 3,
+    /** Nowhere: the buffer only orders work. See `curail_buffer_create_opaque`. */
+    CURAIL_MEMORY_OPAQUE = 4,
+    /** In pageable memory, or none that the driver knows. Only `curail_inspect_pointer` says so. */
+    CURAIL_MEMORY_ORDINARY = 5,
+    /** On the GPU, laid out for textures, and so without an address. See `curail_buffer_create_array`. */
+    CURAIL_MEMORY_ARRAY = 6,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum curail_memory_kind curail_memory_kind;
+#else
+typedef uint32_t curail_memory_kind;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
@@ -244,6 +249,62 @@ typedef uint32_t curail_policy;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
+/** The type of each number in a texel. */
+enum curail_channel
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /** None is given. */
+    CURAIL_CHANNEL_NONE = 0,
+    /** `uint8_t`. */
+    CURAIL_CHANNEL_U8 = 1,
+    /** `uint16_t`. */
+    CURAIL_CHANNEL_U16 = 2,
+    /** `uint32_t`. */
+    CURAIL_CHANNEL_U32 = 3,
+    /** `int8_t`. */
+    CURAIL_CHANNEL_I8 = 4,
+    /** `int16_t`. */
+    CURAIL_CHANNEL_I16 = 5,
+    /** `int32_t`. */
+    CURAIL_CHANNEL_I32 = 6,
+    /** Half precision. */
+    CURAIL_CHANNEL_F16 = 7,
+    /** `float`. */
+    CURAIL_CHANNEL_F32 = 8,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum curail_channel curail_channel;
+#else
+typedef uint32_t curail_channel;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+/** What a texture gives for coordinates outside it. */
+enum curail_addressing
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /** The nearest texel. */
+    CURAIL_ADDRESSING_CLAMP = 0,
+    /** Zero. */
+    CURAIL_ADDRESSING_BORDER = 1,
+    /** The texture repeats. It needs normalized coordinates. */
+    CURAIL_ADDRESSING_WRAP = 2,
+    /** The texture repeats, mirrored each time. It needs normalized coordinates. */
+    CURAIL_ADDRESSING_MIRROR = 3,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum curail_addressing curail_addressing;
+#else
+typedef uint32_t curail_addressing;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
 /** Who may touch managed memory on a device without concurrent managed access. */
 enum curail_attachment
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
@@ -304,9 +365,13 @@ enum curail_arg_kind
     CURAIL_ARG_VALUE = 2,
     /**
      * No parameter, but `memory` that the kernel reaches in another way: through a table of
-     * pointers, a structure or a texture.
+     * pointers or a structure, or as a variable of its module.
      */
     CURAIL_ARG_INDIRECT = 3,
+    /** The texture object of the `curail_texture` in `value`. */
+    CURAIL_ARG_TEXTURE = 4,
+    /** The surface object of the `curail_surface` in `value`. Of `memory`, only the access counts. */
+    CURAIL_ARG_SURFACE = 5,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -338,7 +403,7 @@ typedef struct curail_context curail_context;
 /** The point that a stream's work had reached when it was recorded. It is never recorded again. */
 typedef struct curail_event curail_event;
 
-/** Captured work, ready to replay. It keeps its buffers and kernels alive. */
+/** Captured work, ready to replay. It keeps its buffers, textures and kernels alive. */
 typedef struct curail_graph curail_graph;
 
 /** A kernel, ready to launch. Its label starts as its name. */
@@ -370,6 +435,15 @@ typedef struct curail_scope curail_scope;
  * of the calls.
  */
 typedef struct curail_stream curail_stream;
+
+/**
+ * Lets kernels read and write an array, which it keeps alive. Pass it with `curail_in_surface` or
+ * `curail_out_surface`.
+ */
+typedef struct curail_surface curail_surface;
+
+/** Lets kernels sample a buffer, which it keeps alive. Pass it with `curail_in_texture`. */
+typedef struct curail_texture curail_texture;
 
 /** The driver that is loaded. */
 typedef struct {
@@ -505,8 +579,8 @@ typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
     /**
-     * As in CUDA, lower numbers run first: 0 is ordinary, and -1 more urgent. The driver clamps
-     * it to the device's range.
+     * As in CUDA, lower numbers run first: 0 is normal, and -1 more urgent. The driver clamps
+     * it to `curail_context_get_priority_range`.
      */
     int priority;
     /** Not zero: the stream and the legacy default stream wait for each other. */
@@ -582,9 +656,73 @@ typedef struct {
     void *host_pointer;
     /** The kind of memory. */
     curail_memory_kind kind;
+    /** The bytes from one row to the next, if it is pitched or an array, and otherwise zero. */
+    size_t pitch;
+    /** The driver's `CUarray`, if it is an array, and otherwise NULL. */
+    struct CUarray_st *array;
 } curail_buffer_info;
 
-/** The shape of a 2D copy, in bytes. Each side starts at its first byte. */
+/** What a texel is made of. Where an array knows its format, all zeros stand for that one. */
+typedef struct {
+    /** The type of each number. */
+    curail_channel channel;
+    /** How many numbers there are: 1, 2 or 4. */
+    uint32_t channels;
+} curail_format;
+
+/** The array to allocate. Its sizes count texels, and are zero for a dimension that it lacks. */
+typedef struct {
+    /** Set this to the struct's `sizeof`. */
+    size_t struct_size;
+    /** It must be given. */
+    curail_format format;
+    /** It must be given. */
+    size_t width;
+    /** The rows of a 2D or 3D array. */
+    size_t height;
+    /** The slices of a 3D array. */
+    size_t depth;
+    /** Makes it a layered array of one or two dimensions. Copies take the layers for slices. */
+    size_t layers;
+    /** Not zero: the texels start as zero. Otherwise they hold anything. */
+    uint32_t zeroed;
+    /** Zero. */
+    uint32_t reserved;
+} curail_array_options;
+
+/**
+ * How to make a texture. By default it gives the nearest texel as it is stored, at coordinates that
+ * count texels.
+ */
+typedef struct {
+    /** Set this to the struct's `sizeof`. */
+    size_t struct_size;
+    /** It must be given, except for an array. */
+    curail_format format;
+    /**
+     * Reads a range that is not an array as an image with rows of this many bytes, as a decoder's
+     * surface needs. A pitched buffer's own width is the default.
+     */
+    size_t width;
+    /** The image's rows. By default, as many as the range holds. */
+    size_t rows;
+    /** The image's pitch. By default, a pitched buffer's own, or else the width. */
+    size_t pitch;
+    /** What lies outside the texture in x, y and z. */
+    curail_addressing addressing[3];
+    /** Not zero: blends neighbouring texels. The values must be floats, or normalized. */
+    uint32_t linear_filter;
+    /** Not zero: coordinates run from 0 to 1. */
+    uint32_t normalized_coordinates;
+    /** Not zero: integers of 8 or 16 bits come as floats from 0 to 1, or from -1 if they are signed. */
+    uint32_t normalized_values;
+} curail_texture_options;
+
+/**
+ * The shape of a 2D copy, in bytes. Each side starts at its first byte.
+ *
+ * A pitch of zero is that of a pitched buffer or an array, and otherwise the width.
+ */
 typedef struct {
     /** The length of a row. */
     size_t width;
@@ -597,6 +735,24 @@ typedef struct {
     /** Zero. */
     uint64_t reserved;
 } curail_rect;
+
+/**
+ * The shape of a 3D copy, in bytes: slices, each of which is a rectangle.
+ *
+ * A slice pitch of zero is an array's own. In other memory, the slices' rows then follow each other.
+ */
+typedef struct {
+    /** The shape of each slice. */
+    curail_rect rect;
+    /** The number of slices. */
+    size_t slices;
+    /** The distance from one of the target's slices to the next. */
+    size_t target_slice_pitch;
+    /** The distance from one of the source's slices to the next. */
+    size_t source_slice_pitch;
+    /** Zero. */
+    uint64_t reserved;
+} curail_volume;
 
 /** One upload of a batch. */
 typedef struct {
@@ -656,9 +812,19 @@ typedef struct {
     uint32_t shared_bytes;
     /** Zero. */
     uint32_t reserved;
+    /**
+     * Groups the blocks into clusters of this many, which must divide the grid. It needs compute
+     * capability 9.0. All zeros leave it to the kernel, and otherwise a zero counts as 1.
+     */
+    uint32_t cluster[3];
+    /**
+     * Not zero: all the blocks run at once, so that they can wait for each other. There may be as
+     * many as `curail_kernel_get_occupancy` says.
+     */
+    uint32_t cooperative;
 } curail_launch_config;
 
-/** One argument of a launch, from `curail_in`, `curail_out`, `CURAIL_VALUE` or `curail_indirect`. */
+/** One argument of a launch, from `curail_in`, `curail_out`, `CURAIL_VALUE` or their like. */
 typedef struct {
     /** Which of the other fields count. */
     curail_arg_kind kind;
@@ -666,11 +832,26 @@ typedef struct {
     uint32_t reserved;
     /** The bytes that the kernel touches, and how. */
     curail_use memory;
-    /** Where a value is. */
+    /** Where a value is, or the handle of a texture or a surface. */
     const void *value;
     /** The size of a value. */
     size_t size;
 } curail_arg;
+
+/** How well a launch's blocks fit the device. */
+typedef struct {
+    /** Set this to the struct's `sizeof`. */
+    size_t struct_size;
+    /** How many of the blocks one multiprocessor holds. It is zero if the kernel cannot have them. */
+    uint32_t blocks_per_multiprocessor;
+    /**
+     * How many the whole device holds, in the launch's clusters if it has any. This is the largest
+     * cooperative grid.
+     */
+    uint32_t blocks;
+    /** The number of threads in a block that would fill the device best, with as much shared memory. */
+    uint32_t best_block_size;
+} curail_occupancy;
 
 /** How to make a pipeline. */
 typedef struct {
@@ -701,6 +882,20 @@ typedef struct {
     /** For later versions. */
     uint64_t reserved;
 } curail_slot;
+
+/** One plane of a frame. */
+typedef struct {
+    /** The plane's pageable memory. */
+    const void *source;
+    /** The size of that memory. */
+    size_t size;
+    /** Where in the slot's input its first row goes. */
+    size_t offset;
+    /** Its rows. With a target pitch of zero, they are packed. */
+    curail_rect rect;
+    /** Zero. */
+    uint64_t reserved;
+} curail_plane;
 
 /**
  * The part of an array that `curail_process` has on the GPU. It and its handles are curail's, and
@@ -867,6 +1062,30 @@ curail_status curail_context_get_raw(curail_context *context, struct CUctx_st **
 /** Says which context this is. */
 curail_status curail_context_get_info(curail_context *context, curail_context_info *info);
 
+/** The priorities that streams can have. The most urgent, `greatest`, is the lowest number. */
+curail_status curail_context_get_priority_range(curail_context *context, int *least, int *greatest);
+
+/**
+ * Lets the kernels and fills of `context` use the device buffers of `peer`, which is on another GPU.
+ * It holds one way only, for as long as both contexts are open. Copies do not need it.
+ *
+ * It may block until running kernels end. Gives `CURAIL_ERROR_UNSUPPORTED`, naming both devices, if
+ * the one cannot reach the other.
+ */
+curail_status curail_context_enable_peer_access(curail_context *context,
+                                                curail_context *peer);
+
+/**
+ * Blocks until all that is queued in the context so far, by anyone, is done. Before CUDA 12.5, the
+ * timeout does not cut short the wait for work that curail has not been told of.
+ *
+ * Like `cudaDeviceSynchronize`, it breaks another library's capture in the context. While one of
+ * curail's is open it gives `CURAIL_ERROR_CAPTURE`, and that one goes on.
+ */
+curail_status curail_context_synchronize(curail_context *context,
+                                         uint64_t timeout_ns,
+                                         curail_wait_mode mode);
+
 /**
  * Asks the driver whether the context still works. Never waits for work.
  *
@@ -926,6 +1145,10 @@ curail_status curail_stream_create(curail_context *context,
  * thread's own, which only that thread may use. Gives `CURAIL_ERROR_WRONG_CONTEXT`, naming both,
  * if the stream belongs to another context. The stream of a green context may be borrowed into
  * the primary one.
+ *
+ * While its owner captures it, launches, copies, fills and scopes join that graph if all their
+ * buffers are under the manual policy. The graph keeps them alive, and you order its replays. Other
+ * work gets `CURAIL_ERROR_CAPTURE`.
  */
 curail_status curail_stream_borrow(curail_context *context,
                                    struct CUstream_st *raw,
@@ -1043,7 +1266,8 @@ curail_status curail_buffer_create(curail_context *context,
 
 /**
  * Allocates `rows` rows of `width` bytes, each aligned as textures and fast 2D copies want.
- * `pitch` becomes the bytes from one row to the next. Otherwise as `curail_buffer_create`.
+ * `pitch` becomes the bytes from one row to the next, which 2D copies and textures need not be
+ * told. Otherwise as `curail_buffer_create`.
  */
 curail_status curail_buffer_create_pitched(curail_context *context,
                                            size_t width,
@@ -1053,9 +1277,9 @@ curail_status curail_buffer_create_pitched(curail_context *context,
                                            curail_buffer **buffer);
 
 /**
- * Makes a buffer with no memory, which stands for something else in declarations: an array, a
- * texture, a TensorRT execution context. Its `parts` are ordered apart like bytes, so with none it
- * orders nothing.
+ * Makes a buffer with no memory, which stands for something else in declarations, such as a
+ * TensorRT execution context. Its `parts` are ordered apart like bytes, so with none it orders
+ * nothing.
  */
 curail_status curail_buffer_create_opaque(curail_context *context,
                                           size_t parts,
@@ -1080,6 +1304,17 @@ curail_status curail_buffer_borrow(curail_context *context,
                                    curail_buffer **buffer);
 
 /**
+ * Wraps a `__device__` or `__constant__` variable of `size` bytes, at an address from
+ * `cudaGetSymbolAddress`. Its module must stay loaded meanwhile.
+ *
+ * Unlike with `curail_buffer_borrow`, all buffers over one variable are ordered against each other.
+ */
+curail_status curail_buffer_borrow_variable(curail_context *context,
+                                            void *pointer,
+                                            size_t size,
+                                            curail_buffer **buffer);
+
+/**
  * Pins `size` bytes of pageable memory, and wraps them as `curail_buffer_borrow` does. If the
  * pages are read-only, so is the buffer.
  *
@@ -1099,7 +1334,7 @@ curail_status curail_buffer_register(curail_context *context,
 /** Releases the handle, even in flight. The memory is reused only when its work and maps are over. */
 curail_status curail_buffer_destroy(curail_buffer *buffer);
 
-/** The buffer's size, kind and addresses. */
+/** The buffer's size, kind, pitch and addresses. */
 curail_status curail_buffer_get_info(curail_buffer *buffer, curail_buffer_info *info);
 
 /**
@@ -1110,15 +1345,100 @@ curail_status curail_buffer_get_info(curail_buffer *buffer, curail_buffer_info *
 curail_status curail_buffer_set_policy(curail_buffer *buffer, curail_policy policy);
 
 /**
+ * Lets threads take turns. A call that meets another thread's scope or map on this buffer then waits
+ * for that to end. By default, and with `CURAIL_TRY`, it gets `CURAIL_ERROR_BUSY` at once.
+ *
+ * A call whose time runs out gets `CURAIL_ERROR_TIMEOUT`, and has done nothing. One that meets a scope
+ * or map that its own thread began gets `CURAIL_ERROR_WRONG_THREAD`. A map keeps to its own timeout
+ * too.
+ */
+curail_status curail_buffer_set_busy_timeout(curail_buffer *buffer,
+                                             uint64_t timeout_ns);
+
+/**
  * Blocks until the work queued so far that conflicts with `access` is done: the range's writers
  * for `CURAIL_READ`, and all its work for `CURAIL_WRITE`. It waits under either policy.
  *
- * Gives `CURAIL_ERROR_BUSY` at once, whatever the timeout, if an open scope conflicts.
+ * Gives `CURAIL_ERROR_BUSY` at once, whatever the timeout, if an open scope conflicts, unless the
+ * buffer has a busy timeout.
  */
 curail_status curail_range_synchronize(curail_range range,
                                        curail_access access,
                                        uint64_t timeout_ns,
                                        curail_wait_mode mode);
+
+/**
+ * Allocates a CUDA array, which kernels reach through a texture or a surface. Blocks as
+ * `curail_buffer_create` does.
+ *
+ * It is a buffer whose bytes are its texels, row by row and slice by slice. So its ranges are filled,
+ * copied, uploaded and downloaded like any others, in whole texels, except in batches. Arrays have no
+ * pool, and one that is destroyed is freed when the device is quiet.
+ */
+curail_status curail_buffer_create_array(curail_context *context,
+                                         const curail_array_options *shape,
+                                         curail_buffer **buffer);
+
+/**
+ * Wraps someone else's array of `context`, such as a mapped OpenGL texture's, on the terms of
+ * `curail_buffer_borrow`. A `cudaArray_t` is one too. Its format must be `expected`.
+ */
+curail_status curail_buffer_borrow_array(curail_context *context,
+                                         struct CUarray_st *raw,
+                                         curail_format expected,
+                                         curail_release_hook release,
+                                         void *user_data,
+                                         curail_buffer **buffer);
+
+/**
+ * Makes a texture over all of an array, over the rows of an image, or else over a line of texels for
+ * `tex1Dfetch`.
+ *
+ * The message names the cause if the range is too small or misaligned, or if the device cannot sample
+ * this format as the options ask.
+ */
+curail_status curail_texture_create(curail_range over,
+                                    const curail_texture_options *options,
+                                    curail_texture **texture);
+
+/**
+ * Wraps someone else's texture object, which must live while it is in use. Launches declare `over` for
+ * it.
+ */
+curail_status curail_texture_borrow(curail_range over,
+                                    unsigned long long raw,
+                                    curail_texture **texture);
+
+/** Releases the handle. Launches that are queued go on. */
+curail_status curail_texture_destroy(curail_texture *texture);
+
+/**
+ * The driver's handle, which is a `cudaTextureObject_t` too. For work in a scope, declare the buffer,
+ * and keep the texture until the scope has ended, or for as long as a graph of it lives.
+ */
+curail_status curail_texture_get_raw(curail_texture *texture,
+                                     unsigned long long *raw);
+
+/** Makes a surface over all of an array. */
+curail_status curail_surface_create(curail_range over, curail_surface **surface);
+
+/**
+ * Wraps someone else's surface object, which must live while it is in use. Launches declare `over` for
+ * it.
+ */
+curail_status curail_surface_borrow(curail_range over,
+                                    unsigned long long raw,
+                                    curail_surface **surface);
+
+/** Releases the handle. Launches that are queued go on. */
+curail_status curail_surface_destroy(curail_surface *surface);
+
+/**
+ * The driver's handle, which is a `cudaSurfaceObject_t` too. For work in a scope, declare the buffer,
+ * and keep the surface until the scope has ended, or for as long as a graph of it lives.
+ */
+curail_status curail_surface_get_raw(curail_surface *surface,
+                                     unsigned long long *raw);
 
 /**
  * Copies pageable memory into `target`, which must be as long, in stream order.
@@ -1196,6 +1516,41 @@ curail_status curail_copy_2d(curail_stream *stream,
                              curail_range source,
                              const curail_rect *rect);
 
+/** Uploads slices of rows. Otherwise as `curail_upload_2d`. */
+curail_status curail_upload_3d(curail_stream *stream,
+                               curail_range target,
+                               const void *source,
+                               size_t size,
+                               const curail_volume *volume);
+
+/** Downloads slices of rows. Otherwise as `curail_download_2d`. */
+curail_status curail_download_3d(curail_stream *stream,
+                                 void *target,
+                                 size_t size,
+                                 curail_range source,
+                                 const curail_volume *volume);
+
+/**
+ * Copies slices of rows. Otherwise as `curail_copy_2d`.
+ *
+ * In all 3D calls, more than 1,024 slices with gaps count as touching all that lies between them.
+ */
+curail_status curail_copy_3d(curail_stream *stream,
+                             curail_range target,
+                             curail_range source,
+                             const curail_volume *volume);
+
+/**
+ * Sets how many threads help with the process's uploads and downloads, up to 64.
+ *
+ * They start on first use and sleep when idle. With zero, each transfer's own thread copies. The
+ * default is `CURAIL_THREADS`, or else follows from the number of cores.
+ */
+curail_status curail_set_transfer_threads(size_t count);
+
+/** How many threads help with uploads and downloads. */
+curail_status curail_get_transfer_threads(size_t *count);
+
 /**
  * Makes many uploads, much faster than one by one. Blocks as `curail_upload` does.
  *
@@ -1222,23 +1577,12 @@ curail_status curail_download_batch(curail_stream *stream,
 curail_status curail_copy_batch(curail_stream *stream, const curail_copy_item *items, size_t count);
 
 /**
- * Sets how many threads help with the process's uploads and downloads, up to 64.
- *
- * They start on first use and sleep when idle. With zero, each transfer's own thread copies. The
- * default is `CURAIL_THREADS`, or else follows from the number of cores.
- */
-curail_status curail_set_transfer_threads(size_t count);
-
-/** How many threads help with uploads and downloads. */
-curail_status curail_get_transfer_threads(size_t *count);
-
-/**
  * Lets the host read or write a range. Blocks until the work that conflicts is done, and no other.
  *
  * Until the view is unmapped, work and maps that conflict with it get `CURAIL_ERROR_BUSY`, as this
- * call does at once if another map or an open scope conflicts. Device memory cannot be mapped.
- * Without concurrent managed access, a map of managed memory takes the whole buffer, and waits
- * for every use of it.
+ * call does at once if another map or an open scope conflicts, unless the buffer has a busy timeout.
+ * Device memory cannot be mapped. Without concurrent managed access, a map of managed memory takes
+ * the whole buffer, and waits for every use of it.
  */
 curail_status curail_map(curail_range range,
                          curail_access access,
@@ -1296,11 +1640,22 @@ curail_status curail_module_borrow(curail_context *context,
                                    struct CUmod_st *raw,
                                    curail_module **module);
 
-/** Releases the handle. The module's kernels, and their launches, keep it loaded. */
+/** Releases the handle. The module's kernels and variables, and their work, keep it loaded. */
 curail_status curail_module_destroy(curail_module *module);
 
 /** The driver's `CUmodule`, valid while the handle lives. */
 curail_status curail_module_get_raw(curail_module *module, struct CUmod_st **raw);
+
+/**
+ * Makes a buffer of the `__device__` or `__constant__` variable called `name`, or gives
+ * `CURAIL_ERROR_NOT_FOUND`. It may block until running kernels end, to load the variable.
+ *
+ * All buffers over one variable are ordered against each other. A kernel that uses it declares it
+ * with `curail_indirect`.
+ */
+curail_status curail_module_get_global(curail_module *module,
+                                       const char *name,
+                                       curail_buffer **buffer);
 
 /**
  * Finds the kernel called `name`, or gives `CURAIL_ERROR_NOT_FOUND`.
@@ -1338,11 +1693,30 @@ curail_status curail_launch(curail_stream *stream,
                             size_t count);
 
 /**
+ * Launches a `CUfunction` of the stream's context, or a `CUkernel` cast to one, without a handle of
+ * curail's for it. `curail.cuh` launches `__global__` functions this way.
+ *
+ * The arguments are not checked against the kernel's, and its first launch may block while the driver
+ * loads it. Otherwise as `curail_launch`.
+ */
+curail_status curail_launch_raw(curail_stream *stream,
+                                struct CUfunc_st *raw,
+                                const curail_launch_config *config,
+                                const curail_arg *args,
+                                size_t count);
+
+/** The occupancy for the block, the shared memory and the clusters of `config`, whatever its grid. */
+curail_status curail_kernel_get_occupancy(curail_kernel *kernel,
+                                          const curail_launch_config *config,
+                                          curail_occupancy *occupancy);
+
+/**
  * Orders the work that you queue on the raw stream until `curail_scope_end`, such as TensorRT's,
  * cuBLAS's or a `<<<>>>` launch, by the `uses` that it declares.
  *
- * The stream's context is current meanwhile, and calls that conflict get `CURAIL_ERROR_BUSY`. The
- * work must be on this stream, or joined back to it before the end. In a capture it is captured.
+ * The stream's context is current meanwhile, and calls that conflict get `CURAIL_ERROR_BUSY`, or
+ * wait under `curail_buffer_set_busy_timeout`. The work must be on this stream, or joined back to it
+ * before the end. In a capture it is captured.
  */
 curail_status curail_scope_begin(curail_stream *stream,
                                  const curail_use *uses,
@@ -1387,6 +1761,29 @@ curail_status curail_pipeline_acquire(curail_pipeline *pipeline,
 curail_status curail_slot_upload(curail_slot slot, const void *source, size_t size);
 
 /**
+ * Uploads a frame whose planes lie apart or have padded rows, as a decoder's NV12 does. Blocks as
+ * `curail_upload` does. If any plane does not fit, none is uploaded.
+ */
+curail_status curail_slot_upload_planes(curail_slot slot, const curail_plane *planes, size_t count);
+
+/**
+ * Maps the slot's own host memory, as large as its input, for a decoder or a `read` to write the frame
+ * into. That saves the copy which `curail_slot_upload` makes. Unmap it, and then call
+ * `curail_slot_upload_mapped`.
+ *
+ * A slot's first map allocates the memory. Later ones block until its last frame has been uploaded.
+ */
+curail_status curail_slot_map(curail_slot slot,
+                              uint64_t timeout_ns,
+                              curail_view *view);
+
+/**
+ * Uploads the first `size` bytes that were written through `curail_slot_map` to the start of the
+ * slot's input.
+ */
+curail_status curail_slot_upload_mapped(curail_slot slot, size_t size);
+
+/**
  * Says that the frame's work is queued, and that its result is the first `size` bytes of the
  * output. After a failure the slot is still yours.
  */
@@ -1407,6 +1804,17 @@ curail_status curail_pipeline_receive(curail_pipeline *pipeline,
                                       size_t size,
                                       uint64_t timeout_ns,
                                       size_t *received);
+
+/**
+ * Gives the oldest result where it lies, to be read, without the copy that `curail_pipeline_receive`
+ * makes. Blocks and fails as that does. `curail_unmap` frees its slot, and later results can be
+ * received meanwhile.
+ *
+ * A pipeline with very large results has no host memory for them until this allocates it.
+ */
+curail_status curail_pipeline_receive_mapped(curail_pipeline *pipeline,
+                                             uint64_t timeout_ns,
+                                             curail_view *view);
 
 /** Says that no more frames will come. Slots that are out can still be submitted and received. */
 curail_status curail_pipeline_close(curail_pipeline *pipeline);
@@ -1437,12 +1845,35 @@ curail_status curail_capture_begin(curail_stream *const *streams,
  * Ends a capture, on any thread, and makes a graph of it. Blocks while the driver instantiates
  * the graph, but not for GPU work.
  *
- * Unless an argument is refused, the capture's handle is released even on failure.
+ * Unless a handle or a pointer is refused, the capture's handle is released even on failure.
  */
 curail_status curail_capture_end(curail_capture *capture, curail_graph **graph);
 
+/**
+ * Ends a capture, and makes later replays of `graph` do its work instead. Replays that are queued
+ * already keep the old work. The capture's handle is released as by `curail_capture_end`.
+ *
+ * If the same kinds of call were made in the same order and wait for the same ones, the graph is
+ * updated in place, at a fraction of the cost of making one. Values, buffers, sizes and launch shapes
+ * may all differ. Otherwise it is rebuilt. `in_place`, which may be NULL, says which. The graph must
+ * be of the same context, and not borrowed. After a failure it is as it was.
+ */
+curail_status curail_capture_update(curail_capture *capture,
+                                    curail_graph *graph,
+                                    bool *in_place);
+
 /** Ends a capture, and discards what it has recorded. NULL is passed over. */
 curail_status curail_capture_cancel(curail_capture *capture);
+
+/**
+ * Wraps someone else's executable graph of `context`, which must live until the handle is destroyed.
+ * Each replay is ordered by `uses`, and the graph keeps those buffers alive.
+ */
+curail_status curail_graph_borrow(curail_context *context,
+                                  struct CUgraphExec_st *raw,
+                                  const curail_use *uses,
+                                  size_t count,
+                                  curail_graph **graph);
 
 /**
  * Queues all of a graph's work, ordered against other work by the bytes that it touches. Replays
@@ -1453,8 +1884,14 @@ curail_status curail_replay(curail_stream *stream, curail_graph *graph);
 /** Releases the handle. Replays that are queued go on. */
 curail_status curail_graph_destroy(curail_graph *graph);
 
-/** The driver's `CUgraphExec`, valid while the handle lives. */
+/** The driver's `CUgraphExec`, valid until the handle is destroyed, or an update rebuilds the graph. */
 curail_status curail_graph_get_raw(curail_graph *graph, struct CUgraphExec_st **raw);
+
+/**
+ * The `CUgraph` that the graph was instantiated from, to clone, to print, or to add to another as a
+ * child. It is valid until the handle is destroyed or the graph updated. A borrowed graph has none.
+ */
+curail_status curail_graph_get_raw_template(curail_graph *graph, struct CUgraph_st **raw);
 
 /**
  * Says who owns a live raw stream. A default stream belongs to the current context.
@@ -1478,7 +1915,7 @@ curail_status curail_inspect_together(struct CUstream_st *raw,
 
 /**
  * Sets the name by which errors, race reports and traces call a context, stream, event, buffer,
- * module, kernel, pipeline or graph. `label` is copied.
+ * texture, surface, module, kernel, pipeline or graph. `label` is copied.
  */
 curail_status curail_set_label(const void *object, const char *label);
 
@@ -1572,9 +2009,27 @@ static inline curail_arg curail_out(curail_range range) {
     return arg;
 }
 
-/* No parameter, but memory that the kernel reaches through pointers or a texture. */
+/* No parameter, but memory that the kernel reaches through pointers or as a variable. */
 static inline curail_arg curail_indirect(curail_use use) {
     curail_arg arg = {CURAIL_ARG_INDIRECT, 0, use, NULL, 0};
+    return arg;
+}
+
+/* An argument: a texture object, whose buffer the kernel reads. */
+static inline curail_arg curail_in_texture(curail_texture *texture) {
+    curail_arg arg = {CURAIL_ARG_TEXTURE, 0, {{NULL, 0, 0, 0}, CURAIL_READ, 0}, texture, 0};
+    return arg;
+}
+
+/* An argument: a surface object, whose array the kernel only reads. */
+static inline curail_arg curail_in_surface(curail_surface *surface) {
+    curail_arg arg = {CURAIL_ARG_SURFACE, 0, {{NULL, 0, 0, 0}, CURAIL_READ, 0}, surface, 0};
+    return arg;
+}
+
+/* An argument: a surface object, whose array the kernel writes, and may read too. */
+static inline curail_arg curail_out_surface(curail_surface *surface) {
+    curail_arg arg = {CURAIL_ARG_SURFACE, 0, {{NULL, 0, 0, 0}, CURAIL_WRITE, 0}, surface, 0};
     return arg;
 }
 
@@ -1589,7 +2044,7 @@ static inline curail_arg curail_value(const void *value, size_t size) {
 
 /* A row of blocks of 256, with a thread for each of `threads` items as far as a grid goes. */
 static inline curail_launch_config curail_linear(size_t threads) {
-    curail_launch_config config = {sizeof config, {INT32_MAX, 1, 1}, {256, 1, 1}, 0, 0};
+    curail_launch_config config = {sizeof config, {INT32_MAX, 1, 1}, {256, 1, 1}, 0, 0, {0}, 0};
     size_t blocks = threads == 0 ? 1 : (threads - 1) / 256 + 1;
     if (blocks < INT32_MAX) config.grid[0] = blocks & INT32_MAX;
     return config;
@@ -1635,6 +2090,11 @@ CURAIL_SITED_(curail_buffer_create_pitched, (context, width, rows, options, pitc
 #define curail_buffer_create_pitched(...) \
     curail_buffer_create_pitched_at_(__FILE__, __LINE__, __VA_ARGS__)
 
+CURAIL_SITED_(curail_buffer_create_array, (context, shape, buffer), curail_context *context,
+              const curail_array_options *shape, curail_buffer **buffer)
+#define curail_buffer_create_array(...) \
+    curail_buffer_create_array_at_(__FILE__, __LINE__, __VA_ARGS__)
+
 CURAIL_SITED_(curail_range_synchronize, (range, access, timeout_ns, mode), curail_range range,
               curail_access access, uint64_t timeout_ns, curail_wait_mode mode)
 #define curail_range_synchronize(...) \
@@ -1672,6 +2132,18 @@ CURAIL_SITED_(curail_copy_2d, (stream, target, source, rect), curail_stream *str
               curail_range target, curail_range source, const curail_rect *rect)
 #define curail_copy_2d(...) curail_copy_2d_at_(__FILE__, __LINE__, __VA_ARGS__)
 
+CURAIL_SITED_(curail_upload_3d, (stream, target, source, size, volume), curail_stream *stream,
+              curail_range target, const void *source, size_t size, const curail_volume *volume)
+#define curail_upload_3d(...) curail_upload_3d_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_download_3d, (stream, target, size, source, volume), curail_stream *stream,
+              void *target, size_t size, curail_range source, const curail_volume *volume)
+#define curail_download_3d(...) curail_download_3d_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_copy_3d, (stream, target, source, volume), curail_stream *stream,
+              curail_range target, curail_range source, const curail_volume *volume)
+#define curail_copy_3d(...) curail_copy_3d_at_(__FILE__, __LINE__, __VA_ARGS__)
+
 CURAIL_SITED_(curail_upload_batch, (stream, items, count), curail_stream *stream,
               const curail_upload_item *items, size_t count)
 #define curail_upload_batch(...) curail_upload_batch_at_(__FILE__, __LINE__, __VA_ARGS__)
@@ -1701,6 +2173,11 @@ CURAIL_SITED_(curail_launch, (stream, kernel, config, args, count), curail_strea
               size_t count)
 #define curail_launch(...) curail_launch_at_(__FILE__, __LINE__, __VA_ARGS__)
 
+CURAIL_SITED_(curail_launch_raw, (stream, raw, config, args, count), curail_stream *stream,
+              struct CUfunc_st *raw, const curail_launch_config *config, const curail_arg *args,
+              size_t count)
+#define curail_launch_raw(...) curail_launch_raw_at_(__FILE__, __LINE__, __VA_ARGS__)
+
 CURAIL_SITED_(curail_scope_begin, (stream, uses, count, scope), curail_stream *stream,
               const curail_use *uses, size_t count, curail_scope **scope)
 #define curail_scope_begin(...) curail_scope_begin_at_(__FILE__, __LINE__, __VA_ARGS__)
@@ -1721,6 +2198,19 @@ CURAIL_SITED_(curail_slot_upload, (slot, source, size), curail_slot slot, const 
               size_t size)
 #define curail_slot_upload(...) curail_slot_upload_at_(__FILE__, __LINE__, __VA_ARGS__)
 
+CURAIL_SITED_(curail_slot_upload_planes, (slot, planes, count), curail_slot slot,
+              const curail_plane *planes, size_t count)
+#define curail_slot_upload_planes(...) \
+    curail_slot_upload_planes_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_slot_map, (slot, timeout_ns, view), curail_slot slot, uint64_t timeout_ns,
+              curail_view *view)
+#define curail_slot_map(...) curail_slot_map_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_slot_upload_mapped, (slot, size), curail_slot slot, size_t size)
+#define curail_slot_upload_mapped(...) \
+    curail_slot_upload_mapped_at_(__FILE__, __LINE__, __VA_ARGS__)
+
 CURAIL_SITED_(curail_slot_submit, (slot, size), curail_slot slot, size_t size)
 #define curail_slot_submit(...) curail_slot_submit_at_(__FILE__, __LINE__, __VA_ARGS__)
 
@@ -1729,6 +2219,11 @@ CURAIL_SITED_(curail_pipeline_receive, (pipeline, target, size, timeout_ns, rece
               size_t *received)
 #define curail_pipeline_receive(...) curail_pipeline_receive_at_(__FILE__, __LINE__, __VA_ARGS__)
 
+CURAIL_SITED_(curail_pipeline_receive_mapped, (pipeline, timeout_ns, view),
+              curail_pipeline *pipeline, uint64_t timeout_ns, curail_view *view)
+#define curail_pipeline_receive_mapped(...) \
+    curail_pipeline_receive_mapped_at_(__FILE__, __LINE__, __VA_ARGS__)
+
 CURAIL_SITED_(curail_process, (context, input, input_size, output, output_size, items, work, user_data),
               curail_context *context, const void *input, size_t input_size, void *output,
               size_t output_size, size_t items, curail_chunk_function work, void *user_data)
@@ -1736,6 +2231,11 @@ CURAIL_SITED_(curail_process, (context, input, input_size, output, output_size, 
 
 CURAIL_SITED_(curail_replay, (stream, graph), curail_stream *stream, curail_graph *graph)
 #define curail_replay(...) curail_replay_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_context_synchronize, (context, timeout_ns, mode), curail_context *context,
+              uint64_t timeout_ns, curail_wait_mode mode)
+#define curail_context_synchronize(...) \
+    curail_context_synchronize_at_(__FILE__, __LINE__, __VA_ARGS__)
 
 #undef CURAIL_SITED_
 #endif /* CURAIL_NO_CALL_SITES */

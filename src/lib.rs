@@ -20,8 +20,9 @@
 //! ```
 //!
 //! # Conventions
-//! - Contexts, streams, events, buffers, modules, kernels, pipelines and graphs are handles that
-//!   any thread may use. Clones share the object, and dropping never blocks, whatever is in flight.
+//! - Contexts, streams, events, buffers, textures, surfaces, modules, kernels, pipelines and graphs
+//!   are handles that any thread may use. Clones share the object, and dropping never blocks,
+//!   whatever is in flight.
 //! - A [`Slot`], a [`Capture`] and a map's guard have one owner, and end when they are dropped.
 //!   [`inspect::Owner`] and [`inspect::PointerInfo`] hold a raw handle, so they are not `Send`.
 //! - No call leaves a context current, uses the legacy default stream unasked, or waits for a whole
@@ -65,12 +66,17 @@ pub use driver::memory_kind::{MemoryKind, Purpose};
 pub use driver::{inspect, sys};
 pub use memory::pool::PoolStats;
 pub use memory::staging::StagingStats;
+pub use objects::array::ArrayShape;
 pub use objects::buffer::Buffer;
 pub use objects::completion::Completion;
 pub use objects::context::Context;
 pub use objects::event::Event;
-pub use objects::module::{Kernel, Module};
+pub use objects::format::{Channel, Format, Texel};
+pub use objects::kernel::Kernel;
+pub use objects::module::Module;
 pub use objects::stream::{Stream, StreamOptions};
+pub use objects::texture::{Surface, Texture};
+pub use objects::texture_options::{Addressing, TextureOptions};
 pub use objects::usage::Use;
 pub use operations::allocate::BufferOptions;
 pub use operations::capture::Capture;
@@ -79,7 +85,9 @@ pub use operations::launch::Arg;
 pub use operations::launch_config::LaunchConfig;
 pub use operations::managed::{Advice, Attachment, Location};
 pub use operations::map::{MapGuard, MapGuardMut};
-pub use operations::rect::Rect;
-pub use transfer::pipeline::{Pipeline, PipelineOptions, Slot};
+pub use operations::occupancy::Occupancy;
+pub use operations::rect::{Rect, Volume};
+pub use transfer::pipeline::in_place::MappedResult;
+pub use transfer::pipeline::{Pipeline, PipelineOptions, Plane, Slot};
 pub use transfer::process::{Chunk, process};
 pub use transfer::workers::{set_transfer_threads, transfer_threads};

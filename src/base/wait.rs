@@ -82,6 +82,10 @@ impl Waiter {
         self.wait.is_endless()
     }
 
+    pub(crate) fn is_try(&self) -> bool {
+        self.wait.is_try()
+    }
+
     /// Lets a little time pass, or fails if there is none left.
     pub(crate) fn pause(&mut self) -> Result<()> {
         let left = self.time_left()?;

@@ -11,6 +11,9 @@ use super::context::{CONTEXTS, curail_context};
 use super::guard::{destroy, guard};
 use super::status::curail_status;
 use super::table::{Kind, Table};
+use super::wait::timeout;
+use crate::memory::place::RowLayout;
+use crate::sys::CUarray_st;
 use crate::{Buffer, BufferOptions, Context, Error, MemoryKind, Policy, Purpose, Result};
 
 /// Memory whose work orders itself. Calls name its bytes with a `curail_range`.
@@ -34,6 +37,8 @@ pub enum curail_memory_kind {
     CURAIL_MEMORY_OPAQUE = 4,
     /// In pageable memory, or none that the driver knows. Only `curail_inspect_pointer` says so.
     CURAIL_MEMORY_ORDINARY = 5,
+    /// On the GPU, laid out for textures, and so without an address. See `curail_buffer_create_array`.
+    CURAIL_MEMORY_ARRAY = 6,
 }
 
 /// What a buffer that the host maps is for. curail picks the kind of memory that suits the device,
@@ -92,6 +97,10 @@ pub struct curail_buffer_info {
     pub host_pointer: *mut c_void,
     /// The kind of memory.
     pub kind: curail_memory_kind,
+    /// The bytes from one row to the next, if it is pitched or an array, and otherwise zero.
+    pub pitch: usize,
+    /// The driver's `CUarray`, if it is an array, and otherwise NULL.
+    pub array: *mut CUarray_st,
 }
 
 /// Hears that curail has finished with something borrowed: the handle is destroyed, and its last
@@ -109,6 +118,7 @@ impl From<MemoryKind> for curail_memory_kind {
             MemoryKind::WriteCombined => CURAIL_MEMORY_WRITE_COMBINED,
             MemoryKind::Managed => CURAIL_MEMORY_MANAGED,
             MemoryKind::Opaque => CURAIL_MEMORY_OPAQUE,
+            MemoryKind::Array => CURAIL_MEMORY_ARRAY,
         }
     }
 }
@@ -125,6 +135,7 @@ pub(super) fn memory_kind(kind: MaybeUninit<curail_memory_kind>) -> Result<Memor
 unsafe fn allocate(
     context: &Context,
     size: usize,
+    layout: RowLayout,
     options: *const curail_buffer_options,
 ) -> Result<*mut curail_buffer> {
     const PURPOSES: [(curail_purpose, Option<Purpose>); 4] = [
@@ -141,7 +152,7 @@ unsafe fn allocate(
         (MemoryKind::Device, Some(purpose)) => purpose.into(),
         _ => return Err(Error::invalid("both a kind and a purpose are given; give one")),
     };
-    let options = options.force_attach(given.force_attach != 0);
+    let options = options.force_attach(given.force_attach != 0).in_rows(layout);
     Ok(BUFFERS.insert(match given.zeroed {
         // SAFETY: only C reads the bytes.
         0 => unsafe { Buffer::uninit(context, options, size) }?,
@@ -151,7 +162,10 @@ unsafe fn allocate(
 
 /// # Safety
 /// The hook must take `user_data`, on any thread.
-unsafe fn hook(release: curail_release_hook, user_data: *mut c_void) -> impl FnOnce() + Send {
+pub(super) unsafe fn hook(
+    release: curail_release_hook,
+    user_data: *mut c_void,
+) -> impl FnOnce() + Send {
     let user_data = UserData::new(user_data);
     move || {
         if let Some(release) = release {
@@ -175,12 +189,15 @@ pub unsafe extern "C" fn curail_buffer_create(
 ) -> curail_status {
     guard("allocate", |_| {
         // SAFETY: the options are as large as they say.
-        give(buffer, || unsafe { allocate(&*CONTEXTS.get(context)?, size, options) })
+        give(buffer, || unsafe {
+            allocate(&*CONTEXTS.get(context)?, size, RowLayout::default(), options)
+        })
     })
 }
 
 /// Allocates `rows` rows of `width` bytes, each aligned as textures and fast 2D copies want.
-/// `pitch` becomes the bytes from one row to the next. Otherwise as `curail_buffer_create`.
+/// `pitch` becomes the bytes from one row to the next, which 2D copies and textures need not be
+/// told. Otherwise as `curail_buffer_create`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_create_pitched(
     context: *mut curail_context,
@@ -192,17 +209,17 @@ pub unsafe extern "C" fn curail_buffer_create_pitched(
 ) -> curail_status {
     guard("allocate", |_| {
         let (context, pitch) = (CONTEXTS.get(context)?, output(pitch)?);
-        let (row_size, size) = Buffer::<u8>::pitched_len(&context, width, rows)?;
+        let (layout, size) = Buffer::<u8>::pitched_layout(&context, width, rows)?;
         // SAFETY: the options are as large as they say.
-        give(buffer, || unsafe { allocate(&context, size, options) })?;
-        pitch.write(row_size);
+        give(buffer, || unsafe { allocate(&context, size, layout, options) })?;
+        pitch.write(layout.pitch);
         Ok(())
     })
 }
 
-/// Makes a buffer with no memory, which stands for something else in declarations: an array, a
-/// texture, a TensorRT execution context. Its `parts` are ordered apart like bytes, so with none it
-/// orders nothing.
+/// Makes a buffer with no memory, which stands for something else in declarations, such as a
+/// TensorRT execution context. Its `parts` are ordered apart like bytes, so with none it orders
+/// nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_create_opaque(
     context: *mut curail_context,
@@ -243,6 +260,26 @@ pub unsafe extern "C" fn curail_buffer_borrow(
     })
 }
 
+/// Wraps a `__device__` or `__constant__` variable of `size` bytes, at an address from
+/// `cudaGetSymbolAddress`. Its module must stay loaded meanwhile.
+///
+/// Unlike with `curail_buffer_borrow`, all buffers over one variable are ordered against each other.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_buffer_borrow_variable(
+    context: *mut curail_context,
+    pointer: *mut c_void,
+    size: usize,
+    buffer: Option<&mut MaybeUninit<*mut curail_buffer>>,
+) -> curail_status {
+    guard("borrow a variable", |_| {
+        let (context, address) = (CONTEXTS.get(context)?, pointer.expose_provenance() as u64);
+        // SAFETY: the caller's promise.
+        give(buffer, || {
+            Ok(BUFFERS.insert(unsafe { Buffer::borrow_variable(&context, address, size) }?))
+        })
+    })
+}
+
 /// Pins `size` bytes of pageable memory, and wraps them as `curail_buffer_borrow` does. If the
 /// pages are read-only, so is the buffer.
 ///
@@ -274,7 +311,7 @@ pub extern "C" fn curail_buffer_destroy(buffer: *mut curail_buffer) -> curail_st
     destroy("destroy the buffer", &BUFFERS, buffer)
 }
 
-/// The buffer's size, kind and addresses.
+/// The buffer's size, kind, pitch and addresses.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_get_info(
     buffer: *mut curail_buffer,
@@ -288,6 +325,8 @@ pub unsafe extern "C" fn curail_buffer_get_info(
             device_pointer: std::ptr::with_exposed_provenance_mut(buffer.as_raw() as usize),
             host_pointer: buffer.host_pointer().map_or(std::ptr::null_mut(), <*mut u8>::cast),
             kind: buffer.kind().into(),
+            pitch: buffer.pitch().unwrap_or(0),
+            array: buffer.as_raw_array().unwrap_or(std::ptr::null_mut()),
         })
     };
     // SAFETY: the struct is as large as it says.
@@ -309,4 +348,18 @@ pub unsafe extern "C" fn curail_buffer_set_policy(
         // SAFETY: the caller orders the work that curail does not.
         unsafe { buffer.set_policy(policy) }
     })
+}
+
+/// Lets threads take turns. A call that meets another thread's scope or map on this buffer then waits
+/// for that to end. By default, and with `CURAIL_TRY`, it gets `CURAIL_ERROR_BUSY` at once.
+///
+/// A call whose time runs out gets `CURAIL_ERROR_TIMEOUT`, and has done nothing. One that meets a scope
+/// or map that its own thread began gets `CURAIL_ERROR_WRONG_THREAD`. A map keeps to its own timeout
+/// too.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_buffer_set_busy_timeout(
+    buffer: *mut curail_buffer,
+    timeout_ns: u64,
+) -> curail_status {
+    guard("set the busy timeout", |_| BUFFERS.get(buffer)?.set_busy_timeout(timeout(timeout_ns)))
 }

@@ -3,13 +3,13 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
-use super::arguments::{give, give_info, read_options};
+use super::arguments::{give, give_info, output, read_options};
 use super::buffer::{curail_memory_kind, memory_kind};
 use super::device::ordinal;
 use super::guard::{destroy, guard, remember};
 use super::status::curail_status;
 use super::table::{Kind, Table};
-use super::wait::timeout;
+use super::wait::{curail_wait_mode, timeout, wait};
 use crate::base::os;
 use crate::sys::CUctx_st;
 use crate::{Context, PoolStats, StagingStats};
@@ -205,6 +205,52 @@ pub unsafe extern "C" fn curail_context_get_info(
     };
     // SAFETY: the struct is as large as it says.
     guard("describe the context", |_| unsafe { give_info(info, describe) })
+}
+
+/// The priorities that streams can have. The most urgent, `greatest`, is the lowest number.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_context_get_priority_range(
+    context: *mut curail_context,
+    least: Option<&mut MaybeUninit<c_int>>,
+    greatest: Option<&mut MaybeUninit<c_int>>,
+) -> curail_status {
+    guard("read the priority range", |_| {
+        let (context, least, greatest) =
+            (CONTEXTS.get(context)?, output(least)?, output(greatest)?);
+        let range = context.priority_range()?;
+        least.write(*range.end());
+        greatest.write(*range.start());
+        Ok(())
+    })
+}
+
+/// Lets the kernels and fills of `context` use the device buffers of `peer`, which is on another GPU.
+/// It holds one way only, for as long as both contexts are open. Copies do not need it.
+///
+/// It may block until running kernels end. Gives `CURAIL_ERROR_UNSUPPORTED`, naming both devices, if
+/// the one cannot reach the other.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_context_enable_peer_access(
+    context: *mut curail_context,
+    peer: *mut curail_context,
+) -> curail_status {
+    guard("enable peer access", |_| {
+        CONTEXTS.get(context)?.enable_peer_access(&*CONTEXTS.get(peer)?)
+    })
+}
+
+/// Blocks until all that is queued in the context so far, by anyone, is done. Before CUDA 12.5, the
+/// timeout does not cut short the wait for work that curail has not been told of.
+///
+/// Like `cudaDeviceSynchronize`, it breaks another library's capture in the context. While one of
+/// curail's is open it gives `CURAIL_ERROR_CAPTURE`, and that one goes on.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_context_synchronize(
+    context: *mut curail_context,
+    timeout_ns: u64,
+    mode: MaybeUninit<curail_wait_mode>,
+) -> curail_status {
+    guard("wait for the context", |_| CONTEXTS.get(context)?.synchronize(wait(timeout_ns, mode)?))
 }
 
 /// Asks the driver whether the context still works. Never waits for work.

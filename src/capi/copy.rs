@@ -1,4 +1,4 @@
-//! Uploads, downloads, copies and fills, one at a time and in batches.
+//! Uploads, downloads, copies and fills.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -11,10 +11,12 @@ use super::stream::{STREAMS, curail_stream};
 use crate::Access::{Read, Write};
 use crate::base::call::Call;
 use crate::memory::staging::Direction;
-use crate::transfer::batch::HostItem;
-use crate::{Error, Rect, Result, Stream};
+use crate::operations::rect::{CopyShape, Room};
+use crate::{Error, Rect, Result, Stream, Volume};
 
 /// The shape of a 2D copy, in bytes. Each side starts at its first byte.
+///
+/// A pitch of zero is that of a pitched buffer or an array, and otherwise the width.
 #[repr(C)]
 pub struct curail_rect {
     /// The length of a row.
@@ -29,46 +31,26 @@ pub struct curail_rect {
     pub reserved: u64,
 }
 
-/// One upload of a batch.
+/// The shape of a 3D copy, in bytes: slices, each of which is a rectangle.
+///
+/// A slice pitch of zero is an array's own. In other memory, the slices' rows then follow each other.
 #[repr(C)]
-pub struct curail_upload_item {
-    /// Where the bytes go.
-    pub target: curail_range,
-    /// Pageable memory.
-    pub source: *const c_void,
-    /// The size of both.
-    pub size: usize,
-    /// Zero.
-    pub reserved: u64,
-}
-
-/// One download of a batch.
-#[repr(C)]
-pub struct curail_download_item {
-    /// Pageable memory.
-    pub target: *mut c_void,
-    /// The size of both.
-    pub size: usize,
-    /// Where the bytes come from.
-    pub source: curail_range,
-    /// Zero.
-    pub reserved: u64,
-}
-
-/// One copy of a batch.
-#[repr(C)]
-pub struct curail_copy_item {
-    /// Where the bytes go.
-    pub target: curail_range,
-    /// Where they come from. It is as long.
-    pub source: curail_range,
+pub struct curail_volume {
+    /// The shape of each slice.
+    pub rect: curail_rect,
+    /// The number of slices.
+    pub slices: usize,
+    /// The distance from one of the target's slices to the next.
+    pub target_slice_pitch: usize,
+    /// The distance from one of the source's slices to the next.
+    pub source_slice_pitch: usize,
     /// Zero.
     pub reserved: u64,
 }
 
 /// Runs the body of a function that queues work, and names the stream in its errors.
 #[inline]
-fn queue(
+pub(super) fn queue(
     operation: &'static str,
     stream: *mut curail_stream,
     body: impl FnOnce(Call, &Stream, &Buffers) -> Result<()>,
@@ -79,11 +61,64 @@ fn queue(
     })
 }
 
-fn fit(rect: Option<&curail_rect>, target_size: usize, source_size: usize) -> Result<Rect> {
-    let &curail_rect { width, rows, target_pitch, source_pitch, reserved: spare } =
-        required(rect, "the rectangle")?;
-    reserved(spare, "the rectangle")?;
-    Rect { width, rows, target_pitch, source_pitch }.fit::<u8>(target_size, source_size)
+impl curail_rect {
+    pub(super) fn checked(&self) -> Result<Rect> {
+        let &Self { width, rows, target_pitch, source_pitch, reserved: spare } = self;
+        reserved(spare, "the rectangle").map(|()| Rect { width, rows, target_pitch, source_pitch })
+    }
+}
+
+fn flat(rect: Option<&curail_rect>) -> Result<Volume> {
+    required(rect, "the rectangle")?.checked().map(Volume::from)
+}
+
+fn deep(volume: Option<&curail_volume>) -> Result<Volume> {
+    let &curail_volume {
+        ref rect,
+        slices,
+        target_slice_pitch,
+        source_slice_pitch,
+        reserved: spare,
+    } = required(volume, "the volume")?;
+    reserved(spare, "the volume")?;
+    Ok(Volume { rect: rect.checked()?, slices, target_slice_pitch, source_slice_pitch })
+}
+
+/// # Safety
+/// There must be `size` bytes at `host`, which a download may write.
+unsafe fn transfer_volume(
+    direction: Direction,
+    stream: *mut curail_stream,
+    range: curail_range,
+    (host, size): (*const c_void, usize),
+    volume: impl FnOnce() -> Result<Volume>,
+) -> curail_status {
+    let (operation, access, side) = match direction {
+        Direction::Up => ("upload", Write, "the source"),
+        Direction::Down => ("download", Read, "the target"),
+    };
+    queue(operation, stream, |call, stream, buffers| {
+        let (buffer, host) = (buffers.range(range, access)?, memory(host, size, side)?);
+        let shape = match direction {
+            Direction::Up => volume()?.fit::<u8>(Room::of(buffer), Room::pageable(size)),
+            Direction::Down => volume()?.fit::<u8>(Room::pageable(size), Room::of(buffer)),
+        };
+        // SAFETY: the shape fits the caller's memory.
+        unsafe { stream.transfer(call, direction, buffer, host, shape?) }
+    })
+}
+
+fn copy_volume(
+    stream: *mut curail_stream,
+    target: curail_range,
+    source: curail_range,
+    volume: impl FnOnce() -> Result<Volume>,
+) -> curail_status {
+    queue("copy", stream, |call, stream, buffers| {
+        let (target, source) = (buffers.range(target, Write)?, buffers.range(source, Read)?);
+        let shape = volume()?.fit::<u8>(Room::of(target), Room::of(source))?;
+        stream.copy_shape(call, target, source, shape)
+    })
 }
 
 /// Copies pageable memory into `target`, which must be as long, in stream order.
@@ -99,9 +134,9 @@ pub unsafe extern "C" fn curail_upload(
 ) -> curail_status {
     queue("upload", stream, |call, stream, buffers| {
         let (target, source) = (buffers.range(target, Write)?, memory(source, size, "the source")?);
-        let rect = Rect::whole(target.size, size)?;
-        // SAFETY: the rectangle is all of the caller's memory.
-        unsafe { stream.transfer(call, Direction::Up, target, source, rect) }
+        let shape = CopyShape::whole(target.size, size)?;
+        // SAFETY: the shape is all of the caller's memory.
+        unsafe { stream.transfer(call, Direction::Up, target, source, shape) }
     })
 }
 
@@ -116,9 +151,9 @@ pub unsafe extern "C" fn curail_download(
 ) -> curail_status {
     queue("download", stream, |call, stream, buffers| {
         let (source, target) = (buffers.range(source, Read)?, memory(target, size, "the target")?);
-        let rect = Rect::whole(size, source.size)?;
-        // SAFETY: the rectangle is all of the caller's memory.
-        unsafe { stream.transfer(call, Direction::Down, source, target, rect) }
+        let shape = CopyShape::whole(size, source.size)?;
+        // SAFETY: the shape is all of the caller's memory.
+        unsafe { stream.transfer(call, Direction::Down, source, target, shape) }
     })
 }
 
@@ -132,7 +167,7 @@ pub extern "C" fn curail_copy(
 ) -> curail_status {
     queue("copy", stream, |call, stream, buffers| {
         let (target, source) = (buffers.range(target, Write)?, buffers.range(source, Read)?);
-        stream.copy_rect(call, target, source, Rect::whole(target.size, source.size)?)
+        stream.copy_shape(call, target, source, CopyShape::whole(target.size, source.size)?)
     })
 }
 
@@ -150,7 +185,7 @@ pub extern "C" fn curail_snapshot(
     queue("take a snapshot", stream, |call, stream, buffers| {
         let target = buffers.range(target, Write)?;
         let source = buffers.range(source, Read)?.as_snapshot();
-        stream.copy_rect(call, target, source, Rect::whole(target.size, source.size)?)
+        stream.copy_shape(call, target, source, CopyShape::whole(target.size, source.size)?)
     })
 }
 
@@ -189,12 +224,8 @@ pub unsafe extern "C" fn curail_upload_2d(
     size: usize,
     rect: Option<&curail_rect>,
 ) -> curail_status {
-    queue("upload", stream, |call, stream, buffers| {
-        let (target, source) = (buffers.range(target, Write)?, memory(source, size, "the source")?);
-        let rect = fit(rect, target.size, size)?;
-        // SAFETY: the rectangle fits the caller's memory.
-        unsafe { stream.transfer(call, Direction::Up, target, source, rect) }
-    })
+    // SAFETY: the caller passes `size` bytes.
+    unsafe { transfer_volume(Direction::Up, stream, target, (source, size), || flat(rect)) }
 }
 
 /// Downloads rows, which must fit in the `size` bytes at `target` and in `source`, and leaves the
@@ -207,12 +238,8 @@ pub unsafe extern "C" fn curail_download_2d(
     source: curail_range,
     rect: Option<&curail_rect>,
 ) -> curail_status {
-    queue("download", stream, |call, stream, buffers| {
-        let (source, target) = (buffers.range(source, Read)?, memory(target, size, "the target")?);
-        let rect = fit(rect, size, source.size)?;
-        // SAFETY: the rectangle fits the caller's memory.
-        unsafe { stream.transfer(call, Direction::Down, source, target, rect) }
-    })
+    // SAFETY: the caller passes `size` bytes.
+    unsafe { transfer_volume(Direction::Down, stream, source, (target, size), || flat(rect)) }
 }
 
 /// Copies rows, which must fit in both ranges. Otherwise as `curail_copy`.
@@ -226,88 +253,46 @@ pub extern "C" fn curail_copy_2d(
     source: curail_range,
     rect: Option<&curail_rect>,
 ) -> curail_status {
-    queue("copy", stream, |call, stream, buffers| {
-        let (target, source) = (buffers.range(target, Write)?, buffers.range(source, Read)?);
-        stream.copy_rect(call, target, source, fit(rect, target.size, source.size)?)
-    })
+    copy_volume(stream, target, source, || flat(rect))
 }
 
-/// # Safety
-/// Unless it is null, `items` must point to `count` of them.
-unsafe fn check_items<T, U>(
-    items: *const T,
-    count: usize,
-    check: impl Fn(usize, &T) -> Result<U>,
-) -> Result<Vec<U>> {
-    // SAFETY: the caller's promise.
-    let items = unsafe { array(items, count, "the array of items") }?;
-    let mut checked = Vec::new();
-    checked
-        .try_reserve_exact(count)
-        .map_err(|_| Error::invalid(format!("{count} items are too many")))?;
-    for (index, item) in items.iter().enumerate() {
-        checked.push(check(index, item)?);
-    }
-    Ok(checked)
-}
-
-/// Makes many uploads, much faster than one by one. Blocks as `curail_upload` does.
-///
-/// If two targets overlap, nothing is copied.
+/// Uploads slices of rows. Otherwise as `curail_upload_2d`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn curail_upload_batch(
+pub unsafe extern "C" fn curail_upload_3d(
     stream: *mut curail_stream,
-    items: *const curail_upload_item,
-    count: usize,
+    target: curail_range,
+    source: *const c_void,
+    size: usize,
+    volume: Option<&curail_volume>,
 ) -> curail_status {
-    queue("upload", stream, |call, stream, buffers| {
-        let check = |index, item: &curail_upload_item| {
-            reserved(item.reserved, "an item")?;
-            let source = memory(item.source, item.size, "an item's source")?;
-            HostItem::new(index, buffers.range(item.target, Write)?, source, item.size)
-        };
-        // SAFETY: the caller passes `count` items, each with the memory that it says.
-        unsafe { stream.transfer_batch(call, Direction::Up, &check_items(items, count, check)?) }
-    })
+    // SAFETY: the caller passes `size` bytes.
+    unsafe { transfer_volume(Direction::Up, stream, target, (source, size), || deep(volume)) }
 }
 
-/// Makes many downloads, much faster than one by one. Blocks until all the bytes have landed.
-///
-/// If two targets overlap, nothing is copied.
+/// Downloads slices of rows. Otherwise as `curail_download_2d`.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn curail_download_batch(
+pub unsafe extern "C" fn curail_download_3d(
     stream: *mut curail_stream,
-    items: *const curail_download_item,
-    count: usize,
+    target: *mut c_void,
+    size: usize,
+    source: curail_range,
+    volume: Option<&curail_volume>,
 ) -> curail_status {
-    queue("download", stream, |call, stream, buffers| {
-        let check = |index, item: &curail_download_item| {
-            reserved(item.reserved, "an item")?;
-            let target = memory(item.target, item.size, "an item's target")?;
-            HostItem::new(index, buffers.range(item.source, Read)?, target, item.size)
-        };
-        // SAFETY: the caller passes `count` items, each with the memory that it says.
-        unsafe { stream.transfer_batch(call, Direction::Down, &check_items(items, count, check)?) }
-    })
+    // SAFETY: the caller passes `size` bytes.
+    unsafe { transfer_volume(Direction::Down, stream, source, (target, size), || deep(volume)) }
 }
 
-/// Makes many copies. Blocks only while staging, which holds the table of copies, is full.
+/// Copies slices of rows. Otherwise as `curail_copy_2d`.
 ///
-/// If a target overlaps another target or any source, nothing is copied.
+/// In all 3D calls, more than 1,024 slices with gaps count as touching all that lies between them.
 #[unsafe(no_mangle)]
-pub unsafe extern "C" fn curail_copy_batch(
+pub extern "C" fn curail_copy_3d(
     stream: *mut curail_stream,
-    items: *const curail_copy_item,
-    count: usize,
+    target: curail_range,
+    source: curail_range,
+    volume: Option<&curail_volume>,
 ) -> curail_status {
-    queue("copy", stream, |call, stream, buffers| {
-        let check = |_, item: &curail_copy_item| {
-            reserved(item.reserved, "an item")?;
-            Ok((buffers.range(item.target, Write)?, buffers.range(item.source, Read)?))
-        };
-        // SAFETY: the caller passes `count` items.
-        stream.copy_items(call, &unsafe { check_items(items, count, check) }?)
-    })
+    copy_volume(stream, target, source, || deep(volume))
 }
 
 /// Sets how many threads help with the process's uploads and downloads, up to 64.

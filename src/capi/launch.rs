@@ -6,13 +6,16 @@ use std::mem::MaybeUninit;
 use smallvec::SmallVec;
 
 use self::curail_arg_kind::*;
-use super::arguments::{array, decode, read_options, required, reserved};
+use super::arguments::{array, decode, give_info, read_options, required, reserved};
 use super::guard::guard;
 use super::module::{KERNELS, curail_kernel};
-use super::range::{Buffers, curail_use};
+use super::range::{self, Buffers, curail_use};
 use super::status::curail_status;
 use super::stream::{STREAMS, curail_stream};
-use crate::{Arg, Error, LaunchConfig, Result};
+use super::texture::{SURFACES, TEXTURES};
+use crate::objects::kernel::KernelRef;
+use crate::sys::CUfunc_st;
+use crate::{Arg, Error, LaunchConfig, Occupancy, Result};
 
 /// No driver takes more bytes of arguments than this.
 const LARGEST_VALUE: usize = 32 << 10;
@@ -30,13 +33,38 @@ pub struct curail_launch_config {
     pub shared_bytes: u32,
     /// Zero.
     pub reserved: u32,
+    /// Groups the blocks into clusters of this many, which must divide the grid. It needs compute
+    /// capability 9.0. All zeros leave it to the kernel, and otherwise a zero counts as 1.
+    pub cluster: [u32; 3],
+    /// Not zero: all the blocks run at once, so that they can wait for each other. There may be as
+    /// many as `curail_kernel_get_occupancy` says.
+    pub cooperative: u32,
 }
 
-impl curail_launch_config {
-    #[inline]
-    fn shape(&self) -> LaunchConfig {
-        LaunchConfig::new(self.grid, self.block).shared_bytes(self.shared_bytes)
-    }
+/// How well a launch's blocks fit the device.
+#[repr(C)]
+pub struct curail_occupancy {
+    /// Set this to the struct's `sizeof`.
+    pub struct_size: usize,
+    /// How many of the blocks one multiprocessor holds. It is zero if the kernel cannot have them.
+    pub blocks_per_multiprocessor: u32,
+    /// How many the whole device holds, in the launch's clusters if it has any. This is the largest
+    /// cooperative grid.
+    pub blocks: u32,
+    /// The number of threads in a block that would fill the device best, with as much shared memory.
+    pub best_block_size: u32,
+}
+
+/// # Safety
+/// Unless it is null, `config` must be as large as it says.
+#[inline(always)]
+unsafe fn shape(config: *const curail_launch_config) -> Result<LaunchConfig> {
+    required((!config.is_null()).then_some(()), "the launch's config")?;
+    // SAFETY: the caller's promise, and the struct is plain data.
+    let given = unsafe { read_options(config) }?;
+    reserved(given.reserved, "the launch's config")?;
+    let plain = LaunchConfig::new(given.grid, given.block).shared_bytes(given.shared_bytes);
+    Ok(plain.cluster(given.cluster).cooperative(given.cooperative != 0))
 }
 
 /// What an argument of a launch is.
@@ -48,11 +76,15 @@ pub enum curail_arg_kind {
     /// The `size` bytes at `value`, which are copied at the launch.
     CURAIL_ARG_VALUE = 2,
     /// No parameter, but `memory` that the kernel reaches in another way: through a table of
-    /// pointers, a structure or a texture.
+    /// pointers or a structure, or as a variable of its module.
     CURAIL_ARG_INDIRECT = 3,
+    /// The texture object of the `curail_texture` in `value`.
+    CURAIL_ARG_TEXTURE = 4,
+    /// The surface object of the `curail_surface` in `value`. Of `memory`, only the access counts.
+    CURAIL_ARG_SURFACE = 5,
 }
 
-/// One argument of a launch, from `curail_in`, `curail_out`, `CURAIL_VALUE` or `curail_indirect`.
+/// One argument of a launch, from `curail_in`, `curail_out`, `CURAIL_VALUE` or their like.
 #[repr(C)]
 pub struct curail_arg {
     /// Which of the other fields count.
@@ -61,7 +93,7 @@ pub struct curail_arg {
     pub reserved: u32,
     /// The bytes that the kernel touches, and how.
     pub memory: curail_use,
-    /// Where a value is.
+    /// Where a value is, or the handle of a texture or a surface.
     pub value: *const c_void,
     /// The size of a value.
     pub size: usize,
@@ -72,8 +104,14 @@ pub struct curail_arg {
 #[inline(always)]
 unsafe fn argument<'a>(buffers: &'a Buffers, arg: &curail_arg) -> Result<Arg<'a>> {
     reserved(arg.reserved, "a curail_arg")?;
-    let kinds =
-        [CURAIL_ARG_POINTER, CURAIL_ARG_VALUE, CURAIL_ARG_INDIRECT].map(|kind| (kind, kind));
+    let kinds = [
+        CURAIL_ARG_POINTER,
+        CURAIL_ARG_VALUE,
+        CURAIL_ARG_INDIRECT,
+        CURAIL_ARG_TEXTURE,
+        CURAIL_ARG_SURFACE,
+    ]
+    .map(|kind| (kind, kind));
     match decode(arg.kind, &kinds, "curail_arg_kind")? {
         CURAIL_ARG_POINTER => buffers.declared(&arg.memory).map(Arg::pointer),
         CURAIL_ARG_INDIRECT => buffers.declared(&arg.memory).map(Arg::indirect),
@@ -82,7 +120,30 @@ unsafe fn argument<'a>(buffers: &'a Buffers, arg: &curail_arg) -> Result<Arg<'a>
             unsafe { array(arg.value.cast(), arg.size, "a value") }.map(Arg::bytes)
         }
         CURAIL_ARG_VALUE => Err(Error::invalid(format!("no value can have {} bytes", arg.size))),
+        CURAIL_ARG_TEXTURE => buffers.other(&TEXTURES, arg.value.cast()).map(Arg::texture),
+        CURAIL_ARG_SURFACE => {
+            let surface = buffers.other(&SURFACES, arg.value.cast())?;
+            Ok(Arg::surface(surface, range::access(arg.memory.access)?))
+        }
     }
+}
+
+/// Adds the arguments to `checked`.
+///
+/// # Safety
+/// Unless it is null, `args` must point to `count` of them, each as for [`argument`].
+#[inline(always)]
+unsafe fn arguments<'a>(
+    buffers: &'a Buffers,
+    (args, count): (*const curail_arg, usize),
+    checked: &mut SmallVec<[Arg<'a>; 16]>,
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    for arg in unsafe { array(args, count, "the array of arguments") }? {
+        // SAFETY: the caller's promise.
+        checked.push(unsafe { argument(buffers, arg) }?);
+    }
+    Ok(())
 }
 
 /// Queues `kernel` after all earlier work that conflicts with its arguments. It must touch memory
@@ -99,22 +160,58 @@ pub unsafe extern "C" fn curail_launch(
 ) -> curail_status {
     guard("launch", |_| {
         let (stream, kernel) = (STREAMS.get(stream)?, KERNELS.get(kernel)?);
-        let buffers = Buffers::default();
-        let mut checked: SmallVec<[Arg; 16]> = SmallVec::new();
-        let mut check = || {
-            required((!config.is_null()).then_some(()), "the launch's config")?;
-            // SAFETY: the config is plain data as large as it says, and there are `count` arguments.
-            let (config, args) =
-                unsafe { (read_options(config)?, array(args, count, "the array of arguments")?) };
-            reserved(config.reserved, "the launch's config")?;
-            for arg in args {
-                // SAFETY: the caller's values last for the call.
-                checked.push(unsafe { argument(&buffers, arg) }?);
-            }
-            Ok(config.shape())
-        };
-        let config = check().map_err(|error: Error| kernel.0.label.name_in(error))?;
+        let (buffers, blame) = (Buffers::default(), |error| kernel.0.label.name_in(error));
+        let mut checked = SmallVec::new();
+        // SAFETY: the config is as large as it says, and the arguments last for the call.
+        let config = unsafe { shape(config) }.map_err(blame)?;
+        // SAFETY: as above.
+        unsafe { arguments(&buffers, (args, count), &mut checked) }.map_err(blame)?;
         // SAFETY: the caller vouches for the kernel and its arguments.
         unsafe { stream.launch(&kernel, config, &checked) }
     })
+}
+
+/// Launches a `CUfunction` of the stream's context, or a `CUkernel` cast to one, without a handle of
+/// curail's for it. `curail.cuh` launches `__global__` functions this way.
+///
+/// The arguments are not checked against the kernel's, and its first launch may block while the driver
+/// loads it. Otherwise as `curail_launch`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_launch_raw(
+    stream: *mut curail_stream,
+    raw: *mut CUfunc_st,
+    config: *const curail_launch_config,
+    args: *const curail_arg,
+    count: usize,
+) -> curail_status {
+    guard("launch", |call| {
+        let (stream, buffers) = (STREAMS.get(stream)?, Buffers::default());
+        required((!raw.is_null()).then_some(()), "the function")?;
+        let (kernel, mut checked) = (KernelRef::Raw(raw, stream.core()), SmallVec::new());
+        call.run(|call| {
+            // SAFETY: the caller vouches for the kernel, the config and the arguments.
+            let mut launch = || unsafe {
+                arguments(&buffers, (args, count), &mut checked)?;
+                stream.submit_launch(call, kernel, &shape(config)?, &checked)
+            };
+            launch().map_err(|error| error.on(kernel.name()))
+        })
+    })
+}
+
+/// The occupancy for the block, the shared memory and the clusters of `config`, whatever its grid.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_kernel_get_occupancy(
+    kernel: *mut curail_kernel,
+    config: *const curail_launch_config,
+    occupancy: *mut curail_occupancy,
+) -> curail_status {
+    let work_out = || {
+        // SAFETY: the config is as large as it says.
+        let Occupancy { blocks_per_multiprocessor, blocks, best_block_size } =
+            KERNELS.get(kernel)?.occupancy(unsafe { shape(config) }?)?;
+        Ok(curail_occupancy { struct_size: 0, blocks_per_multiprocessor, blocks, best_block_size })
+    };
+    // SAFETY: the struct is as large as it says.
+    guard("work out the occupancy", |_| unsafe { give_info(occupancy, work_out) })
 }

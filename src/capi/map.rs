@@ -10,8 +10,10 @@ use super::status::curail_status;
 use super::table::{Kind, Table};
 use super::wait::timeout;
 use crate::operations::map::Mapping;
+use crate::transfer::pipeline::in_place::ReceivedSlot;
 
-static VIEWS: Table<c_void, Mapping> = Table::new(Kind::View);
+/// A map, and after it the slot of a pipeline that it keeps out of use.
+static VIEWS: Table<c_void, (Mapping, Option<ReceivedSlot>)> = Table::new(Kind::View);
 
 /// Bytes of a buffer that are the host's, until `curail_unmap`.
 #[repr(C)]
@@ -26,12 +28,19 @@ pub struct curail_view {
     pub reserved: u64,
 }
 
+impl curail_view {
+    pub(super) fn of(mapping: Mapping, slot: Option<ReceivedSlot>) -> Self {
+        let (data, size) = (mapping.pointer().cast(), mapping.size());
+        Self { data, size, token: VIEWS.insert((mapping, slot)), reserved: 0 }
+    }
+}
+
 /// Lets the host read or write a range. Blocks until the work that conflicts is done, and no other.
 ///
 /// Until the view is unmapped, work and maps that conflict with it get `CURAIL_ERROR_BUSY`, as this
-/// call does at once if another map or an open scope conflicts. Device memory cannot be mapped.
-/// Without concurrent managed access, a map of managed memory takes the whole buffer, and waits
-/// for every use of it.
+/// call does at once if another map or an open scope conflicts, unless the buffer has a busy timeout.
+/// Device memory cannot be mapped. Without concurrent managed access, a map of managed memory takes
+/// the whole buffer, and waits for every use of it.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_map(
     range: curail_range,
@@ -44,9 +53,7 @@ pub extern "C" fn curail_map(
         let wanted = buffers.range(range, range::access(access)?)?;
         call.on(&wanted.allocation.label, |call| {
             give(view, || {
-                let mapping = Mapping::new(call, wanted, timeout(timeout_ns))?;
-                let (data, size) = (mapping.pointer().cast(), mapping.size());
-                Ok(curail_view { data, size, token: VIEWS.insert(mapping), reserved: 0 })
+                Ok(curail_view::of(Mapping::new(call, wanted, timeout(timeout_ns))?, None))
             })
         })
     })

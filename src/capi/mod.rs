@@ -26,7 +26,12 @@ mod event;
 mod buffer;
 mod range;
 
+mod array;
+mod texture;
+
 mod copy;
+
+mod batch;
 mod map;
 
 mod managed;

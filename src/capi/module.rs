@@ -1,9 +1,10 @@
-//! Modules and their kernels.
+//! Modules and their kernels and variables.
 
 use std::ffi::{c_char, c_void};
 use std::mem::MaybeUninit;
 
 use super::arguments::{self, array, give, text};
+use super::buffer::{BUFFERS, curail_buffer};
 use super::context::{CONTEXTS, curail_context};
 use super::guard::{destroy, guard};
 use super::status::curail_status;
@@ -69,7 +70,7 @@ pub unsafe extern "C" fn curail_module_borrow(
     })
 }
 
-/// Releases the handle. The module's kernels, and their launches, keep it loaded.
+/// Releases the handle. The module's kernels and variables, and their work, keep it loaded.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_module_destroy(module: *mut curail_module) -> curail_status {
     destroy("destroy the module", &MODULES, module)
@@ -82,6 +83,24 @@ pub extern "C" fn curail_module_get_raw(
     raw: Option<&mut MaybeUninit<*mut CUmod_st>>,
 ) -> curail_status {
     guard("get the raw module", |_| give(raw, || Ok(MODULES.get(module)?.as_raw())))
+}
+
+/// Makes a buffer of the `__device__` or `__constant__` variable called `name`, or gives
+/// `CURAIL_ERROR_NOT_FOUND`. It may block until running kernels end, to load the variable.
+///
+/// All buffers over one variable are ordered against each other. A kernel that uses it declares it
+/// with `curail_indirect`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_module_get_global(
+    module: *mut curail_module,
+    name: *const c_char,
+    buffer: Option<&mut MaybeUninit<*mut curail_buffer>>,
+) -> curail_status {
+    guard("look up a variable", |_| {
+        // SAFETY: the caller passes a C string.
+        let (module, name) = (MODULES.get(module)?, unsafe { text(name, "the name") }?);
+        give(buffer, || Ok(BUFFERS.insert(module.global(&name.to_string_lossy())?)))
+    })
 }
 
 /// Finds the kernel called `name`, or gives `CURAIL_ERROR_NOT_FOUND`.

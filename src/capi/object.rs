@@ -14,6 +14,7 @@ use super::pipeline::PIPELINES;
 use super::status::curail_status;
 use super::stream::STREAMS;
 use super::table::Kind;
+use super::texture::{SURFACES, TEXTURES};
 use crate::{Error, ErrorKind};
 
 /// Calls a method that every labelled type has.
@@ -27,6 +28,8 @@ macro_rules! on_labelled {
             Some(Kind::Module) => Ok(MODULES.get($object.cast())?.$($call)+),
             Some(Kind::Kernel) => Ok(KERNELS.get($object.cast())?.$($call)+),
             Some(Kind::Pipeline) => Ok(PIPELINES.get($object.cast())?.pipeline.$($call)+),
+            Some(Kind::Texture) => Ok(TEXTURES.get($object.cast())?.$($call)+),
+            Some(Kind::Surface) => Ok(SURFACES.get($object.cast())?.$($call)+),
             Some(Kind::Graph) => Ok(GRAPHS.get($object.cast())?.$($call)+),
             _ => Err(unsuitable($object, "a handle of a type that has labels")),
         }
@@ -42,7 +45,7 @@ fn unsuitable(object: *const c_void, wanted: &str) -> Error {
 }
 
 /// Sets the name by which errors, race reports and traces call a context, stream, event, buffer,
-/// module, kernel, pipeline or graph. `label` is copied.
+/// texture, surface, module, kernel, pipeline or graph. `label` is copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_set_label(
     object: *const c_void,

@@ -4,16 +4,19 @@ use std::ffi::c_void;
 use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 
-use super::arguments::{give, memory, read_options};
+use super::arguments::{array, give, memory, read_options, reserved};
 use super::buffer::{BUFFERS, curail_buffer};
 use super::context::{CONTEXTS, curail_context};
+use super::copy::curail_rect;
 use super::guard::{destroy, guard};
+use super::map::curail_view;
 use super::status::curail_status;
 use super::stream::{STREAMS, curail_stream};
 use super::table::{Kind, Lent, Table};
 use super::wait::timeout;
 use crate::base::os;
 use crate::base::sync::Mutex;
+use crate::transfer::pipeline::RawPlane;
 use crate::{Buffer, Pipeline, PipelineOptions, Slot, Stream, Wait};
 
 /// A bounded ring of slots that overlaps the upload, the work and the download of frames.
@@ -51,6 +54,21 @@ pub struct curail_slot {
     /// Identifies this use of the slot.
     pub token: *mut c_void,
     /// For later versions.
+    pub reserved: u64,
+}
+
+/// One plane of a frame.
+#[repr(C)]
+pub struct curail_plane {
+    /// The plane's pageable memory.
+    pub source: *const c_void,
+    /// The size of that memory.
+    pub size: usize,
+    /// Where in the slot's input its first row goes.
+    pub offset: usize,
+    /// Its rows. With a target pitch of zero, they are packed.
+    pub rect: curail_rect,
+    /// Zero.
     pub reserved: u64,
 }
 
@@ -173,6 +191,58 @@ pub unsafe extern "C" fn curail_slot_upload(
     })
 }
 
+/// Uploads a frame whose planes lie apart or have padded rows, as a decoder's NV12 does. Blocks as
+/// `curail_upload` does. If any plane does not fit, none is uploaded.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_slot_upload_planes(
+    slot: curail_slot,
+    planes: *const curail_plane,
+    count: usize,
+) -> curail_status {
+    guard("upload", |_| {
+        let check = |plane: &curail_plane| {
+            reserved(plane.reserved, "a plane")?;
+            let source = memory(plane.source, plane.size, "a plane's source")?;
+            Ok(RawPlane {
+                source,
+                size: plane.size,
+                offset: plane.offset,
+                rect: plane.rect.checked()?,
+            })
+        };
+        let slot = SLOTS.get(slot.token)?;
+        // SAFETY: the caller passes `count` planes, each with the memory that it says.
+        unsafe {
+            slot.lock()
+                .upload_raw_planes(array(planes, count, "the array of planes")?.iter().map(check))
+        }
+    })
+}
+
+/// Maps the slot's own host memory, as large as its input, for a decoder or a `read` to write the frame
+/// into. That saves the copy which `curail_slot_upload` makes. Unmap it, and then call
+/// `curail_slot_upload_mapped`.
+///
+/// A slot's first map allocates the memory. Later ones block until its last frame has been uploaded.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_slot_map(
+    slot: curail_slot,
+    timeout_ns: u64,
+    view: Option<&mut MaybeUninit<curail_view>>,
+) -> curail_status {
+    guard("map", |_| {
+        let slot = SLOTS.get(slot.token)?;
+        give(view, || Ok(curail_view::of(slot.lock().map_bytes(timeout(timeout_ns))?, None)))
+    })
+}
+
+/// Uploads the first `size` bytes that were written through `curail_slot_map` to the start of the
+/// slot's input.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_slot_upload_mapped(slot: curail_slot, size: usize) -> curail_status {
+    guard("upload", |_| SLOTS.get(slot.token)?.lock().upload_mapped(size))
+}
+
 /// Says that the frame's work is queued, and that its result is the first `size` bytes of the
 /// output. After a failure the slot is still yours.
 #[unsafe(no_mangle)]
@@ -211,6 +281,26 @@ pub unsafe extern "C" fn curail_pipeline_receive(
             received.write(size);
         }
         Ok(())
+    })
+}
+
+/// Gives the oldest result where it lies, to be read, without the copy that `curail_pipeline_receive`
+/// makes. Blocks and fails as that does. `curail_unmap` frees its slot, and later results can be
+/// received meanwhile.
+///
+/// A pipeline with very large results has no host memory for them until this allocates it.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_pipeline_receive_mapped(
+    pipeline: *mut curail_pipeline,
+    timeout_ns: u64,
+    view: Option<&mut MaybeUninit<curail_view>>,
+) -> curail_status {
+    guard("receive", |_| {
+        let owner = PIPELINES.get(pipeline)?;
+        give(view, || {
+            let (mapping, slot) = owner.pipeline.receive_mapping(timeout(timeout_ns))?;
+            Ok(curail_view::of(mapping, Some(slot)))
+        })
     })
 }
 

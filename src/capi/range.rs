@@ -1,5 +1,6 @@
 //! Ranges of buffers, and declarations of how they are used.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::mem::MaybeUninit;
 
@@ -10,7 +11,7 @@ use super::arguments::{array, decode, reserved};
 use super::buffer::{BUFFERS, curail_buffer};
 use super::guard::guard;
 use super::status::curail_status;
-use super::table::Held;
+use super::table::{Held, Table};
 use super::wait::{curail_wait_mode, wait};
 use crate::{Access, Buffer, Error, Result, Use};
 
@@ -61,9 +62,12 @@ pub(super) fn access(access: MaybeUninit<curail_access>) -> Result<Access> {
 
 type HeldBuffer = Held<'static, curail_buffer, Buffer>;
 
-/// Keeps the buffers that one call names alive until it ends.
+/// Keeps the buffers that one call names alive until it ends, and the textures over them.
 #[derive(Default)]
-pub(super) struct Buffers(RefCell<SmallVec<[(usize, HeldBuffer); 16]>>);
+pub(super) struct Buffers {
+    held: RefCell<SmallVec<[(usize, HeldBuffer); 16]>>,
+    others: RefCell<Vec<Box<dyn Any>>>,
+}
 
 impl Buffers {
     /// The items of a long batch mostly name the same few buffers, which are then not held again.
@@ -72,7 +76,7 @@ impl Buffers {
     // Runs for each item of a batch, as its callers do.
     #[inline(always)]
     fn get(&self, handle: *mut curail_buffer) -> Result<&Buffer> {
-        let mut held = self.0.borrow_mut();
+        let mut held = self.held.borrow_mut();
         let recent = held.last_chunk::<{ Self::RECENT }>();
         let known = recent.and_then(|recent| recent.iter().find(|(at, _)| *at == handle.addr()));
         let buffer: *const Buffer = match known {
@@ -86,6 +90,15 @@ impl Buffers {
         };
         // SAFETY: the buffer is in its table, where it stays put for as long as `self` holds it.
         Ok(unsafe { &*buffer })
+    }
+
+    /// An object of another type.
+    pub(super) fn other<H, T>(&self, table: &'static Table<H, T>, handle: *const H) -> Result<&T> {
+        let object = table.get(handle)?;
+        let place = &raw const *object;
+        self.others.borrow_mut().push(Box::new(object));
+        // SAFETY: the object is in its table, where it stays put for as long as `self` holds it.
+        Ok(unsafe { &*place })
     }
 
     #[inline(always)]
@@ -129,7 +142,8 @@ impl Buffers {
 /// Blocks until the work queued so far that conflicts with `access` is done: the range's writers
 /// for `CURAIL_READ`, and all its work for `CURAIL_WRITE`. It waits under either policy.
 ///
-/// Gives `CURAIL_ERROR_BUSY` at once, whatever the timeout, if an open scope conflicts.
+/// Gives `CURAIL_ERROR_BUSY` at once, whatever the timeout, if an open scope conflicts, unless the
+/// buffer has a busy timeout.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_range_synchronize(
     range: curail_range,

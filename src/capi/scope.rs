@@ -37,8 +37,9 @@ static SCOPES: Table<curail_scope, Mutex<Option<OpenScope>>> = Table::new(Kind::
 /// Orders the work that you queue on the raw stream until `curail_scope_end`, such as TensorRT's,
 /// cuBLAS's or a `<<<>>>` launch, by the `uses` that it declares.
 ///
-/// The stream's context is current meanwhile, and calls that conflict get `CURAIL_ERROR_BUSY`. The
-/// work must be on this stream, or joined back to it before the end. In a capture it is captured.
+/// The stream's context is current meanwhile, and calls that conflict get `CURAIL_ERROR_BUSY`, or
+/// wait under `curail_buffer_set_busy_timeout`. The work must be on this stream, or joined back to it
+/// before the end. In a capture it is captured.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_scope_begin(
     stream: *mut curail_stream,

@@ -27,8 +27,8 @@ pub(super) static STREAMS: Table<curail_stream, Stream> = Table::new(Kind::Strea
 pub struct curail_stream_options {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// As in CUDA, lower numbers run first: 0 is ordinary, and -1 more urgent. The driver clamps
-    /// it to the device's range.
+    /// As in CUDA, lower numbers run first: 0 is normal, and -1 more urgent. The driver clamps
+    /// it to `curail_context_get_priority_range`.
     pub priority: c_int,
     /// Not zero: the stream and the legacy default stream wait for each other.
     pub blocking: u32,
@@ -55,6 +55,10 @@ pub unsafe extern "C" fn curail_stream_create(
 /// thread's own, which only that thread may use. Gives `CURAIL_ERROR_WRONG_CONTEXT`, naming both,
 /// if the stream belongs to another context. The stream of a green context may be borrowed into
 /// the primary one.
+///
+/// While its owner captures it, launches, copies, fills and scopes join that graph if all their
+/// buffers are under the manual policy. The graph keeps them alive, and you order its replays. Other
+/// work gets `CURAIL_ERROR_CAPTURE`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_stream_borrow(
     context: *mut curail_context,

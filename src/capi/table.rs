@@ -43,10 +43,12 @@ pub(super) enum Kind {
     Scope,
     View,
     Slot,
+    Texture,
+    Surface,
 }
 
 impl Kind {
-    const NAMES: [(Self, &str); 12] = [
+    const NAMES: [(Self, &str); 14] = [
         (Self::Context, "context"),
         (Self::Stream, "stream"),
         (Self::Event, "event"),
@@ -59,6 +61,8 @@ impl Kind {
         (Self::Scope, "scope"),
         (Self::View, "view"),
         (Self::Slot, "slot"),
+        (Self::Texture, "texture"),
+        (Self::Surface, "surface"),
     ];
 
     pub(super) fn of<H>(handle: *const H) -> Option<Self> {

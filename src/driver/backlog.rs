@@ -11,7 +11,7 @@ const MOST_BYTES: usize = 256 << 20;
 
 /// For each kind of memory, how many frees wait, and of how many bytes.
 #[derive(Default)]
-pub(crate) struct Backlog([[AtomicUsize; 2]; 5]);
+pub(crate) struct Backlog([[AtomicUsize; 2]; 4]);
 
 impl Backlog {
     pub(crate) fn frees_and_bytes(&self, kind: MemoryKind) -> [usize; 2] {

@@ -3,7 +3,10 @@
 use std::collections::VecDeque;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::RwLock;
+use smallvec::SmallVec;
 
 use super::backlog::Backlog;
 use super::device::DeviceInfo;
@@ -28,6 +31,10 @@ pub(crate) struct ContextCore {
     pub(crate) events: EventPool,
     pub(crate) streams: StreamPool,
     pub(crate) backlog: Backlog,
+    /// The contexts whose device memory this one's kernels have been given access to.
+    peers: Mutex<Vec<Weak<Self>>>,
+    /// Read during a wait for the whole context, which would break a capture. Written as one begins.
+    pub(crate) no_new_captures: RwLock<()>,
     fault: OnceLock<Error>,
     late_errors: Mutex<VecDeque<Error>>,
     /// Lives until the raw context has been released, so that `close` can wait for that.
@@ -43,6 +50,8 @@ impl ContextCore {
             events: EventPool::default(),
             streams: StreamPool::default(),
             backlog: Backlog::default(),
+            peers: Mutex::default(),
+            no_new_captures: RwLock::new(()),
             fault: OnceLock::new(),
             late_errors: Mutex::default(),
             liveness: Arc::new(()),
@@ -76,6 +85,18 @@ impl ContextCore {
             });
         }
         Ok(())
+    }
+
+    pub(crate) fn add_peer(&self, peer: &Arc<Self>) {
+        let (peer, mut peers) = (Arc::downgrade(peer), self.peers.lock());
+        peers.retain(|known| known.strong_count() > 0 && !known.ptr_eq(&peer));
+        peers.push(peer);
+    }
+
+    /// Whether the context at the address `home` is a peer. A reset ends that.
+    pub(crate) fn reaches(&self, home: usize) -> bool {
+        let peers: SmallVec<[_; 8]> = self.peers.lock().iter().filter_map(Weak::upgrade).collect();
+        peers.iter().any(|peer| peer.parent.addr() == home && peer.check_alive().is_ok())
     }
 
     /// Has the driver write out what kernels have printed, which polling does not make it do.

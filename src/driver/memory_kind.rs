@@ -14,6 +14,8 @@ pub enum MemoryKind {
     Managed,
     /// No memory at all: the buffer only orders work on something else. See [`Buffer::opaque`](crate::Buffer::opaque).
     Opaque,
+    /// On the GPU, laid out for textures, and so without an address. See [`Buffer::array`](crate::Buffer::array).
+    Array,
 }
 
 impl MemoryKind {

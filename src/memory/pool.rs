@@ -264,7 +264,12 @@ impl Pools {
 
     pub(crate) fn of(&self, kind: MemoryKind) -> Result<&Arc<Pool>> {
         let pool = self.iter().find(|pool| pool.kind == kind);
-        pool.ok_or_else(|| Error::invalid("an opaque buffer has no memory, and so no pool"))
+        pool.ok_or_else(|| {
+            Error::invalid(match kind {
+                MemoryKind::Array => "an array has no pool, and is made with a format and a shape",
+                _ => "an opaque buffer has no memory, and so no pool",
+            })
+        })
     }
 
     fn iter(&self) -> impl Iterator<Item = &Arc<Pool>> {

@@ -32,7 +32,7 @@ impl SlabSource {
             MemoryKind::Pinned => Self::Pinned { write_combined: false },
             MemoryKind::WriteCombined => Self::Pinned { write_combined: true },
             MemoryKind::Managed => Self::Managed,
-            MemoryKind::Device | MemoryKind::Opaque => Self::Device,
+            MemoryKind::Device | MemoryKind::Opaque | MemoryKind::Array => Self::Device,
         }
     }
 

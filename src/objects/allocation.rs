@@ -1,11 +1,14 @@
 //! What a buffer and all its sub-ranges share, and what happens when the last of them goes.
 
+use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use curail_order::{AttachState, Policy, ResourceId};
 
+use super::array;
 use super::borrow::BorrowedMemory;
+use super::busy::BusyQueue;
 use super::context::Context;
 use super::residence::ManagedState;
 use crate::base::label::Label;
@@ -21,6 +24,12 @@ use crate::schedule::backend::{Fence, TRACKER};
 pub(crate) enum Backing {
     Pooled(Block),
     Borrowed(BorrowedMemory),
+    /// An array of ours.
+    Array,
+    /// A variable, whose context keeps its resource. It may keep its module loaded.
+    Variable {
+        module: Option<Box<dyn Any + Send>>,
+    },
 }
 
 pub(crate) struct Allocation {
@@ -35,6 +44,7 @@ pub(crate) struct Allocation {
     pub(crate) managed: Option<ManagedState>,
     /// The fill that zeroes new memory. Even unordered work waits for it.
     pub(crate) zeroing: OnceLock<Fence>,
+    pub(crate) busy: BusyQueue,
     // The lock only makes the release hook, which is `Send`, shareable.
     backing: Mutex<Option<Backing>>,
 }
@@ -47,21 +57,44 @@ impl Allocation {
         attachment: Option<AttachState>,
         backing: Backing,
     ) -> Self {
+        let (resource, label) = (TRACKER.lock().add_resource(attachment), Label::new("buffer"));
+        let mut allocation = Self::with_resource(context, place, resource, label, backing);
+        if let Some(managed) = &mut allocation.managed {
+            managed.needs_attaching = attachment.is_some();
+        }
+        allocation
+    }
+
+    pub(super) fn with_resource(
+        context: &Context,
+        place: Place,
+        resource: ResourceId,
+        label: Label,
+        backing: Backing,
+    ) -> Self {
+        use MemoryKind::*;
         let core = context.core();
-        let is_plain = !matches!(place.kind, MemoryKind::Managed | MemoryKind::Opaque)
+        let is_plain = matches!(place.kind, Device | Pinned | WriteCombined)
             && !place.read_only
             && [0, core.parent.addr()].contains(&place.home);
         Self {
             context: context.clone(),
             plain_in: if is_plain { Arc::as_ptr(core).addr() } else { 0 },
-            resource: TRACKER.lock().add_resource(attachment),
+            resource,
             place,
-            label: Label::new("buffer"),
+            label,
             is_manual: AtomicBool::new(false),
-            managed: (place.kind == MemoryKind::Managed)
-                .then(|| ManagedState::new(attachment.is_some())),
+            managed: (place.kind == Managed).then(ManagedState::default),
             zeroing: OnceLock::new(),
+            busy: BusyQueue::default(),
             backing: Mutex::new(Some(backing)),
+        }
+    }
+
+    /// Has a variable keep its module loaded, unless it does already.
+    pub(super) fn keep_module(&self, loaded: Box<dyn Any + Send>) {
+        if let Some(Backing::Variable { module: module @ None }) = &mut *self.backing.lock() {
+            *module = Some(loaded);
         }
     }
 
@@ -92,10 +125,15 @@ impl Drop for Allocation {
         if os::is_forked() {
             return std::mem::forget(backing);
         }
+        if let Backing::Variable { .. } = backing {
+            return;
+        }
         let uses = TRACKER.lock().remove_resource(self.resource);
         check::forget_buffer(&self.label);
         let label = self.label.take();
         match backing {
+            Backing::Variable { .. } => {}
+            Backing::Array => array::destroy_later(self.context.core(), self.place, uses),
             Backing::Borrowed(borrowed) => {
                 borrowed.end(self.context.core(), self.place, uses, label)
             }

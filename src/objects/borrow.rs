@@ -74,6 +74,11 @@ impl BorrowedMemory {
         Self { undo, hook: Box::new(hook) }
     }
 
+    /// For something that needs nothing undone.
+    pub(super) fn until(hook: impl FnOnce() + Send + 'static) -> Self {
+        Self::new(Undo::Nothing, hook)
+    }
+
     fn call_hook(self, core: &ContextCore) {
         let _current = Current::new(core);
         run_user_code(UserCode::Callback, self.hook);
@@ -103,54 +108,54 @@ impl<T: Pod> Buffer<T> {
         release: impl FnOnce() + Send + 'static,
     ) -> Result<Self> {
         Call::new("borrow memory").run(|_| {
-            let size = Self::size_of(len)?;
-            Self::check_layout(address, size)?;
-            let _gpu = context.core().enter()?;
-            let found = inspect::locate(address)?;
-            let on_host = found.host_address..found.host_address.saturating_add(size);
-            let is_released =
-                |kind| kind == MemoryKind::Pinned && registration::is_released(on_host);
-            let kind = found.kind.filter(|&kind| !is_released(kind));
-            if size == 0 {
-                let host = kind.map_or(0, |_| found.host_address);
-                let empty = Place::new(kind.unwrap_or(MemoryKind::Device), found.device_address, 0);
-                let place = Place { host, ..empty };
-                return Self::over_borrowed(
-                    context,
-                    place,
-                    BorrowedMemory::new(Undo::Nothing, release),
-                );
-            }
-            let Some(kind) = kind else {
-                return Err(Error::invalid(format!(
-                    "{address:#x} is not device, pinned or managed memory; register pageable \
-                     memory, or upload it"
-                )));
-            };
-            if !found.holds(size) {
-                return Err(Error::invalid(format!(
-                    "{size} bytes at {address:#x} run past the end of their allocation, which has \
-                     {} bytes at {:#x}",
-                    found.size, found.start
-                )));
-            }
-            let needs_attaching =
-                kind == MemoryKind::Managed && !context.core().info.concurrent_managed_access;
-            if needs_attaching && (found.start, found.size) != (address, size) {
-                let detail = "this device attaches managed memory as whole allocations; borrow all \
-                              of it, and slice that";
-                return Err(Error::new(ErrorKind::Unsupported, detail));
-            }
-            let home = match kind {
-                MemoryKind::Device => found.home_for(context.core())?,
-                _ => 0,
-            };
-            let (host, pooled) = (found.host_address, found.is_pooled());
-            let place =
-                Place { host, home, pooled, ..Place::new(kind, found.device_address, size) };
+            let place = Self::locate(context, address, Self::size_of(len)?)?;
+            let needs_attaching = place.kind == MemoryKind::Managed
+                && place.size > 0
+                && !context.core().info.concurrent_managed_access;
             let undo = if needs_attaching { Undo::Attachment } else { Undo::Nothing };
             Self::over_borrowed(context, place, BorrowedMemory::new(undo, release))
         })
+    }
+
+    /// Asks the driver about `size` bytes that are to be borrowed, and fails unless they can be.
+    pub(super) fn locate(context: &Context, address: CUdeviceptr, size: usize) -> Result<Place> {
+        Self::check_layout(address, size)?;
+        let _gpu = context.core().enter()?;
+        let found = inspect::locate(address)?;
+        let on_host = found.host_address..found.host_address.saturating_add(size);
+        let is_released = |kind| kind == MemoryKind::Pinned && registration::is_released(on_host);
+        let kind = found.kind.filter(|&kind| !is_released(kind));
+        if size == 0 {
+            let host = kind.map_or(0, |_| found.host_address);
+            let empty = Place::new(kind.unwrap_or(MemoryKind::Device), found.device_address, 0);
+            return Ok(Place { host, ..empty });
+        }
+        let Some(kind) = kind else {
+            return Err(Error::invalid(format!(
+                "{address:#x} is not device, pinned or managed memory; register pageable memory, \
+                 or upload it"
+            )));
+        };
+        if !found.holds(size) {
+            return Err(Error::invalid(format!(
+                "{size} bytes at {address:#x} run past the end of their allocation, which has {} \
+                 bytes at {:#x}",
+                found.size, found.start
+            )));
+        }
+        let needs_attaching =
+            kind == MemoryKind::Managed && !context.core().info.concurrent_managed_access;
+        if needs_attaching && (found.start, found.size) != (address, size) {
+            let detail = "this device attaches managed memory as whole allocations; borrow all of \
+                          it, and slice that";
+            return Err(Error::new(ErrorKind::Unsupported, detail));
+        }
+        let home = match kind {
+            MemoryKind::Device => found.home_for(context.core())?,
+            _ => 0,
+        };
+        let (host, pooled) = (found.host_address, found.is_pooled());
+        Ok(Place { host, home, pooled, ..Place::new(kind, found.device_address, size) })
     }
 
     /// Pins `len` elements of pageable memory, and makes a buffer of them. If the pages are
@@ -182,11 +187,7 @@ impl<T: Pod> Buffer<T> {
             Self::check_layout(host as u64, size)?;
             if size == 0 {
                 let place = Place { host, ..Place::new(MemoryKind::Pinned, host as u64, 0) };
-                return Self::over_borrowed(
-                    context,
-                    place,
-                    BorrowedMemory::new(Undo::Nothing, release),
-                );
+                return Self::over_borrowed(context, place, BorrowedMemory::until(release));
             }
             monitor::start()?;
             let pool = context.pools().of(MemoryKind::Pinned)?;
@@ -195,8 +196,14 @@ impl<T: Pod> Buffer<T> {
             Self::over_borrowed(context, place, BorrowedMemory::new(Undo::Registration, release))
         })
     }
+}
 
-    fn over_borrowed(context: &Context, place: Place, borrowed: BorrowedMemory) -> Result<Self> {
+impl<T> Buffer<T> {
+    pub(super) fn over_borrowed(
+        context: &Context,
+        place: Place,
+        borrowed: BorrowedMemory,
+    ) -> Result<Self> {
         monitor::start()?;
         let attachment = matches!(borrowed.undo, Undo::Attachment).then_some(AttachState::Unknown);
         Ok(Self::whole(Allocation::new(context, place, attachment, Backing::Borrowed(borrowed))))
@@ -204,9 +211,9 @@ impl<T: Pod> Buffer<T> {
 }
 
 impl Buffer {
-    /// A buffer with no memory, which stands for something else in declarations: an array, a
-    /// texture, a TensorRT execution context. Its `parts` can be sliced and ordered apart, like
-    /// bytes, so with none it orders nothing. `release` is called as for [`borrow`](Self::borrow).
+    /// A buffer with no memory, which stands for something else in declarations, such as a TensorRT
+    /// execution context. Its `parts` can be sliced and ordered apart, like bytes, so with none it
+    /// orders nothing. `release` is called as for [`borrow`](Self::borrow).
     pub fn opaque(
         context: &Context,
         parts: usize,
@@ -214,7 +221,7 @@ impl Buffer {
     ) -> Result<Self> {
         Call::new("create an opaque buffer").run(|_| {
             let place = Place::new(MemoryKind::Opaque, 0, Self::size_of(parts)?);
-            Self::over_borrowed(context, place, BorrowedMemory::new(Undo::Nothing, release))
+            Self::over_borrowed(context, place, BorrowedMemory::until(release))
         })
     }
 }

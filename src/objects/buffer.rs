@@ -52,8 +52,15 @@ impl<T> Clone for Buffer<T> {
 
 impl<T> Buffer<T> {
     pub(crate) fn whole(allocation: Allocation) -> Self {
-        let size = allocation.place.size;
-        Self { allocation: Arc::new(allocation), offset: 0, size, elements: PhantomData }
+        Self::all_of(Arc::new(allocation))
+    }
+
+    pub(super) fn all_of(allocation: Arc<Allocation>) -> Self {
+        Self { offset: 0, size: allocation.place.size, allocation, elements: PhantomData }
+    }
+
+    pub(crate) fn as_bytes(&self) -> Buffer {
+        self.part(0, self.size)
     }
 
     fn part<U>(&self, offset: usize, size: usize) -> Buffer<U> {
@@ -99,13 +106,20 @@ impl<T: Pod> Buffer<T> {
         self.allocation.place.kind
     }
 
+    /// The elements from one row to the next, if the buffer is [pitched](Self::pitched) or an
+    /// [array](Self::array), or a part of one.
+    pub fn pitch(&self) -> Option<usize> {
+        let pitch = self.allocation.place.layout.pitch;
+        (pitch > 0 && pitch.is_multiple_of(size_of::<T>())).then(|| pitch / size_of::<T>())
+    }
+
     /// The buffer's context.
     pub fn context(&self) -> &Context {
         &self.allocation.context
     }
 
     /// The first element's address for the GPU, valid while the buffer lives. Declare the work that
-    /// uses it with [`Stream::scope`](crate::Stream::scope).
+    /// uses it with [`Stream::scope`](crate::Stream::scope). It is zero for an array.
     pub fn as_raw(&self) -> CUdeviceptr {
         self.all(Access::Read).address()
     }
@@ -144,7 +158,9 @@ impl<T: Pod> Buffer<T> {
     /// A handle to the same bytes as other elements, if their size and alignment fit.
     pub fn cast<U: Pod>(&self) -> Result<Buffer<U>> {
         Call::new("cast the buffer").on(&self.allocation.label, |_| {
-            Buffer::<U>::check_layout(self.as_raw(), self.size)?;
+            let is_array = self.kind() == MemoryKind::Array;
+            let start = if is_array { self.offset as u64 } else { self.as_raw() };
+            Buffer::<U>::check_layout(start, self.size)?;
             Ok(self.part(0, self.size))
         })
     }

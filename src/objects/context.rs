@@ -1,5 +1,6 @@
 //! Contexts: the primary one by default, borrowed, or separate on request.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use once_cell::sync::OnceCell;
@@ -8,6 +9,7 @@ use super::copy_kernels::CopyKernels;
 use super::registry;
 use super::stream::Stream;
 use super::stream_state::StreamState;
+use super::variable::Variables;
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::label::labelled;
@@ -46,6 +48,7 @@ pub(crate) struct SharedContext {
     staging: Arc<Staging>,
     /// `None` if the driver could not load them.
     copy_kernels: Option<CopyKernels>,
+    variables: Variables,
     /// The stream that zeroes new buffers, and prefetches to the host.
     internal_stream: OnceCell<Arc<StreamState>>,
     /// The stream that attaches memory to the host. It has no other work, so waiting for it never
@@ -126,6 +129,16 @@ impl Context {
         self.0.copy_kernels.is_some()
     }
 
+    /// The priorities that streams can have, from the most urgent, which is the lowest number.
+    pub fn priority_range(&self) -> Result<RangeInclusive<i32>> {
+        Call::new("read the priority range").on(&self.core().label, |_| {
+            let (gpu, mut least, mut greatest) = (self.core().enter()?, 0, 0);
+            // SAFETY: the pointers are to live locals.
+            gpu.check(unsafe { gpu.cuCtxGetStreamPriorityRange(&mut least, &mut greatest) })?;
+            Ok(greatest..=least)
+        })
+    }
+
     /// Runs `calls` with this context current, and then restores the thread's own.
     pub fn with_current<R>(&self, calls: impl FnOnce() -> R) -> Result<R> {
         let _current = self.make_current()?;
@@ -197,6 +210,7 @@ impl Context {
             pools: Pools::new(&core)?,
             staging: Staging::new(&core),
             copy_kernels,
+            variables: Variables::default(),
             internal_stream: OnceCell::new(),
             attach_stream: OnceCell::new(),
             core,
@@ -222,6 +236,10 @@ impl Context {
 
     pub(crate) fn copy_kernels(&self) -> Option<&CopyKernels> {
         self.0.copy_kernels.as_ref()
+    }
+
+    pub(super) fn variables(&self) -> &Variables {
+        &self.0.variables
     }
 
     pub(crate) fn internal_stream(&self) -> Result<Stream> {

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::module::{FunctionHandle, LoadedModule};
+use super::kernel::FunctionHandle;
+use super::module::LoadedModule;
 use crate::base::error::Result;
 use crate::driver::context::{ContextCore, Entered};
 use crate::driver::sys::{CUdeviceptr, CUstream};

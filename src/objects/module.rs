@@ -1,20 +1,24 @@
-//! Modules of GPU code, and the kernels in them.
+//! Modules of GPU code, and the kernels and variables in them.
 
 use std::ffi::{CStr, CString, c_void};
 use std::path::Path;
 use std::sync::Arc;
 
+use bytemuck::Pod;
+
+use super::buffer::Buffer;
 use super::context::Context;
 use super::image;
+use super::kernel::{FunctionHandle, Kernel, load_function};
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::label::{Label, labelled};
 use crate::base::os;
 use crate::driver::backlog::DeferredFree;
-use crate::driver::context::{ContextCore, Entered};
+use crate::driver::context::ContextCore;
 use crate::driver::memory_kind::MemoryKind;
 use crate::driver::sys;
-use crate::driver::sys::{CUfunction, CUmodule, FunctionId};
+use crate::driver::sys::CUmodule;
 use crate::memory::recovery::with_recovery;
 use crate::schedule::backend::busy_on;
 use crate::schedule::deferred::keep_backlog_bounded;
@@ -22,14 +26,6 @@ use crate::schedule::stall::Stall;
 use crate::schedule::{deferred, monitor};
 
 const LOG_SIZE: usize = 16 << 10;
-
-#[derive(Clone, Copy)]
-pub(crate) struct FunctionHandle(pub(crate) CUfunction);
-
-// SAFETY: the driver lets any thread use a function.
-unsafe impl Send for FunctionHandle {}
-// SAFETY: as above.
-unsafe impl Sync for FunctionHandle {}
 
 /// A raw module, unloaded once the work queued before its drop is over.
 pub(crate) struct LoadedModule {
@@ -103,18 +99,6 @@ impl LoadedModule {
     }
 }
 
-/// Has the driver load a function, which until then it may not know the attributes of.
-///
-/// # Safety
-/// `raw` must be a live function of the entered context.
-unsafe fn load_function(gpu: &Entered, raw: CUfunction) -> Result<FunctionHandle> {
-    if gpu.supports(FunctionId::cuFuncLoad) {
-        // SAFETY: the caller's promise.
-        gpu.check(unsafe { gpu.cuFuncLoad(raw) })?;
-    }
-    Ok(FunctionHandle(raw))
-}
-
 impl Drop for LoadedModule {
     fn drop(&mut self) {
         if !self.owned || os::is_forked() {
@@ -133,7 +117,8 @@ impl Drop for LoadedModule {
     }
 }
 
-/// Loaded GPU code. Clones share it, and its kernels keep it alive. Dropping it never blocks.
+/// Loaded GPU code. Clones share it, and its kernels and variables keep it alive. Dropping it never
+/// blocks.
 #[derive(Clone)]
 pub struct Module(Arc<SharedModule>);
 
@@ -203,9 +188,41 @@ impl Module {
     pub fn kernel(&self, name: &str) -> Result<Kernel> {
         Call::new("look up a kernel").on(&self.0.label, |_| {
             let kernel =
-                Kernel::over(&self.0.context, self.0.loaded.function(name)?, Some(self.clone()))?;
+                Kernel::over(&self.0.context, self.0.loaded.function(name)?, Some(self.0.clone()))?;
             kernel.set_label(name);
             Ok(kernel)
+        })
+    }
+
+    /// The `__device__` or `__constant__` variable called `name`, as a buffer. All buffers over one
+    /// variable are ordered against each other. A kernel that uses it declares it with
+    /// [`Arg::indirect`](crate::Arg::indirect).
+    ///
+    /// The driver may load the variable now, and wait for running kernels to do so.
+    pub fn global<T: Pod>(&self, name: &str) -> Result<Buffer<T>> {
+        Call::new("look up a variable").on(&self.0.label, |_| {
+            let not_found = |error: Error| {
+                let detail = format!(
+                    "the module has no variable named {name:?}; one in a C++ namespace needs its \
+                     mangled name"
+                );
+                error.because(ErrorKind::NotFound, detail)
+            };
+            let c_name = CString::new(name).ok().filter(|name| !name.is_empty());
+            let c_name = c_name.ok_or_else(|| not_found(Error::invalid("")))?;
+            let (context, _stall) = (&self.0.context, Stall::begin());
+            let (gpu, mut address, mut size) = (context.core().enter()?, 0, 0);
+            // SAFETY: the module is live, the name is a C string, and the pointers are to live locals.
+            let result = unsafe {
+                gpu.cuModuleGetGlobal_v2(&mut address, &mut size, self.as_raw(), c_name.as_ptr())
+            };
+            gpu.check(result).map_err(|error| match error.kind() {
+                ErrorKind::NotFound => not_found(error),
+                _ => error,
+            })?;
+            let buffer =
+                Buffer::over_variable(context, address, size, Some(Box::new(self.clone())));
+            buffer.inspect(|buffer| buffer.set_label(name))
         })
     }
 
@@ -220,73 +237,5 @@ impl Module {
             context: context.clone(),
             label: Label::new("module"),
         }))
-    }
-}
-
-/// A kernel, ready to [launch](crate::Stream::launch). Its label starts as its name.
-#[derive(Clone)]
-pub struct Kernel(pub(crate) Arc<SharedKernel>);
-
-pub(crate) struct SharedKernel {
-    pub(crate) function: FunctionHandle,
-    pub(crate) context: Context,
-    /// The size of each parameter, if the driver tells: from CUDA 12.4.
-    pub(crate) parameters: Option<Box<[usize]>>,
-    pub(crate) label: Label,
-    _module: Option<Module>,
-}
-
-labelled!(Kernel, 0.label);
-
-impl Kernel {
-    /// Someone else's kernel, as from `cudaGetFuncBySymbol`. A `CUkernel`, cast to a `CUfunction` as
-    /// for `cuLaunchKernel`, will do too. It is loaded now if it has not been, which may wait for
-    /// running kernels.
-    ///
-    /// # Safety
-    /// `raw` must be a function of `context`, and stay loaded while it is in use.
-    pub unsafe fn borrow(context: &Context, raw: CUfunction) -> Result<Self> {
-        Call::new("borrow a kernel").run(|_| {
-            if raw.is_null() {
-                return Err(Error::invalid("the function is NULL"));
-            }
-            let (gpu, _stall) = (context.core().enter()?, Stall::begin());
-            let mut function = raw;
-            // SAFETY: the driver tells a kernel from a function, and the pointer is to a live local.
-            if unsafe { gpu.cuKernelGetFunction(&mut function, raw.cast()) } != sys::CUDA_SUCCESS {
-                function = raw;
-            }
-            // SAFETY: the function is live, as its module is.
-            Self::over(context, unsafe { load_function(&gpu, function) }?, None)
-        })
-    }
-
-    /// The driver's handle, valid while this `Kernel` lives.
-    pub fn as_raw(&self) -> CUfunction {
-        self.0.function.0
-    }
-
-    pub(crate) fn shared_label(&self) -> Arc<str> {
-        self.0.label.get()
-    }
-
-    fn over(context: &Context, function: FunctionHandle, module: Option<Module>) -> Result<Self> {
-        let parameters = parameter_sizes(&context.core().enter()?, function)?;
-        let (context, label) = (context.clone(), Label::new("kernel"));
-        Ok(Self(Arc::new(SharedKernel { function, context, parameters, label, _module: module })))
-    }
-}
-
-fn parameter_sizes(gpu: &Entered, function: FunctionHandle) -> Result<Option<Box<[usize]>>> {
-    let mut sizes = Vec::new();
-    loop {
-        let (mut offset, mut size) = (0, 0);
-        // SAFETY: the function is live, and the pointers are to live locals.
-        match unsafe { gpu.cuFuncGetParamInfo(function.0, sizes.len(), &mut offset, &mut size) } {
-            sys::CUDA_ERROR_NOT_SUPPORTED => return Ok(None),
-            sys::CUDA_ERROR_INVALID_VALUE => return Ok(Some(sizes.into())),
-            result => gpu.check(result)?,
-        }
-        sizes.push(size);
     }
 }

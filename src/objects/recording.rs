@@ -1,12 +1,12 @@
 //! What a capture learns while it is open.
 
+use std::any::Any;
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use curail_order::{Claim, ResourceId, ToClaim, Tracker};
 
 use super::event::Event;
-use super::module::Kernel;
 use super::usage::{OwnedUse, Use};
 use crate::base::label::Label;
 use crate::base::sync::Mutex;
@@ -21,7 +21,8 @@ pub(crate) struct GraphContents {
     /// Work outside the capture that the graph waits for, as events and as fences.
     pub(crate) events: Vec<Event>,
     pub(crate) fences: Vec<Fence>,
-    pub(crate) kernels: Vec<Kernel>,
+    /// Its kernels, textures and surfaces.
+    kept: Vec<Arc<dyn Any + Send + Sync>>,
     /// Each buffer's resource in the capture's tracker, by its resource in the process's.
     resources: HashMap<ResourceId, ResourceId>,
 }
@@ -69,11 +70,11 @@ impl Recording {
         uses.iter().map(translate).collect()
     }
 
-    /// Keeps a kernel loaded for as long as the graph lives.
-    pub(crate) fn add_kernel(&self, kernel: &Kernel) {
-        let kernels = &mut self.contents.lock().kernels;
-        if !kernels.last().is_some_and(|last| Arc::ptr_eq(&last.0, &kernel.0)) {
-            kernels.push(kernel.clone());
+    /// Keeps something alive for as long as the graph lives.
+    pub(crate) fn keep(&self, object: Arc<dyn Any + Send + Sync>) {
+        let kept = &mut self.contents.lock().kept;
+        if !kept.last().is_some_and(|last| Arc::ptr_eq(last, &object)) {
+            kept.push(object);
         }
     }
 }

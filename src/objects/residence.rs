@@ -41,15 +41,10 @@ fn migrate(wanted: Range<usize>, from: &mut Range<usize>, to: &mut Range<usize>)
     moving
 }
 
+#[derive(Default)]
 pub(crate) struct ManagedState {
     pub(crate) needs_attaching: bool,
     /// Whether the user has advised or attached it. The library then leaves its placement alone.
     pub(crate) is_advised: AtomicBool,
     pub(crate) residence: Mutex<Residence>,
-}
-
-impl ManagedState {
-    pub(crate) fn new(needs_attaching: bool) -> Self {
-        Self { needs_attaching, is_advised: AtomicBool::new(false), residence: Mutex::default() }
-    }
 }

@@ -31,7 +31,7 @@ impl StreamOptions {
     }
 
     /// As in CUDA, lower numbers run first: 0 is normal, and -1 more urgent. The driver clamps
-    /// it to the device's range.
+    /// it to the [context's range](Context::priority_range).
     pub fn priority(self, priority: i32) -> Self {
         Self { priority, ..self }
     }
@@ -49,7 +49,8 @@ impl StreamOptions {
 /// finish, and never blocks.
 ///
 /// Calls that queue work do not wait for the GPU. They can be held up when the driver's queue is
-/// full, and by another thread's upload or download of the same bytes.
+/// full, by another thread's upload or download of the same bytes, and under a
+/// [busy timeout](crate::Buffer::set_busy_timeout) by its scope or map.
 #[derive(Clone)]
 pub struct Stream {
     pub(crate) state: Arc<StreamState>,
@@ -81,6 +82,10 @@ impl Stream {
     /// one is bound to its thread: using it on another gives
     /// [`WrongThread`](crate::ErrorKind::WrongThread). The stream of a green context may be borrowed
     /// into the primary one.
+    ///
+    /// While its owner captures it, launches, copies, fills and scopes join that graph if all their
+    /// buffers are under the [manual policy](crate::Policy::Manual). The graph keeps them alive, and
+    /// you order its replays. Other work gets [`Capture`](crate::ErrorKind::Capture).
     ///
     /// # Errors
     /// [`WrongContext`](crate::ErrorKind::WrongContext), naming both, if the stream belongs to another context.
@@ -121,6 +126,12 @@ impl Stream {
     pub(crate) fn is_capturing(&self, gpu: &Entered) -> Result<bool> {
         // SAFETY: the handle keeps the stream alive.
         unsafe { is_capturing(gpu.core, self.backend().handle.0) }
+    }
+
+    /// The same, for a caller that has not entered the context.
+    pub(crate) fn is_in_any_capture(&self) -> Result<bool> {
+        let is_ours = self.state.submit.lock().capture.is_some();
+        Ok(is_ours || self.state.is_exposed() && self.is_capturing(&self.core().enter()?)?)
     }
 
     #[inline]

@@ -3,16 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use curail_order::{Access, Claim, Holder, Pattern, ResourceId, ToClaim, Tracking};
+use curail_order::{Access, Claim, Pattern, ResourceId, ToClaim, Tracking};
 
 use super::allocation::Allocation;
 use super::buffer::Buffer;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, Result};
 use crate::driver::context::ContextCore;
 use crate::driver::inspect;
 use crate::driver::memory_kind::MemoryKind;
 use crate::driver::sys::CUdeviceptr;
-use crate::memory::place::{Endpoint, EndpointKind};
+use crate::memory::place::{Endpoint, EndpointKind, Place};
 
 /// Beyond this many, one operation's ranges of a buffer reach the tracker as one pattern. It would
 /// otherwise stay locked for a millisecond or more.
@@ -81,7 +81,7 @@ impl<'a> Use<'a> {
     #[inline]
     pub(crate) fn address(&self) -> CUdeviceptr {
         match self.allocation.place.kind {
-            MemoryKind::Opaque => 0,
+            MemoryKind::Opaque | MemoryKind::Array => 0,
             _ => self.allocation.place.address + self.offset as u64,
         }
     }
@@ -114,7 +114,33 @@ impl<'a> Use<'a> {
     #[inline]
     pub(crate) fn check_memory(&self, entered: &Arc<ContextCore>) -> Result<()> {
         self.refuse_opaque()?;
-        self.check_alive(entered)
+        self.check_alive(entered)?;
+        match self.allocation.place.array {
+            Some(_) => self.check_array_context(entered),
+            None => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn check_array_context(&self, core: &ContextCore) -> Result<()> {
+        core.accept("the array", self.allocation.context.core()).map_err(|error| self.blame(error))
+    }
+
+    /// The same, for a batch, whose kernels move its items by their addresses.
+    #[inline]
+    pub(crate) fn check_batch_memory(&self, entered: &Arc<ContextCore>) -> Result<()> {
+        self.refuse_array("copy it by itself, and not in a batch")?;
+        self.check_memory(entered)
+    }
+
+    #[inline]
+    fn refuse_array(&self, remedy: &str) -> Result<()> {
+        match self.allocation.place.array {
+            Some(_) => {
+                Err(self.blame(Error::invalid(format!("an array has no address; {remedy}"))))
+            }
+            None => Ok(()),
+        }
     }
 
     #[inline]
@@ -128,9 +154,9 @@ impl<'a> Use<'a> {
 
     /// Fails if the buffer is of another context than `entered`, and that one has been reset.
     #[inline]
-    pub(crate) fn check_alive(&self, entered: &Arc<ContextCore>) -> Result<()> {
+    pub(crate) fn check_alive(&self, entered: &ContextCore) -> Result<()> {
         let core = self.allocation.context.core();
-        if Arc::ptr_eq(core, entered) {
+        if std::ptr::eq(&**core, entered) {
             Ok(())
         } else {
             core.check_alive().map_err(|e| self.blame(e))
@@ -139,63 +165,56 @@ impl<'a> Use<'a> {
 
     /// Fails unless kernels in `core` can touch the memory.
     #[inline(always)]
-    pub(crate) fn check_reachable(&self, core: &Arc<ContextCore>) -> Result<()> {
+    pub(crate) fn check_reachable(&self, core: &ContextCore) -> Result<()> {
         if self.allocation.is_plain_in(core) { Ok(()) } else { self.check_other_memory(core) }
     }
 
     #[cold]
-    fn check_other_memory(&self, core: &Arc<ContextCore>) -> Result<()> {
+    fn check_other_memory(&self, core: &ContextCore) -> Result<()> {
         self.refuse_opaque()?;
-        let home = self.allocation.place.home;
-        if home == 0 || home == core.parent.addr() {
+        self.refuse_array("give the kernel a texture or a surface over it")?;
+        let place = &self.allocation.place;
+        if place.home == 0 || place.home == core.parent.addr() {
             return Ok(());
         }
         self.check_alive(core)?;
-        let home = std::ptr::with_exposed_provenance_mut(home);
+        let is_peer = core.reaches(place.home);
+        if is_peer && !place.pooled {
+            return Ok(());
+        }
+        let home = std::ptr::with_exposed_provenance_mut(place.home);
         // SAFETY: both contexts have just been seen alive.
-        Err(self
-            .blame(unsafe { inspect::mismatch("the buffer", home, "the stream is in", core.raw) }))
+        let error = unsafe { inspect::mismatch("the buffer", home, "the stream is in", core.raw) };
+        Err(self.blame(match is_peer {
+            true => {
+                error.adding("Peer access does not cover a stream-ordered pool; copy the bytes")
+            }
+            false if self.allocation.context.device() != core.device => {
+                error.adding("Or enable peer access, if the two GPUs allow it")
+            }
+            false => error,
+        }))
     }
 
     /// The first byte, as one end of a copy.
     #[inline]
     pub(crate) fn endpoint(&self) -> Endpoint {
         let place = &self.allocation.place;
-        let memory = match place.kind {
-            MemoryKind::Pinned | MemoryKind::WriteCombined => EndpointKind::Pinned,
-            MemoryKind::Managed => EndpointKind::Managed,
-            MemoryKind::Device | MemoryKind::Opaque => EndpointKind::Device,
+        let memory = match (place.array, place.kind) {
+            (Some(array), _) => EndpointKind::Array(array),
+            (_, MemoryKind::Pinned | MemoryKind::WriteCombined) => EndpointKind::Pinned,
+            (_, MemoryKind::Managed) => EndpointKind::Managed,
+            _ => EndpointKind::Device,
         };
-        Endpoint {
-            address: self.address(),
-            pitch: 0,
-            memory,
-            home: place.home,
-            pooled: place.pooled,
-        }
+        let Place { address, home, pooled, .. } = *place;
+        let address = address + self.offset as u64;
+        Endpoint { address, pitch: 0, slice_pitch: 0, memory, home, pooled }
     }
 
     /// Names this use's buffer in `error`.
     #[cold]
     pub(crate) fn blame(&self, error: Error) -> Error {
         self.allocation.label.name_in(error)
-    }
-
-    /// The error for a use that a hold keeps out.
-    pub(crate) fn held(&self, by: Holder, range: Range<usize>) -> Error {
-        let (holder, remedy) = match by {
-            Holder::Map => ("mapped by the host", "unmap them first"),
-            Holder::Scope => ("declared by an open scope", "end the scope first"),
-            Holder::Transfer => ("in another thread's transfer", "try again later"),
-        };
-        let whole = match self.allocation.needs_attaching() {
-            true => " (without concurrent managed access, a map takes the whole buffer)",
-            false => "",
-        };
-        self.blame(Error::new(
-            ErrorKind::Busy,
-            format!("bytes {range:?} are {holder}{whole}; {remedy}"),
-        ))
     }
 
     pub(crate) fn owned(&self) -> OwnedUse {

@@ -18,10 +18,12 @@ use crate::driver::raw_context::ContextOwnership;
 use crate::driver::sys;
 use crate::memory::cache::BlockHistory;
 use crate::memory::managed::undo_advice;
-use crate::memory::place::Place;
+use crate::memory::place::{Place, RowLayout};
 use crate::objects::allocation::{Allocation, Backing};
+use crate::objects::array::ArrayShape;
 use crate::objects::buffer::Buffer;
 use crate::objects::context::Context;
+use crate::objects::format::{Format, Texel};
 use crate::schedule::monitor;
 
 /// What to allocate. A [`MemoryKind`] or a [`Purpose`] converts to it.
@@ -30,6 +32,7 @@ use crate::schedule::monitor;
 pub struct BufferOptions {
     choice: KindChoice,
     force_attach: bool,
+    layout: RowLayout,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -44,17 +47,25 @@ impl BufferOptions {
     pub fn force_attach(self, force_attach: bool) -> Self {
         Self { force_attach, ..self }
     }
+
+    pub(crate) fn in_rows(self, layout: RowLayout) -> Self {
+        Self { layout, ..self }
+    }
 }
 
 impl From<MemoryKind> for BufferOptions {
     fn from(kind: MemoryKind) -> Self {
-        Self { choice: KindChoice::Kind(kind), force_attach: false }
+        Self { choice: KindChoice::Kind(kind), force_attach: false, layout: RowLayout::default() }
     }
 }
 
 impl From<Purpose> for BufferOptions {
     fn from(purpose: Purpose) -> Self {
-        Self { choice: KindChoice::Purpose(purpose), force_attach: false }
+        Self {
+            choice: KindChoice::Purpose(purpose),
+            force_attach: false,
+            layout: RowLayout::default(),
+        }
     }
 }
 
@@ -87,8 +98,8 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// Allocates `rows` zeroed rows of `width` elements, each aligned as textures and fast 2D
-    /// copies want. Returns the buffer and its pitch: the elements from one row to the next.
-    /// Blocks as [`new`](Self::new) does.
+    /// copies want. Returns the buffer and its [pitch](Self::pitch), which 2D copies and textures
+    /// then need not be told. Blocks as [`new`](Self::new) does.
     #[track_caller]
     pub fn pitched(
         context: &Context,
@@ -96,32 +107,51 @@ impl<T: Pod> Buffer<T> {
         width: usize,
         rows: usize,
     ) -> Result<(Self, usize)> {
-        let (pitch, len) =
-            Call::new("allocate").run(|_| Self::pitched_len(context, width, rows))?;
-        Ok((Self::new(context, options, len)?, pitch))
+        let (layout, len) =
+            Call::new("allocate").run(|_| Self::pitched_layout(context, width, rows))?;
+        let buffer = Self::new(context, options.into().in_rows(layout), len)?;
+        Ok((buffer, layout.pitch / size_of::<T>()))
     }
 
-    /// The pitch and the length of a pitched buffer, in elements.
-    pub(crate) fn pitched_len(
+    /// The rows of a pitched buffer, and its length in elements.
+    pub(crate) fn pitched_layout(
         context: &Context,
         width: usize,
         rows: usize,
-    ) -> Result<(usize, usize)> {
+    ) -> Result<(RowLayout, usize)> {
         let alignment = context.device().attribute(sys::CU_DEVICE_ATTRIBUTE_TEXTURE_ALIGNMENT)?;
         let step = (alignment as usize >> Self::size_of(1)?.trailing_zeros()).max(1);
         let pitch = width.checked_next_multiple_of(step);
-        (pitch.and_then(|pitch| Some((pitch, pitch.checked_mul(rows)?))))
-            .ok_or_else(|| Error::invalid(format!("the size of {rows} rows of {width} overflows")))
+        let (pitch, len) = (pitch.and_then(|pitch| Some((pitch, pitch.checked_mul(rows)?))))
+            .ok_or_else(|| {
+                Error::invalid(format!("the size of {rows} rows of {width} overflows"))
+            })?;
+        let (width, pitch) = (Self::size_of(width)?, Self::size_of(pitch)?);
+        Ok((RowLayout { width, pitch, slice_pitch: 0 }, len))
+    }
+
+    /// A new array. Unless it is `zeroed`, its texels hold anything.
+    #[track_caller]
+    pub(crate) fn array_of(
+        context: &Context,
+        format: Format,
+        shape: ArrayShape,
+        zeroed: bool,
+    ) -> Result<Self> {
+        Call::new("allocate").run(|call| {
+            let _span = begin_allocation(call)?;
+            let array = Self::create_array(context, format, shape)?;
+            if zeroed { array.zero(call).map(|()| array) } else { Ok(array) }
+        })
     }
 
     fn allocate(call: Call, context: &Context, options: BufferOptions, len: usize) -> Result<Self> {
-        refuse_on_capturing_thread("a replay would not allocate again; allocate beforehand")?;
-        let _span = timing::host_span(Activity::Allocate, call);
+        let _span = begin_allocation(call)?;
         Self::scratch(context, options, len)
     }
 
     /// Uninitialised memory. This is allowed during a capture, for the library's own needs.
-    pub(super) fn scratch(
+    pub(crate) fn scratch(
         context: &Context,
         options: impl Into<BufferOptions>,
         len: usize,
@@ -143,7 +173,8 @@ impl<T: Pod> Buffer<T> {
         let starts_on_host = !core.info.concurrent_managed_access && history == BlockHistory::Fresh;
         let attachment = if starts_on_host { AttachState::Host } else { AttachState::Unknown };
         let home = if kind == MemoryKind::Device { core.parent.expose_provenance() } else { 0 };
-        let place = Place { host: block.host, home, ..Place::new(kind, block.address, size) };
+        let (host, layout) = (block.host, options.layout);
+        let place = Place { host, home, layout, ..Place::new(kind, block.address, size) };
         let attachment = needs_attaching.then_some(attachment);
         let allocation = Allocation::new(context, place, attachment, Backing::Pooled(block));
         if history == BlockHistory::Advised {
@@ -158,7 +189,7 @@ impl<T: Pod> Buffer<T> {
 
     fn zero(&self, call: Call) -> Result<()> {
         let all = self.all(Access::Write);
-        if self.kind() == MemoryKind::Device {
+        if matches!(self.kind(), MemoryKind::Device | MemoryKind::Array) {
             let fence = self.context().internal_stream()?.fill_bytes(call, all, &[0])?;
             // The fill must be seen to end before the context's owner destroys that, and nothing else
             // may ever poll it.
@@ -173,4 +204,32 @@ impl<T: Pod> Buffer<T> {
         }
         Ok(())
     }
+}
+
+impl<T: Texel> Buffer<T> {
+    /// Allocates a zeroed CUDA array, which kernels reach through a [`Texture`](crate::Texture) or a
+    /// [`Surface`](crate::Surface). Blocks as [`new`](Self::new) does.
+    ///
+    /// It is a buffer whose elements are its texels, row by row and slice by slice. So it is sliced,
+    /// filled, copied, uploaded and downloaded like any other, except in batches. Arrays have no
+    /// pool, and one that is dropped is freed when the device is quiet.
+    ///
+    /// ```no_run
+    /// # use curail::{Buffer, Rect, Stream};
+    /// # fn example(stream: &Stream, tile: &[f32]) -> curail::Result<()> {
+    /// let image = Buffer::<f32>::array(stream.context(), [1920, 1080])?;
+    /// let (x, y) = (100, 200);
+    /// stream.upload_2d(&image.slice(y * 1920 + x..)?, tile, Rect::new(16, 16))
+    /// # }
+    /// ```
+    #[track_caller]
+    pub fn array(context: &Context, shape: impl Into<ArrayShape>) -> Result<Self> {
+        Self::array_of(context, Format::of::<T>(), shape.into(), true)
+    }
+}
+
+/// The result times the allocation for the trace.
+fn begin_allocation(call: Call) -> Result<impl Sized> {
+    refuse_on_capturing_thread("a replay would not allocate again; allocate beforehand")?;
+    Ok(timing::host_span(Activity::Allocate, call))
 }

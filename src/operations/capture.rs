@@ -10,6 +10,7 @@ use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::sync::{HotGuard, Mutex};
 use crate::base::{os, thread};
+use crate::driver::context::ContextCore;
 use crate::driver::event::RawEvent;
 use crate::driver::stream::is_default;
 use crate::driver::sys::CUgraph;
@@ -19,18 +20,49 @@ use crate::objects::stream::Stream;
 use crate::objects::stream_state::SubmitState;
 use crate::schedule::backend::DriverStream;
 
-/// The threads that began the open captures.
-static CAPTURING: Mutex<Vec<u64>> = Mutex::new(Vec::new());
+/// The thread that began each open capture, and the address of its context.
+static CAPTURING: Mutex<Vec<(u64, usize)>> = Mutex::new(Vec::new());
 static OPEN_CAPTURES: AtomicUsize = AtomicUsize::new(0);
 
 /// Refuses a call that has no stream, but that looks as if it were part of the capture around it.
 #[inline]
 pub(crate) fn refuse_on_capturing_thread(why: &str) -> Result<()> {
-    if OPEN_CAPTURES.load(Relaxed) > 0 && CAPTURING.lock().contains(&thread::id()) {
+    if OPEN_CAPTURES.load(Relaxed) > 0 && CAPTURING.lock().iter().any(|open| open.0 == thread::id())
+    {
         let detail = format!("this thread is capturing a graph, and {why}. The capture goes on");
         return Err(Error::new(ErrorKind::Capture, detail));
     }
     Ok(())
+}
+
+/// Whether a capture of ours is open in the context.
+pub(super) fn is_any_open_in(core: &ContextCore) -> bool {
+    CAPTURING.lock().iter().any(|open| open.1 == core.parent.addr())
+}
+
+/// A capture's entry in [`CAPTURING`], from before the driver's capture begins until after it ends.
+struct OpenCapture((u64, usize));
+
+impl OpenCapture {
+    fn new(core: &ContextCore) -> Self {
+        let (entry, _no_wait) = ((thread::id(), core.parent.addr()), core.no_new_captures.write());
+        CAPTURING.lock().push(entry);
+        OPEN_CAPTURES.fetch_add(1, Relaxed);
+        Self(entry)
+    }
+}
+
+impl Drop for OpenCapture {
+    fn drop(&mut self) {
+        if os::is_forked() {
+            return;
+        }
+        let mut capturing = CAPTURING.lock();
+        if let Some(index) = capturing.iter().position(|&open| open == self.0) {
+            capturing.swap_remove(index);
+        }
+        OPEN_CAPTURES.fetch_sub(1, Relaxed);
+    }
 }
 
 /// Records the calls made on some streams into a [`Graph`], instead of running them.
@@ -38,8 +70,8 @@ pub(crate) fn refuse_on_capturing_thread(why: &str) -> Result<()> {
 /// Copies, fills, launches, scopes and events can be captured, and the waits between them become
 /// edges. Uploads, downloads, host functions and prefetches are refused with
 /// [`ErrorKind::Capture`], as are maps and allocations on the thread that began the capture; it
-/// stays usable. Dropping it discards it. Of other threads' CUDA calls, only a wait for the whole
-/// context breaks it, such as `cudaDeviceSynchronize`.
+/// stays usable. Dropping it discards it. Of other threads' CUDA calls, only another library's wait
+/// for the whole context breaks it, such as `cudaDeviceSynchronize`.
 ///
 /// ```no_run
 /// # use curail::{Buffer, Capture, Stream};
@@ -56,7 +88,7 @@ pub struct Capture {
     /// The driver's capture begins and ends on the first. Empty once it has ended.
     streams: Vec<Stream>,
     recording: Arc<Recording>,
-    thread: u64,
+    open: Option<OpenCapture>,
 }
 
 impl Capture {
@@ -71,6 +103,7 @@ impl Capture {
                 return Err(Error::invalid("there is no stream to capture"));
             };
             let gpu = origin.core().enter()?;
+            let open = Some(OpenCapture::new(origin.core()));
             let mut states = lock_all(&streams);
             for (stream, state) in streams.iter().zip(&states) {
                 let (core, handle) = (stream.core(), stream.backend().handle.0);
@@ -114,9 +147,7 @@ impl Capture {
                 state.capture = Some((recording.clone(), submitter));
             }
             drop((unqueried, states, gpu));
-            CAPTURING.lock().push(thread::id());
-            OPEN_CAPTURES.fetch_add(1, Relaxed);
-            Ok(Self { streams, recording, thread: thread::id() })
+            Ok(Self { streams, recording, open })
         })
     }
 
@@ -128,19 +159,40 @@ impl Capture {
             let context = self.streams[0].context().clone();
             let captured = self.stop()?;
             let contents = std::mem::take(&mut *recording.contents.lock());
-            Graph::instantiate(&context, &captured, contents)
+            Graph::instantiate(&context, captured, contents)
+        })
+    }
+
+    /// Ends the capture, and makes later replays of `graph` do its work instead. Replays that are
+    /// queued already keep the old work. Does not wait for GPU work.
+    ///
+    /// If the same kinds of call were made in the same order and wait for the same ones, the graph is
+    /// updated in place, at a fraction of the cost of [`end`](Self::end), and this returns true.
+    /// Values, buffers, sizes and launch shapes may all differ. Otherwise the graph is rebuilt.
+    ///
+    /// ```no_run
+    /// # use curail::{Buffer, Capture, Graph, Stream};
+    /// # fn example(stream: &Stream, graph: &Graph, request: &Buffer, reply: &Buffer) -> curail::Result<()> {
+    /// let capture = Capture::begin(&[stream])?;
+    /// stream.copy(reply, request)?;
+    /// capture.update(graph)?;
+    /// stream.replay(graph)
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    /// The graph must be of the same context, and not borrowed. After a failure it is as it was.
+    pub fn update(mut self, graph: &Graph) -> Result<bool> {
+        Call::new("update the graph").on(graph.shared_label(), |_| {
+            graph.check_updatable(self.streams[0].context())?;
+            let captured = self.stop()?;
+            let contents = std::mem::take(&mut *self.recording.contents.lock());
+            graph.update(captured, contents)
         })
     }
 
     fn stop(&mut self) -> Result<CapturedGraph> {
-        let streams = std::mem::take(&mut self.streams);
-        let mut capturing = CAPTURING.lock();
-        if let Some(index) = capturing.iter().position(|&thread| thread == self.thread) {
-            capturing.swap_remove(index);
-        }
-        drop(capturing);
-        OPEN_CAPTURES.fetch_sub(1, Relaxed);
-
+        let (streams, _open) = (std::mem::take(&mut self.streams), self.open.take());
         let mut states = lock_all(&streams);
         states.iter_mut().for_each(|state| state.capture = None);
         let captured = finish(&streams, &self.recording)?;
@@ -201,23 +253,29 @@ fn finish(streams: &[Stream], recording: &Recording) -> Result<CapturedGraph> {
     if ended.is_err() && origin.is_capturing(&gpu).unwrap_or(false) {
         ended = end();
     }
-    let captured = CapturedGraph { origin: origin.clone(), raw: graph };
+    let captured = CapturedGraph { core: origin.core().clone(), raw: graph.expose_provenance() };
     joined.and(ended).map(|()| captured)
 }
 
-/// The driver's graph, needed only until it is instantiated.
+/// The driver's graph of a capture. Dropping it calls the driver.
 pub(super) struct CapturedGraph {
-    origin: Stream,
-    pub(super) raw: CUgraph,
+    core: Arc<ContextCore>,
+    /// The handle, exposed.
+    raw: usize,
+}
+
+impl CapturedGraph {
+    pub(super) fn handle(&self) -> CUgraph {
+        std::ptr::with_exposed_provenance_mut(self.raw)
+    }
 }
 
 impl Drop for CapturedGraph {
     fn drop(&mut self) {
-        if !self.raw.is_null() {
+        if self.raw != 0 {
             // SAFETY: the graph is ours, and an executable graph does not need it.
-            self.origin
-                .core()
-                .release("destroy a graph", |gpu| unsafe { gpu.cuGraphDestroy(self.raw) });
+            self.core
+                .release("destroy a graph", |gpu| unsafe { gpu.cuGraphDestroy(self.handle()) });
         }
     }
 }

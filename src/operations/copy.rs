@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use curail_order::{ByteSet, Pattern, Tracking};
 
 use super::enqueue_copy::enqueue_copy;
-use super::rect::Rect;
+use super::rect::{CopyShape, Rect, Room, Volume};
 use super::submit::{OperationKind, Request};
 use crate::base::call::Call;
 use crate::base::error::{Error, Result};
@@ -21,11 +21,11 @@ impl Stream {
     #[track_caller]
     pub fn copy<T: Pod>(&self, target: &Buffer<T>, source: &Buffer<T>) -> Result<()> {
         self.call(Call::new("copy"), |call| {
-            self.copy_rect(
+            self.copy_shape(
                 call,
                 Use::write(target),
                 Use::read(source),
-                Rect::whole(target.size, source.size)?,
+                CopyShape::whole(target.size, source.size)?,
             )
         })
     }
@@ -41,13 +41,22 @@ impl Stream {
         source: &Buffer<T>,
         rect: Rect,
     ) -> Result<()> {
+        self.copy_3d(target, source, rect.into())
+    }
+
+    /// Copies slices of rows. Otherwise as [`copy_2d`](Self::copy_2d). With more than 1,024 slices
+    /// that have gaps, all that lies between the first and the last counts as touched.
+    #[track_caller]
+    pub fn copy_3d<T: Pod>(
+        &self,
+        target: &Buffer<T>,
+        source: &Buffer<T>,
+        volume: Volume,
+    ) -> Result<()> {
         self.call(Call::new("copy"), |call| {
-            self.copy_rect(
-                call,
-                Use::write(target),
-                Use::read(source),
-                rect.fit::<T>(target.size, source.size)?,
-            )
+            let (target, source) = (Use::write(target), Use::read(source));
+            let shape = volume.fit::<T>(Room::of(target), Room::of(source))?;
+            self.copy_shape(call, target, source, shape)
         })
     }
 
@@ -61,34 +70,37 @@ impl Stream {
     pub fn snapshot<T: Pod>(&self, target: &Buffer<T>, source: &Buffer<T>) -> Result<()> {
         self.call(Call::new("take a snapshot"), |call| {
             let unordered = Use::read(source).as_snapshot();
-            self.copy_rect(
+            self.copy_shape(
                 call,
                 Use::write(target),
                 unordered,
-                Rect::whole(target.size, source.size)?,
+                CopyShape::whole(target.size, source.size)?,
             )
         })
     }
 
-    /// `rect` is in bytes, and must fit both sides.
-    pub(crate) fn copy_rect(&self, call: Call, target: Use, source: Use, rect: Rect) -> Result<()> {
+    /// `shape` must fit both sides.
+    pub(crate) fn copy_shape(
+        &self,
+        call: Call,
+        target: Use,
+        source: Use,
+        shape: CopyShape,
+    ) -> Result<()> {
         target.check_memory(self.core())?;
         source.check_memory(self.core())?;
-        let extent = rect.extent();
-        let (to, from) = (
-            target.endpoint().pitched(rect.target_pitch),
-            source.endpoint().pitched(rect.source_pitch),
-        );
+        let extent = shape.extent;
+        let (to, from) =
+            (target.endpoint().spaced(shape.target), source.endpoint().spaced(shape.source));
+        to.check_texels(extent).and(from.check_texels(extent))?;
         if Arc::ptr_eq(target.allocation, source.allocation) && rows_overlap(to, from, extent) {
             return Err(target.blame(Error::invalid(
                 "the source and the target overlap; copy through another buffer",
             )));
         }
         let patterns = [from.pitch, to.pitch].map(|pitch| extent.pattern(pitch));
-        let uses = [
-            extent.declare(source, from.pitch, &patterns[0]),
-            extent.declare(target, to.pitch, &patterns[1]),
-        ];
+        let mut uses = extent.declare(source, from, &patterns[0]);
+        uses.extend(extent.declare(target, to, &patterns[1]));
         let zeroing = source
             .allocation
             .zeroing
@@ -98,7 +110,7 @@ impl Stream {
             after: zeroing,
             ..call.to(OperationKind::copy(self.core(), to, from, extent.bytes())).using(&uses)
         };
-        // SAFETY: the rectangle fits in both buffers, which the uses keep alive.
+        // SAFETY: the shape fits in both buffers, which the uses keep alive.
         self.submit(request, |on| unsafe { enqueue_copy(self.context(), on, to, from, extent) })
     }
 }
@@ -106,9 +118,18 @@ impl Stream {
 /// Whether the rows themselves share a byte, whatever the padding does.
 fn rows_overlap(a: Endpoint, b: Endpoint, extent: Extent) -> bool {
     let patterns = [a, b].map(|end| Pattern::Rows { width: extent.width, pitch: end.pitch });
-    let bytes = |end: Endpoint, pattern| {
-        let start = end.address as usize;
-        ByteSet { start, end: start + extent.span(end.pitch), pattern: Some(pattern) }
+    let slice = |end: Endpoint, index, pattern| {
+        let start = end.slice(index).address as usize;
+        ByteSet { start, end: start + extent.one_slice().span(end), pattern: Some(pattern) }
     };
-    bytes(a, &patterns[0]).overlaps(bytes(b, &patterns[1]))
+    // Each side's slices are in order and apart, so the one that ends first meets no later ones.
+    let (mut i, mut j) = (0, 0);
+    while i < extent.slices && j < extent.slices {
+        let (ours, theirs) = (slice(a, i, &patterns[0]), slice(b, j, &patterns[1]));
+        if ours.overlaps(theirs) {
+            return true;
+        }
+        *(if ours.end <= theirs.end { &mut i } else { &mut j }) += 1;
+    }
+    false
 }

@@ -1,5 +1,6 @@
 //! Chooses the driver call or the kernel for a copy, by the kinds of memory at its ends.
 
+use super::array_copy::enqueue_array_copy;
 use super::peer::enqueue_peer_copy;
 use super::submit::Submission;
 use crate::base::error::Result;
@@ -10,6 +11,27 @@ use crate::objects::context::Context;
 
 /// The driver's limit for a 2D copy.
 const LARGEST_PITCH: usize = i32::MAX as usize;
+
+impl Endpoint {
+    pub(super) fn has_usable_pitch(self) -> bool {
+        self.pitch <= LARGEST_PITCH
+    }
+
+    /// Whether the driver's 3D copy can describe `extent` from here on.
+    pub(super) fn is_box(self, extent: Extent) -> bool {
+        let Extent { width, rows, slices } = extent;
+        let Some(array) = self.array() else {
+            let is_deep = |pitch| self.slice_pitch.is_multiple_of(pitch) && self.slice_pitch > 0;
+            return (rows, slices) == (1, 1)
+                || self.has_usable_pitch() && (slices == 1 || is_deep(self.pitch));
+        };
+        let [x, y, _] = array.corner(self.address);
+        let (row_bytes, height) = (array.row_bytes as usize, array.rows as usize);
+        x + width <= row_bytes
+            && (rows == 1 || self.pitch == row_bytes && y + rows <= height)
+            && (slices == 1 || self.slice_pitch == row_bytes * height)
+    }
+}
 
 /// Queues a copy in a way that does not block.
 ///
@@ -26,21 +48,35 @@ pub(crate) unsafe fn enqueue_copy(
     if extent.bytes() == 0 {
         return Ok(());
     }
+    if ends.iter().any(|end| end.array().is_some()) {
+        // SAFETY: the caller's promise.
+        return unsafe { enqueue_array_copy(on, target, source, extent) };
+    }
     let is_foreign = ends.iter().any(|end| end.is_foreign_to(core));
     // For these the driver would wait for the stream, and copy on the CPU.
     let stays_on_host = |end: &Endpoint| {
-        end.memory == EndpointKind::Managed
-            && prefers_host(on.gpu, end.address, extent.span(end.pitch))
+        end.memory == EndpointKind::Managed && prefers_host(on.gpu, end.address, extent.span(*end))
     };
-    if let Some(copy_kernels) = context.copy_kernels()
-        && !is_foreign
-        && ends.iter().all(|end| end.memory != EndpointKind::Pageable)
-        && (ends.iter().all(|end| end.is_on_host()) || ends.iter().any(stays_on_host))
-    {
+    let copy_kernels = context.copy_kernels().filter(|_| {
+        !is_foreign
+            && ends.iter().all(|end| end.memory != EndpointKind::Pageable)
+            && (ends.iter().all(|end| end.is_on_host()) || ends.iter().any(stays_on_host))
+    });
+    if extent.slices > 1 {
+        if copy_kernels.is_none() && !is_foreign && ends.iter().all(|end| end.is_box(extent)) {
+            // SAFETY: the caller's promise.
+            return unsafe { enqueue_box(on, target, source, extent) };
+        }
+        // SAFETY: each slice is part of what the caller vouches for.
+        return (0..extent.slices).try_for_each(|z| unsafe {
+            enqueue_copy(context, on, target.slice(z), source.slice(z), extent.one_slice())
+        });
+    }
+    if let Some(copy_kernels) = copy_kernels {
         // SAFETY: the caller's promise, and the context's kernels reach both ends.
         return unsafe { copy_kernels.copy_rows(on.gpu, on.stream, target, source, extent) };
     }
-    if extent.rows > 1 && target.pitch.max(source.pitch) > LARGEST_PITCH {
+    if extent.rows > 1 && !ends.iter().all(|end| end.has_usable_pitch()) {
         let row = Extent { rows: 1, ..extent };
         // SAFETY: each row is part of what the caller vouches for.
         return (0..extent.rows).try_for_each(|y| unsafe {
@@ -57,7 +93,7 @@ pub(crate) unsafe fn enqueue_copy(
     }
 }
 
-/// Leaves the copy to the driver, which works out from the addresses what it is.
+/// Leaves the copy of one slice to the driver, which works out from the addresses what it is.
 ///
 /// # Safety
 /// As for [`enqueue_copy`].
@@ -85,4 +121,38 @@ pub(crate) unsafe fn enqueue_plain_copy(
     }
     // SAFETY: the caller's promise.
     gpu.check(unsafe { gpu.cuMemcpyAsync(target.address, source.address, extent.width, on.stream) })
+}
+
+/// Makes a 3D copy of the driver's, which is also the one for arrays.
+///
+/// # Safety
+/// As for [`enqueue_copy`], and `extent` must be a [box](Endpoint::is_box) at both ends.
+pub(super) unsafe fn enqueue_box(
+    on: &Submission,
+    target: Endpoint,
+    source: Endpoint,
+    extent: Extent,
+) -> Result<()> {
+    let describe = |end: Endpoint| match end.array() {
+        Some(array) => {
+            (sys::CU_MEMORYTYPE_ARRAY, array.handle(), 0, array.corner(end.address), 0, 0)
+        }
+        None => {
+            let pitch =
+                if (extent.rows, extent.slices) == (1, 1) { extent.width } else { end.pitch };
+            let height = if extent.slices == 1 { extent.rows } else { end.slice_pitch / pitch };
+            (sys::CU_MEMORYTYPE_UNIFIED, std::ptr::null_mut(), end.address, [0; 3], pitch, height)
+        }
+    };
+    let mut copy = sys::CUDA_MEMCPY3D::default();
+    (copy.WidthInBytes, copy.Height, copy.Depth) = (extent.width, extent.rows, extent.slices);
+    let (to, from);
+    (copy.dstMemoryType, copy.dstArray, copy.dstDevice, to, copy.dstPitch, copy.dstHeight) =
+        describe(target);
+    (copy.srcMemoryType, copy.srcArray, copy.srcDevice, from, copy.srcPitch, copy.srcHeight) =
+        describe(source);
+    [copy.dstXInBytes, copy.dstY, copy.dstZ] = to;
+    [copy.srcXInBytes, copy.srcY, copy.srcZ] = from;
+    // SAFETY: the caller's promise.
+    on.gpu.check(unsafe { on.gpu.cuMemcpy3DAsync_v2(&copy, on.stream) })
 }

@@ -2,79 +2,219 @@
 
 use std::sync::Arc;
 
+use curail_order::ToClaim;
+
 use super::capture::CapturedGraph;
 use super::submit::{OperationKind, Request};
 use crate::base::call::Call;
-use crate::base::error::Result;
+use crate::base::error::{Error, Result};
 use crate::base::label::{Label, labelled};
+use crate::base::sync::Mutex;
+use crate::driver::context::Entered;
 use crate::driver::memory_kind::MemoryKind;
-use crate::driver::reaper;
-use crate::driver::sys::{CUgraphExec, FunctionId};
+use crate::driver::sys::{CUgraph, CUgraphExec, FunctionId};
+use crate::driver::{reaper, sys};
 use crate::memory::recovery::with_recovery;
 use crate::objects::buffer::Buffer;
 use crate::objects::context::Context;
 use crate::objects::recording::GraphContents;
 use crate::objects::stream::Stream;
 use crate::objects::usage::{OwnedUse, Use, condensed};
+use crate::schedule::backend::TRACKER;
 
-/// Work from a [`Capture`](crate::Capture), ready to [replay](Stream::replay).
+/// Work from a [`Capture`](crate::Capture), ready to [replay](Stream::replay). Another capture can
+/// [update](crate::Capture::update) it.
 ///
-/// It keeps its buffers and kernels alive. Clones share it, and dropping it never blocks.
+/// It keeps its buffers, textures and kernels alive. Clones share it, and dropping it never blocks.
 #[derive(Clone)]
 pub struct Graph(Arc<SharedGraph>);
 
 struct SharedGraph {
-    /// The executable graph's handle, exposed.
+    context: Context,
+    /// The driver lets one thread at a time launch or update an executable graph.
+    state: Mutex<GraphState>,
+    label: Label,
+}
+
+struct GraphState {
+    version: Arc<GraphVersion>,
+    /// What the version was made from. A borrowed graph has none.
+    template: Option<CapturedGraph>,
+}
+
+/// What a replay does, until the next update.
+struct GraphVersion {
+    executable: Executable,
+    contents: GraphContents,
+}
+
+#[derive(Clone)]
+struct Executable {
+    /// The handle, exposed.
     raw: usize,
     /// Each replay writes this opaque buffer. So replays run one at a time, and the executable graph
     /// is destroyed after the last.
     itself: Buffer,
-    contents: GraphContents,
-    label: Label,
 }
 
 labelled!(Graph, 0.label);
 
 impl Graph {
-    /// The driver's executable graph, valid while this `Graph` lives.
+    /// Someone else's executable graph, which curail never destroys or updates. Each replay is
+    /// ordered by the `uses` that it declares, and the graph keeps those buffers alive.
+    ///
+    /// # Safety
+    /// `raw` must be an executable graph of `context`, and stay alive until every clone of the result
+    /// is dropped. It must touch curail's buffers only as declared.
+    pub unsafe fn borrow(context: &Context, raw: CUgraphExec, uses: &[Use<'_>]) -> Result<Self> {
+        Call::new("borrow a graph").run(|_| {
+            if raw.is_null() {
+                return Err(Error::invalid("the graph is NULL"));
+            }
+            let mut contents = GraphContents::default();
+            contents.uses = uses.iter().map(Use::owned).collect();
+            Ok(Self::over(context, Executable::over(context, raw, || ())?, contents, None))
+        })
+    }
+
+    /// The driver's executable graph, valid until this `Graph` is dropped, or rebuilt by an update.
     pub fn as_raw(&self) -> CUgraphExec {
-        std::ptr::with_exposed_provenance_mut(self.0.raw)
+        self.0.state.lock().version.executable.handle()
+    }
+
+    /// The driver's graph that this one was instantiated from, to clone, to print, or to add to another
+    /// as a child. It is valid until this `Graph` is dropped or updated. A borrowed graph has none.
+    pub fn as_raw_template(&self) -> Option<CUgraph> {
+        self.0.state.lock().template.as_ref().map(CapturedGraph::handle)
     }
 
     pub(super) fn instantiate(
         context: &Context,
-        captured: &CapturedGraph,
-        mut contents: GraphContents,
+        template: CapturedGraph,
+        contents: GraphContents,
     ) -> Result<Self> {
-        let gpu = context.core().enter()?;
-        let mut raw = std::ptr::null_mut();
+        Ok(Self::over(context, Executable::new(context, &template)?, contents, Some(template)))
+    }
+
+    /// Makes later replays do the work of `template`. Returns whether that was done in place.
+    pub(super) fn update(&self, template: CapturedGraph, contents: GraphContents) -> Result<bool> {
+        let SharedGraph { context, state, .. } = &*self.0;
+        let (gpu, mut locked) = (context.core().enter()?, state.lock());
+        let mut version = GraphVersion::new(locked.version.executable.clone(), contents);
+        let is_in_place = version.executable.update(&gpu, &template)?;
+        if !is_in_place {
+            // This may wait for memory, and so for a replay that is waiting for the lock.
+            drop(locked);
+            version.executable = Executable::new(context, &template)?;
+            locked = state.lock();
+            let replays = Use::write(&locked.version.executable.itself).claim();
+            version
+                .contents
+                .fences
+                .extend(TRACKER.lock().conflicts(&replays).into_iter().flatten());
+        }
+        let new = GraphState { version: Arc::new(version), template: Some(template) };
+        let old = std::mem::replace(&mut *locked, new);
+        drop((locked, old));
+        Ok(is_in_place)
+    }
+
+    /// Fails unless a capture in `context` can update this graph.
+    pub(super) fn check_updatable(&self, context: &Context) -> Result<()> {
+        context.core().accept("the graph", self.0.context.core())?;
+        match self.as_raw_template() {
+            Some(_) => Ok(()),
+            None => Err(Error::invalid("a borrowed graph is its owner's to update")),
+        }
+    }
+
+    pub(super) fn shared_label(&self) -> &Label {
+        &self.0.label
+    }
+
+    fn over(
+        context: &Context,
+        executable: Executable,
+        contents: GraphContents,
+        template: Option<CapturedGraph>,
+    ) -> Self {
+        let version = Arc::new(GraphVersion::new(executable, contents));
+        let state = Mutex::new(GraphState { version, template });
+        Self(Arc::new(SharedGraph { context: context.clone(), state, label: Label::new("graph") }))
+    }
+}
+
+impl Drop for SharedGraph {
+    fn drop(&mut self) {
+        if let Some(template) = self.state.get_mut().template.take() {
+            reaper::soon(self.context.core().job_owner(), move || drop(template));
+        }
+    }
+}
+
+impl GraphVersion {
+    fn new(executable: Executable, mut contents: GraphContents) -> Self {
+        contents.uses = condensed(contents.uses.iter().map(OwnedUse::borrowed));
+        Self { executable, contents }
+    }
+}
+
+impl Executable {
+    fn new(context: &Context, template: &CapturedGraph) -> Result<Self> {
+        let (gpu, template) = (context.core().enter()?, template.handle());
+        let (mut raw, no_node, no_log) =
+            (std::ptr::null_mut(), std::ptr::null_mut(), std::ptr::null_mut());
         // SAFETY: the graph is live, the pointer is to a live local, and no log is asked for.
         let mut instantiate = || unsafe {
             if gpu.supports(FunctionId::cuGraphInstantiateWithFlags) {
-                gpu.cuGraphInstantiateWithFlags(&mut raw, captured.raw, 0)
+                gpu.cuGraphInstantiateWithFlags(&mut raw, template, 0)
             } else {
-                gpu.cuGraphInstantiate(
-                    &mut raw,
-                    captured.raw,
-                    std::ptr::null_mut(),
-                    std::ptr::null_mut(),
-                    0,
-                )
+                gpu.cuGraphInstantiate(&mut raw, template, no_node, no_log, 0)
             }
         };
         with_recovery(context.core(), MemoryKind::Device, |_| gpu.check(instantiate()))?;
-        let (raw, core) = (raw.expose_provenance(), context.core().clone());
+        let (exposed, core) = (raw.expose_provenance(), context.core().clone());
         let destroy = move || {
             reaper::soon(core.job_owner(), move || {
-                let raw = std::ptr::with_exposed_provenance_mut(raw);
+                let raw = std::ptr::with_exposed_provenance_mut(exposed);
                 // SAFETY: the executable graph is ours, and its replays are over.
                 core.release("destroy a graph", |gpu| unsafe { gpu.cuGraphExecDestroy(raw) });
             });
         };
-        let itself = Buffer::opaque(context, 1, destroy.clone()).inspect_err(|_| destroy())?;
+        Self::over(context, raw, destroy.clone()).inspect_err(|_| destroy())
+    }
+
+    fn over(
+        context: &Context,
+        raw: CUgraphExec,
+        release: impl FnOnce() + Send + 'static,
+    ) -> Result<Self> {
+        let itself = Buffer::opaque(context, 1, release)?;
         itself.set_label("the graph itself");
-        contents.uses = condensed(contents.uses.iter().map(OwnedUse::borrowed));
-        Ok(Self(Arc::new(SharedGraph { raw, itself, contents, label: Label::new("graph") })))
+        Ok(Self { raw: raw.expose_provenance(), itself })
+    }
+
+    fn handle(&self) -> CUgraphExec {
+        std::ptr::with_exposed_provenance_mut(self.raw)
+    }
+
+    /// Gives it the parameters of `template`, and returns whether the driver could. Launches that are
+    /// queued keep the old ones.
+    fn update(&self, gpu: &Entered, template: &CapturedGraph) -> Result<bool> {
+        let (raw, template) = (self.handle(), template.handle());
+        let mut info = sys::CUgraphExecUpdateResultInfo::default();
+        // SAFETY: both graphs are live, and the pointers are to a live local.
+        let result = unsafe {
+            if gpu.supports(FunctionId::cuGraphExecUpdate_v2) {
+                gpu.cuGraphExecUpdate_v2(raw, template, &mut info)
+            } else {
+                gpu.cuGraphExecUpdate(raw, template, &mut info.errorNode, &mut info.result)
+            }
+        };
+        match result {
+            sys::CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE => Ok(false),
+            result => gpu.check(result).map(|()| true),
+        }
     }
 }
 
@@ -83,22 +223,47 @@ impl Stream {
     /// Replays of one graph run one after another. Does not block.
     #[track_caller]
     pub fn replay(&self, graph: &Graph) -> Result<()> {
-        let SharedGraph { itself, contents, label, .. } = &*graph.0;
+        let SharedGraph { context, state, label } = &*graph.0;
         Call::new("replay").on(label, |call| {
-            self.core().accept("the graph", itself.context().core())?;
-            let why = "graphs do not nest; capture the calls themselves";
-            for fence in contents.fences.iter().filter(|fence| !fence.is_finished()) {
-                let request = Request { after: Some(fence), ..call.to(OperationKind::Order) };
-                self.submit(request.uncapturable(why), |_| Ok(()))?;
+            self.core().accept("the graph", context.core())?;
+            loop {
+                let version = state.lock().version.clone();
+                if self.replay_unless_updated(call, &version, state)? {
+                    return Ok(());
+                }
             }
-            contents.events.iter().try_for_each(|event| self.wait_event(event))?;
-            let uses = contents.uses.iter().map(OwnedUse::borrowed).chain([Use::write(itself)]);
-            let uses: smallvec::SmallVec<[Use; 8]> = uses.collect();
-            self.submit(call.to(OperationKind::Graph).using(&uses).uncapturable(why), |on| {
-                uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));
-                // SAFETY: the graph and the stream are live, and the uses keep its memory so.
-                on.gpu.check(unsafe { on.gpu.cuGraphLaunch(graph.as_raw(), on.stream) })
-            })
         })
+    }
+
+    /// The graph is not locked while its uses are declared, as that may wait for other threads. If an
+    /// update comes in between, the operation stays empty, and this returns false.
+    fn replay_unless_updated(
+        &self,
+        call: Call,
+        version: &Arc<GraphVersion>,
+        state: &Mutex<GraphState>,
+    ) -> Result<bool> {
+        let GraphVersion { executable, contents } = &**version;
+        let why = "graphs do not nest; capture the calls themselves";
+        for fence in contents.fences.iter().filter(|fence| !fence.is_finished()) {
+            let request = Request { after: Some(fence), ..call.to(OperationKind::Order) };
+            self.submit(request.uncapturable(why), |_| Ok(()))?;
+        }
+        contents.events.iter().try_for_each(|event| self.wait_event(event))?;
+        let itself = Use::write(&executable.itself);
+        let uses: smallvec::SmallVec<[Use; 8]> =
+            contents.uses.iter().map(OwnedUse::borrowed).chain([itself]).collect();
+        let mut is_current = false;
+        self.submit(call.to(OperationKind::Graph).using(&uses).uncapturable(why), |on| {
+            uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));
+            let locked = state.lock();
+            is_current = Arc::ptr_eq(&locked.version, version);
+            if is_current {
+                // SAFETY: the graph and the stream are live, and the uses keep its memory so.
+                on.gpu.check(unsafe { on.gpu.cuGraphLaunch(executable.handle(), on.stream) })?;
+            }
+            Ok(())
+        })?;
+        Ok(is_current)
     }
 }

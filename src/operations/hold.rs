@@ -20,6 +20,7 @@ pub(crate) struct HoldGuard {
     call: Call,
     by: Holder,
     uses: SmallVec<[OwnedUse; 4]>,
+    /// It is zero in the capture of the stream's owner, where nothing is held.
     hold: Option<HoldId>,
     capture: Option<Arc<Recording>>,
 }
@@ -59,6 +60,10 @@ impl HoldGuard {
 
     fn end(&mut self) -> Result<Option<Fence>> {
         let Some(hold) = self.hold.take() else { return Ok(None) };
+        if hold == 0 {
+            self.stream.state.submit.lock().open_holds -= 1;
+            return Ok(None);
+        }
         let uses: SmallVec<[Use; 4]> = self.uses.iter().map(OwnedUse::borrowed).collect();
         let work = if self.by == Holder::Scope {
             OperationKind::ScopeEnd

@@ -1,8 +1,10 @@
 //! Kernel launches, with the bytes that they read and write.
 
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use bytemuck::NoUninit;
+use curail_order::Access;
 use smallvec::SmallVec;
 
 use super::launch_config::{LaunchConfig, check_shape, enqueue_launch};
@@ -11,8 +13,10 @@ use crate::base::call::Call;
 use crate::base::error::{Error, Result};
 use crate::driver::sys::CUdeviceptr;
 use crate::objects::buffer::Buffer;
-use crate::objects::module::Kernel;
+use crate::objects::kernel::{Kernel, KernelRef};
+use crate::objects::recording::Recording;
 use crate::objects::stream::Stream;
+use crate::objects::texture::{Surface, Texture, TextureObject};
 use crate::objects::usage::Use;
 
 /// One argument of a launch.
@@ -25,6 +29,7 @@ enum ArgKind<'a> {
     Pointer(Use<'a>, CUdeviceptr),
     Value(&'a [u8]),
     Indirect(Use<'a>),
+    Texture(&'a Arc<TextureObject>, Access),
 }
 
 impl<'a> Arg<'a> {
@@ -46,8 +51,20 @@ impl<'a> Arg<'a> {
         Self::bytes(bytemuck::bytes_of(value))
     }
 
+    /// A texture object, whose buffer the kernel reads.
+    #[inline]
+    pub fn texture(texture: &'a Texture) -> Self {
+        Self(ArgKind::Texture(&texture.0, Access::Read))
+    }
+
+    /// A surface object, whose array the kernel reads or writes.
+    #[inline]
+    pub fn surface(surface: &'a Surface, access: Access) -> Self {
+        Self(ArgKind::Texture(&surface.0, access))
+    }
+
     /// No parameter, but memory that the kernel reaches in another way: through a table of
-    /// pointers, a structure or a texture.
+    /// pointers or a structure, or as a variable of its module.
     #[inline]
     pub fn indirect(declared: Use<'a>) -> Self {
         Self(ArgKind::Indirect(declared))
@@ -66,7 +83,7 @@ impl<'a> Arg<'a> {
     #[inline]
     fn size(&self) -> Option<usize> {
         match self.0 {
-            ArgKind::Pointer(..) => Some(size_of::<CUdeviceptr>()),
+            ArgKind::Pointer(..) | ArgKind::Texture(..) => Some(size_of::<CUdeviceptr>()),
             ArgKind::Value(bytes) => Some(bytes.len()),
             ArgKind::Indirect(_) => None,
         }
@@ -99,36 +116,65 @@ impl Stream {
         args: &[Arg<'_>],
     ) -> Result<()> {
         Call::new("launch").on(&kernel.0.label, |call| {
-            let core = self.core();
-            core.accept("the kernel", kernel.0.context.core())?;
+            self.core().accept("the kernel", kernel.0.context.core())?;
             check_arguments(kernel, args)?;
+            // SAFETY: the caller's promise.
+            unsafe { self.submit_launch(call, KernelRef::Loaded(kernel), &config, args) }
+        })
+    }
 
-            let mut uses: SmallVec<[Use; 8]> = SmallVec::new();
-            let mut parameters: SmallVec<[*const c_void; 16]> = SmallVec::new();
-            for Arg(kind) in args {
-                match kind {
-                    ArgKind::Pointer(declared, address) => {
-                        declared.check_reachable(core)?;
-                        uses.push(*declared);
-                        parameters.push(std::ptr::from_ref(address).cast());
-                    }
-                    ArgKind::Value(bytes) => parameters.push(bytes.as_ptr().cast()),
-                    ArgKind::Indirect(declared) => uses.push(*declared),
+    /// # Safety
+    /// As for [`launch`](Self::launch), and the kernel must work in the stream's context.
+    pub(crate) unsafe fn submit_launch(
+        &self,
+        call: Call,
+        kernel: KernelRef,
+        config: &LaunchConfig,
+        args: &[Arg<'_>],
+    ) -> Result<()> {
+        let core = self.core();
+        let mut uses: SmallVec<[Use; 8]> = SmallVec::new();
+        let mut parameters: SmallVec<[*const c_void; 16]> = SmallVec::new();
+        for Arg(kind) in args {
+            match kind {
+                ArgKind::Pointer(declared, address) => {
+                    declared.check_reachable(core)?;
+                    uses.push(*declared);
+                    parameters.push(std::ptr::from_ref(address).cast());
+                }
+                ArgKind::Value(bytes) => parameters.push(bytes.as_ptr().cast()),
+                ArgKind::Indirect(declared) => uses.push(*declared),
+                ArgKind::Texture(object, access) => {
+                    core.accept("the texture or surface", object.buffer.context().core())?;
+                    uses.push(object.buffer.all(*access));
+                    parameters.push(std::ptr::from_ref(&object.raw).cast());
                 }
             }
+        }
 
-            let (function, parameters) = (kernel.as_raw(), parameters.as_mut_ptr().cast());
-            self.submit(call.to(OperationKind::Launch(kernel, &config)).using(&uses), |on| {
-                uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));
-                if let Some(recording) = on.capture {
-                    recording.add_kernel(kernel);
-                    // SAFETY: the kernel keeps its function alive.
-                    unsafe { check_shape(on.gpu, function, config) }?;
-                }
-                // SAFETY: the caller vouches for the arguments, which outlive this call.
-                unsafe { enqueue_launch(core, function, config, on.stream, parameters) }
-            })
+        let parameters = parameters.as_mut_ptr().cast();
+        self.submit(call.to(OperationKind::Launch(kernel, config)).using(&uses), |on| {
+            uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));
+            if let Some(recording) = on.capture {
+                keep_for_replays(recording, kernel, args);
+                // SAFETY: the kernel is live.
+                unsafe { check_shape(on.gpu, kernel.function(on.gpu), config) }?;
+            }
+            // SAFETY: the caller vouches for the arguments, which outlive this call.
+            unsafe { enqueue_launch(on.gpu, kernel, config, on.stream, parameters) }
         })
+    }
+}
+
+#[cold]
+fn keep_for_replays(recording: &Recording, kernel: KernelRef, args: &[Arg]) {
+    if let KernelRef::Loaded(kernel) = kernel {
+        recording.keep(kernel.0.clone());
+    }
+    for Arg(kind) in args {
+        if let ArgKind::Texture(object, _) = *kind {
+            recording.keep(object.clone());
+        }
     }
 }
 

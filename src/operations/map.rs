@@ -17,6 +17,7 @@ use crate::diagnostics::check;
 use crate::diagnostics::trace::timing;
 use crate::diagnostics::trace::timing::Activity;
 use crate::objects::buffer::Buffer;
+use crate::objects::busy::BusyWait;
 use crate::objects::usage::{OwnedUse, Use};
 use crate::schedule::backend::{Fence, Fences, TRACKER};
 
@@ -41,12 +42,16 @@ impl Mapping {
         allocation.context.core().check_alive()?;
 
         let mapping = Self { held: wanted.owned(), hold: TRACKER.lock().new_hold() };
-        let (mut waiter, mut awaited) = (wait.start(), Fences::new());
+        let (mut waiter, mut awaited, mut busy) = (wait.start(), Fences::new(), None);
+        if !wait.is_try() {
+            allocation.busy.give_way();
+        }
         loop {
             // A map that may give up must not turn others away meanwhile.
             let answer = TRACKER.lock().map(&wanted.claim(), mapping.hold, wait.is_endless());
             match answer {
                 Ok(HostAccess::After(work)) => {
+                    busy = None;
                     wait_for(call, &work, &mut waiter)?;
                     awaited = work;
                 }
@@ -56,7 +61,7 @@ impl Mapping {
                     wanted.flush_printf(&awaited);
                     return Ok(mapping);
                 }
-                Err(refusal) => wait_out(refusal, wanted, &mut waiter)?,
+                Err(refusal) => wait_out(refusal, wanted, &mut waiter, &mut busy)?,
             }
         }
     }
@@ -89,11 +94,21 @@ fn wait_for(call: Call, work: &Fences, waiter: &mut Waiter) -> Result<()> {
     work.iter().try_for_each(|fence| waiter.until(|| fence.poll()))
 }
 
-/// Pauses if the refusal will end by itself, and fails otherwise.
-fn wait_out(refusal: Refusal, wanted: Use, waiter: &mut Waiter) -> Result<()> {
+/// Pauses if the refusal will end by itself or may be waited for, and fails otherwise.
+fn wait_out<'a>(
+    refusal: Refusal,
+    wanted: Use<'a>,
+    waiter: &mut Waiter,
+    busy: &mut Option<BusyWait<'a>>,
+) -> Result<()> {
     match refusal {
-        Refusal::Held { by: by @ (Holder::Map | Holder::Scope), range, .. } => {
-            Err(wanted.held(by, range))
+        Refusal::Held(held) if held.by != Holder::Transfer => {
+            if waiter.is_try() {
+                return Err(wanted.held(&held));
+            }
+            wanted.wait_out(&held, busy)?;
+            let outlasted = "another thread's scope or map held the bytes for all of the wait";
+            waiter.time_left().map(drop).map_err(|error| error.if_out_of_time(outlasted))
         }
         _ => waiter.pause(),
     }
@@ -114,20 +129,21 @@ impl Use<'_> {
     /// Waits for the work that conflicts with this use.
     pub(crate) fn synchronize(self, call: Call, wait: Wait) -> Result<()> {
         self.allocation.context.core().check_alive()?;
-        let mut waiter = wait.start();
+        let (mut waiter, mut busy) = (wait.start(), None);
         loop {
             // These are asked for first, so that they hold no work that the wait does not cover.
             let checked = observe::conflicts(self);
             let answer = TRACKER.lock().conflicts(&self.claim());
             match answer {
                 Ok(work) => {
+                    drop(busy);
                     wait_for(call, &work, &mut waiter)?;
                     check::PROCESS
                         .with(|check| checked.into_iter().for_each(|op| check.observe(op)));
                     self.flush_printf(&work);
                     return Ok(());
                 }
-                Err(refusal) => wait_out(refusal, self, &mut waiter)?,
+                Err(refusal) => wait_out(refusal, self, &mut waiter, &mut busy)?,
             }
         }
     }
@@ -147,7 +163,8 @@ impl<T: Pod> Buffer<T> {
     /// ```
     ///
     /// # Errors
-    /// `Busy` at once if another map or an open scope conflicts. Device memory cannot be mapped.
+    /// `Busy` at once if another map or an open scope conflicts, unless the buffer has a
+    /// [busy timeout](Self::set_busy_timeout). Device memory cannot be mapped.
     #[track_caller]
     pub fn map(&self, wait: impl Into<Wait>) -> Result<MapGuard<T>> {
         self.guard(Call::new("map"), Access::Read, wait.into())
@@ -164,7 +181,8 @@ impl<T: Pod> Buffer<T> {
     /// [`Access::Write`]. It waits under either [`Policy`](crate::Policy).
     ///
     /// # Errors
-    /// [`Busy`](crate::ErrorKind::Busy) at once, whatever the `wait`, if an open scope conflicts.
+    /// [`Busy`](crate::ErrorKind::Busy) at once, whatever the `wait`, if an open scope conflicts,
+    /// unless the buffer has a [busy timeout](Self::set_busy_timeout).
     #[track_caller]
     pub fn synchronize(&self, access: Access, wait: impl Into<Wait>) -> Result<()> {
         Call::new("wait for the buffer")
@@ -172,12 +190,8 @@ impl<T: Pod> Buffer<T> {
     }
 
     fn guard(&self, call: Call, access: Access, wait: Wait) -> Result<MapGuard<T>> {
-        call.on(&self.allocation.label, |call| {
-            Ok(MapGuard {
-                mapping: Mapping::new(call, self.all(access), wait)?,
-                elements: PhantomData,
-            })
-        })
+        call.on(&self.allocation.label, |call| Mapping::new(call, self.all(access), wait))
+            .map(MapGuard::over)
     }
 }
 
@@ -190,7 +204,19 @@ pub struct MapGuard<T> {
 /// The host's exclusive view of a buffer, from [`Buffer::map_mut`]. Dropping it ends the map.
 pub struct MapGuardMut<T>(MapGuard<T>);
 
+impl<T: Pod> MapGuardMut<T> {
+    /// `mapping` must be for writing, and as for [`MapGuard::over`].
+    pub(crate) fn over(mapping: Mapping) -> Self {
+        Self(MapGuard::over(mapping))
+    }
+}
+
 impl<T: Pod> MapGuard<T> {
+    /// `mapping` must be of a buffer of `T`s.
+    pub(crate) fn over(mapping: Mapping) -> Self {
+        Self { mapping, elements: PhantomData }
+    }
+
     fn elements(&self) -> *mut [T] {
         let len = self.mapping.size() / size_of::<T>();
         std::ptr::slice_from_raw_parts_mut(self.mapping.pointer().cast(), len)

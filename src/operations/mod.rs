@@ -2,6 +2,7 @@
 //! and each ends in `submit`.
 
 pub(crate) mod allocate;
+mod array_copy;
 pub(crate) mod capture;
 pub(crate) mod copy;
 pub(crate) mod enqueue_copy;
@@ -15,6 +16,8 @@ pub(crate) mod launch_config;
 pub(crate) mod managed;
 pub(crate) mod map;
 mod observe;
+pub(crate) mod occupancy;
+mod owners_capture;
 mod peer;
 pub(crate) mod rect;
 pub(crate) mod scope;

@@ -7,7 +7,8 @@ use curail_analysis::trace::{Title, WaitRecord};
 use curail_order::{Access, Claim, Holder, Holding, OpId, Policy, ToClaim};
 use smallvec::SmallVec;
 
-use super::launch_config::LaunchConfig;
+use super::launch_config::{LaunchConfig, product};
+use super::occupancy::resident_blocks;
 use super::submit::{OperationKind, Request, Submission};
 use crate::base::call::Call;
 use crate::base::error::Result;
@@ -19,8 +20,7 @@ use crate::diagnostics::trace::inbox::PendingOperation;
 use crate::diagnostics::trace::timing;
 use crate::diagnostics::{check, nvtx};
 use crate::driver::context::Entered;
-use crate::driver::sys;
-use crate::objects::module::Kernel;
+use crate::objects::kernel::KernelRef;
 use crate::objects::usage::Use;
 use crate::schedule::backend::Fence;
 
@@ -81,7 +81,7 @@ pub(super) fn check_races(checker: &Checker, request: &Request, fence: &Fence) {
         return;
     }
     let kernel = match request.kind {
-        OperationKind::Launch(kernel, _) => Some(kernel.shared_label()),
+        OperationKind::Launch(kernel, _) => Some(kernel.name()),
         _ => None,
     };
     let origin = (!request.uses.is_empty())
@@ -165,7 +165,7 @@ fn title(request: &Request) -> Option<Title> {
         used.map(|used| used.allocation.label.get())
     };
     let (category, subject) = match request.kind {
-        Launch(kernel, _) => ("kernel", Some(kernel.shared_label())),
+        Launch(kernel, _) => ("kernel", Some(kernel.name())),
         Copy { from_host: true, to_host: false, .. } => ("upload", buffer(Access::Write)),
         Copy { from_host: false, to_host: true, .. } => ("download", buffer(Access::Read)),
         Copy { .. } => ("copy", buffer(Access::Write)),
@@ -202,23 +202,16 @@ fn size(request: &Request, on: &Submission) -> (usize, Option<(u64, u64)>) {
     }
 }
 
-fn grid(gpu: &Entered, kernel: &Kernel, config: &LaunchConfig) -> Option<(u64, u64)> {
-    let threads = config.block.iter().fold(1u32, |threads, &side| threads.saturating_mul(side));
-    let blocks = config.grid.iter().fold(1u64, |blocks, &side| blocks.saturating_mul(side.into()));
-    let capacity =
-        timing::capacity((kernel.0.label.serial(), threads, config.shared_bytes), || {
-            let (function, shared, mut each) = (kernel.as_raw(), config.shared_bytes as usize, 0);
-            // SAFETY: the kernel is live, and the pointer is to a live local.
-            let result = unsafe {
-                gpu.cuOccupancyMaxActiveBlocksPerMultiprocessor(
-                    &mut each,
-                    function,
-                    threads as i32,
-                    shared,
-                )
-            };
-            (result == sys::CUDA_SUCCESS)
-                .then(|| each as u64 * u64::from(gpu.core.info.multiprocessors))
-        });
-    Some((blocks, capacity?))
+fn grid(gpu: &Entered, kernel: KernelRef, config: &LaunchConfig) -> Option<(u64, u64)> {
+    let which = match kernel {
+        KernelRef::Loaded(kernel) => kernel.0.label.serial(),
+        KernelRef::Raw(raw, _) => raw.addr() as u64,
+    };
+    let threads = u32::try_from(product(config.block)).unwrap_or(u32::MAX);
+    let capacity = timing::capacity((which, threads, config.shared_bytes), || {
+        // SAFETY: the kernel is live.
+        let resident = unsafe { resident_blocks(gpu, kernel.function(gpu), config) };
+        resident.ok().map(|(_, blocks)| blocks.into())
+    });
+    Some((product(config.grid), capacity?))
 }

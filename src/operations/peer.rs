@@ -105,7 +105,7 @@ unsafe fn capture_peer_copy(
     for row in (0..extent.rows).step_by(rows) {
         for column in (0..extent.width).step_by(BOUNCE) {
             let width = BOUNCE.min(extent.width - column);
-            let part = Extent { width, rows: rows.min(extent.rows - row) };
+            let part = Extent::flat(width, rows.min(extent.rows - row));
             let between = Use::write(&bounce).endpoint().pitched(width);
             copy(between, source.at(row, column), part)?;
             copy(target.at(row, column), between, part)?;

@@ -1,17 +1,20 @@
-//! The shape of a 2D copy, and the bytes that it declares.
+//! The shape of a 2D or 3D copy, and the bytes that it declares.
 
 use std::sync::Arc;
 
 use curail_order::Pattern;
+use smallvec::{SmallVec, smallvec};
 
 use crate::base::error::{Error, Result};
-use crate::memory::place::Extent;
-use crate::objects::usage::Use;
+use crate::memory::place::{Endpoint, Extent, RowLayout};
+use crate::objects::usage::{MANY_USES, Use};
 
 /// A gap between rows that is narrower than this, and than the rows, is taken for padding.
 const LARGEST_PADDING: usize = 512;
 
 /// The shape of a 2D copy, in elements. Each side starts at its first element.
+///
+/// A pitch of zero is that side's [own](crate::Buffer::pitch), or the width if it has none.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rect {
     /// The length of a row.
@@ -24,45 +27,129 @@ pub struct Rect {
     pub source_pitch: usize,
 }
 
-impl Rect {
-    pub(crate) fn line(size: usize) -> Self {
-        Self { width: size, rows: 1, target_pitch: size, source_pitch: size }
+/// The shape of a 3D copy, in elements: slices, each of which is a rectangle.
+///
+/// A slice pitch of zero is an array's own. In other memory, the slices' rows then follow each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Volume {
+    /// The shape of each slice.
+    pub rect: Rect,
+    /// The number of slices.
+    pub slices: usize,
+    /// The distance from one of the target's slices to the next.
+    pub target_slice_pitch: usize,
+    /// The distance from one of the source's slices to the next.
+    pub source_slice_pitch: usize,
+}
+
+/// What one side of a copy has to fit in, in bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct Room {
+    size: usize,
+    layout: RowLayout,
+}
+
+impl Room {
+    pub(crate) fn pageable(size: usize) -> Self {
+        Self { size, layout: RowLayout::default() }
     }
 
-    /// The same in bytes, if it fits in a target and a source of these sizes. Rows without gaps
-    /// become one.
-    pub(crate) fn fit<T>(self, target_size: usize, source_size: usize) -> Result<Self> {
-        let Self { width, rows, .. } = self;
-        if width == 0 || rows == 0 {
-            return Ok(Self::line(0));
+    pub(crate) fn of(buffer: Use) -> Self {
+        Self { size: buffer.size, layout: buffer.allocation.place.layout }
+    }
+}
+
+impl Rect {
+    /// A rectangle that leaves each side its own pitch.
+    pub fn new(width: usize, rows: usize) -> Self {
+        Self { width, rows, target_pitch: 0, source_pitch: 0 }
+    }
+}
+
+impl From<Rect> for Volume {
+    fn from(rect: Rect) -> Self {
+        Self { rect, slices: 1, target_slice_pitch: 0, source_slice_pitch: 0 }
+    }
+}
+
+impl Volume {
+    /// A volume that leaves each side its own pitches.
+    pub fn new(width: usize, rows: usize, slices: usize) -> Self {
+        Self { slices, ..Rect::new(width, rows).into() }
+    }
+
+    /// The same in bytes, if it fits in both sides.
+    pub(crate) fn fit<T>(self, target: Room, source: Room) -> Result<CopyShape> {
+        let Self { rect: Rect { width, rows, target_pitch, source_pitch }, slices, .. } = self;
+        if width == 0 || rows == 0 || slices == 0 {
+            return Ok(CopyShape::line(0));
         }
-        let sides = [
-            ("target", self.target_pitch, target_size),
-            ("source", self.source_pitch, source_size),
-        ];
-        for (side, pitch, size) in sides {
-            let len = size / size_of::<T>();
-            if pitch < width {
-                return Err(Error::invalid(format!(
-                    "the {side}'s pitch, {pitch}, is less than the width, {width}"
-                )));
-            }
-            if pitch
-                .checked_mul(rows - 1)
-                .and_then(|last| last.checked_add(width))
-                .is_none_or(|end| end > len)
-            {
-                return Err(Error::invalid(format!(
-                    "{rows} rows of {width} at a pitch of {pitch} do not fit in the {side}'s {len}"
-                )));
-            }
+        let shape = CopyShape {
+            target: self.pitches::<T>("target", target, [target_pitch, self.target_slice_pitch])?,
+            source: self.pitches::<T>("source", source, [source_pitch, self.source_slice_pitch])?,
+            extent: Extent { width: width * size_of::<T>(), rows, slices },
+        };
+        // An array is addressed by its own rows and slices, so merging them would gain nothing.
+        let has_array = target.layout.slice_pitch > 0 || source.layout.slice_pitch > 0;
+        Ok(if has_array { shape } else { shape.merged() })
+    }
+
+    /// The pitches of one side's rows and slices, in bytes, if the volume fits there.
+    fn pitches<T>(self, side: &str, room: Room, given: [usize; 2]) -> Result<[usize; 2]> {
+        let Self { rect: Rect { width, rows, .. }, slices, .. } = self;
+        let (element, len) = (size_of::<T>(), room.size / size_of::<T>());
+        let choose = |given: usize, own: usize, packed: usize| match (given, own) {
+            (0, 0) => Ok(packed),
+            (0, own) if own.is_multiple_of(element) => Ok(own / element),
+            (0, own) => Err(Error::invalid(format!(
+                "the {side}'s pitch of {own} bytes does not hold whole elements of {element}"
+            ))),
+            (given, _) => Ok(given),
+        };
+        let span = |count: usize, pitch: usize, last: usize| {
+            pitch.checked_mul(count - 1)?.checked_add(last).filter(|&end| end <= len)
+        };
+
+        let pitch = choose(given[0], room.layout.pitch, width)?;
+        if pitch < width {
+            let detail = format!("the {side}'s pitch, {pitch}, is less than the width, {width}");
+            return Err(Error::invalid(detail));
         }
-        if rows == 1 || (self.target_pitch, self.source_pitch) == (width, width) {
-            return Ok(Self::line(width * rows * size_of::<T>()));
+        let slice = span(rows, pitch, width).ok_or_else(|| {
+            Error::invalid(format!(
+                "{rows} rows of {width} at a pitch of {pitch} do not fit in the {side}'s {len}"
+            ))
+        })?;
+        let slice_pitch = match slices {
+            1 => 0,
+            _ => choose(given[1], room.layout.slice_pitch, pitch.saturating_mul(rows))?,
+        };
+        if slices > 1 && slice_pitch < slice {
+            return Err(Error::invalid(format!(
+                "the {side}'s slice pitch, {slice_pitch}, is less than a slice, which spans {slice}"
+            )));
         }
-        let [width, target_pitch, source_pitch] =
-            [width, self.target_pitch, self.source_pitch].map(|len| len * size_of::<T>());
-        Ok(Self { width, rows, target_pitch, source_pitch })
+        span(slices, slice_pitch, slice).ok_or_else(|| {
+            Error::invalid(format!(
+                "{slices} slices at a pitch of {slice_pitch} do not fit in the {side}'s {len}"
+            ))
+        })?;
+        Ok([if rows == 1 { width } else { pitch }, slice_pitch].map(|len| len * element))
+    }
+}
+
+/// A copy that has been found to fit both its sides, in bytes.
+#[derive(Clone, Copy)]
+pub(crate) struct CopyShape {
+    pub(crate) extent: Extent,
+    /// Each side has the pitch of its rows, and that of its slices.
+    pub(crate) target: [usize; 2],
+    pub(crate) source: [usize; 2],
+}
+
+impl CopyShape {
+    pub(crate) fn line(size: usize) -> Self {
+        Self { extent: Extent::line(size), target: [size, 0], source: [size, 0] }
     }
 
     /// A line, if both sides have the same size.
@@ -75,8 +162,24 @@ impl Rect {
         Ok(Self::line(target_size))
     }
 
-    pub(crate) fn extent(self) -> Extent {
-        Extent { width: self.width, rows: self.rows }
+    /// The same bytes in as few dimensions as they can have.
+    fn merged(self) -> Self {
+        let Self { extent: Extent { width, rows, slices }, target, source } = self;
+        let flat = |width, rows, pitch: usize| Self {
+            extent: Extent::flat(width, rows),
+            target: [target[pitch], 0],
+            source: [source[pitch], 0],
+        };
+        let are_rows_packed = (target[0], source[0]) == (width, width);
+        match slices {
+            1 if are_rows_packed => Self::line(width * rows),
+            1 => self,
+            _ if are_rows_packed => flat(width * rows, slices, 1).merged(),
+            _ if [target, source].iter().all(|side| side[0].checked_mul(rows) == Some(side[1])) => {
+                flat(width, rows * slices, 0)
+            }
+            _ => self,
+        }
     }
 }
 
@@ -88,13 +191,20 @@ impl Extent {
         has_gaps.then(|| Arc::new(Pattern::Rows { width: self.width, pitch }))
     }
 
-    /// The bytes of `side` that rows at `pitch` touch, given their [`pattern`](Self::pattern).
+    /// The bytes of `side` that a copy from `end` on touches, given the [`pattern`](Self::pattern)
+    /// of its rows. Very many slices count with all that lies between them.
+    #[inline]
     pub(crate) fn declare<'a>(
         self,
         side: Use<'a>,
-        pitch: usize,
+        end: Endpoint,
         pattern: &'a Option<Arc<Pattern>>,
-    ) -> Use<'a> {
-        Use { pattern: pattern.as_ref(), ..side.part(0, self.span(pitch)) }
+    ) -> SmallVec<[Use<'a>; 2]> {
+        if self.slices > MANY_USES / 2 {
+            return smallvec![side.part(0, self.span(end))];
+        }
+        let (size, pattern) = (self.one_slice().span(end), pattern.as_ref());
+        let slice = |index| Use { pattern, ..side.part(index * end.slice_pitch, size) };
+        (0..self.slices).map(slice).collect()
     }
 }

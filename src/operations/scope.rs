@@ -30,7 +30,9 @@ impl Stream {
     /// runtime-API launch, by the `uses` that it declares. Does not block.
     ///
     /// The context is current inside. Until `enqueue` returns, conflicting calls get
-    /// [`Busy`](crate::ErrorKind::Busy). In a [capture](crate::Capture) the work is captured.
+    /// [`Busy`](crate::ErrorKind::Busy), or wait if the buffer has a
+    /// [busy timeout](crate::Buffer::set_busy_timeout). In a [capture](crate::Capture) the work is
+    /// captured.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Stream, Use};
@@ -62,6 +64,7 @@ impl Stream {
     #[track_caller]
     pub(crate) fn begin_scope(&self, uses: &[Use<'_>]) -> Result<Scope> {
         self.call(Call::new("run a scope"), |call| {
+            uses.iter().for_each(|declared| declared.allocation.busy.give_way());
             let current = Current::new(self.core())?;
             let (hold, _) =
                 self.open_hold(call.to(OperationKind::Order).using(uses), Holder::Scope)?;

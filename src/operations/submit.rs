@@ -7,7 +7,7 @@ use curail_order::{AttachMode, Holder, Holding, Operation, Refusal, SubmitError}
 
 use super::hold::HoldGuard;
 use super::launch_config::LaunchConfig;
-use super::observe;
+use super::{observe, owners_capture};
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::wait::Backoff;
@@ -15,7 +15,8 @@ use crate::driver::context::{ContextCore, Entered};
 use crate::driver::stream::is_default;
 use crate::driver::sys::CUstream;
 use crate::memory::place::{Endpoint, EndpointKind};
-use crate::objects::module::Kernel;
+use crate::objects::busy::BusyWait;
+use crate::objects::kernel::KernelRef;
 use crate::objects::recording::Recording;
 use crate::objects::stream::Stream;
 use crate::objects::stream_state::SubmitState;
@@ -33,7 +34,7 @@ pub(crate) enum OperationKind<'a> {
     TransferEnd,
     /// The end of a scope, which stands for all the foreign work since its start.
     ScopeEnd,
-    Launch(&'a Kernel, &'a LaunchConfig),
+    Launch(KernelRef<'a>, &'a LaunchConfig),
     Copy {
         from_host: bool,
         to_host: bool,
@@ -80,8 +81,8 @@ pub(crate) struct Request<'a> {
     pub(crate) uncapturable: Option<&'static str>,
     /// Whether the operation was begun in a capture, and so means nothing outside it.
     pub(crate) captured: bool,
-    /// Whether to wait for another thread's transfer of the same bytes, or else to give "busy".
-    pub(crate) waits_for_transfers: bool,
+    /// Whether to wait for another thread's hold where that is allowed, or else to give "busy".
+    pub(crate) waits_for_holds: bool,
 }
 
 impl Call {
@@ -98,7 +99,7 @@ impl Call {
             attaches: None,
             uncapturable: None,
             captured: false,
-            waits_for_transfers: true,
+            waits_for_holds: true,
         }
     }
 }
@@ -223,7 +224,7 @@ impl Stream {
             attaches: request.attaches,
             requires: request.required_attachment(stream),
         };
-        let mut backoff = None;
+        let mut waiting = None;
         loop {
             let mut state = self.state.submit.lock();
             let submitted = if let Some((recording, submitter)) = &mut state.capture {
@@ -231,7 +232,10 @@ impl Stream {
             } else {
                 request.refuse_outside_capture()?;
                 if self.state.is_exposed() {
-                    self.catch_up_with_others(gpu, &mut state)?;
+                    if self.is_capturing(gpu)? {
+                        return self.enqueue_for_owner(gpu, request, &mut state, &mut work);
+                    }
+                    self.serve_fence_requests(&mut state)?;
                 }
                 state.submitter.submit(&TRACKER, &operation, |decision| {
                     if matches!(request.kind, OperationKind::Copy { .. })
@@ -255,27 +259,33 @@ impl Stream {
                 Err(SubmitError::Failed(error)) => return Err(error),
                 Err(SubmitError::Refused(refusal)) => {
                     drop(state);
-                    self.overcome(refusal, request, operation.requires, &mut backoff)?;
+                    self.overcome(refusal, request, operation.requires, &mut waiting)?;
                 }
             }
         }
     }
 
-    /// Deals with what others may have done with the raw stream, before our own work goes on it.
-    #[inline(never)]
-    fn catch_up_with_others(&self, gpu: &Entered, state: &mut SubmitState) -> Result<()> {
-        if self.is_capturing(gpu)? {
-            return Err(Error::new(
-                ErrorKind::Capture,
-                "the stream's owner is capturing it, and curail could not order that graph's \
-                 replays; use another stream, or capture through curail",
-            ));
-        }
-        self.serve_fence_requests(state)
+    /// Adds an operation to the capture that the stream's owner has begun. No tracker hears of it.
+    #[cold]
+    fn enqueue_for_owner(
+        &self,
+        gpu: &Entered,
+        request: &Request,
+        state: &mut SubmitState,
+        work: &mut Enqueue,
+    ) -> Result<()> {
+        let (stream, progress) = (self.backend().handle.0, &self.state.progress);
+        // SAFETY: the handle keeps the stream alive.
+        let recording = unsafe { owners_capture::admit(gpu, stream, request) }?;
+        let decision = &Decision { seq: 0, waits: Default::default(), hold: 0, attaches: None };
+        work(&Submission { gpu, stream, decision, capture: Some(&recording), progress })?;
+        state.open_holds += usize::from(matches!(request.holding, Holding::Opens(_)));
+        Ok(())
     }
 
     /// Records a fence if a waiter has asked for one. The context must be current, and the stream in
     /// no capture.
+    #[inline(never)]
     pub(super) fn serve_fence_requests(&self, state: &mut SubmitState) -> Result<()> {
         let (requests, progress) = (&self.state.fence_requests, &self.state.progress);
         let count = requests.count();
@@ -319,19 +329,23 @@ impl Stream {
 
     /// Removes the reason for a refusal, or fails if that is for the user to do.
     #[cold]
-    fn overcome(
+    fn overcome<'a>(
         &self,
         refusal: Refusal,
-        request: &Request,
+        request: &Request<'a>,
         required: AttachMode,
-        backoff: &mut Option<Backoff>,
+        waiting: &mut Option<(Backoff, Option<BusyWait<'a>>)>,
     ) -> Result<()> {
         match refusal {
-            Refusal::Held { by: Holder::Transfer, .. } if request.waits_for_transfers => {
-                backoff.get_or_insert_with(Backoff::new).pause();
+            Refusal::Held(held) if request.waits_for_holds => {
+                let (backoff, busy) = waiting.get_or_insert_with(|| (Backoff::new(), None));
+                if held.by != Holder::Transfer {
+                    return request.uses[held.claim].wait_out(&held, busy);
+                }
+                backoff.pause();
                 Ok(())
             }
-            Refusal::Held { claim, by, range } => Err(request.uses[claim].held(by, range)),
+            Refusal::Held(held) => Err(request.uses[held.claim].held(&held)),
             Refusal::Unattached { claim } => {
                 let allocation = request.uses[claim].allocation;
                 self.attach_allocation(request.call, allocation, required, Holding::No).map(drop)

@@ -1,4 +1,4 @@
-//! Asking whether a stream is idle, and waiting until it is.
+//! Asking whether a stream or a context is idle, and waiting until it is.
 //!
 //! Querying an event never blocks. Querying a stream does, while another thread is stuck in a
 //! launch on it, and so does recording an event while anyone frees memory. So a wait with a timeout
@@ -8,16 +8,20 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use curail_analysis::StreamKind;
 
+use super::capture::is_any_open_in;
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::thread;
 use crate::base::wait::{Backoff, Wait};
 use crate::diagnostics::check;
 use crate::diagnostics::trace::timing;
 use crate::diagnostics::trace::timing::Activity;
+use crate::driver::event::RawEvent;
+use crate::driver::sys::FunctionId;
 use crate::objects::context::Context;
 use crate::objects::stream::Stream;
-use crate::schedule::backend::Fence;
-use crate::schedule::stall::Stall;
+use crate::schedule::backend::{Fence, busy_on};
+use crate::schedule::stall::{Stall, wait_until_clear};
 
 impl Stream {
     /// Whether the stream is idle. Does not block.
@@ -140,6 +144,56 @@ impl Stream {
 }
 
 impl Context {
+    /// Blocks until all that is queued in the context so far, by anyone, is done, for as long as `wait`
+    /// allows. Before CUDA 12.5, the limit does not cut short the wait for work that curail has not
+    /// been told of, and a capture that begins meanwhile waits too.
+    ///
+    /// Like `cudaDeviceSynchronize`, it breaks another library's capture in the context. Waiting for a
+    /// stream or a buffer does not, and lets the other work go on.
+    ///
+    /// # Errors
+    /// [`ErrorKind::Capture`] while a [`Capture`](crate::Capture) is open there. That one goes on.
+    #[track_caller]
+    pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
+        let core = self.core();
+        Call::new("wait for the context").on(&core.label, |call| {
+            let (mut waiter, _span) = (wait.into().start(), timing::host_span(Activity::Wait, call));
+            let refuse_captures = || match is_any_open_in(core) {
+                true => Err(Error::new(
+                    ErrorKind::Capture,
+                    "that would break the capture which is open there; wait for a stream or a buffer",
+                )),
+                false => Ok(()),
+            };
+            refuse_captures()?;
+            let gpu = core.enter()?;
+            let checked = check::PROCESS.with(|check| check.unobserved(|of| of == core.serial()));
+            let known = busy_on(|other| other.raw == core.raw || other.parent == core.raw);
+            known.iter().try_for_each(|fence| waiter.until(|| fence.poll()))?;
+
+            // What is left is the work that only the driver knows of.
+            wait_until_clear(core, &mut waiter)?;
+            let no_new_captures = core.no_new_captures.read();
+            refuse_captures()?;
+            if gpu.supports(FunctionId::cuCtxRecordEvent) {
+                let event = RawEvent::new(core, false)?;
+                // SAFETY: the context is alive, and the event is of it.
+                gpu.check(unsafe { gpu.cuCtxRecordEvent(core.raw, event.handle()) })?;
+                drop(no_new_captures);
+                waiter.until(|| event.is_done())?;
+                core.flush_printf();
+            } else {
+                thread::refuse_waiting_in_callback()?;
+                // SAFETY: it takes no arguments.
+                gpu.check(unsafe { gpu.cuCtxSynchronize() })?;
+            }
+            for op in checked.into_iter().flatten() {
+                check::PROCESS.with(|check| check.observe(op));
+            }
+            Ok(())
+        })
+    }
+
     /// Asks the driver whether the context still works. Never waits for work.
     ///
     /// # Errors

@@ -7,6 +7,7 @@ use curail_order::{OpId, StreamBackend, Tracker};
 
 use crate::base::error::{Error, Result};
 use crate::base::label::Label;
+use crate::base::thread;
 use crate::base::wait::poll_until;
 use crate::driver::context::ContextCore;
 use crate::driver::event::RawEvent;
@@ -93,5 +94,9 @@ impl StreamBackend for DriverStream {
 
     fn wait_until(ready: impl FnMut() -> bool) {
         poll_until(ready);
+    }
+
+    fn thread() -> u64 {
+        thread::id()
     }
 }

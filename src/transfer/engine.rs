@@ -321,7 +321,7 @@ impl<'a, P: Plan> Transfer<'a, P> {
         let InFlight { job, lease: Some(lease), fence } = place else { return Ok(true) };
         let uses = if self.hold.is_some() { &[] } else { uses };
         let request = self.call.to(self.plan.kind(chunk)).using(uses).uncapturable(PAGEABLE);
-        let request = Request { waits_for_transfers: false, ..request };
+        let request = Request { waits_for_holds: false, ..request };
         let queued = self.stream.submit_for_fence(request, |on| {
             job.finish();
             // SAFETY: the lease is given this operation's fence, below, and the uses are declared.
@@ -331,7 +331,7 @@ impl<'a, P: Plan> Transfer<'a, P> {
         lease.last_use =
             Some(queued.clone().unwrap_or_else(|_| self.stream.state.progress.latest()));
         match queued {
-            // Another transfer holds the bytes. It may need our staging, so release that first.
+            // Someone holds the bytes. They may need our staging, so release that first.
             Err(error) if error.kind() == ErrorKind::Busy && self.start.is_none() => {
                 job.finish();
                 (place.lease, self.begun) = (None, 0);

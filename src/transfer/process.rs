@@ -24,7 +24,7 @@ use crate::objects::buffer::Buffer;
 use crate::objects::context::Context;
 use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
-use crate::operations::rect::Rect;
+use crate::operations::rect::CopyShape;
 use crate::operations::submit::OperationKind;
 use crate::schedule::backend::Fence;
 
@@ -250,7 +250,7 @@ impl ChunkedArray<'_> {
         counters: &'t Counters,
     ) -> Result<ChunkTransfer<'t>> {
         let (host, size) = (host.wrapping_add(part.start).cast(), part.len() * size_of::<T>());
-        let (line, is_download) = (Rect::line(size), direction == Direction::Down);
+        let (line, is_download) = (CopyShape::line(size), direction == Direction::Down);
         let on_gpu =
             buffer.bytes(0, size, if is_download { Access::Read } else { Access::Write })?;
         // Where the CPU does not cache staging, a plain download is quicker, although it blocks.

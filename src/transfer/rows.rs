@@ -1,4 +1,4 @@
-//! Uploads and downloads of one line or rectangle of pageable memory.
+//! Uploads and downloads of one line, rectangle or volume of pageable memory.
 
 use bytemuck::Pod;
 use curail_order::Holder;
@@ -21,66 +21,69 @@ use crate::objects::context::Context;
 use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 use crate::operations::enqueue_copy::enqueue_copy;
-use crate::operations::rect::Rect;
+use crate::operations::rect::{CopyShape, Rect, Room, Volume};
 use crate::operations::submit::{OperationKind, Submission};
 
 /// Below this, staging costs less than waiting for the GPU to read the caller's memory.
 const WORTH_WAITING_FOR: usize = 64 << 10;
 
-/// A rectangle, in chunks of whole rows, or of parts of one row where rows are long.
+/// A copy in chunks of whole slices, or of whole rows where slices are large, or of parts of one row
+/// where rows are long.
 pub(super) struct RowPlan<'a> {
     context: &'a Context,
     direction: Direction,
     host: *mut u8,
-    host_pitch: usize,
+    /// The pitch of the host's rows, and that of its slices.
+    host_pitches: [usize; 2],
     device: Endpoint,
     extent: Extent,
     /// The extent of a whole chunk.
     chunk: Extent,
-    /// How many chunks lie side by side.
-    columns: usize,
+    /// How many chunks lie side by side, and how many one above another.
+    counts: [usize; 2],
     method: CopyMethod,
 }
 
 impl<'a> RowPlan<'a> {
     /// # Safety
-    /// As for [`Stream::transfer`], for as long as the plan lives. `rect` must not be empty.
+    /// As for [`Stream::transfer`], for as long as the plan lives. `shape` must not be empty.
     pub(super) unsafe fn new(
         context: &'a Context,
         direction: Direction,
         buffer: Use,
         host: *mut u8,
-        rect: Rect,
-        chunk: usize,
+        shape: CopyShape,
+        size: usize,
     ) -> Result<Self> {
-        let (device_pitch, host_pitch) = match direction {
-            Direction::Up => (rect.target_pitch, rect.source_pitch),
-            Direction::Down => (rect.source_pitch, rect.target_pitch),
-        };
-        let extent = rect.extent();
-        Ok(Self {
-            context,
-            direction,
-            host,
-            host_pitch,
-            device: buffer.endpoint().pitched(device_pitch),
-            extent,
-            chunk: Extent { width: extent.width.min(chunk), rows: (chunk / extent.width).max(1) },
-            columns: extent.width.div_ceil(chunk),
-            method: CopyMethod::of(extent.bytes(), chunk)?,
-        })
+        let CopyShape { extent, target, source } = shape;
+        let (device_pitches, host_pitches) =
+            if direction == Direction::Up { (target, source) } else { (source, target) };
+        let device = buffer.endpoint().spaced(device_pitches);
+        device.check_texels(extent)?;
+        let rows = (size / extent.width).max(1);
+        let chunk =
+            Extent { width: extent.width.min(size), rows, slices: (rows / extent.rows).max(1) };
+        let counts = [extent.width.div_ceil(size), extent.rows.div_ceil(rows)];
+        let method = CopyMethod::of(extent.bytes(), size)?;
+        Ok(Self { context, direction, host, host_pitches, device, extent, chunk, counts, method })
     }
 
-    /// The chunk's first row, first column and extent.
-    fn locate(&self, chunk: usize) -> (usize, usize, Extent) {
-        let (down, across) = if self.columns == 1 {
-            (chunk, 0)
-        } else {
-            (chunk / self.columns, chunk % self.columns)
+    /// The chunk's first slice, row and column, and its extent.
+    fn locate(&self, chunk: usize) -> ([usize; 3], Extent) {
+        // Most transfers are one short line, and need no division.
+        let split = |index: usize, count| {
+            if index < count { (0, index) } else { (index / count, index % count) }
         };
-        let (row, column) = (down * self.chunk.rows, across * self.chunk.width);
-        let width = self.chunk.width.min(self.extent.width - column);
-        (row, column, Extent { width, rows: self.chunk.rows.min(self.extent.rows - row) })
+        let (rest, across) = split(chunk, self.counts[0]);
+        let (deep, down) = split(rest, self.counts[1]);
+        let Extent { width, rows, slices } = self.chunk;
+        let (slice, row, column) = (deep * slices, down * rows, across * width);
+        let extent = Extent {
+            width: width.min(self.extent.width - column),
+            rows: rows.min(self.extent.rows - row),
+            slices: slices.min(self.extent.slices - slice),
+        };
+        ([slice, row, column], extent)
     }
 
     /// The target and the source, given the host's side.
@@ -99,11 +102,11 @@ impl Plan for RowPlan<'_> {
     }
 
     fn chunks(&self) -> usize {
-        self.columns * self.extent.rows.div_ceil(self.chunk.rows)
+        self.counts[0] * self.counts[1] * self.extent.slices.div_ceil(self.chunk.slices)
     }
 
     fn staging_size(&self, chunk: usize) -> usize {
-        self.locate(chunk).2.bytes()
+        self.locate(chunk).1.bytes()
     }
 
     fn kind(&self, chunk: usize) -> OperationKind<'static> {
@@ -119,23 +122,28 @@ impl Plan for RowPlan<'_> {
     }
 
     unsafe fn post(&self, chunk: usize, lease: &Lease, job: &CopyJob) {
-        let (row, column, Extent { width, rows: count }) = self.locate(chunk);
-        let host = (self.host.wrapping_add(row * self.host_pitch + column), self.host_pitch);
-        let staged = (lease.host, width);
-        let ((target, target_pitch), (source, source_pitch)) =
-            if self.direction == Direction::Up { (staged, host) } else { (host, staged) };
-        let rows = Rows { target, target_pitch, source, source_pitch, width, count };
-        // SAFETY: the chunk lies within the host's rectangle, and fits the lease.
-        unsafe { job.post_rows(rows, self.method) };
+        let ([slice, row, column], Extent { width, rows: count, slices }) = self.locate(chunk);
+        let [pitch, slice_pitch] = self.host_pitches;
+        for z in 0..slices {
+            let offset = (slice + z) * slice_pitch + row * pitch + column;
+            let host = (self.host.wrapping_add(offset), pitch);
+            let staged = (lease.host.wrapping_add(z * count * width), width);
+            let ((target, target_pitch), (source, source_pitch)) =
+                if self.direction == Direction::Up { (staged, host) } else { (host, staged) };
+            let rows = Rows { target, target_pitch, source, source_pitch, width, count };
+            // SAFETY: the chunk lies within the host's shape, and fits the lease.
+            unsafe { job.post_rows(rows, self.method) };
+        }
     }
 
     unsafe fn enqueue(&self, chunk: usize, lease: &Lease, on: &Submission) -> Result<()> {
-        let (row, column, mut extent) = self.locate(chunk);
-        let (target, source) = self.ends(lease.endpoint(extent.width), self.device.at(row, column));
-        if self.device.pitch == extent.width {
-            extent = Extent { width: extent.bytes(), rows: 1 };
+        let ([slice, row, column], mut extent) = self.locate(chunk);
+        let staged = lease.endpoint(0).spaced([extent.width, extent.width * extent.rows]);
+        let (target, source) = self.ends(staged, self.device.slice(slice).at(row, column));
+        if self.device.pitch == extent.width && extent.slices == 1 {
+            extent = Extent::line(extent.bytes());
         }
-        // SAFETY: the chunk lies within the buffer's rectangle, and fits the lease.
+        // SAFETY: the chunk lies within the buffer's shape, and fits the lease.
         unsafe { enqueue_copy(self.context, on, target, source, extent) }
     }
 }
@@ -157,15 +165,15 @@ impl Stream {
     #[track_caller]
     pub fn upload<T: Pod>(&self, target: &Buffer<T>, source: &[T]) -> Result<()> {
         self.call(Call::new("upload"), |call| {
-            let rect = Rect::whole(target.size, size_of_val(source))?;
-            // SAFETY: the rectangle is all of `source`, which an upload only reads.
+            let shape = CopyShape::whole(target.size, size_of_val(source))?;
+            // SAFETY: the shape is all of `source`, which an upload only reads.
             unsafe {
                 self.transfer(
                     call,
                     Direction::Up,
                     Use::write(target),
                     source.as_ptr().cast_mut().cast(),
-                    rect,
+                    shape,
                 )
             }
         })
@@ -176,15 +184,15 @@ impl Stream {
     #[track_caller]
     pub fn download<T: Pod>(&self, target: &mut [T], source: &Buffer<T>) -> Result<()> {
         self.call(Call::new("download"), |call| {
-            let rect = Rect::whole(size_of_val(target), source.size)?;
-            // SAFETY: the rectangle is all of `target`, and any bytes make a `T`.
+            let shape = CopyShape::whole(size_of_val(target), source.size)?;
+            // SAFETY: the shape is all of `target`, and any bytes make a `T`.
             unsafe {
                 self.transfer(
                     call,
                     Direction::Down,
                     Use::read(source),
                     target.as_mut_ptr().cast(),
-                    rect,
+                    shape,
                 )
             }
         })
@@ -193,16 +201,28 @@ impl Stream {
     /// Uploads rows. Otherwise as [`upload`](Self::upload); see also [`copy_2d`](Self::copy_2d).
     #[track_caller]
     pub fn upload_2d<T: Pod>(&self, target: &Buffer<T>, source: &[T], rect: Rect) -> Result<()> {
+        self.upload_3d(target, source, rect.into())
+    }
+
+    /// Uploads slices of rows. Otherwise as [`upload_2d`](Self::upload_2d).
+    #[track_caller]
+    pub fn upload_3d<T: Pod>(
+        &self,
+        target: &Buffer<T>,
+        source: &[T],
+        volume: Volume,
+    ) -> Result<()> {
         self.call(Call::new("upload"), |call| {
-            let rect = rect.fit::<T>(target.size, size_of_val(source))?;
-            // SAFETY: the rectangle fits `source`, which an upload only reads.
+            let rooms = (Room::of(Use::write(target)), Room::pageable(size_of_val(source)));
+            let shape = volume.fit::<T>(rooms.0, rooms.1)?;
+            // SAFETY: the shape fits `source`, which an upload only reads.
             unsafe {
                 self.transfer(
                     call,
                     Direction::Up,
                     Use::write(target),
                     source.as_ptr().cast_mut().cast(),
-                    rect,
+                    shape,
                 )
             }
         })
@@ -217,23 +237,35 @@ impl Stream {
         source: &Buffer<T>,
         rect: Rect,
     ) -> Result<()> {
+        self.download_3d(target, source, rect.into())
+    }
+
+    /// Downloads slices of rows. Otherwise as [`download_2d`](Self::download_2d).
+    #[track_caller]
+    pub fn download_3d<T: Pod>(
+        &self,
+        target: &mut [T],
+        source: &Buffer<T>,
+        volume: Volume,
+    ) -> Result<()> {
         self.call(Call::new("download"), |call| {
-            let rect = rect.fit::<T>(size_of_val(target), source.size)?;
-            // SAFETY: the rectangle fits `target`, and any bytes make a `T`.
+            let rooms = (Room::pageable(size_of_val(target)), Room::of(Use::read(source)));
+            let shape = volume.fit::<T>(rooms.0, rooms.1)?;
+            // SAFETY: the shape fits `target`, and any bytes make a `T`.
             unsafe {
                 self.transfer(
                     call,
                     Direction::Down,
                     Use::read(source),
                     target.as_mut_ptr().cast(),
-                    rect,
+                    shape,
                 )
             }
         })
     }
 
     /// # Safety
-    /// `rect`, in bytes, must fit both `buffer` and the memory at `host`, which must be readable
+    /// `shape` must fit both `buffer` and the memory at `host`, which must be readable
     /// for an upload, and the caller's alone to write for a download.
     pub(crate) unsafe fn transfer(
         &self,
@@ -241,20 +273,20 @@ impl Stream {
         direction: Direction,
         buffer: Use,
         host: *mut u8,
-        rect: Rect,
+        shape: CopyShape,
     ) -> Result<()> {
         // The first misses, and their page walk, pass while the transfer is planned.
-        host_copy::prefetch(host, rect.width.min(1 << 10));
+        host_copy::prefetch(host, shape.extent.width.min(1 << 10));
         buffer.check_memory(self.core())?;
-        let total = rect.extent().bytes();
+        let total = shape.extent.bytes();
         if total == 0 {
             return Ok(());
         }
         let (found, chunk) = (locate_on_host(host)?, chunk_size(total));
         // SAFETY: the caller's promise, and the plan ends with this call.
-        let plan = unsafe { RowPlan::new(self.context(), direction, buffer, host, rect, chunk) }?;
+        let plan = unsafe { RowPlan::new(self.context(), direction, buffer, host, shape, chunk) }?;
         let pattern = plan.extent.pattern(plan.device.pitch);
-        let uses = [plan.extent.declare(buffer, plan.device.pitch, &pattern)];
+        let uses = plan.extent.declare(buffer, plan.device, &pattern);
         if total >= WORTH_WAITING_FOR && self.transfer_directly(call, &plan, found, &uses)? {
             self.context().staging().count(0, total);
             return Ok(());
@@ -271,7 +303,9 @@ impl Stream {
         uses: &[Use],
     ) -> Result<bool> {
         let RowPlan { extent, direction, device, .. } = *plan;
-        let span = extent.span(plan.host_pitch);
+        let on_host =
+            |memory, address| Endpoint::on_host(memory, address, 0).spaced(plan.host_pitches);
+        let span = extent.span(on_host(EndpointKind::Pageable, 0));
         let is_all_pinned = |found: &Located| {
             found.kind == Some(MemoryKind::Pinned) && found.size > 0 && found.holds(span)
         };
@@ -280,15 +314,15 @@ impl Stream {
         // Where the CPU does not cache pinned memory, reading our staging would be the slow part.
         let suits_the_driver = direction == Direction::Down
             && !self.core().info.pinned_memory_cached
-            && (found.is_none(), extent.rows, device.is_on_host()) == (true, 1, false);
+            && (found.is_none(), extent.bytes(), device.is_on_host())
+                == (true, extent.width, false);
         if !(is_pinned || suits_the_driver) || thread::refuse_waiting_in_callback().is_err() {
             return Ok(false);
         }
 
         let memory = if is_pinned { EndpointKind::Pinned } else { EndpointKind::Pageable };
         let address = found.map_or(plan.host.addr() as u64, |found| found.device_address);
-        let (target, source) =
-            plan.ends(Endpoint::on_host(memory, address, plan.host_pitch), device);
+        let (target, source) = plan.ends(on_host(memory, address), device);
         let why = "a replay could not use the caller's memory again; borrow it, and copy";
         let request = call
             .to(OperationKind::copy(self.core(), target, source, extent.bytes()))
@@ -297,7 +331,7 @@ impl Stream {
             let mut began = None;
             let copied = self.submit(request, |on| {
                 began = Some(on.fence());
-                // SAFETY: both ends hold the rectangle, and this call outlasts the copy.
+                // SAFETY: both ends hold the shape, and this call outlasts the copy.
                 unsafe { enqueue_copy(plan.context, on, target, source, extent) }
             });
             // Even a failure may have queued the copy, or a part of it.

@@ -412,6 +412,149 @@ static void test_trace(const char *path) {
     CHECK(curail_buffer_destroy(buffer));
 }
 
+static void test_arrays_and_textures(void) {
+    curail_array_options shape = {sizeof shape, {CURAIL_CHANNEL_U32, 1}, 32, 32, 0, 0, 1, 0};
+    curail_buffer *array, *lent, *out = allocate(CURAIL_MEMORY_DEVICE, SIZE);
+    CHECK(curail_buffer_create_array(context, &shape, &array));
+    EXPECT(describe(array).kind == CURAIL_MEMORY_ARRAY && describe(array).pitch == 128);
+    shape.format.channels = 3;
+    EXPECT(curail_buffer_create_array(context, &shape, &lent) == CURAIL_ERROR_UNSUPPORTED);
+    EXPECT(strstr(curail_error_message(), "3 x U32"));
+
+    uint32_t side = 32, value = 9, words[WORDS];
+    curail_volume halves = {{128, 16, 0, 0, 0}, 2, SIZE / 2, SIZE / 2, 0};
+    curail_texture *texture, *lent_texture;
+    curail_surface *surface, *lent_surface;
+    unsigned long long raw_texture, raw_surface;
+    CHECK(curail_upload_3d(stream, WHOLE(array), ramp, SIZE, &halves));
+    CHECK(curail_texture_create(WHOLE(array), NULL, &texture));
+    CHECK(curail_surface_create(WHOLE(array), &surface));
+    CHECK(curail_texture_get_raw(texture, &raw_texture));
+    CHECK(curail_surface_get_raw(surface, &raw_surface));
+    CHECK(curail_texture_borrow(WHOLE(array), raw_texture, &lent_texture));
+    CHECK(curail_surface_borrow(WHOLE(array), raw_surface, &lent_surface));
+
+    curail_kernel *writer = load_kernel(context, "add_to_surface");
+    curail_kernel *reader = load_kernel(context, "read_texture");
+    curail_launch_config config = curail_linear(WORDS);
+    curail_arg adding[] = {curail_out_surface(lent_surface), CURAIL_VALUE(side), CURAIL_VALUE(side),
+                           CURAIL_VALUE(value)};
+    curail_arg reading[] = {curail_in_texture(lent_texture), curail_out(WHOLE(out)),
+                            CURAIL_VALUE(side), CURAIL_VALUE(side)};
+    CHECK(curail_launch(other, writer, &config, adding, COUNT(adding)));
+    CHECK(curail_launch(stream, reader, &config, reading, COUNT(reading)));
+    CHECK(curail_texture_destroy(lent_texture));
+    CHECK(curail_surface_destroy(lent_surface));
+    CHECK(curail_texture_destroy(texture));
+    CHECK(curail_surface_destroy(surface));
+    EXPECT(curail_launch(stream, reader, &config, reading, 4) == CURAIL_ERROR_INVALID_HANDLE);
+    EXPECT(holds_ramp(out, 9));
+
+    curail_format any = {CURAIL_CHANNEL_NONE, 0};
+    CHECK(curail_buffer_borrow_array(context, describe(array).array, any, on_release, &called, &lent));
+    CHECK(curail_copy_3d(stream, WHOLE(out), WHOLE(lent), &halves));
+    CHECK(curail_download_3d(other, words, SIZE, WHOLE(out), &halves));
+    CHECK(curail_buffer_destroy(lent));
+    EXPECT(is_ramp(words, 9) && sem_wait(&called) == 0);
+    CHECK(curail_kernel_destroy(writer));
+    CHECK(curail_kernel_destroy(reader));
+    CHECK(curail_buffer_destroy(array));
+    CHECK(curail_buffer_destroy(out));
+}
+
+static void test_variables_and_raw_launches(void) {
+    curail_module *module;
+    curail_kernel *kernel;
+    curail_buffer *step, *totals;
+    struct CUfunc_st *raw;
+    CHECK(curail_module_load(context, testing_ptx, sizeof testing_ptx, &module));
+    CHECK(curail_kernel_load(module, "advance_totals", &kernel));
+    CHECK(curail_kernel_get_raw(kernel, &raw));
+    CHECK(curail_module_get_global(module, "totals", &totals));
+    CHECK(curail_buffer_borrow_variable(context, describe(totals).device_pointer, 16, &step));
+    CHECK(curail_buffer_destroy(step));
+    CHECK(curail_module_get_global(module, "step", &step));
+
+    uint32_t sums[4];
+    curail_launch_config config = curail_linear(4);
+    curail_occupancy occupancy = {.struct_size = sizeof occupancy};
+    curail_arg uses[] = {curail_indirect(curail_reads(WHOLE(step))),
+                         curail_indirect(curail_writes(WHOLE(totals)))};
+    CHECK(curail_kernel_get_occupancy(kernel, &config, &occupancy));
+    EXPECT(occupancy.blocks == occupancy.blocks_per_multiprocessor * device.multiprocessors);
+    CHECK(curail_launch_raw(stream, raw, &config, uses, COUNT(uses)));
+    CHECK(curail_download(other, sums, sizeof sums, WHOLE(totals)));
+    EXPECT(sums[3] == 7);
+    CHECK(curail_buffer_destroy(step));
+    CHECK(curail_buffer_destroy(totals));
+    CHECK(curail_kernel_destroy(kernel));
+    CHECK(curail_module_destroy(module));
+}
+
+static void test_changing_graphs(void) {
+    curail_buffer *numbers = upload_ramp(CURAIL_MEMORY_DEVICE);
+    curail_capture *capture;
+    curail_graph *graph, *lent;
+    CHECK(curail_capture_begin(&stream, 1, &capture));
+    CHECK(curail_capture_end(capture, &graph));
+    for (uint32_t value = 1; value <= 2; value++) {
+        bool in_place;
+        CHECK(curail_capture_begin(&stream, 1, &capture));
+        CHECK(add(stream, add_scalar, numbers, numbers, value));
+        CHECK(curail_capture_update(capture, graph, &in_place));
+        EXPECT(in_place == (value == 2));
+    }
+    struct CUgraphExec_st *raw;
+    struct CUgraph_st *source = NULL;
+    curail_use use = curail_writes(WHOLE(numbers));
+    CHECK(curail_graph_get_raw(graph, &raw));
+    CHECK(curail_graph_get_raw_template(graph, &source));
+    CHECK(curail_graph_borrow(context, raw, &use, 1, &lent));
+    CHECK(curail_replay(stream, lent));
+    EXPECT(source && holds_ramp(numbers, 2));
+    CHECK(curail_graph_destroy(lent));
+    CHECK(curail_graph_destroy(graph));
+    CHECK(curail_buffer_destroy(numbers));
+}
+
+static void test_frames_in_planes_and_in_place(void) {
+    curail_pipeline *pipeline;
+    curail_slot slot;
+    curail_view view;
+    CHECK(curail_pipeline_create(context, SIZE, SIZE, NULL, &pipeline));
+    CHECK(curail_pipeline_acquire(pipeline, CURAIL_TRY, &slot));
+    CHECK(curail_slot_map(slot, CURAIL_FOREVER, &view));
+    memcpy(view.data, ramp, SIZE / 2);
+    CHECK(curail_unmap(view));
+    CHECK(curail_slot_upload_mapped(slot, SIZE / 2));
+    curail_plane rest = {ramp + WORDS / 2, SIZE / 2, SIZE / 2, {64, SIZE / 128, 0, 0, 0}, 0};
+    CHECK(curail_slot_upload_planes(slot, &rest, 1));
+    CHECK(add(slot.stream, add_scalar, slot.input, slot.output, 4));
+    CHECK(curail_slot_submit(slot, SIZE));
+    CHECK(curail_pipeline_receive_mapped(pipeline, CURAIL_FOREVER, &view));
+    CHECK(curail_pipeline_destroy(pipeline));
+    EXPECT(view.size == SIZE && is_ramp(view.data, 4));
+    CHECK(curail_unmap(view));
+}
+
+static void test_the_whole_context(void) {
+    int least, greatest;
+    bool idle;
+    CHECK(curail_context_get_priority_range(context, &least, &greatest));
+    EXPECT(greatest < least);
+    CHECK(curail_context_enable_peer_access(context, context));
+
+    curail_view view;
+    curail_buffer *numbers = upload_ramp(CURAIL_MEMORY_PINNED);
+    CHECK(curail_context_synchronize(context, CURAIL_FOREVER, CURAIL_WAIT_DEFAULT));
+    CHECK(curail_stream_query(stream, &idle));
+    CHECK(curail_map(WHOLE(numbers), CURAIL_READ, CURAIL_TRY, &view));
+    CHECK(curail_buffer_set_busy_timeout(numbers, CURAIL_FOREVER));
+    EXPECT(idle && add(stream, add_scalar, numbers, numbers, 1) == CURAIL_ERROR_WRONG_THREAD);
+    CHECK(curail_unmap(view));
+    CHECK(curail_buffer_destroy(numbers));
+}
+
 int main(int argc, char **argv) {
     EXPECT(argc == 3 && sem_init(&called, 0, 0) == 0);
     for (uint32_t i = 0; i < WORDS; i++) ramp[i] = i;
@@ -432,6 +575,11 @@ int main(int argc, char **argv) {
     test_modules_and_labels(argv[1]);
     test_pipeline();
     test_graphs();
+    test_arrays_and_textures();
+    test_variables_and_raw_launches();
+    test_changing_graphs();
+    test_frames_in_planes_and_in_place();
+    test_the_whole_context();
     test_trace(argv[2]);
 
     curail_status late;

@@ -32,6 +32,7 @@ template <typename T> T *address_of(curail_buffer *buffer);
 curail_buffer *make_workspace(curail_context *context) {
     curail_buffer *workspace;
     CHECK(curail_buffer_create_opaque(context, 1, nullptr, nullptr, &workspace));
+    CHECK(curail_buffer_set_busy_timeout(workspace, 1'000'000'000));
     return workspace;
 }
 
@@ -41,11 +42,11 @@ void infer(nvinfer1::IExecutionContext *execution, curail_buffer *workspace, cur
     curail_scope *scope;
     curail_use uses[] = {curail_reads(curail_whole(image)), curail_writes(curail_whole(scores)),
                          curail_writes(curail_whole(workspace))};
-    EXPECT(execution->setTensorAddress("image", address_of<void>(image)));
-    EXPECT(execution->setTensorAddress("scores", address_of<void>(scores)));
+    void *input = address_of<void>(image), *output = address_of<void>(scores);
     CHECK(curail_stream_get_raw(stream, &raw));
     CHECK(curail_scope_begin(stream, uses, 3, &scope));
-    bool queued = execution->enqueueV3(raw);
+    bool queued = execution->setTensorAddress("image", input) &&
+                  execution->setTensorAddress("scores", output) && execution->enqueueV3(raw);
     CHECK(curail_scope_end(scope));
     EXPECT(queued);
 }

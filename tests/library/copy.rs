@@ -125,7 +125,7 @@ fn empty_buffers_copy_and_fill() {
         let (target, source) = (gpu().buffer::<u32>(to, 0), gpu().buffer(from, 0));
         stream.copy(&target, &source).unwrap();
         stream.fill(&target, 1).unwrap();
-        assert_eq!(download(&stream, &target), []);
+        assert!(download(&stream, &target).is_empty());
     }
     stream.synchronize(PATIENCE).unwrap();
 }

@@ -199,7 +199,7 @@ fn a_dropped_graph_or_capture_leaves_nothing_in_the_driver() {
         let (stream, counter) = (gpu().stream(), words(MemoryKind::Device));
         let graph = adding(&stream, &counter, 1);
         stream.replay(&graph).unwrap();
-        assert_eq!(sim::count("graphs", -1), 1);
+        assert_eq!(sim::count("graphs", -1), 2, "the executable graph and its template");
         drop((graph, Capture::begin(&[&stream]).unwrap()));
         eventually("no graph is left", || sim::count("graphs", -1) == 0);
     });

@@ -3,7 +3,9 @@
 #[macro_use]
 mod guest;
 
+mod array;
 mod batch;
+mod busy;
 mod completion;
 mod context;
 mod copy;
@@ -14,6 +16,7 @@ mod fault_injection;
 mod faults;
 mod forget;
 mod graph;
+mod graph_update;
 mod host_process;
 mod inspect;
 mod launch;
@@ -21,12 +24,18 @@ mod loader;
 mod managed;
 mod memory;
 mod module;
+mod occupancy;
 mod order;
 mod other_devices;
+mod owners_capture;
 mod pipeline;
+mod pipeline_in_place;
 mod random;
 mod registration;
 mod stream;
+mod texture;
 mod threads;
 mod timeouts;
 mod transfer;
+mod variable;
+mod whole_context;

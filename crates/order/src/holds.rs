@@ -7,7 +7,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use crate::index::{ClaimIndex, IndexKey};
-use crate::operation::{Access, Claim, HoldId, Holder, Refusal, ToClaim, Tracking};
+use crate::operation::{Access, Claim, Held, HoldId, Holder, Refusal, ToClaim, Tracking};
 use crate::pattern::Pattern;
 
 /// More ranges than this are quicker to hold as one pattern than one by one.
@@ -17,6 +17,7 @@ const FEW_RANGES: usize = 8;
 struct HoldEntry {
     id: HoldId,
     by: Holder,
+    thread: u64,
 }
 
 pub(crate) struct Holds {
@@ -40,13 +41,13 @@ impl Holds {
     }
 
     /// `claims` must all be on this resource.
-    pub(crate) fn add(&mut self, id: HoldId, by: Holder, claims: &[impl ToClaim]) {
+    pub(crate) fn add(&mut self, id: HoldId, by: Holder, thread: u64, claims: &[impl ToClaim]) {
         let mut insert = |claim| {
             self.maps += usize::from(by == Holder::Map);
             self.keys.entry(id).or_default().push(self.claims.insert(
                 claim,
                 id,
-                HoldEntry { id, by },
+                HoldEntry { id, by, thread },
             ));
         };
         for access in [Access::Read, Access::Write] {
@@ -65,20 +66,20 @@ impl Holds {
         }
     }
 
-    /// Refuses claim number `index` if there is any hold that `counts`.
+    /// Refuses claim number `index` of `thread` if there is any hold that `counts`.
     pub(crate) fn refuse_any(
         &self,
-        index: usize,
+        (index, thread): (usize, u64),
         counts: impl Fn(HoldId, Holder) -> bool,
     ) -> Result<(), Refusal> {
-        let found = self.claims.iter().find(|(_, hold)| counts(hold.id, hold.by));
-        found.map_or(Ok(()), |(held, hold)| Err(refusal(index, held, hold)))
+        let found = self.claims.iter().filter(|(_, hold)| counts(hold.id, hold.by));
+        refuse(index, thread, found.map(|(held, hold)| (held, hold)))
     }
 
-    /// Refuses claim number `index` if a hold that `counts` conflicts with it.
+    /// Refuses claim number `index` of `thread` if a hold that `counts` conflicts with it.
     pub(crate) fn refuse_conflict(
         &self,
-        index: usize,
+        (index, thread): (usize, u64),
         claim: &Claim,
         counts: impl Fn(HoldId, Holder) -> bool,
     ) -> Result<(), Refusal> {
@@ -88,15 +89,22 @@ impl Holds {
             Tracking::Snapshot => hold.by == Holder::Map && held.access == Access::Write,
             Tracking::KeepAlive => false,
         };
-        let found = self.claims.candidates(claim).find(|&(_, held, hold)| {
+        let found = self.claims.candidates(claim).filter(|&(_, held, hold)| {
             counts(hold.id, hold.by) && keeps_out(held, hold) && held.overlaps(claim)
         });
-        found.map_or(Ok(()), |(_, held, hold)| Err(refusal(index, held, hold)))
+        refuse(index, thread, found.map(|(_, held, hold)| (held, hold)))
     }
 }
 
-fn refusal(claim: usize, held: &Claim, hold: &HoldEntry) -> Refusal {
-    Refusal::Held { claim, by: hold.by, range: held.range.clone() }
+/// Fails if there are any `holds`. It names one of the thread's own if it can, since no wait ends that.
+fn refuse<'a>(
+    claim: usize,
+    thread: u64,
+    holds: impl Iterator<Item = (&'a Claim, &'a HoldEntry)>,
+) -> Result<(), Refusal> {
+    let is_own = |hold: &HoldEntry| hold.thread == thread && hold.by != Holder::Transfer;
+    let Some((held, hold)) = holds.min_by_key(|(_, hold)| !is_own(hold)) else { return Ok(()) };
+    Err(Refusal::Held(Held { claim, by: hold.by, range: held.range.clone(), is_own: is_own(hold) }))
 }
 
 /// One claim for all of these, if they are many plain ranges in order, as a batch's are.

@@ -154,19 +154,25 @@ impl<'a, C> Operation<'a, C> {
 #[derive(Debug, PartialEq, Eq)]
 pub enum Refusal {
     /// A hold conflicts with it.
-    Held {
-        /// The index of the operation's claim.
-        claim: usize,
-        /// What has the hold.
-        by: Holder,
-        /// The bytes that are held.
-        range: Range<usize>,
-    },
+    Held(Held),
     /// A resource must be attached first.
     Unattached {
         /// The index of the operation's claim.
         claim: usize,
     },
+}
+
+/// A hold that keeps an operation out.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Held {
+    /// The index of the operation's claim.
+    pub claim: usize,
+    /// What has the hold.
+    pub by: Holder,
+    /// The bytes that are held.
+    pub range: Range<usize>,
+    /// Whether the thread that asks is the one that took the hold.
+    pub is_own: bool,
 }
 
 /// An operation on another stream that must be waited for.

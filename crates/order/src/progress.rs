@@ -35,6 +35,10 @@ pub trait StreamBackend {
     fn is_captured(&self) -> bool;
     /// Blocks the calling thread until `ready` is true.
     fn wait_until(ready: impl FnMut() -> bool);
+    /// Tells the calling thread from every other.
+    fn thread() -> u64 {
+        0
+    }
 }
 
 /// A handle by which an operation can be polled and waited for, also after its stream is gone.

@@ -45,24 +45,24 @@ impl Resource {
         self.users.only_stream().filter(|_| is_free).unwrap_or(NOBODY)
     }
 
-    /// Fails if a hold other than `own` conflicts with claim number `index`. If the claim needs the
-    /// `whole` resource, every hold conflicts with it.
+    /// Fails if a hold other than `own` conflicts with a claim, of which `asker` has the number and the
+    /// thread. If the claim needs the `whole` resource, every hold conflicts with it.
     fn check_holds(
         &self,
-        index: usize,
+        asker: (usize, u64),
         claim: &Claim,
         own: HoldId,
         whole: bool,
     ) -> Result<(), Refusal> {
         // Memory is attached as a whole, so a map of any part gives the host all of it.
         if whole || self.holds.has_map() && self.automatic_attachment().is_some() {
-            self.holds.refuse_any(index, |id, by| id != own && (whole || by == Holder::Map))?;
+            self.holds.refuse_any(asker, |id, by| id != own && (whole || by == Holder::Map))?;
         }
-        self.holds.refuse_conflict(index, claim, |id, _| id != own)
+        self.holds.refuse_conflict(asker, claim, |id, _| id != own)
     }
 
-    fn hold(&mut self, id: HoldId, by: Holder, claims: &[impl ToClaim]) {
-        self.holds.add(id, by, claims);
+    fn hold(&mut self, id: HoldId, by: Holder, thread: u64, claims: &[impl ToClaim]) {
+        self.holds.add(id, by, thread, claims);
         self.sole_user = NOBODY;
     }
 
@@ -232,7 +232,7 @@ impl<S: StreamBackend> Tracker<S> {
                 resource.attached_by = Some(op);
             }
             if let Holding::Opens(by) = operation.holding {
-                resource.hold(hold, by, run);
+                resource.hold(hold, by, S::thread(), run);
             }
         }
         Ok(Decision { seq: op.seq, waits: self.streams.order(op, earlier), hold, attaches })
@@ -248,7 +248,7 @@ impl<S: StreamBackend> Tracker<S> {
     ) -> Result<HostAccess<S>, Refusal> {
         let resource = &mut self.resources[claim.resource];
         let attachment = resource.automatic_attachment();
-        resource.check_holds(0, claim, hold, attachment.is_some())?;
+        resource.check_holds((0, S::thread()), claim, hold, attachment.is_some())?;
 
         let mut earlier = Predecessors::default();
         if attachment.is_some() {
@@ -261,7 +261,7 @@ impl<S: StreamBackend> Tracker<S> {
         if reserve || pending.is_empty() {
             // An earlier request may have reserved it.
             resource.holds.remove(hold);
-            resource.hold(hold, Holder::Map, std::slice::from_ref(claim));
+            resource.hold(hold, Holder::Map, S::thread(), std::slice::from_ref(claim));
         }
         let must_attach = attachment.is_some_and(|attachment| attachment != AttachState::Host);
         Ok(if pending.is_empty() {
@@ -275,7 +275,7 @@ impl<S: StreamBackend> Tracker<S> {
     pub fn conflicts(&mut self, claim: &Claim) -> Result<Fences<S>, Refusal> {
         let resource = &mut self.resources[claim.resource];
         // A map has no work to wait for. A scope or a transfer has, but has not queued all of it yet.
-        resource.holds.refuse_conflict(0, claim, |_, by| by != Holder::Map)?;
+        resource.holds.refuse_conflict((0, S::thread()), claim, |_, by| by != Holder::Map)?;
         let mut earlier = Predecessors::default();
         resource.add_conflicts(claim, &self.streams, &mut earlier);
         Ok(self.streams.fences(earlier))
@@ -313,7 +313,7 @@ impl<S: StreamBackend> Tracker<S> {
         for (index, claim) in operation.claims.iter().enumerate() {
             let resource = &self.resources[claim.resource()];
             if !resource.holds.is_empty() {
-                resource.check_holds(index, &claim.claim(), own, narrows)?;
+                resource.check_holds((index, S::thread()), &claim.claim(), own, narrows)?;
             }
             let Some(attachment) = resource.automatic_attachment() else { continue };
             let serial = self.streams.serial(stream);

@@ -12,7 +12,8 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use curail::{
-    Arg, Buffer, Context, ErrorKind, Kernel, LaunchConfig, MemoryKind, Module, Pod, Stream, Wait,
+    Access, Arg, Buffer, Context, ErrorKind, Kernel, LaunchConfig, MemoryKind, Module, Pod, Stream,
+    Surface, Texture, Wait,
 };
 pub use fixtures::*;
 pub use process::{in_own_process, in_own_process_with, is_child, program, skip, this_program};
@@ -63,16 +64,53 @@ impl Gpu {
         output: &Buffer<u32>,
         value: u32,
     ) -> curail::Result<()> {
+        let config = LaunchConfig::linear(input.len().min(output.len()).min(1 << 16));
+        self.add_in(config, stream, input, output, value)
+    }
+
+    /// The same, with a launch of this shape.
+    #[track_caller]
+    pub fn add_in(
+        &self,
+        config: LaunchConfig,
+        stream: &Stream,
+        input: &Buffer<u32>,
+        output: &Buffer<u32>,
+        value: u32,
+    ) -> curail::Result<()> {
         let n = input.len().min(output.len()) as u64;
         let args = [Arg::input(input), Arg::output(output), Arg::value(&value), Arg::value(&n)];
         // SAFETY: the kernel reads and writes n elements.
-        unsafe {
-            stream.launch(
-                self.kernel("add_scalar"),
-                LaunchConfig::linear(n.min(1 << 16) as usize),
-                &args,
-            )
-        }
+        unsafe { stream.launch(self.kernel("add_scalar"), config, &args) }
+    }
+
+    /// Queues a copy of a texture's texels to `output`. With no rows, the texture is a line.
+    pub fn read_texture(
+        &self,
+        stream: &Stream,
+        texture: &Texture,
+        output: &Buffer<u32>,
+        [width, rows]: [u32; 2],
+    ) -> curail::Result<()> {
+        assert!(output.len() >= (width * rows.max(1)) as usize);
+        let args =
+            [Arg::texture(texture), Arg::output(output), Arg::value(&width), Arg::value(&rows)];
+        // SAFETY: the output holds the texels.
+        unsafe { stream.launch(self.kernel("read_texture"), LaunchConfig::linear(512), &args) }
+    }
+
+    /// Queues the addition of `value` to each texel of a surface of this size.
+    pub fn add_to_surface(
+        &self,
+        stream: &Stream,
+        surface: &Surface,
+        [width, rows]: [u32; 2],
+        value: u32,
+    ) -> curail::Result<()> {
+        let surface = Arg::surface(surface, Access::Write);
+        let args = [surface, Arg::value(&width), Arg::value(&rows), Arg::value(&value)];
+        // SAFETY: a surface checks its bounds.
+        unsafe { stream.launch(self.kernel("add_to_surface"), LaunchConfig::linear(512), &args) }
     }
 
     /// Keeps `stream` busy for `time`.

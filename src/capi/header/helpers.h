@@ -36,9 +36,27 @@ static inline curail_arg curail_out(curail_range range) {
     return arg;
 }
 
-/* No parameter, but memory that the kernel reaches through pointers or a texture. */
+/* No parameter, but memory that the kernel reaches through pointers or as a variable. */
 static inline curail_arg curail_indirect(curail_use use) {
     curail_arg arg = {CURAIL_ARG_INDIRECT, 0, use, NULL, 0};
+    return arg;
+}
+
+/* An argument: a texture object, whose buffer the kernel reads. */
+static inline curail_arg curail_in_texture(curail_texture *texture) {
+    curail_arg arg = {CURAIL_ARG_TEXTURE, 0, {{NULL, 0, 0, 0}, CURAIL_READ, 0}, texture, 0};
+    return arg;
+}
+
+/* An argument: a surface object, whose array the kernel only reads. */
+static inline curail_arg curail_in_surface(curail_surface *surface) {
+    curail_arg arg = {CURAIL_ARG_SURFACE, 0, {{NULL, 0, 0, 0}, CURAIL_READ, 0}, surface, 0};
+    return arg;
+}
+
+/* An argument: a surface object, whose array the kernel writes, and may read too. */
+static inline curail_arg curail_out_surface(curail_surface *surface) {
+    curail_arg arg = {CURAIL_ARG_SURFACE, 0, {{NULL, 0, 0, 0}, CURAIL_WRITE, 0}, surface, 0};
     return arg;
 }
 
@@ -53,7 +71,7 @@ static inline curail_arg curail_value(const void *value, size_t size) {
 
 /* A row of blocks of 256, with a thread for each of `threads` items as far as a grid goes. */
 static inline curail_launch_config curail_linear(size_t threads) {
-    curail_launch_config config = {sizeof config, {INT32_MAX, 1, 1}, {256, 1, 1}, 0, 0};
+    curail_launch_config config = {sizeof config, {INT32_MAX, 1, 1}, {256, 1, 1}, 0, 0, {0}, 0};
     size_t blocks = threads == 0 ? 1 : (threads - 1) / 256 + 1;
     if (blocks < INT32_MAX) config.grid[0] = blocks & INT32_MAX;
     return config;

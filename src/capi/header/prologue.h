@@ -25,8 +25,9 @@
  * Blocking
  *   A call waits for the GPU only if its doc says that it blocks. Destroying never does. The first
  *   call that needs the driver loads it, and calls that queue work can be held up by a full driver
- *   queue, or by another thread's upload or download of the same bytes. A timeout_ns that runs out
- *   gives CURAIL_ERROR_TIMEOUT, or CURAIL_ERROR_BUSY if it was CURAIL_TRY; the work goes on.
+ *   queue, by another thread's upload or download of the same bytes, or under a busy timeout by its
+ *   scope or map. A timeout_ns that runs out gives CURAIL_ERROR_TIMEOUT, or CURAIL_ERROR_BUSY if it
+ *   was CURAIL_TRY; the work goes on.
  *
  * Threads
  *   Any thread may use or destroy any handle, also at the same time as others, and from a static
@@ -65,3 +66,5 @@ struct CUevent_st;
 struct CUmod_st;
 struct CUfunc_st;
 struct CUgraphExec_st;
+struct CUgraph_st;
+struct CUarray_st;

@@ -12,12 +12,12 @@ use super::engine::Plan;
 use super::host_memory::refuse_device_memory;
 use crate::base::call::Call;
 use crate::base::error::{Error, Result};
+use crate::memory::place::Extent;
 use crate::memory::staging::Direction;
 use crate::objects::buffer::Buffer;
 use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 use crate::operations::enqueue_copy::enqueue_copy;
-use crate::operations::rect::Rect;
 use crate::operations::submit::OperationKind;
 
 /// A buffer's bytes, and as many bytes of pageable memory.
@@ -107,7 +107,7 @@ impl Stream {
         direction: Direction,
         items: &[HostItem],
     ) -> Result<()> {
-        items.iter().try_for_each(|item| item.buffer.check_memory(self.core()))?;
+        items.iter().try_for_each(|item| item.buffer.check_batch_memory(self.core()))?;
         let with_bytes = items.iter().filter(|item| item.buffer.size > 0);
         refuse_device_memory(with_bytes.map(|item| item.host.cast_const()))?;
         let entries = items.iter().map(|item| BatchEntry::Staged {
@@ -131,19 +131,19 @@ impl Stream {
     pub(crate) fn copy_items(&self, call: Call, items: &[(Use, Use)]) -> Result<()> {
         for (index, (target, source)) in items.iter().enumerate() {
             check_sizes(index, target.size, source.size)?;
-            target.check_memory(self.core())?;
-            source.check_memory(self.core())?;
+            target.check_batch_memory(self.core())?;
+            source.check_batch_memory(self.core())?;
         }
         let uses = in_order(2 * items.len(), |index| <[Use; 2]>::from(items[index / 2])[index % 2]);
         let uses = disjoint(uses)?;
 
         // A table in staging would not last until a replay.
-        if self.state.submit.lock().capture.is_some() {
+        if self.is_in_any_capture()? {
             let bytes = items.iter().map(|(target, _)| target.size).sum();
             let work = OperationKind::Copy { from_host: false, to_host: false, bytes };
             return self.submit(call.to(work).using(&uses), |on| {
                 items.iter().try_for_each(|(target, source)| {
-                    let extent = Rect::line(target.size).extent();
+                    let extent = Extent::line(target.size);
                     // SAFETY: both sides are of this size, and the uses keep them alive.
                     unsafe {
                         enqueue_copy(

@@ -9,12 +9,12 @@ use crate::base::error::Result;
 use crate::driver::stream::is_default;
 use crate::driver::sys;
 use crate::driver::sys::FunctionId;
+use crate::memory::place::Extent;
 use crate::memory::place::{Endpoint, EndpointKind};
 use crate::memory::staging::{Direction, Lease};
 use crate::objects::context::Context;
 use crate::objects::copy_kernels::CopyItem;
 use crate::operations::enqueue_copy::{enqueue_copy, enqueue_plain_copy};
-use crate::operations::rect::Rect;
 use crate::operations::submit::{OperationKind, Submission};
 use crate::transfer::engine::{Plan, chunk_size};
 use crate::transfer::workers::{CopyJob, CopyMethod, CopyTask, PackedItem};
@@ -225,7 +225,7 @@ impl<'a> BatchPlan<'a> {
         {
             // SAFETY: the caller's promise.
             return copies.try_for_each(|(target, source, size)| unsafe {
-                enqueue_copy(self.context, on, target, source, Rect::line(size).extent())
+                enqueue_copy(self.context, on, target, source, Extent::line(size))
             });
         }
         let (mut targets, mut sources, mut sizes): (Vec<_>, Vec<_>, Vec<_>) =
@@ -319,9 +319,7 @@ impl Plan for BatchPlan<'_> {
                 let [target, source] =
                     [target, source].map(|address| Endpoint { address, ..lease.endpoint(0) });
                 // SAFETY: as above.
-                unsafe {
-                    enqueue_plain_copy(on, target, source, Rect::line(size as usize).extent())
-                }
+                unsafe { enqueue_plain_copy(on, target, source, Extent::line(size as usize)) }
             })?;
         }
         // SAFETY: as for the table's copies.

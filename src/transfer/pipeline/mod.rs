@@ -1,11 +1,14 @@
 //! Frames in from pageable memory, through the user's work, and out again, all overlapped.
 
+pub(crate) mod in_place;
 mod ring;
 
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use curail_order::Access;
+use once_cell::sync::OnceCell;
+use smallvec::SmallVec;
 
 use self::ring::Ring;
 use super::host_memory::locate_on_host;
@@ -25,7 +28,7 @@ use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 use crate::operations::allocate::BufferOptions;
 use crate::operations::map::Mapping;
-use crate::operations::rect::Rect;
+use crate::operations::rect::{CopyShape, Rect, Room, Volume};
 use crate::schedule::stall;
 
 const DEFAULT_DEPTH: usize = 3;
@@ -80,9 +83,11 @@ impl PipelineStreams {
 struct SlotMemory<I, O> {
     input: Buffer<I>,
     output: Buffer<O>,
+    /// Where a frame is written in place, once that has been asked for.
+    host_input: OnceCell<Buffer<I>>,
     /// Where the result lands before anyone has asked for it, and so before there is a target for a
     /// download. Without one, the result is downloaded when it is received.
-    readback: Option<Buffer<O>>,
+    readback: OnceCell<Buffer<O>>,
     /// The size of a result that is yet to be copied to `readback`.
     unqueued: Mutex<Option<usize>>,
 }
@@ -90,7 +95,7 @@ struct SlotMemory<I, O> {
 struct SharedPipeline<I, O> {
     streams: PipelineStreams,
     frames: Box<[SlotMemory<I, O>]>,
-    ring: Ring,
+    ring: Arc<Ring>,
     label: Label,
 }
 
@@ -142,13 +147,19 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
                 Ok(SlotMemory {
                     input: named(context, MemoryKind::Device, input_len, "input", slot)?,
                     output: named(context, MemoryKind::Device, output_len, "output", slot)?,
-                    readback,
+                    host_input: OnceCell::new(),
+                    readback: readback.map_or_else(OnceCell::new, OnceCell::with_value),
                     unqueued: Mutex::new(None),
                 })
             };
             let frames = (0..depth).map(frame).collect::<Result<_>>()?;
             let (streams, label) = (PipelineStreams::new(context)?, Label::new("pipeline"));
-            Ok(Self(Arc::new(SharedPipeline { streams, frames, ring: Ring::new(depth), label })))
+            Ok(Self(Arc::new(SharedPipeline {
+                streams,
+                frames,
+                ring: Arc::new(Ring::new(depth)),
+                label,
+            })))
         })
     }
 
@@ -210,7 +221,7 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
                 unsafe { self.fetch(call, &self.0.frames[index], target, size, &mut waiter) }
             };
             self.0.ring.end_receive(received.is_ok());
-            received.map(|()| size)
+            received.map(|()| self.0.ring.free(index)).map(|()| size)
         })
     }
 
@@ -228,18 +239,8 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
         if size > 0 {
             locate_on_host(target)?;
         }
-        // Another thread may be queuing the download, and be held up in the driver.
-        let mut is_unqueued = None;
-        waiter.until(|| {
-            is_unqueued = frame.unqueued.try_lock().map(|unqueued| unqueued.is_some());
-            Ok(is_unqueued.is_some())
-        })?;
-        if frame.readback.is_none() || is_unqueued == Some(true) {
-            result.synchronize(call, waiter.rest())?;
-            stall::wait_until_clear(self.0.streams.down.core(), waiter)?;
-            self.queue_readback(call, frame)?;
-        }
-        let Some(readback) = &frame.readback else {
+        self.finish_queuing(call, frame, size, waiter)?;
+        let Some(readback) = frame.readback.get() else {
             // SAFETY: the caller's promise.
             return unsafe {
                 self.0.streams.down.transfer(
@@ -247,7 +248,7 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
                     Direction::Down,
                     result,
                     target,
-                    Rect::line(size),
+                    CopyShape::line(size),
                 )
             };
         };
@@ -257,17 +258,41 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
         unsafe { workers::copy(target, mapping.pointer(), size) }
     }
 
-    /// Queues the copy of a frame's result to its readback buffer, unless that has been done.
+    /// If a result's copy to the host has not been queued, waits for the result and queues that, so
+    /// that no call which a timeout cannot cut short has to wait.
+    fn finish_queuing(
+        &self,
+        call: Call,
+        frame: &SlotMemory<I, O>,
+        size: usize,
+        waiter: &mut Waiter,
+    ) -> Result<()> {
+        // Another thread may be queuing the download, and be held up in the driver.
+        let mut is_unqueued = None;
+        waiter.until(|| {
+            is_unqueued = frame.unqueued.try_lock().map(|unqueued| unqueued.is_some());
+            Ok(is_unqueued.is_some())
+        })?;
+        if is_unqueued == Some(true) {
+            frame.output.bytes(0, size, Access::Read)?.synchronize(call, waiter.rest())?;
+            stall::wait_until_clear(self.0.streams.down.core(), waiter)?;
+            self.queue_readback(call, frame)?;
+        }
+        Ok(())
+    }
+
+    /// Queues the copy of a frame's result to its readback buffer, if it has one and that has not been
+    /// done.
     fn queue_readback(&self, call: Call, frame: &SlotMemory<I, O>) -> Result<()> {
         let mut unqueued = frame.unqueued.lock();
-        if let (Some(size), Some(readback)) = (*unqueued, &frame.readback) {
+        if let (Some(size), Some(readback)) = (*unqueued, frame.readback.get()) {
             let (target, source) = (
                 readback.bytes(0, size, Access::Write)?,
                 frame.output.bytes(0, size, Access::Read)?,
             );
-            self.0.streams.down.copy_rect(call, target, source, Rect::line(size))?;
+            self.0.streams.down.copy_shape(call, target, source, CopyShape::line(size))?;
+            *unqueued = None;
         }
-        *unqueued = None;
         Ok(())
     }
 }
@@ -289,6 +314,25 @@ fn named<T: Pod>(
 ) -> Result<Buffer<T>> {
     Buffer::new(context, options, len)
         .inspect(|buffer| buffer.set_label(&format!("slot {slot} {role}")))
+}
+
+/// One plane of a frame, for [`Slot::upload_planes`].
+#[derive(Clone, Copy, Debug)]
+pub struct Plane<'a, I = u8> {
+    /// The plane's pageable memory.
+    pub source: &'a [I],
+    /// Where in the slot's input its first row goes, in elements.
+    pub offset: usize,
+    /// Its rows. With a target pitch of zero, they are packed.
+    pub rect: Rect,
+}
+
+/// The same, for memory that C has given.
+pub(crate) struct RawPlane {
+    pub(crate) source: *const u8,
+    pub(crate) size: usize,
+    pub(crate) offset: usize,
+    pub(crate) rect: Rect,
 }
 
 /// One frame's place in a [`Pipeline`]. Dropping it unsubmitted drops the frame.
@@ -326,6 +370,29 @@ impl<I: Pod, O: Pod> Slot<I, O> {
         unsafe { self.upload_bytes(frame.as_ptr().cast(), size_of_val(frame)) }
     }
 
+    /// Uploads a frame whose planes lie apart or have padded rows, as a decoder's do. Blocks as
+    /// [`Stream::upload`] does. If any plane does not fit, none is uploaded.
+    ///
+    /// ```no_run
+    /// # use curail::{Plane, Rect, Slot};
+    /// # fn example(slot: &Slot, luma: &[u8], chroma: &[u8]) -> curail::Result<()> {
+    /// let (width, height, source_pitch) = (1920, 1080, 2048); // NV12
+    /// let rows = |rows| Rect { source_pitch, ..Rect::new(width, rows) };
+    /// slot.upload_planes(&[
+    ///     Plane { source: luma, offset: 0, rect: rows(height) },
+    ///     Plane { source: chroma, offset: width * height, rect: rows(height / 2) },
+    /// ])
+    /// # }
+    /// ```
+    #[track_caller]
+    pub fn upload_planes(&self, planes: &[Plane<'_, I>]) -> Result<()> {
+        let raw = planes.iter().map(|&Plane { source, offset, rect }| {
+            Ok(RawPlane { source: source.as_ptr().cast(), size: size_of_val(source), offset, rect })
+        });
+        // SAFETY: the slices are readable.
+        unsafe { self.upload_raw_planes(raw) }
+    }
+
     /// Says that the frame's work is queued, and that its result is the first `len` elements of
     /// the output. Does not block. On failure the frame is dropped.
     #[track_caller]
@@ -337,24 +404,53 @@ impl<I: Pod, O: Pod> Slot<I, O> {
     /// `size` bytes at `source` must be readable.
     #[track_caller]
     pub(crate) unsafe fn upload_bytes(&self, source: *const u8, size: usize) -> Result<()> {
-        let SharedPipeline { streams, frames, label, .. } = &*self.pipeline.0;
-        Call::new("upload").on(label, |call| {
-            let target: Use = self.input().bytes(0, size, Access::Write)?;
-            // SAFETY: the caller's promise; an upload only reads.
-            unsafe {
-                streams.up.transfer(
-                    call,
-                    Direction::Up,
-                    target,
-                    source.cast_mut(),
-                    Rect::line(size),
-                )
-            }?;
-            let oldest_first = frames.iter().cycle().skip(self.index + 1).take(frames.len() - 1);
-            oldest_first
-                .filter(|_| streams.downloads_wait)
-                .try_for_each(|frame| self.pipeline.queue_readback(call, frame))
+        Call::new("upload").on(&self.pipeline.0.label, |call| {
+            let target = self.input().bytes(0, size, Access::Write)?;
+            // SAFETY: the caller's promise.
+            unsafe { self.upload_parts(call, &[(target, source, CopyShape::line(size))]) }
         })
+    }
+
+    /// # Safety
+    /// Each plane's `size` bytes must be readable.
+    #[track_caller]
+    pub(crate) unsafe fn upload_raw_planes(
+        &self,
+        planes: impl Iterator<Item = Result<RawPlane>>,
+    ) -> Result<()> {
+        Call::new("upload").on(&self.pipeline.0.label, |call| {
+            let fit = |plane: Result<RawPlane>| {
+                let RawPlane { source, size, offset, rect } = plane?;
+                let offset = offset.saturating_mul(size_of::<I>());
+                let rest = self.input().size.saturating_sub(offset);
+                let target = self.input().bytes(offset, rest, Access::Write)?;
+                let shape = Volume::from(rect).fit::<I>(Room::of(target), Room::pageable(size))?;
+                Ok((target, source, shape))
+            };
+            let parts: SmallVec<[_; 4]> = planes.map(fit).collect::<Result<_>>()?;
+            // SAFETY: the caller's promise, and each shape fits its plane.
+            unsafe { self.upload_parts(call, &parts) }
+        })
+    }
+
+    /// # Safety
+    /// Each shape must fit its target, and readable memory at its source.
+    unsafe fn upload_parts(&self, call: Call, parts: &[(Use, *const u8, CopyShape)]) -> Result<()> {
+        let up = &self.pipeline.0.streams.up;
+        for &(target, source, shape) in parts {
+            // SAFETY: the caller's promise; an upload only reads.
+            unsafe { up.transfer(call, Direction::Up, target, source.cast_mut(), shape) }?;
+        }
+        self.after_upload(call)
+    }
+
+    /// Queues the downloads that have been waiting for this frame's upload to go first.
+    fn after_upload(&self, call: Call) -> Result<()> {
+        let SharedPipeline { streams, frames, .. } = &*self.pipeline.0;
+        let oldest_first = frames.iter().cycle().skip(self.index + 1).take(frames.len() - 1);
+        oldest_first
+            .filter(|_| streams.downloads_wait)
+            .try_for_each(|frame| self.pipeline.queue_readback(call, frame))
     }
 
     /// On failure the slot is still the caller's.
@@ -388,7 +484,7 @@ impl<I: Pod, O: Pod> Slot<I, O> {
 impl<I, O> Drop for Slot<I, O> {
     fn drop(&mut self) {
         if !self.submitted {
-            self.pipeline.0.ring.cancel(self.index);
+            self.pipeline.0.ring.free(self.index);
         }
     }
 }

@@ -54,7 +54,8 @@ impl Ring {
         });
     }
 
-    pub(super) fn cancel(&self, index: usize) {
+    /// Frees a slot that has been received, or one whose frame is dropped.
+    pub(super) fn free(&self, index: usize) {
         self.change(|state| {
             state.taken.retain(|slot| slot.0 != index);
             state.free.push_back(index);
@@ -85,11 +86,12 @@ impl Ring {
         }
     }
 
+    /// A slot that has been `received` is then the caller's to free.
     pub(super) fn end_receive(&self, received: bool) {
         self.change(|state| {
             state.receiving = false;
-            if received && let Some((index, _)) = state.taken.pop_front() {
-                state.free.push_back(index);
+            if received {
+                state.taken.pop_front();
             }
         });
     }

@@ -12,6 +12,8 @@ typedef struct {
     curail_stream *stream;
     curail_event *event;
     curail_buffer *buffer;
+    curail_texture *texture;
+    curail_surface *surface;
     curail_module *module;
     curail_kernel *kernel;
     curail_pipeline *pipeline;
@@ -30,7 +32,8 @@ static curail_context *lasting_context;
 static curail_stream *lasting_stream;
 static curail_module *lasting_module;
 static curail_kernel *lasting_kernel;
-static curail_buffer *lasting_buffer;
+static curail_buffer *lasting_buffer, *lasting_array;
+static curail_graph *lasting_graph;
 static void *device_memory;
 static const char *ptx_path, *trace_path;
 static const char host_source[SIZE];
@@ -44,10 +47,15 @@ static char host_target[SIZE];
     }
 
 static const curail_buffer_options MANAGED = {sizeof MANAGED, CURAIL_MEMORY_MANAGED, 0, 1, 0};
+static const curail_array_options ARRAY = {sizeof ARRAY, {CURAIL_CHANNEL_U8, 1}, 8, 8, 0, 0, 0, 0};
+static const curail_texture_options TEXTURE = {
+    .struct_size = sizeof TEXTURE, .format = {CURAIL_CHANNEL_U8, 1}, .width = 32};
 
 ON_DEMAND(context, curail_context_primary(0, NULL, made))
 ON_DEMAND(stream, curail_stream_create(lasting_context, NULL, made))
 ON_DEMAND(buffer, curail_buffer_create(lasting_context, 2 * SIZE, &MANAGED, made))
+ON_DEMAND(texture, curail_texture_create(curail_whole(lasting_array), NULL, made))
+ON_DEMAND(surface, curail_surface_create(curail_whole(lasting_array), made))
 ON_DEMAND(module, curail_module_load(lasting_context, testing_ptx, sizeof testing_ptx, made))
 ON_DEMAND(kernel, curail_kernel_load(lasting_module, "add_scalar", made))
 ON_DEMAND(pipeline, curail_pipeline_create(lasting_context, SIZE, SIZE, NULL, made))
@@ -81,6 +89,13 @@ static curail_slot live_slot(void) {
     return live.slot;
 }
 
+static curail_slot filled_slot(void) {
+    curail_view view;
+    CHECK(curail_slot_map(live_slot(), PATIENCE_NS, &view));
+    CHECK(curail_unmap(view));
+    return live_slot();
+}
+
 static curail_pipeline *pipeline_with_result(void) {
     CHECK(curail_slot_submit(live_slot(), SIZE));
     live.slot.token = NULL;
@@ -88,17 +103,26 @@ static curail_pipeline *pipeline_with_result(void) {
 }
 
 #define RAW(type, driver_type, handle)                \
-    static struct driver_type *raw_##type(void) {     \
-        struct driver_type *raw;                      \
+    static driver_type raw_##type(void) {             \
+        driver_type raw;                              \
         CHECK(curail_##type##_get_raw(handle, &raw)); \
         return raw;                                   \
     }
 
-RAW(context, CUctx_st, lasting_context)
-RAW(stream, CUstream_st, live_stream())
-RAW(event, CUevent_st, live_event())
-RAW(module, CUmod_st, lasting_module)
-RAW(kernel, CUfunc_st, lasting_kernel)
+RAW(context, struct CUctx_st *, lasting_context)
+RAW(stream, struct CUstream_st *, live_stream())
+RAW(event, struct CUevent_st *, live_event())
+RAW(module, struct CUmod_st *, lasting_module)
+RAW(kernel, struct CUfunc_st *, lasting_kernel)
+RAW(graph, struct CUgraphExec_st *, lasting_graph)
+RAW(texture, unsigned long long, live_texture())
+RAW(surface, unsigned long long, live_surface())
+
+static struct CUarray_st *raw_array(void) {
+    curail_buffer_info info = {.struct_size = sizeof info};
+    CHECK(curail_buffer_get_info(lasting_array, &info));
+    return info.array;
+}
 
 /* Unpinning is put off, so no page is registered twice. */
 static void *fresh_page(void) {
@@ -110,7 +134,6 @@ static void *fresh_page(void) {
 
 static const uint32_t ADDEND = 1;
 static const uint64_t WORDS = SIZE / sizeof(uint32_t);
-/* Device memory, so that a launch's direct path meets each mistake before the full one does. */
 #define ADD_SCALAR_ARGS                                                                \
     curail_in(curail_whole(lasting_buffer)), curail_out(curail_whole(lasting_buffer)), \
         CURAIL_VALUE(ADDEND), CURAIL_VALUE(WORDS)

@@ -32,6 +32,17 @@ GOOD = {
     "buffer_register pointer": "fresh_page()",
     "inspect_pointer pointer": "device_memory",
     "launch count": "4",
+    "launch_raw count": "4",
+    "module_get_global name": '"totals"',
+    "buffer_borrow_variable pointer": "device_memory",
+    "buffer_create_array shape": "ARRAY",
+    "texture_create options": "TEXTURE",
+    "surface_create over": "curail_whole(lasting_array)",
+    "texture_borrow raw": "raw_texture()",
+    "surface_borrow raw": "raw_surface()",
+    "capture_update graph": "lasting_graph",
+    "slot_upload_mapped slot": "filled_slot()",
+    "pipeline_receive_mapped pipeline": "pipeline_with_result()",
     "pipeline_receive pipeline": "pipeline_with_result()",
     "const char * label": '"label"',
     "const void * object": "live_stream()",
@@ -60,6 +71,11 @@ GOOD = {
     "struct CUevent_st *": "raw_event()",
     "struct CUmod_st *": "raw_module()",
     "struct CUfunc_st *": "raw_kernel()",
+    "struct CUarray_st *": "raw_array()",
+    "struct CUgraphExec_st *": "raw_graph()",
+    "curail_format": "ARRAY.format",
+    "const curail_volume *": "{{4, 2, 4, 4, 0}, 2, 8, 8, 0}",
+    "const curail_plane *": "{host_source, SIZE, 0, {8, 8, 8, 8, 0}, 0}",
     "const curail_launch_config *": "curail_linear(1)",
     "const curail_rect *": "{8, 8, 8, 8, 0}",
     "const curail_use *": "curail_writes(front())",
@@ -73,10 +89,11 @@ GOOD = {
 
 # Odd arguments that are documented as fine, by function and statement.
 ACCEPTED = re.compile(
-    r"\w+: (options|release|user_data|applied|received) = NULL"
+    r"(?!texture_create)\w+: (options|release|user_data|applied|received|in_place) = NULL"
     r"|(stream_borrow: raw|inspect_pointer: pointer) = NULL"
     r"|inspect_together: pointers_data\[0\] = NULL"
     r"|context_set_pool_cap: size = SIZE_MAX"
+    r"|kernel_get_occupancy: \(\*config\)\.(grid|cluster).*"
 )
 
 
@@ -157,6 +174,12 @@ def bad_values(header: Header, place: str, field: Field) -> Iterator[Mistake]:
     elif field.name in ("device", "location"):
         for number in (-2, 1 << 20):
             yield Mistake(f"{place} = {number}", "CURAIL_ERROR_NO_DEVICE")
+    elif field.type.endswith("[3]") and field.type[:-3] in header.enums:
+        yield from bad_values(header, f"{place}[2]", Field(field.type[:-3], ""))
+    elif field.name == "cluster":
+        yield Mistake(f"{place}[0] = 7")
+    elif field.type == "unsigned long long":
+        yield Mistake(f"{place} = 0")
     elif field.type == "size_t":
         yield Mistake(f"{place} = SIZE_MAX")
     elif field.name in ("attribute", "shared_bytes"):
@@ -172,8 +195,8 @@ def other_sizes(header: Header, name: str, struct: str, is_input: bool) -> Itera
     for size in ("0", "sizeof(size_t) - 1", "SIZE_MAX"):
         yield Mistake(f"{name}->struct_size = {size}")
     older = f"offsetof({struct}, {header.structs[struct][-1].name})"
-    yield Mistake(f"resize({older})", OK)
-    newer = f"resize(sizeof *{name} + 16)"
+    yield Mistake(f"resize({name}, {older})", OK)
+    newer = f"resize({name}, sizeof *{name} + 16)"
     yield Mistake(newer, OK)
     yield Mistake(f"{newer}, ((char *)({name} + 1))[15] = 1", ARGUMENT if is_input else OK)
 

@@ -14,32 +14,35 @@ typedef struct {
     curail_status expected;
 } misuse;
 
-/* The one struct of a call that starts with its size. What lies beyond that size is poison. */
-static union {
+/* A struct that starts with its size. What lies beyond that size is poison. */
+typedef union {
     size_t size;
     unsigned char bytes[2 * sizeof(curail_race)];
-} room, room_before;
-static size_t known_size;
-static bool is_option;
+} room;
+/* A call has at most one such struct that it reads, and one that it fills. */
+static room given, given_before, filled, filled_before;
+static size_t given_size, filled_size;
 static objects out_before;
 
-static void *growable(size_t size, bool option) {
-    memset(&room, POISON, sizeof room);
-    if (option) memset(&room, 0, size);
-    is_option = option;
-    room.size = known_size = size;
-    return &room;
+static void *growable(size_t size, bool is_input) {
+    room *chosen = is_input ? &given : &filled;
+    memset(chosen, POISON, sizeof *chosen);
+    if (is_input) memset(chosen, 0, size);
+    chosen->size = *(is_input ? &given_size : &filled_size) = size;
+    return chosen;
 }
 
-static void resize(size_t size) {
-    if (is_option && size > known_size) memset(room.bytes + known_size, 0, size - known_size);
-    memset(room.bytes + size, POISON, sizeof room - size);
-    room.size = size;
+static void resize(void *start, size_t size) {
+    room *chosen = start;
+    if (chosen == &given && size > given_size) memset(given.bytes + given_size, 0, size - given_size);
+    memset(chosen->bytes + size, POISON, sizeof *chosen - size);
+    chosen->size = size;
 }
 
 static void remember_outputs(void) {
     out_before = out;
-    room_before = room;
+    given_before = given;
+    filled_before = filled;
 }
 
 #include "misuse_calls.h"
@@ -59,6 +62,8 @@ static void release(objects *some) {
     curail_pipeline_destroy(some->pipeline);
     curail_kernel_destroy(some->kernel);
     curail_module_destroy(some->module);
+    curail_texture_destroy(some->texture);
+    curail_surface_destroy(some->surface);
     curail_buffer_destroy(some->buffer);
     curail_event_destroy(some->event);
     curail_stream_destroy(some->stream);
@@ -68,7 +73,7 @@ static void release(objects *some) {
 
 /* What is wrong with the outcome of one call, or NULL. */
 static const char *judge(const misuse *misuse, int mistake, curail_status expected) {
-    growable(sizeof(size_t), true);
+    growable(sizeof(size_t), false);
     curail_device_count(NULL);
     char stale[200];
     snprintf(stale, sizeof stale, "%s", curail_error_message());
@@ -80,17 +85,16 @@ static const char *judge(const misuse *misuse, int mistake, curail_status expect
                status == CURAIL_OK ? "" : curail_error_message());
         return mistake ? "the status is wrong" : "the good call fails";
     }
-    bool room_is_intact = memcmp(&room, &room_before, sizeof room) == 0;
+    if (memcmp(&given, &given_before, sizeof given) != 0) return "the options were written";
     if (status != CURAIL_OK) {
         bool is_stale = strcmp(curail_error_message(), stale) == 0;
         if (is_stale && misuse->call != call_device_count) return "there is no message";
         if (memcmp(&out, &out_before, sizeof out) != 0) return "an output was written";
-        return room_is_intact ? NULL : "the struct was written";
+        return memcmp(&filled, &filled_before, sizeof filled) ? "the struct was written" : NULL;
     }
-    if (is_option) return room_is_intact ? NULL : "the options were written";
-    if (room.size != room_before.size) return "struct_size was changed";
-    if (!all_are(room.bytes, known_size, room.size, 0)) return "unknown fields are not zero";
-    return all_are(room.bytes, room.size, sizeof room, POISON) ? NULL : "the struct was overrun";
+    if (filled.size != filled_before.size) return "struct_size was changed";
+    if (!all_are(filled.bytes, filled_size, filled.size, 0)) return "unknown fields are not zero";
+    return all_are(filled.bytes, filled.size, sizeof filled, POISON) ? NULL : "the struct was overrun";
 }
 
 static void make_lasting_and_dead_objects(void) {
@@ -102,10 +106,13 @@ static void make_lasting_and_dead_objects(void) {
     CHECK(curail_buffer_create(lasting_context, SIZE, NULL, &lasting_buffer));
     CHECK(curail_buffer_get_info(lasting_buffer, &info));
     device_memory = info.device_pointer;
+    CHECK(curail_buffer_create_array(lasting_context, &ARRAY, &lasting_array));
+    CHECK(curail_capture_end(live_capture(), &lasting_graph));
+    live.capture = NULL;
 
     /* Their places in the tables go to the live ones. */
     live_context(), live_stream(), live_event(), live_module(), live_kernel();
-    live_view(), live_slot(), live_graph(), live_scope();
+    live_view(), live_slot(), live_graph(), live_scope(), live_texture(), live_surface();
     dead = live;
     release(&live);
 }
@@ -120,6 +127,8 @@ int main(int argc, char **argv) {
     for (const misuse *misuse = MISUSES; misuse < MISUSES + COUNT(MISUSES); misuse++) {
         const char *complaint = judge(misuse, misuse->mistake, misuse->expected);
         release(&out);
+        /* A call that succeeds may use up its objects, but one that fails must not. */
+        if (misuse->expected == CURAIL_OK) release(&live);
         if (!complaint && misuse->mistake) complaint = judge(misuse, 0, CURAIL_OK);
         if (complaint) printf("    %s: %s\n", misuse->text, complaint);
         failures += complaint != NULL;

@@ -5,7 +5,7 @@ use std::sync::mpsc::channel;
 use curail::{
     Access, Advice, Arg, Attachment, Buffer, BufferOptions, Capture, Context, Event, Kernel,
     LaunchConfig, Location, MemoryKind, Module, Pipeline, PipelineOptions, Rect, Result, Stream,
-    StreamOptions, Use, inspect,
+    StreamOptions, Surface, Texture, TextureOptions, Use, Volume, inspect,
 };
 
 use super::listener;
@@ -34,7 +34,10 @@ stops!(
     scope,
     loans,
     graph,
+    graph_update,
+    textures,
     pipeline,
+    pipeline_in_place,
     array,
     release_in_flight,
     inspection
@@ -237,6 +240,42 @@ impl Tour {
         self.one.replay(&graph)?;
         self.two.replay(&graph)?;
         self.expect(&a, 4)
+    }
+
+    fn graph_update(&self) -> Result<()> {
+        let (a, b) = (self.buffer(MemoryKind::Device)?, self.buffer(MemoryKind::Device)?);
+        let adding = |to, times| {
+            let capture = Capture::begin(&[&self.one])?;
+            (0..times).try_for_each(|_| self.add(&self.one, to, to, 1)).map(|()| capture)
+        };
+        let graph = adding(&a, 1)?.end()?;
+        for times in [1, 2] {
+            adding(&b, times)?.update(&graph)?;
+            self.two.replay(&graph)?;
+        }
+        self.expect(&b, 3)
+    }
+
+    fn textures(&self) -> Result<()> {
+        let (array, plain) =
+            (Buffer::array(&self.context, [4, 4, 4])?, self.buffer(MemoryKind::Device)?);
+        drop((Surface::new(&array)?, Texture::new(&array, TextureOptions::new())?));
+        assert!(self.kernel.occupancy(LaunchConfig::linear(1))?.blocks > 0);
+        self.one.fill(&array, 6)?;
+        self.two.copy_3d(&plain, &array, Volume::new(4, 4, 4))?;
+        self.expect(&plain, 6)
+    }
+
+    fn pipeline_in_place(&self) -> Result<()> {
+        let pipeline =
+            Pipeline::<u32, u32>::new(&self.context, PipelineOptions::new(LEN, LEN).depth(1))?;
+        let slot = pipeline.acquire(PATIENCE)?;
+        slot.map(PATIENCE)?.fill(1);
+        slot.upload_mapped(LEN)?;
+        self.add(slot.stream(), slot.input(), slot.output(), 10)?;
+        slot.submit(LEN)?;
+        assert_eq!(*pipeline.receive_mapped(PATIENCE)?, [11; LEN]);
+        Ok(())
     }
 
     fn pipeline(&self) -> Result<()> {

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr::{from_ref, null_mut};
 
-use curail::{Arg, Buffer, LaunchConfig, Rect, Stream, Use, sys};
+use curail::{Arg, Buffer, LaunchConfig, Rect, Stream, Use, Volume, sys};
 
 use curail_testing::*;
 
@@ -25,6 +25,8 @@ pub enum Kind {
     },
     Copy,
     Copy2d(Rect),
+    /// Two of every three of those rows, as slices.
+    Copy3d(Rect),
     /// The same rows, as the items of a batch.
     CopyBatch(Rect),
     Fill(u8),
@@ -68,7 +70,11 @@ impl Operation {
                 (to.end, from.end) = (to.start + len, from.start + len);
                 Kind::Copy
             }
-            16..19 => Kind::Copy2d(random_rect(random, to.len(), from.len())),
+            16 => {
+                let rect = random_rect(random, to.len(), from.len());
+                Kind::Copy3d(Rect { rows: rect.rows.min(40) / 3 * 3, ..rect })
+            }
+            17..19 => Kind::Copy2d(random_rect(random, to.len(), from.len())),
             19 => {
                 let rect = random_rect(random, to.len(), from.len());
                 Kind::CopyBatch(Rect { rows: rect.rows.min(40), ..rect })
@@ -84,7 +90,7 @@ impl Operation {
 
     /// Whether a stream of any context can do it.
     pub fn is_copy(&self) -> bool {
-        matches!(self.kind, Kind::Copy | Kind::Copy2d(_) | Kind::CopyBatch(_))
+        matches!(self.kind, Kind::Copy | Kind::Copy2d(_) | Kind::Copy3d(_) | Kind::CopyBatch(_))
     }
 
     pub fn apply(&self, target: &mut [u8], source: &[u8]) {
@@ -98,6 +104,10 @@ impl Operation {
             Kind::Copy => target.copy_from_slice(source),
             Kind::Copy2d(rect) | Kind::CopyBatch(rect) => {
                 rows(rect).for_each(|[to, from]| target[to].copy_from_slice(&source[from]));
+            }
+            Kind::Copy3d(rect) => {
+                let copied = rows(rect).enumerate().filter(|(row, _)| row % 3 < 2);
+                copied.for_each(|(_, [to, from])| target[to].copy_from_slice(&source[from]));
             }
             Kind::Fill(value) => target.fill(value),
             Kind::WideFill(value) => {
@@ -115,6 +125,15 @@ impl Operation {
             }
             Kind::Copy => stream.copy(target, source),
             Kind::Copy2d(rect) => stream.copy_2d(target, source, rect),
+            Kind::Copy3d(rect) => {
+                let volume = Volume {
+                    rect: Rect { rows: 2, ..rect },
+                    slices: rect.rows / 3,
+                    target_slice_pitch: 3 * rect.target_pitch,
+                    source_slice_pitch: 3 * rect.source_pitch,
+                };
+                stream.copy_3d(target, source, volume)
+            }
             Kind::CopyBatch(rect) => {
                 let slice =
                     |[to, from]: [_; 2]| (target.slice(to).unwrap(), source.slice(from).unwrap());

@@ -5,8 +5,8 @@ use std::ptr::null_mut;
 use std::sync::{Mutex, MutexGuard, mpsc};
 
 use curail::{
-    Access, Advice, Buffer, Capture, Context, Device, Location, MemoryKind, Module, Policy, Stream,
-    StreamOptions, Use,
+    Access, Advice, Buffer, Capture, Context, Device, ErrorKind, Graph, Location, MemoryKind,
+    Module, Policy, Stream, StreamOptions, Surface, Texture, TextureOptions, Use,
 };
 
 use super::operation::{Kind, Operation, Route, random_rect, rows};
@@ -147,6 +147,8 @@ pub struct Program {
     twins: Vec<Mutex<Twin>>,
     /// Copies of released buffers.
     witnesses: Mutex<Vec<Twin>>,
+    /// Graphs that have been used, for later captures to update.
+    graphs: Mutex<Vec<Graph>>,
     mistake: Mistake,
 }
 
@@ -169,7 +171,8 @@ impl Program {
         let far = (is_simulator() && Device::count().unwrap() > 1)
             .then(|| Stream::new(&Context::primary(1).unwrap()).unwrap());
         let twins = (0..size.buffers).map(|_| Mutex::new(Twin::new(random, mistake))).collect();
-        let program = &Self { streams, far, twins, witnesses: Mutex::default(), mistake };
+        let (witnesses, graphs) = Default::default();
+        let program = &Self { streams, far, twins, witnesses, graphs, mistake };
 
         let outcome = std::thread::scope(|scope| {
             let work = |thread| {
@@ -217,6 +220,9 @@ impl Program {
         let kind = target.buffer.kind();
         let mappable = kind != MemoryKind::Device;
         match random.below(48) {
+            0..2 if self.mistake == Mistake::None => {
+                self.through_an_array(&mut target, &source, random)
+            }
             0..24 => {
                 let mut operation =
                     Operation::new(random, target.replay.len(), source.replay.len());
@@ -289,7 +295,12 @@ impl Program {
         if random.below(8) == 0 {
             return drop(capture);
         }
-        let (graph, [first, second]) = (capture.end().unwrap(), twins);
+        let (used, [first, second]) = (self.graphs.lock().unwrap().pop(), twins);
+        let graph = match used {
+            Some(graph) => capture.update(&graph).map(|_| graph),
+            None => capture.end(),
+        };
+        let graph = graph.unwrap();
         for _ in 0..random.below(3) {
             self.any_stream(random).replay(&graph).unwrap();
             for (to, operation) in &captured {
@@ -297,6 +308,29 @@ impl Program {
                     if *to == 0 { (&mut *first, &*second) } else { (&mut *second, &*first) };
                 operation.apply(&mut target.replay, &source.replay);
             }
+        }
+        self.graphs.lock().unwrap().extend((random.below(4) > 0).then_some(graph));
+    }
+
+    /// Copies words into a new array, adds to them through a surface and reads them through a texture,
+    /// each on any stream. All three are dropped in flight.
+    fn through_an_array(&self, target: &mut Twin, source: &Twin, random: &mut Random) {
+        let (size @ [width, rows], value) =
+            ([20, 25].map(|most| 1 + random.below(most) as u32), random.next_u64() as u32);
+        let bytes = 0..4 * (width * rows) as usize;
+        let words = |twin: &Twin| twin.slice(&bytes).cast::<u32>().unwrap();
+        let array = Buffer::array(&gpu().context, size.map(|side| side as usize)).unwrap();
+        let (surface, texture) =
+            (Surface::new(&array), Texture::new(&array, TextureOptions::new()));
+        self.any_stream(random).copy(&array, &words(source)).unwrap();
+        gpu().add_to_surface(&self.any_stream(random), &surface.unwrap(), size, value).unwrap();
+        gpu()
+            .read_texture(&self.any_stream(random), &texture.unwrap(), &words(target), size)
+            .unwrap();
+        for (to, from) in
+            target.replay[bytes].as_chunks_mut().0.iter_mut().zip(source.replay.as_chunks().0)
+        {
+            *to = u32::from_ne_bytes(*from).wrapping_add(value).to_ne_bytes();
         }
     }
 
@@ -309,7 +343,13 @@ impl Program {
             }
             10..16 => stream.wait_stream(&self.any_stream(random)).unwrap(),
             16..20 => stream.synchronize(PATIENCE).unwrap(),
-            20..23 => _ = stream.query().unwrap(),
+            20..22 => _ = stream.query().unwrap(),
+            // Other tests in this process may have their own captures open, or hold gates shut.
+            22 if is_child() => {
+                let waited = context.synchronize(PATIENCE);
+                assert!(waited.err().is_none_or(|error| error.kind() == ErrorKind::Capture));
+            }
+            22 => {}
             23..27 => {
                 let (sender, receiver) = mpsc::channel();
                 stream

@@ -270,7 +270,7 @@ fn a_refused_operation_changes_nothing() {
     let hold = rig.tracker.lock().new_hold();
     assert!(rig.tracker.lock().map(&claims[0], hold, false).is_ok());
     let refused = rig.submitters[0].submit(&rig.tracker, &Operation::new(claims), |_| Err("ran"));
-    assert!(matches!(refused, Err(SubmitError::Refused(Refusal::Held { .. }))));
+    assert!(matches!(refused, Err(SubmitError::Refused(Refusal::Held(_)))));
     assert_eq!(rig.latest(0).nth, 0);
 }
 
@@ -368,7 +368,8 @@ fn waiting_for_bytes_sees_an_open_scope_behind_a_map() {
     let holding = Holding::Opens(Holder::Scope);
     rig.submit(0, &Operation { holding, ..Operation::new(claims) });
     let refusal = rig.tracker.lock().conflicts(&Claim::new(0, 0..8, Access::Write)).err();
-    assert_eq!(refusal, Some(Refusal::Held { claim: 0, by: Holder::Scope, range: 0..8 }));
+    let held = curail_order::Held { claim: 0, by: Holder::Scope, range: 0..8, is_own: true };
+    assert_eq!(refusal, Some(Refusal::Held(held)));
 }
 
 #[test]
