@@ -1,5 +1,5 @@
 # make            libcurail.so, libcurail.a and the simulator, in target/release
-# make examples   the C programs, in target/c-examples
+# make examples   the C and C++ programs, in target/c-examples
 # make demo       the main job on generated frames, checked against the CPU
 # make test       the whole suite, on the simulator
 # make header     include/curail.h, afresh from src/capi; check-header only compares them
@@ -10,6 +10,7 @@
 CARGO ?= cargo
 PROFILE ?= release
 CFLAGS ?= -O2 -g
+CXXFLAGS ?= $(CFLAGS)
 EXAMPLES_DIR ?= target/c-examples
 TARGET_CPU := $(firstword $(subst -, ,$(CARGO_BUILD_TARGET)))
 CROSS_COMPILE ?= $(addsuffix -linux-gnu-,$(filter-out $(shell uname -m),$(TARGET_CPU)))
@@ -54,6 +55,12 @@ PTX_DIR := $(TARGET_DIR)/ptx
 PTX_HEADERS := $(patsubst kernels/%.ptx,$(PTX_DIR)/%_ptx.h,$(wildcard kernels/*.ptx))
 .SECONDARY: $(PTX_HEADERS)
 
+# The C programs need no C++ compiler.
+HAS_CXX := $(shell command -v $(firstword $(CXX)))
+EXAMPLES += $(if $(HAS_CXX),$(patsubst c-examples/%.cpp,$(EXAMPLES_DIR)/%,$(wildcard c-examples/*.cpp)))
+BUILD_CXX = $(CXX) -std=c++17 $(WARNINGS) $(CPPFLAGS) $(CXXFLAGS) -Iinclude -I$(PTX_DIR) $< -o $@ \
+	$(LDFLAGS) $(EXAMPLES_DIR)/$(SONAME) -Wl,-rpath,'$$ORIGIN' -pthread
+
 examples: $(EXAMPLES)
 
 # With the libraries beside the programs, the folder can be moved.
@@ -73,6 +80,9 @@ $(EXAMPLES_DIR)/%: c-examples/%.c $(wildcard c-examples/*.h include/*.h) $(PTX_H
 	$(CC) $(WARNINGS) $(CPPFLAGS) $(CFLAGS) -Iinclude -I$(PTX_DIR) $< -o $@ $(LDFLAGS) \
 		$(EXAMPLES_DIR)/$(SONAME) -Wl,-rpath,'$$ORIGIN' -pthread -ldl -lm
 
+$(EXAMPLES_DIR)/%: c-examples/%.cpp $(wildcard include/*) $(PTX_HEADERS) | example-libraries
+	$(BUILD_CXX)
+
 demo: $(addprefix $(EXAMPLES_DIR)/,devices frames frames_reference)
 	@c-examples/demo '$(EXAMPLES_DIR)'
 
@@ -85,6 +95,7 @@ test:
 	$(CARGO) build $(TESTED) --lib --tests
 	CURAIL_DRIVER=sim $(CARGO) test $(TESTED)
 	CURAIL_DRIVER=sim '$(call profile_dir,dev)/examples/tour'
+	CURAIL_DRIVER=sim '$(call profile_dir,dev)/examples/graph_service'
 	$(MAKE) examples PROFILE=dev EXAMPLES_DIR='$(TEST_BIN_DIR)'
 	$(if $(wildcard tests/c/run),CURAIL_DRIVER=sim tests/c/run '$(TEST_BIN_DIR)')
 	CURAIL_DRIVER=sim tests/c/frames.sh '$(TEST_BIN_DIR)' '$(call profile_dir,dev)/examples/frames'

@@ -2,18 +2,24 @@
 //
 // Each function makes the C call of the same name, and curail.h says what that does, whether it
 // blocks and which threads may make it. Here, lengths count elements, and a failure throws Error.
-// For the rest of the C interface, write check(curail_trace_flush()), and pass objects by get().
-// A Buffer's get() is a curail_range, and get().buffer its curail_buffer.
+// All of the C interface is here. To mix the two, pass objects by get(): a Buffer's is a
+// curail_range, and get().buffer its curail_buffer. Files that nvcc compiles include curail.cuh.
+//
+// A callback is any callable, and is kept until it has run. One that throws ends the program.
 
 #ifndef CURAIL_HPP
 #define CURAIL_HPP
 
 #include <array>
 #include <chrono>
+#include <cstddef>
+#include <exception>
 #include <initializer_list>
 #include <iterator>
+#include <memory>
 #include <optional>
 #include <stdexcept>
+#include <string>
 #include <string_view>
 #include <type_traits>
 #include <utility>
@@ -30,6 +36,7 @@ public:
         : std::runtime_error(message), status_(status), driver_code_(driver_code) {}
 
     curail_status status() const noexcept { return status_; }
+    const char *status_name() const noexcept { return curail_status_name(status_); }
     /// The driver's CUresult, or 0 if the driver had no part in it.
     uint32_t driver_code() const noexcept { return driver_code_; }
 
@@ -63,6 +70,64 @@ struct Site {
 #endif
 };
 
+/// A list for one call: in braces, or a vector, an array, a span or the like. It copies nothing.
+template <class T>
+class List {
+public:
+    List() = default;
+    List(std::initializer_list<T> items) noexcept : List(std::data(items), items.size()) {}
+    List(const T *items, size_t length) noexcept : items_(items), length_(length) {}
+    template <class Items, class = std::enable_if_t<std::is_convertible_v<
+                               decltype(std::data(std::declval<const Items &>())), const T *>>>
+    List(const Items &items) noexcept : List(std::data(items), std::size(items)) {}
+
+    const T *data() const noexcept { return items_; }
+    size_t size() const noexcept { return length_; }
+    const T *begin() const noexcept { return items_; }
+    const T *end() const noexcept { return items_ + length_; }
+
+private:
+    const T *items_ = nullptr;
+    size_t length_ = 0;
+};
+
+/// The shape of a 2D copy. A pitch of zero is a pitched buffer's or an array's own, else the width.
+struct Rect {
+    size_t width, rows, target_pitch = 0, source_pitch = 0;
+};
+
+/// The shape of a 3D copy. A slice pitch of zero is an array's own, else that of packed slices.
+struct Volume {
+    Rect rect;
+    size_t slices, target_slice_pitch = 0, source_slice_pitch = 0;
+};
+
+/// The size of an array. Zero is for a dimension that it lacks.
+struct ArrayShape {
+    size_t width, height = 0, depth = 0, layers = 0;
+};
+
+/// The format of what an array or a texture holds: a number of up to 32 bits, or a std::array of two
+/// or four. curail.cuh adds CUDA's own types. Specialise it for a pixel type of yours.
+template <class T, class = void>
+struct Texel {
+    static_assert(sizeof(T) == 0, "no GPU has texels of this type: a texel is 1, 2 or 4 numbers of "
+                                  "up to 32 bits, and a type of your own needs a curail::Texel");
+};
+template <class T>
+struct Texel<T, std::enable_if_t<std::is_arithmetic_v<T> && sizeof(T) <= 4>> {
+    static constexpr curail_channel channel =
+        std::is_floating_point_v<T> ? CURAIL_CHANNEL_F32
+        : sizeof(T) == 1            ? (std::is_signed_v<T> ? CURAIL_CHANNEL_I8 : CURAIL_CHANNEL_U8)
+        : sizeof(T) == 2 ? (std::is_signed_v<T> ? CURAIL_CHANNEL_I16 : CURAIL_CHANNEL_U16)
+                         : (std::is_signed_v<T> ? CURAIL_CHANNEL_I32 : CURAIL_CHANNEL_U32);
+    static constexpr curail_format format = {channel, 1};
+};
+template <class T, size_t N>
+struct Texel<std::array<T, N>, std::enable_if_t<N == 2 || N == 4>> {
+    static constexpr curail_format format = {Texel<T>::format.channel, N * Texel<T>::format.channels};
+};
+
 namespace detail {
 
 template <class Function, class... Args>
@@ -84,6 +149,47 @@ Output make(Site site, Function function, const Args &...args) {
     return output;
 }
 
+/// A struct that can grow, with all else zero.
+template <class Struct>
+Struct sized() noexcept {
+    Struct empty{};
+    empty.struct_size = sizeof empty;
+    return empty;
+}
+
+/// Makes a call whose last parameter is such a struct for it to fill.
+template <class Info, class Function, class... Args>
+Info describe(Function function, const Args &...args) {
+    Info info = sized<Info>();
+    check(function(args..., &info));
+    return info;
+}
+
+inline std::optional<Error> failure(curail_status status) {
+    if (status == CURAIL_OK) return std::nullopt;
+    return Error(status, curail_error_message(), curail_error_driver_code());
+}
+
+/// Lends a copy of `callable` to `start` as its user data, which is then the library's to hand back.
+template <class Callable, class Start>
+void hand_over(Callable callable, Start start) {
+    auto kept = std::make_unique<Callable>(std::move(callable));
+    check(start(kept.get()));
+    kept.release();
+}
+template <class Callable>
+void release_hook(void *kept) noexcept {
+    (*std::unique_ptr<Callable>(static_cast<Callable *>(kept)))();
+}
+template <class Callable>
+void callback(curail_status status, void *kept) noexcept {
+    (*std::unique_ptr<Callable>(static_cast<Callable *>(kept)))(failure(status));
+}
+
+struct Nothing {
+    void operator()() const noexcept {}
+};
+
 inline uint64_t ns(Timeout timeout) noexcept {
     if (timeout == forever) return CURAIL_FOREVER;
     return timeout.count() > 0 ? static_cast<uint64_t>(timeout.count()) : CURAIL_TRY;
@@ -94,6 +200,36 @@ template <class T>
 constexpr size_t bytes(size_t length) noexcept {
     static_assert(std::is_trivially_copyable_v<T>, "elements are copied as bytes");
     return length > SIZE_MAX / sizeof(T) ? SIZE_MAX : length * sizeof(T);
+}
+
+template <class Elements>
+using ElementOf = std::remove_pointer_t<decltype(std::data(std::declval<Elements &>()))>;
+
+/// The size of `elements`, which must be Ts.
+template <class T, class Elements>
+size_t bytes_of(const Elements &elements) noexcept {
+    static_assert(std::is_same_v<std::remove_const_t<ElementOf<const Elements>>, T>,
+                  "the host's elements must be of the buffer's type");
+    return bytes<T>(std::size(elements));
+}
+
+template <class T>
+curail_rect in_bytes(const Rect &rect) noexcept {
+    return {bytes<T>(rect.width), rect.rows, bytes<T>(rect.target_pitch),
+            bytes<T>(rect.source_pitch), 0};
+}
+template <class T>
+curail_volume in_bytes(const Volume &volume) noexcept {
+    return {in_bytes<T>(volume.rect), volume.slices, bytes<T>(volume.target_slice_pitch),
+            bytes<T>(volume.source_slice_pitch), 0};
+}
+
+inline std::string label_of(const void *object) {
+    for (std::string label(64, '\0');; label.resize(4 * label.size())) {
+        check(curail_get_label(object, label.data(), label.size()));
+        // A label is cut at a whole character, which has up to four bytes.
+        if (label.find('\0') + 4 < label.size()) return label.c_str();
+    }
 }
 
 /// Keeps a parameter from deciding T.
@@ -118,6 +254,7 @@ template <class Object>
 struct Labelled : Ref<Object *> {
     using Ref<Object *>::Ref;
     void set_label(const char *label) const { check(curail_set_label(this->get(), label)); }
+    std::string label() const { return label_of(this->get()); }
 };
 
 /// Adds sole ownership to a reference. An owner that is new or moved from is empty.
@@ -139,15 +276,72 @@ public:
 };
 
 inline curail_buffer_info info_of(curail_buffer *buffer) {
-    curail_buffer_info info{};
-    info.struct_size = sizeof info;
-    check(curail_buffer_get_info(buffer, &info));
-    return info;
+    return describe<curail_buffer_info>(curail_buffer_get_info, buffer);
 }
 
 inline curail_status destroy_buffer(curail_range all) { return curail_buffer_destroy(all.buffer); }
 
+/// Runs `body` in an open scope, and ends that even if it throws.
+template <class Body>
+auto within(curail_scope *scope, Site site, Body body) {
+    Owner<Ref<curail_scope *>, curail_scope_end> open(scope);
+    if constexpr (std::is_void_v<decltype(body())>) {
+        body();
+        call(site, curail_scope_end, open.release());
+    } else {
+        auto result = body();
+        call(site, curail_scope_end, open.release());
+        return result;
+    }
+}
+
 }  // namespace detail
+
+inline uint32_t version() noexcept { return curail_version(); }
+inline curail_driver_info driver_info() {
+    return detail::describe<curail_driver_info>(curail_driver_get_info);
+}
+/// A function of the driver's by its exact name: driver_symbol<int(unsigned)>("cuInit").
+template <class Function>
+Function *driver_symbol(const char *name) {
+    return reinterpret_cast<Function *>(detail::make<void *>({}, curail_driver_get_symbol, name));
+}
+inline int device_count() { return detail::make<int>({}, curail_device_count); }
+inline curail_device_info device_info(int device = 0) {
+    return detail::describe<curail_device_info>(curail_device_get_info, device);
+}
+inline int device_attribute(int device, uint32_t attribute) {
+    return detail::make<int>({}, curail_device_get_attribute, device, attribute);
+}
+
+inline void set_transfer_threads(size_t count) { check(curail_set_transfer_threads(count)); }
+inline size_t transfer_threads() { return detail::make<size_t>({}, curail_get_transfer_threads); }
+
+inline curail_stream_info inspect_stream(CUstream_st *raw) {
+    return detail::describe<curail_stream_info>(curail_inspect_stream, raw);
+}
+inline curail_pointer_info inspect_pointer(const void *pointer) {
+    return detail::describe<curail_pointer_info>(curail_inspect_pointer, pointer);
+}
+inline void inspect_together(CUstream_st *raw, List<const void *> pointers) {
+    check(curail_inspect_together(raw, pointers.data(), pointers.size()));
+}
+
+inline void check_start() { check(curail_check_start()); }
+inline void check_stop() { check(curail_check_stop()); }
+inline std::optional<curail_race> check_take_race() {
+    auto race = detail::describe<curail_race>(curail_check_take_race);
+    return race.count > 0 ? std::optional(race) : std::nullopt;
+}
+
+inline void trace_start(const char *path) { check(curail_trace_start(path)); }
+inline void trace_flush() { check(curail_trace_flush()); }
+inline void trace_stop() { check(curail_trace_stop()); }
+
+/// The priorities that streams can have. The most urgent is the lowest number.
+struct PriorityRange {
+    int least, greatest;
+};
 
 class Context : public detail::Owner<detail::Labelled<curail_context>, curail_context_destroy> {
 public:
@@ -156,10 +350,57 @@ public:
     static Context primary(int device = 0, const curail_context_options *options = nullptr) {
         return Context(detail::make<curail_context *>({}, curail_context_primary, device, options));
     }
+    static Context separate(int device = 0, const curail_context_options *options = nullptr) {
+        return Context(detail::make<curail_context *>({}, curail_context_separate, device, options));
+    }
     static Context borrow(CUctx_st *raw) {
         return Context(detail::make<curail_context *>({}, curail_context_borrow, raw));
     }
+    /// Leaves this empty, even if it throws.
+    void close(Timeout timeout = forever) {
+        check(curail_context_close(release(), detail::ns(timeout)));
+    }
+
     CUctx_st *raw() const { return detail::make<CUctx_st *>({}, curail_context_get_raw, get()); }
+    curail_context_info info() const {
+        return detail::describe<curail_context_info>(curail_context_get_info, get());
+    }
+    PriorityRange priority_range() const {
+        PriorityRange range{};
+        check(curail_context_get_priority_range(get(), &range.least, &range.greatest));
+        return range;
+    }
+    void enable_peer_access(const Context &peer) const {
+        check(curail_context_enable_peer_access(get(), peer.get()));
+    }
+
+    /// Runs calls() with the context current, and returns what that returns.
+    template <class Calls>
+    auto with_current(Calls &&calls) const {
+        auto *scope = detail::make<curail_scope *>({}, curail_context_enter, get());
+        return detail::within(scope, {}, [&] { return calls(); });
+    }
+    void synchronize(Timeout timeout = forever, curail_wait_mode mode = CURAIL_WAIT_DEFAULT,
+                     Site site = Site::here()) const {
+        detail::call(site, curail_context_synchronize, get(), detail::ns(timeout), mode);
+    }
+    void check_health() const { check(curail_context_check_health(get())); }
+    std::optional<Error> take_error() const {
+        return detail::failure(detail::make<curail_status>({}, curail_context_take_error, get()));
+    }
+
+    /// The pools and staging count bytes.
+    curail_pool_stats pool_stats(curail_memory_kind kind) const {
+        return detail::describe<curail_pool_stats>(curail_context_get_pool_stats, get(), kind);
+    }
+    void set_pool_cap(curail_memory_kind kind, size_t size) const {
+        check(curail_context_set_pool_cap(get(), kind, size));
+    }
+    curail_staging_stats staging_stats() const {
+        return detail::describe<curail_staging_stats>(curail_context_get_staging_stats, get());
+    }
+    void set_staging_limit(size_t size) const { check(curail_context_set_staging_limit(get(), size)); }
+    void trim() const { check(curail_context_trim(get())); }
 };
 
 /// Elements that are the host's until this is destroyed. T is const if they may only be read.
@@ -197,10 +438,42 @@ public:
         return Range(curail_part(handle_.buffer, offset, length * sizeof(T)));
     }
 
+    /// The elements from `first` to the end.
+    Range slice(size_t first) const { return slice(first, first < size() ? size() - first : 0); }
+
+    /// The same bytes as other elements.
+    template <class U>
+    Range<U> cast() const {
+        if (handle_.offset % alignof(U) != 0 || handle_.size % detail::bytes<U>(1) != 0) {
+            throw Error(CURAIL_ERROR_INVALID_ARGUMENT, "cannot cast: the elements do not fit");
+        }
+        return Range<U>(handle_);
+    }
+
+    Context context() const {
+        return Context(detail::make<curail_context *>({}, curail_context_of, handle_.buffer));
+    }
+    curail_memory_kind kind() const { return detail::info_of(handle_.buffer).kind; }
+    /// The elements from one row of a pitched buffer or an array to the next, and otherwise zero.
+    size_t pitch() const {
+        if (pitch_bytes() % sizeof(T) == 0) return pitch_bytes() / sizeof(T);
+        throw Error(CURAIL_ERROR_INVALID_ARGUMENT, "the pitch is not whole elements; use pitch_bytes");
+    }
+    size_t pitch_bytes() const { return detail::info_of(handle_.buffer).pitch; }
+
     /// The GPU's address of the first element, for work inside a scope.
-    T *raw() const {
-        char *start = static_cast<char *>(detail::info_of(handle_.buffer).device_pointer);
-        return reinterpret_cast<T *>(start + handle_.offset);
+    T *raw() const { return at(detail::info_of(handle_.buffer).device_pointer); }
+    /// The CPU's address of it, or null, for a host function that declares it.
+    T *host_pointer() const { return at(detail::info_of(handle_.buffer).host_pointer); }
+    CUarray_st *raw_array() const { return detail::info_of(handle_.buffer).array; }
+
+    void synchronize(curail_access access, Timeout timeout = forever,
+                     curail_wait_mode mode = CURAIL_WAIT_DEFAULT, Site site = Site::here()) const {
+        detail::call(site, curail_range_synchronize, get(), access, detail::ns(timeout), mode);
+    }
+    /// Returns whether the device takes advice.
+    bool advise(curail_advice advice, int location = CURAIL_HOST) const {
+        return detail::make<bool>({}, curail_advise, get(), advice, location);
     }
 
     View<const T> map(Timeout timeout = forever, Site site = Site::here()) const {
@@ -211,6 +484,9 @@ public:
     }
 
 private:
+    T *at(void *start) const noexcept {
+        return start ? reinterpret_cast<T *>(static_cast<char *>(start) + handle_.offset) : nullptr;
+    }
     curail_view map_for(curail_access access, Timeout timeout, Site site) const {
         return detail::make<curail_view>(site, curail_map, get(), access, detail::ns(timeout));
     }
@@ -236,19 +512,127 @@ public:
     Buffer(const Context &context, size_t length, curail_purpose purpose, Site site = Site::here())
         : Buffer(context, length, options_for(CURAIL_MEMORY_DEVICE, purpose), site) {}
 
+    static Buffer pitched(const Context &context, size_t width, size_t rows,
+                          const curail_buffer_options &options, Site site = Site::here()) {
+        size_t pitch = 0;
+        return Buffer(detail::make<curail_buffer *>(site, curail_buffer_create_pitched, context.get(),
+                                                    detail::bytes<T>(width), rows, &options, &pitch));
+    }
+    static Buffer pitched(const Context &context, size_t width, size_t rows,
+                          curail_memory_kind kind = CURAIL_MEMORY_DEVICE, Site site = Site::here()) {
+        return pitched(context, width, rows, options_for(kind, CURAIL_PURPOSE_NONE), site);
+    }
+
+    static Buffer array(const Context &context, const ArrayShape &shape, bool zeroed = false,
+                        Site site = Site::here()) {
+        const curail_array_options options = {sizeof options, Texel<T>::format, shape.width,
+                                              shape.height,   shape.depth,      shape.layers,
+                                              zeroed,         0};
+        return Buffer(detail::make<curail_buffer *>(site, curail_buffer_create_array, context.get(),
+                                                    &options));
+    }
+
+    /// These four call release() when curail has finished with what it was lent.
+    template <class Release = detail::Nothing>
+    static Buffer opaque(const Context &context, size_t parts = 1, Release release = {}) {
+        return lent(std::move(release), curail_buffer_create_opaque, context, detail::bytes<T>(parts));
+    }
+    template <class Release = detail::Nothing>
+    static Buffer borrow(const Context &context, T *pointer, size_t length, Release release = {}) {
+        return lent(std::move(release), curail_buffer_borrow, context, pointer,
+                    detail::bytes<T>(length));
+    }
+    template <class Release = detail::Nothing>
+    static Buffer register_memory(const Context &context, T *pointer, size_t length,
+                                  Release release = {}) {
+        return lent(std::move(release), curail_buffer_register, context, pointer,
+                    detail::bytes<T>(length));
+    }
+    template <class Release = detail::Nothing>
+    static Buffer borrow_array(const Context &context, CUarray_st *raw, Release release = {}) {
+        return lent(std::move(release), curail_buffer_borrow_array, context, raw, Texel<T>::format);
+    }
+
+    static Buffer borrow_variable(const Context &context, T *pointer, size_t length) {
+        return Buffer(detail::make<curail_buffer *>({}, curail_buffer_borrow_variable, context.get(),
+                                                    pointer, detail::bytes<T>(length)));
+    }
+
     void set_label(const char *label) const { check(curail_set_label(this->get().buffer, label)); }
+    std::string label() const { return detail::label_of(this->get().buffer); }
+    void set_policy(curail_policy policy) const {
+        check(curail_buffer_set_policy(this->get().buffer, policy));
+    }
+    void set_busy_timeout(Timeout timeout) const {
+        check(curail_buffer_set_busy_timeout(this->get().buffer, detail::ns(timeout)));
+    }
 
 private:
     static curail_buffer_options options_for(curail_memory_kind kind, curail_purpose purpose) {
-        curail_buffer_options options{};
-        options.struct_size = sizeof options;
+        auto options = detail::sized<curail_buffer_options>();
         options.kind = kind;
         options.purpose = purpose;
         return options;
     }
+
+    template <class Release, class Function, class... Args>
+    static Buffer lent(Release release, Function function, const Context &context, Args... args) {
+        curail_buffer *buffer = nullptr;
+        detail::hand_over(std::move(release), [&](void *kept) {
+            return function(context.get(), args..., detail::release_hook<Release>, kept, &buffer);
+        });
+        return Buffer(buffer);
+    }
 };
 
-/// What a scope declares.
+/// How a texture reads its buffer, as in curail_texture_options.
+struct TextureOptions {
+    size_t width = 0, rows = 0, pitch = 0;
+    curail_addressing addressing[3] = {};
+    bool linear_filter = false, normalized_coordinates = false, normalized_values = false;
+};
+
+class Texture : public detail::Owner<detail::Labelled<curail_texture>, curail_texture_destroy> {
+public:
+    using Owner::Owner;
+
+    template <class T>
+    explicit Texture(const Range<T> &over, const TextureOptions &options = {}) {
+        const auto &[x, y, z] = options.addressing;
+        const curail_texture_options all = {
+            sizeof all,   Texel<T>::format,      detail::bytes<T>(options.width),
+            options.rows, detail::bytes<T>(options.pitch),
+            {x, y, z},    options.linear_filter, options.normalized_coordinates,
+            options.normalized_values};
+        check(curail_texture_create(over.get(), &all, &handle_));
+    }
+    template <class T>
+    static Texture borrow(const Range<T> &over, unsigned long long raw) {
+        return Texture(detail::make<curail_texture *>({}, curail_texture_borrow, over.get(), raw));
+    }
+    unsigned long long raw() const {
+        return detail::make<unsigned long long>({}, curail_texture_get_raw, get());
+    }
+};
+
+class Surface : public detail::Owner<detail::Labelled<curail_surface>, curail_surface_destroy> {
+public:
+    using Owner::Owner;
+
+    template <class T>
+    explicit Surface(const Range<T> &over) {
+        check(curail_surface_create(over.get(), &handle_));
+    }
+    template <class T>
+    static Surface borrow(const Range<T> &over, unsigned long long raw) {
+        return Surface(detail::make<curail_surface *>({}, curail_surface_borrow, over.get(), raw));
+    }
+    unsigned long long raw() const {
+        return detail::make<unsigned long long>({}, curail_surface_get_raw, get());
+    }
+};
+
+/// What a scope, a host function or a launch declares.
 template <class T>
 curail_use reads(const Range<T> &range) noexcept {
     return curail_reads(range.get());
@@ -258,7 +642,7 @@ curail_use writes(const Range<T> &range) noexcept {
     return curail_writes(range.get());
 }
 
-/// The pointer arguments of a launch.
+/// The arguments of a launch that reach memory.
 template <class T>
 curail_arg in(const Range<T> &range) noexcept {
     return curail_in(range.get());
@@ -267,10 +651,86 @@ template <class T>
 curail_arg out(const Range<T> &range) noexcept {
     return curail_out(range.get());
 }
+inline curail_arg in(const Texture &texture) noexcept { return curail_in_texture(texture.get()); }
+inline curail_arg in(const Surface &surface) noexcept { return curail_in_surface(surface.get()); }
+inline curail_arg out(const Surface &surface) noexcept { return curail_out_surface(surface.get()); }
+
+/// The items of batches, and the planes of a frame. They point to the host's elements.
+template <class T, class Elements>
+curail_upload_item upload_item(const Range<T> &target, const Elements &source) noexcept {
+    return {target.get(), std::data(source), detail::bytes_of<T>(source), 0};
+}
+template <class Elements, class T>
+curail_download_item download_item(Elements &&target, const Range<T> &source) noexcept {
+    return {std::data(target), detail::bytes_of<T>(target), source.get(), 0};
+}
+template <class T>
+curail_copy_item copy_item(const Range<T> &target, const Range<T> &source) noexcept {
+    return {target.get(), source.get(), 0};
+}
+template <class Elements, class T = std::remove_const_t<detail::ElementOf<const Elements>>>
+curail_plane plane(const Elements &source, size_t offset, const Rect &rect) noexcept {
+    return {std::data(source), detail::bytes_of<T>(source), detail::bytes<T>(offset),
+            detail::in_bytes<T>(rect), 0};
+}
+
+/// The size of a grid, a block or a cluster: a number, up to three in braces, or a dim3.
+struct Dimensions {
+    template <class X, class Y = int, class Z = int, class = std::enable_if_t<std::is_integral_v<X>>>
+    Dimensions(X across, Y down = 1, Z deep = 1) noexcept
+        : x(side(across)), y(side(down)), z(side(deep)) {}
+    template <class Dim3, class = decltype(Dim3::z)>
+    Dimensions(const Dim3 &size) noexcept : Dimensions(size.x, size.y, size.z) {}
+
+    uint32_t x, y, z;
+
+private:
+    /// Saturates, so that the library refuses a number that is negative or too large.
+    template <class N>
+    static uint32_t side(N number) noexcept {
+        const auto wide = static_cast<unsigned long long>(number);
+        return wide < UINT32_MAX ? static_cast<uint32_t>(wide) : UINT32_MAX;
+    }
+};
+
+/// The shape of a launch: {grid, block}, {grid, block, shared_bytes} or curail_linear(n). It carries
+/// the call site, which cannot follow a variadic list.
+struct LaunchConfig {
+    LaunchConfig(const curail_launch_config &from, Site at = Site::here()) noexcept
+        : config(from), site(at) {}
+    LaunchConfig(Dimensions grid, Dimensions block, size_t shared_bytes = 0,
+                 Site at = Site::here()) noexcept
+        : config{sizeof config, {grid.x, grid.y, grid.z}, {block.x, block.y, block.z},
+                 Dimensions(shared_bytes).x, 0, {}, 0},
+          site(at) {}
+
+    LaunchConfig cluster(Dimensions blocks) const noexcept {
+        LaunchConfig changed = *this;
+        auto &sides = changed.config.cluster;
+        sides[0] = blocks.x, sides[1] = blocks.y, sides[2] = blocks.z;
+        return changed;
+    }
+    LaunchConfig cooperative(bool is_cooperative = true) const noexcept {
+        LaunchConfig changed = *this;
+        changed.config.cooperative = is_cooperative;
+        return changed;
+    }
+
+    curail_launch_config config;
+    Site site;
+};
 
 class Kernel : public detail::Owner<detail::Labelled<curail_kernel>, curail_kernel_destroy> {
 public:
     using Owner::Owner;
+
+    static Kernel borrow(const Context &context, CUfunc_st *raw) {
+        return Kernel(detail::make<curail_kernel *>({}, curail_kernel_borrow, context.get(), raw));
+    }
+    CUfunc_st *raw() const { return detail::make<CUfunc_st *>({}, curail_kernel_get_raw, get()); }
+    curail_occupancy occupancy(const LaunchConfig &shape) const {
+        return detail::describe<curail_occupancy>(curail_kernel_get_occupancy, get(), &shape.config);
+    }
 };
 
 class Module : public detail::Owner<detail::Labelled<curail_module>, curail_module_destroy> {
@@ -285,6 +745,17 @@ public:
         return Module(
             detail::make<curail_module *>({}, curail_module_load_file, context.get(), path));
     }
+    static Module borrow(const Context &context, CUmod_st *raw) {
+        return Module(detail::make<curail_module *>({}, curail_module_borrow, context.get(), raw));
+    }
+    CUmod_st *raw() const { return detail::make<CUmod_st *>({}, curail_module_get_raw, get()); }
+
+    template <class T>
+    Buffer<T> global(const char *name) const {
+        Buffer<T> variable(detail::make<curail_buffer *>({}, curail_module_get_global, get(), name));
+        variable.template cast<T>();  // Throws unless it holds whole Ts.
+        return variable;
+    }
     Kernel kernel(const char *name) const {
         return Kernel(detail::make<curail_kernel *>({}, curail_kernel_load, get(), name));
     }
@@ -294,13 +765,108 @@ class Event : public detail::Owner<detail::Labelled<curail_event>, curail_event_
 public:
     using Owner::Owner;
 
+    static Event borrow(const Context &context, CUevent_st *raw) {
+        return Event(detail::make<curail_event *>({}, curail_event_borrow, context.get(), raw));
+    }
+    static Event unrecorded(const Context &context) {
+        return Event(detail::make<curail_event *>({}, curail_event_create_unrecorded, context.get()));
+    }
+
     CUevent_st *raw() const { return detail::make<CUevent_st *>({}, curail_event_get_raw, get()); }
     bool query() const { return detail::make<bool>({}, curail_event_query, get()); }
     void synchronize(Timeout timeout = forever, Site site = Site::here()) const {
-        detail::call(site, curail_event_synchronize, get(), detail::ns(timeout),
-                     CURAIL_WAIT_DEFAULT);
+        synchronize(timeout, CURAIL_WAIT_DEFAULT, site);
+    }
+    void synchronize(Timeout timeout, curail_wait_mode mode, Site site = Site::here()) const {
+        detail::call(site, curail_event_synchronize, get(), detail::ns(timeout), mode);
+    }
+    std::chrono::nanoseconds elapsed_since(const Event &start) const {
+        auto elapsed = detail::make<uint64_t>({}, curail_event_elapsed, start.get(), get());
+        return std::chrono::nanoseconds(static_cast<int64_t>(elapsed));
+    }
+
+    /// `done` gets a std::optional<Error>, which is empty if the work has succeeded.
+    template <class Done>
+    void on_complete(Done done) const {
+        detail::hand_over(std::move(done), [&](void *kept) {
+            return curail_event_on_complete(get(), detail::callback<Done>, kept);
+        });
+    }
+    /// A new file descriptor, which is yours to close.
+    int create_descriptor() const {
+        return detail::make<int>({}, curail_event_create_descriptor, get());
     }
 };
+
+namespace detail {
+
+/// The streams of a capture: in braces, or in any container.
+struct Streams {
+    Streams(std::initializer_list<Labelled<curail_stream>> streams) { add(streams); }
+    template <class Container, class = decltype(std::begin(std::declval<const Container &>()))>
+    Streams(const Container &streams) {
+        add(streams);
+    }
+
+    template <class Container>
+    void add(const Container &streams) {
+        for (const auto &stream : streams) handles.push_back(stream.get());
+    }
+
+    /// A capture that has what record() queues. It is cancelled if that throws.
+    template <class Record>
+    auto capture(Record &record) const {
+        Owner<Ref<curail_capture *>, curail_capture_cancel> open(
+            make<curail_capture *>({}, curail_capture_begin, handles.data(), handles.size()));
+        record();
+        return open;
+    }
+
+    std::vector<curail_stream *> handles;
+};
+
+inline void append(std::vector<curail_arg> &to, const curail_arg &arg) { to.push_back(arg); }
+inline void append(std::vector<curail_arg> &to, List<curail_arg> args) {
+    to.insert(to.end(), args.begin(), args.end());
+}
+inline void append(std::vector<curail_arg> &to, List<curail_use> uses) {
+    for (const curail_use &use : uses) to.push_back(curail_indirect(use));
+}
+
+/// Each part is an argument, or a list of arguments or of uses. Without lists, nothing is allocated.
+template <class Function, class Handle, class... Parts>
+void launch(Function function, curail_stream *stream, Handle kernel, const LaunchConfig &shape,
+            const Parts &...parts) {
+    if constexpr ((std::is_same_v<Parts, curail_arg> && ...)) {
+        const std::array<curail_arg, sizeof...(parts)> args{{parts...}};
+        call(shape.site, function, stream, kernel, &shape.config, args.data(), args.size());
+    } else {
+        std::vector<curail_arg> args;
+        (append(args, parts), ...);
+        call(shape.site, function, stream, kernel, &shape.config, args.data(), args.size());
+    }
+}
+
+/// What an argument of a launch of a Kernel stands for.
+template <class T>
+auto argument(const T &value) noexcept {
+    static_assert(!std::is_base_of_v<Ref<curail_range>, T> && !std::is_same_v<T, curail_range> &&
+                      !std::is_same_v<T, Texture> && !std::is_same_v<T, Surface>,
+                  "pass a buffer, a texture or a surface as curail::in(it) or curail::out(it)");
+    if constexpr (std::is_same_v<T, curail_arg>) {
+        return value;
+    } else if constexpr (std::is_same_v<T, curail_use>) {
+        return curail_indirect(value);
+    } else if constexpr (std::is_convertible_v<const T &, List<curail_arg>>) {
+        return List<curail_arg>(value);
+    } else if constexpr (std::is_convertible_v<const T &, List<curail_use>>) {
+        return List<curail_use>(value);
+    } else {
+        return curail_value(&value, bytes<T>(1));
+    }
+}
+
+}  // namespace detail
 
 class Graph : public detail::Owner<detail::Labelled<curail_graph>, curail_graph_destroy> {
 public:
@@ -308,26 +874,32 @@ public:
 
     /// Captures what record() queues on `streams`. If it throws, the capture is cancelled.
     template <class Record>
-    static Graph capture(std::initializer_list<detail::Labelled<curail_stream>> streams,
-                         Record &&record) {
-        std::vector<curail_stream *> handles;
-        for (const auto &stream : streams) handles.push_back(stream.get());
-        detail::Owner<detail::Ref<curail_capture *>, curail_capture_cancel> open(
-            detail::make<curail_capture *>({}, curail_capture_begin, handles.data(),
-                                           handles.size()));
-        record();
+    static Graph capture(const detail::Streams &streams, Record &&record) {
+        auto open = streams.capture(record);
         return Graph(detail::make<curail_graph *>({}, curail_capture_end, open.release()));
     }
-};
+    /// Captures likewise, and makes later replays do that work. Returns whether the graph was updated
+    /// in place, and did not have to be rebuilt.
+    template <class Record>
+    bool update(const detail::Streams &streams, Record &&record) const {
+        auto open = streams.capture(record);
+        bool in_place = false;
+        curail_status status = curail_capture_update(open.get(), get(), &in_place);
+        if (status != CURAIL_ERROR_INVALID_HANDLE) open.release();
+        check(status);
+        return in_place;
+    }
 
-/// The shape of a launch, such as curail_linear(n). It carries the call site, which cannot follow
-/// a variadic list.
-struct LaunchConfig {
-    LaunchConfig(const curail_launch_config &from, Site at = Site::here()) noexcept
-        : config(from), site(at) {}
-
-    curail_launch_config config;
-    Site site;
+    static Graph borrow(const Context &context, CUgraphExec_st *raw, List<curail_use> uses) {
+        return Graph(detail::make<curail_graph *>({}, curail_graph_borrow, context.get(), raw,
+                                                  uses.data(), uses.size()));
+    }
+    CUgraphExec_st *raw() const {
+        return detail::make<CUgraphExec_st *>({}, curail_graph_get_raw, get());
+    }
+    CUgraph_st *raw_template() const {
+        return detail::make<CUgraph_st *>({}, curail_graph_get_raw_template, get());
+    }
 };
 
 /// A stream that something else owns, as a pipeline does.
@@ -337,6 +909,10 @@ public:
 
     CUstream_st *raw() const {
         return detail::make<CUstream_st *>({}, curail_stream_get_raw, get());
+    }
+
+    Context context() const {
+        return Context(detail::make<curail_context *>({}, curail_context_of, get()));
     }
 
     /// `source` is a vector, an array, a span or the like.
@@ -366,35 +942,107 @@ public:
         detail::call(site, curail_copy, get(), target.get(), source.get());
     }
     template <class T>
+    void snapshot(const Range<T> &target, const Range<T> &source, Site site = Site::here()) const {
+        detail::call(site, curail_snapshot, get(), target.get(), source.get());
+    }
+    template <class T>
     void fill(const Range<T> &target, const detail::Same<T> &value,
               Site site = Site::here()) const {
         detail::call(site, curail_fill, get(), target.get(), &value, sizeof value);
     }
 
-    /// Each argument is an in(), an out(), a curail_indirect(), or a value of the parameter's type.
+    template <class T, class Elements>
+    void upload_2d(const Range<T> &target, const Elements &source, const Rect &rect,
+                   Site site = Site::here()) const {
+        const auto shape = detail::in_bytes<T>(rect);
+        detail::call(site, curail_upload_2d, get(), target.get(), std::data(source),
+                     detail::bytes_of<T>(source), &shape);
+    }
+    template <class Elements, class T>
+    void download_2d(Elements &&target, const Range<T> &source, const Rect &rect,
+                     Site site = Site::here()) const {
+        const auto shape = detail::in_bytes<T>(rect);
+        detail::call(site, curail_download_2d, get(), std::data(target),
+                     detail::bytes_of<T>(target), source.get(), &shape);
+    }
+    template <class T>
+    void copy_2d(const Range<T> &target, const Range<T> &source, const Rect &rect,
+                 Site site = Site::here()) const {
+        const auto shape = detail::in_bytes<T>(rect);
+        detail::call(site, curail_copy_2d, get(), target.get(), source.get(), &shape);
+    }
+
+    template <class T, class Elements>
+    void upload_3d(const Range<T> &target, const Elements &source, const Volume &volume,
+                   Site site = Site::here()) const {
+        const auto shape = detail::in_bytes<T>(volume);
+        detail::call(site, curail_upload_3d, get(), target.get(), std::data(source),
+                     detail::bytes_of<T>(source), &shape);
+    }
+    template <class Elements, class T>
+    void download_3d(Elements &&target, const Range<T> &source, const Volume &volume,
+                     Site site = Site::here()) const {
+        const auto shape = detail::in_bytes<T>(volume);
+        detail::call(site, curail_download_3d, get(), std::data(target),
+                     detail::bytes_of<T>(target), source.get(), &shape);
+    }
+    template <class T>
+    void copy_3d(const Range<T> &target, const Range<T> &source, const Volume &volume,
+                 Site site = Site::here()) const {
+        const auto shape = detail::in_bytes<T>(volume);
+        detail::call(site, curail_copy_3d, get(), target.get(), source.get(), &shape);
+    }
+
+    void upload_batch(List<curail_upload_item> items, Site site = Site::here()) const {
+        detail::call(site, curail_upload_batch, get(), items.data(), items.size());
+    }
+    void download_batch(List<curail_download_item> items, Site site = Site::here()) const {
+        detail::call(site, curail_download_batch, get(), items.data(), items.size());
+    }
+    void copy_batch(List<curail_copy_item> items, Site site = Site::here()) const {
+        detail::call(site, curail_copy_batch, get(), items.data(), items.size());
+    }
+
+    template <class T>
+    void attach(const Buffer<T> &buffer, curail_attachment to, Site site = Site::here()) const {
+        detail::call(site, curail_attach, get(), buffer.get().buffer, to);
+    }
+    /// Returns whether the device prefetches.
+    template <class T>
+    bool prefetch(const Range<T> &range, int location, Site site = Site::here()) const {
+        return detail::make<bool>(site, curail_prefetch, get(), range.get(), location);
+    }
+
+    /// Each argument is an in(), an out(), a value of the parameter's type, or a list of curail_args.
+    /// A reads(), a writes() or a list of them is no parameter, but declares more memory.
     template <class... Args>
     void launch(const Kernel &kernel, const LaunchConfig &shape, const Args &...args) const {
-        const std::array<curail_arg, sizeof...(args)> list{{argument(args)...}};
-        detail::call(shape.site, curail_launch, get(), kernel.get(), &shape.config, list.data(),
-                     list.size());
+        detail::launch(curail_launch, get(), kernel.get(), shape, detail::argument(args)...);
     }
+    /// The same for a CUfunction.
+    template <class... Args>
+    void launch_raw(CUfunc_st *kernel, const LaunchConfig &shape, const Args &...args) const {
+        detail::launch(curail_launch_raw, get(), kernel, shape, detail::argument(args)...);
+    }
+    /// Launches a __global__ function. curail.cuh defines this, and says how.
+    template <class... Parameters, class... Args>
+    void launch(void (*kernel)(Parameters...), const LaunchConfig &shape, const Args &...args) const;
 
     /// Orders the foreign work that enqueue(raw()) queues by its `uses`, and returns what that
     /// returns. The scope also ends if it throws.
     template <class Enqueue>
-    auto scope(std::initializer_list<curail_use> uses, Enqueue &&enqueue,
-               Site site = Site::here()) const {
-        detail::Owner<detail::Ref<curail_scope *>, curail_scope_end> open(
-            detail::make<curail_scope *>(site, curail_scope_begin, get(), uses.begin(),
-                                         uses.size()));
-        if constexpr (std::is_void_v<decltype(enqueue(raw()))>) {
-            enqueue(raw());
-            detail::call(site, curail_scope_end, open.release());
-        } else {
-            auto result = enqueue(raw());
-            detail::call(site, curail_scope_end, open.release());
-            return result;
-        }
+    auto scope(List<curail_use> uses, Enqueue &&enqueue, Site site = Site::here()) const {
+        auto *open =
+            detail::make<curail_scope *>(site, curail_scope_begin, get(), uses.data(), uses.size());
+        return detail::within(open, site, [&] { return enqueue(raw()); });
+    }
+    /// `function` gets a std::optional<Error>, which is empty unless the context has faulted.
+    template <class Function>
+    void host_function(List<curail_use> uses, Function function, Site site = Site::here()) const {
+        detail::hand_over(std::move(function), [&](void *kept) {
+            return detail::attempt(site, curail_host_function, get(), uses.data(), uses.size(),
+                                   &detail::callback<Function>, kept);
+        });
     }
 
     void replay(const Graph &graph, Site site = Site::here()) const {
@@ -404,25 +1052,19 @@ public:
     Event record() const {
         return Event(detail::make<curail_event *>({}, curail_event_record, get()));
     }
+    Event record_timed() const {
+        return Event(detail::make<curail_event *>({}, curail_event_record_timed, get()));
+    }
     void wait(const Event &event) const { check(curail_stream_wait_event(get(), event.get())); }
     void wait(const StreamRef &other) const {
         check(curail_stream_wait_stream(get(), other.get()));
     }
     bool query() const { return detail::make<bool>({}, curail_stream_query, get()); }
     void synchronize(Timeout timeout = forever, Site site = Site::here()) const {
-        detail::call(site, curail_stream_synchronize, get(), detail::ns(timeout),
-                     CURAIL_WAIT_DEFAULT);
+        synchronize(timeout, CURAIL_WAIT_DEFAULT, site);
     }
-
-private:
-    static curail_arg argument(const curail_arg &arg) noexcept { return arg; }
-
-    template <class T>
-    static curail_arg argument(const T &value) noexcept {
-        static_assert(!std::is_base_of_v<detail::Ref<curail_range>, T> &&
-                          !std::is_same_v<T, curail_range> && !std::is_same_v<T, curail_use>,
-                      "pass a buffer as curail::in(buffer) or curail::out(buffer)");
-        return curail_value(&value, detail::bytes<T>(1));
+    void synchronize(Timeout timeout, curail_wait_mode mode, Site site = Site::here()) const {
+        detail::call(site, curail_stream_synchronize, get(), detail::ns(timeout), mode);
     }
 };
 
@@ -446,12 +1088,23 @@ class Slot : public detail::Owner<detail::Ref<curail_slot>, curail_slot_cancel> 
 public:
     using Owner::Owner;
 
+    size_t index() const noexcept { return handle_.index; }
     StreamRef stream() const noexcept { return StreamRef(handle_.stream); }
     Range<In> input() const { return Range<In>(curail_whole(handle_.input)); }
     Range<Out> output() const { return Range<Out>(curail_whole(handle_.output)); }
 
     void upload(const In *frame, size_t length, Site site = Site::here()) const {
         detail::call(site, curail_slot_upload, get(), frame, detail::bytes<In>(length));
+    }
+    void upload_planes(List<curail_plane> planes, Site site = Site::here()) const {
+        detail::call(site, curail_slot_upload_planes, get(), planes.data(), planes.size());
+    }
+    /// The slot's own host memory, to write a frame into. Let the view go before upload_mapped.
+    View<In> map(Timeout timeout = forever, Site site = Site::here()) const {
+        return View<In>(detail::make<curail_view>(site, curail_slot_map, get(), detail::ns(timeout)));
+    }
+    void upload_mapped(size_t length, Site site = Site::here()) const {
+        detail::call(site, curail_slot_upload_mapped, get(), detail::bytes<In>(length));
     }
     void submit(size_t length, Site site = Site::here()) {
         detail::call(site, curail_slot_submit, get(), detail::bytes<Out>(length));
@@ -527,8 +1180,54 @@ public:
         return {status, timeout, size / sizeof(Out)};
     }
 
+    /// Gives the oldest result where it lies. Its slot is free once the view is destroyed.
+    Outcome<View<const Out>> receive_mapped(Timeout timeout = forever,
+                                            Site site = Site::here()) const {
+        curail_view view{};
+        curail_status status =
+            detail::attempt(site, curail_pipeline_receive_mapped, get(), detail::ns(timeout), &view);
+        return {status, timeout, View<const Out>(view)};
+    }
+
     void close() const { check(curail_pipeline_close(get())); }
 };
+
+/// `count` items of a process(), from item `first` on, in device memory.
+template <class In, class Out>
+struct Chunk {
+    StreamRef stream;
+    Range<In> input;
+    Range<Out> output;
+    size_t first, count;
+};
+
+/// Passes `items` from `input` through the GPU to `output`. work(chunk) queues each Chunk's work. If
+/// it throws, so does this.
+template <class Input, class Output, class Work>
+void process(const Context &context, const Input &input, Output &&output, size_t items, Work &&work,
+             Site site = Site::here()) {
+    using In = std::remove_const_t<detail::ElementOf<const Input>>;
+    using Out = detail::ElementOf<Output>;
+    std::exception_ptr thrown;
+    auto each = [&](const curail_chunk &chunk) noexcept {
+        try {
+            work(Chunk<In, Out>{StreamRef(chunk.stream), Range<In>(curail_whole(chunk.input)),
+                                Range<Out>(curail_whole(chunk.output)), chunk.first, chunk.count});
+            return CURAIL_OK;
+        } catch (...) {
+            thrown = std::current_exception();
+            return CURAIL_ERROR_INVALID_ARGUMENT;
+        }
+    };
+    const curail_chunk_function call_each = [](const curail_chunk *chunk, void *function) {
+        return (*static_cast<decltype(each) *>(function))(*chunk);
+    };
+    curail_status status = detail::attempt(site, curail_process, context.get(), std::data(input),
+                                           detail::bytes_of<In>(input), std::data(output),
+                                           detail::bytes_of<Out>(output), items, call_each, &each);
+    if (thrown) std::rethrow_exception(thrown);
+    check(status);
+}
 
 }  // namespace curail
 

@@ -12,6 +12,14 @@ $(EXAMPLES_DIR)/test_unload: private C_TEST_LIBRARY :=
 $(EXAMPLES_DIR)/test_%: tests/c/%.c $(C_TEST_NEEDS)
 	$(BUILD_C_TEST)
 
+# Without a C++ compiler, tests/c/run says that it skips these.
+examples: $(if $(HAS_CXX),$(EXAMPLES_DIR)/test_wrapper $(EXAMPLES_DIR)/test_layer)
+CXX_TEST_NEEDS := tests/cpp/expect.hpp $(wildcard include/*) | example-libraries
+$(EXAMPLES_DIR)/test_wrapper: tests/consumers/cpp/wrapper.cpp $(CXX_TEST_NEEDS)
+	$(BUILD_CXX)
+$(EXAMPLES_DIR)/test_layer: tests/cpp/layer.cpp $(CXX_TEST_NEEDS)
+	$(BUILD_CXX)
+
 examples: $(EXAMPLES_DIR)/interop_nvdec
 $(EXAMPLES_DIR)/interop_nvdec: tests/interop/nvdec.c tests/interop/nvdec.h $(C_TEST_NEEDS)
 	$(BUILD_C_TEST)
@@ -21,7 +29,7 @@ $(EXAMPLES_DIR)/interop_nvdec: tests/interop/nvdec.c tests/interop/nvdec.h $(C_T
 test: check-recipes
 check-recipes:
 	@if command -v $(firstword $(CXX)) > /dev/null; then \
-		$(CXX) $(WARNINGS) -fsyntax-only -Iinclude tests/interop/recipes.cpp; \
+		$(CXX) -std=c++17 $(WARNINGS) -fsyntax-only -Iinclude tests/interop/recipes.cpp; \
 	else echo 'SKIPPED tests/interop/recipes.cpp: there is no C++ compiler'; fi
 
 # Without Python, tests/c/run says that it skips this one.

@@ -14,7 +14,7 @@ type Handle = *mut c_void;
 
 /// `curail_launch_config`.
 #[repr(C)]
-struct Config(usize, [u32; 3], [u32; 3], [u32; 2]);
+struct Config(usize, [u32; 3], [u32; 3], [u32; 6]);
 
 /// `curail_arg`.
 #[repr(C)]
@@ -80,7 +80,7 @@ pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
     buffers.iter_mut().try_for_each(|buffer| check(new_buffer(context, 1024, null(), buffer)))?;
 
     let launch_on = |[a, b, c]: [Handle; 3]| {
-        let config = Config(size_of::<Config>(), [1; 3], [32, 1, 1], [0; 2]);
+        let config = Config(size_of::<Config>(), [1; 3], [32, 1, 1], [0; 6]);
         let args = [whole(a, READ), whole(b, READ), whole(c, WRITE)];
         note_site(c"bench.c".as_ptr(), 1);
         check(launch(stream, kernel, &config, args.as_ptr(), args.len()))

@@ -5,6 +5,7 @@
 mod batch;
 mod c_launch;
 mod cost;
+mod graph_update;
 mod launch;
 mod memory;
 mod pipeline;
@@ -12,6 +13,7 @@ mod plot;
 mod report;
 mod rig;
 mod transfer;
+mod typed_launch;
 mod watched;
 
 use anyhow::{Context, Result, bail};
@@ -21,11 +23,13 @@ use crate::rig::Rig;
 
 type Section = fn(&mut Rig, &mut Report) -> Result<()>;
 
-const SECTIONS: [(&str, Section); 11] = [
+const SECTIONS: [(&str, Section); 13] = [
     ("launch", launch::measure),
     ("cudarc", launch::against_cudarc),
     ("c", c_launch::measure),
+    ("typed", typed_launch::measure),
     ("graph", launch::graph),
+    ("update", graph_update::measure),
     ("batch", batch::measure),
     ("pipeline", pipeline::measure),
     ("sweep", transfer::sweep),

@@ -1,0 +1,271 @@
+// curail for files that nvcc compiles, with CUDA 11 or later: __global__ functions are launched
+// directly, and __device__ and __constant__ variables are buffers. It adds to curail.hpp.
+//
+//     __global__ void scale(const float *x, float *y, float by);
+//     stream.launch(scale, {blocks, 256}, x, y, 2.0f);
+//
+// The signature is the declaration: the launch reads x and writes y. The compiler checks each argument
+// against its parameter.
+//
+//     Parameter                Argument                        The launch
+//     const T *                a Buffer<T> or a Range<T>       reads it
+//     T *                      the same                        writes it
+//     const T *const *, T **   a PointerTable<T>               reads or writes all that it points to
+//     any pointer              unordered(pointer), nullptr     orders nothing
+//     cudaTextureObject_t      a Texture                       reads its buffer
+//     cudaSurfaceObject_t      a Surface, or in(surface)       writes its array, or only reads it
+//     any other type           a value that converts to it     copies it
+//
+// After the arguments may come reads(), writes() and lists of them, for what the kernel reaches in
+// another way: a variable, or a pointer inside a struct.
+
+#ifndef CURAIL_CUH
+#define CURAIL_CUH
+
+#include <cuda_runtime.h>
+
+#include <tuple>
+
+#include "curail.hpp"
+
+struct __half;
+struct __half2;
+
+namespace curail {
+
+#define CURAIL_VECTOR_TEXELS_(name)                                      \
+    template <>                                                          \
+    struct Texel<name##1> : Texel<decltype(name##1 ::x)> {};             \
+    template <>                                                          \
+    struct Texel<name##2> : Texel<std::array<decltype(name##1 ::x), 2>> {}; \
+    template <>                                                          \
+    struct Texel<name##4> : Texel<std::array<decltype(name##1 ::x), 4>> {};
+CURAIL_VECTOR_TEXELS_(char)
+CURAIL_VECTOR_TEXELS_(uchar)
+CURAIL_VECTOR_TEXELS_(short)
+CURAIL_VECTOR_TEXELS_(ushort)
+CURAIL_VECTOR_TEXELS_(int)
+CURAIL_VECTOR_TEXELS_(uint)
+CURAIL_VECTOR_TEXELS_(float)
+#undef CURAIL_VECTOR_TEXELS_
+
+template <>
+struct Texel<__half> {
+    static constexpr curail_format format = {CURAIL_CHANNEL_F16, 1};
+};
+template <>
+struct Texel<__half2> {
+    static constexpr curail_format format = {CURAIL_CHANNEL_F16, 2};
+};
+
+/// A bare pointer that a kernel is to have all the same. Its memory is yours to order and keep alive.
+template <class T>
+struct Unordered {
+    T *pointer;
+};
+template <class T>
+Unordered<T> unordered(T *pointer) noexcept {
+    return {pointer};
+}
+
+/// The addresses of some ranges, in device memory, for a kernel that takes a pointer to pointers. It
+/// does not keep their buffers alive, and a launch fails if one is gone.
+template <class T>
+class PointerTable {
+public:
+    /// `ranges` is a container of Buffers or Ranges. The table is uploaded on `stream`.
+    template <class Ranges = std::initializer_list<Range<T>>>
+    PointerTable(const StreamRef &stream, const Ranges &ranges, Site site = Site::here())
+        : ranges_(std::begin(ranges), std::end(ranges)),
+          addresses_(stream.context(), ranges_.size(), CURAIL_MEMORY_DEVICE, site) {
+        std::vector<T *> addresses;
+        for (const Range<T> &range : ranges_) addresses.push_back(range.raw());
+        stream.upload(addresses_, addresses, site);
+    }
+
+    const std::vector<Range<T>> &ranges() const noexcept { return ranges_; }
+    const Range<T *> &addresses() const noexcept { return addresses_; }
+
+private:
+    std::vector<Range<T>> ranges_;
+    Buffer<T *> addresses_;
+};
+
+namespace detail {
+
+/// Throws unless a call of the runtime API, which was to `purpose`, has succeeded.
+inline void check_runtime(cudaError_t result, const char *purpose) {
+    if (result == cudaSuccess) return;
+    cudaGetLastError();  // The exception reports it, and the program's next check should not.
+    const bool is_argument = result == cudaErrorInvalidDeviceFunction || result == cudaErrorInvalidSymbol;
+    const bool is_code = result == cudaErrorNoKernelImageForDevice;
+    const std::string message = std::string("cannot ") + purpose + ": " + cudaGetErrorName(result) +
+                                ": " + cudaGetErrorString(result);
+    throw Error(is_argument ? CURAIL_ERROR_INVALID_ARGUMENT
+                : is_code   ? CURAIL_ERROR_INVALID_CODE
+                            : CURAIL_ERROR_DRIVER,
+                message.c_str());
+}
+
+inline CUfunc_st *function_in(const Context &context, const void *kernel) {
+    cudaFunction_t function = nullptr;
+    check_runtime(context.with_current([&] { return cudaGetFuncBySymbol(&function, kernel); }),
+                  "find the __global__ function");
+    return function;
+}
+
+/// What the driver launches a __global__ function by.
+inline CUfunc_st *handle_for([[maybe_unused]] const StreamRef &stream, const void *kernel) {
+#if CUDART_VERSION >= 12010
+    // This handle is good in every context, so none has to be made current for it.
+    cudaKernel_t handle = nullptr;
+    check_runtime(cudaGetKernel(&handle, kernel), "find the __global__ function");
+    return reinterpret_cast<CUfunc_st *>(handle);
+#else
+    return function_in(stream.context(), kernel);
+#endif
+}
+
+/// Keeps a value of the parameter's type until the launch has copied it.
+template <class Parameter>
+struct Value {
+    Parameter value;
+};
+
+template <class Part>
+const Part &part_of(const Part &part) noexcept {
+    return part;
+}
+template <class Parameter>
+curail_arg part_of(const Value<Parameter> &kept) noexcept {
+    return curail_value(std::addressof(kept.value), sizeof kept.value);
+}
+
+/// How a kernel uses memory that it knows by a pointer to Pointee.
+template <class Pointee, class T>
+curail_use use_through(const Range<T> &range) noexcept {
+    return std::is_const_v<Pointee> ? reads(range) : writes(range);
+}
+
+template <class Pointee, class T>
+constexpr bool points_to = std::is_void_v<Pointee> || std::is_same_v<std::remove_cv_t<Pointee>, T>;
+
+template <class Pointee, class T>
+curail_arg pointer_to(const Range<T> &range) noexcept {
+    static_assert(points_to<Pointee, T>, "the buffer's elements are not of the parameter's type");
+    return std::is_const_v<Pointee> ? in(range) : out(range);
+}
+
+template <class Pointee, class T>
+std::vector<curail_arg> pointer_to(const PointerTable<T> &table) {
+    using Element = std::remove_pointer_t<Pointee>;
+    static_assert(std::is_pointer_v<Pointee> && points_to<Element, T>,
+                  "the table's elements are not of the parameter's type");
+    std::vector<curail_arg> args = {std::is_const_v<Pointee> ? in(table.addresses())
+                                                             : out(table.addresses())};
+    for (const auto &range : table.ranges()) {
+        args.push_back(curail_indirect(use_through<Element>(range)));
+    }
+    return args;
+}
+
+template <class Pointee, class T>
+Value<Pointee *> pointer_to(const Unordered<T> &bare) noexcept {
+    static_assert(std::is_convertible_v<T *, Pointee *>, "the pointer is not of the parameter's type");
+    return {bare.pointer};
+}
+
+template <class Pointee>
+Value<Pointee *> pointer_to(std::nullptr_t) noexcept {
+    return {nullptr};
+}
+
+template <class Arg, class = void>
+constexpr bool reaches_memory = false;
+template <class Arg>
+constexpr bool reaches_memory<Arg, decltype(void(pointer_to<void>(std::declval<const Arg &>())))> =
+    true;
+
+/// What `arg` stands for as the argument of a Parameter.
+template <class Parameter, class Arg>
+auto bind(const Arg &arg) {
+    constexpr bool is_object = std::is_same_v<Arg, Texture> || std::is_same_v<Arg, Surface> ||
+                               std::is_same_v<Arg, curail_arg>;
+    static_assert(!std::is_pointer_v<std::decay_t<Arg>>,
+                  "a bare pointer would escape the ordering: pass a Buffer or a Range, or say "
+                  "curail::unordered(pointer)");
+    static_assert(!is_object || std::is_same_v<Parameter, cudaTextureObject_t>,
+                  "the parameter is not a texture or surface object; a buffer needs no in() or out()");
+    if constexpr (std::is_same_v<Arg, Texture>) {
+        return in(arg);
+    } else if constexpr (std::is_same_v<Arg, Surface>) {
+        return out(arg);
+    } else if constexpr (is_object) {
+        return arg;
+    } else if constexpr (std::is_pointer_v<Parameter>) {
+        static_assert(reaches_memory<Arg> || std::is_pointer_v<std::decay_t<Arg>>,
+                      "the parameter is a pointer, and needs a Buffer or a Range");
+        return pointer_to<std::remove_pointer_t<Parameter>>(arg);
+    } else {
+        static_assert(std::is_convertible_v<const Arg &, Parameter>,
+                      "the argument does not convert to the parameter's type");
+        return Value<Parameter>{static_cast<Parameter>(arg)};
+    }
+}
+
+template <class Extra>
+auto declaration(const Extra &extra) noexcept {
+    static_assert(std::is_same_v<Extra, curail_use> ||
+                      std::is_convertible_v<const Extra &, List<curail_use>>,
+                  "too many arguments: only reads() and writes() may follow the kernel's own");
+    return argument(extra);
+}
+
+template <class... Parameters, class Args, size_t... Own, size_t... Extra>
+void launch_global(const StreamRef &stream, void (*kernel)(Parameters...), const LaunchConfig &shape,
+                   [[maybe_unused]] const Args &args, std::index_sequence<Own...>,
+                   std::index_sequence<Extra...>) {
+    launch(curail_launch_raw, stream.get(), handle_for(stream, reinterpret_cast<const void *>(kernel)),
+           shape, part_of(detail::bind<Parameters>(std::get<Own>(args)))...,
+           declaration(std::get<sizeof...(Own) + Extra>(args))...);
+}
+
+}  // namespace detail
+
+/// As with <<<>>>, a function's first launch may block while the driver loads it.
+template <class... Parameters, class... Args>
+void StreamRef::launch(void (*kernel)(Parameters...), const LaunchConfig &shape,
+                       const Args &...args) const {
+    constexpr size_t wanted = sizeof...(Parameters), given = sizeof...(Args);
+    static_assert(given >= wanted, "too few arguments for the kernel");
+    if constexpr (given >= wanted) {
+        detail::launch_global(*this, kernel, shape, std::tie(args...),
+                              std::make_index_sequence<wanted>(),
+                              std::make_index_sequence<given - wanted>());
+    }
+}
+
+/// How well the blocks of a __global__ function fit the device.
+template <class... Parameters>
+curail_occupancy occupancy(const Context &context, void (*kernel)(Parameters...),
+                           const LaunchConfig &shape) {
+    CUfunc_st *function = detail::function_in(context, reinterpret_cast<const void *>(kernel));
+    return Kernel::borrow(context, function).occupancy(shape);
+}
+
+/// A __device__ or __constant__ variable as a buffer, of its elements if it is an array. All buffers
+/// over one variable are ordered against each other. A launch that uses it ends with reads(it) or
+/// writes(it).
+template <class Variable, class T = std::remove_cv_t<std::remove_all_extents_t<Variable>>>
+Buffer<T> variable(const Context &context, Variable &symbol) {
+    void *address = nullptr;
+    const void *name = const_cast<const void *>(static_cast<const volatile void *>(&symbol));
+    detail::check_runtime(context.with_current([&] { return cudaGetSymbolAddress(&address, name); }),
+                          "find the variable, which must be __device__ or __constant__");
+    return Buffer<T>::borrow_variable(context, static_cast<T *>(address),
+                                      sizeof(Variable) / sizeof(T));
+}
+
+}  // namespace curail
+
+#endif  // CURAIL_CUH
