@@ -523,11 +523,11 @@ public:
         return pitched(context, width, rows, options_for(kind, CURAIL_PURPOSE_NONE), site);
     }
 
+    template <class Same = T>
     static Buffer array(const Context &context, const ArrayShape &shape, bool zeroed = false,
                         Site site = Site::here()) {
-        const curail_array_options options = {sizeof options, Texel<T>::format, shape.width,
-                                              shape.height,   shape.depth,      shape.layers,
-                                              zeroed,         0};
+        const curail_array_options options = {sizeof options, Texel<Same>::format, shape.width,
+                                              shape.height, shape.depth, shape.layers, zeroed, 0};
         return Buffer(detail::make<curail_buffer *>(site, curail_buffer_create_array, context.get(),
                                                     &options));
     }

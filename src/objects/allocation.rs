@@ -20,6 +20,7 @@ use crate::driver::memory_kind::MemoryKind;
 use crate::memory::cache::{Block, BlockHistory};
 use crate::memory::place::Place;
 use crate::schedule::backend::{Fence, TRACKER};
+use crate::schedule::monitor;
 
 pub(crate) enum Backing {
     Pooled(Block),
@@ -125,7 +126,12 @@ impl Drop for Allocation {
         if os::is_forked() {
             return std::mem::forget(backing);
         }
-        if let Backing::Variable { .. } = backing {
+        if let Backing::Variable { module } = backing {
+            // The module waits for its own context's work, but this may be another's.
+            if let Some(module) = module {
+                let work = TRACKER.lock().work_on(self.resource);
+                monitor::after(work, move |_| drop(module));
+            }
             return;
         }
         let uses = TRACKER.lock().remove_resource(self.resource);

@@ -69,6 +69,8 @@ impl<'a> Use<'a> {
             );
             return Err(self.blame(Error::new(ErrorKind::WrongThread, detail)));
         }
+        // The call has got past another buffer, and this one has a timeout of its own.
+        waiting.take_if(|waiting| !std::ptr::eq(waiting.state, &**state));
         let join = || {
             let mut locked = state.lock();
             locked.threads.push_back(thread::id());

@@ -217,7 +217,8 @@ impl Module {
                 gpu.cuModuleGetGlobal_v2(&mut address, &mut size, self.as_raw(), c_name.as_ptr())
             };
             gpu.check(result).map_err(|error| match error.kind() {
-                ErrorKind::NotFound => not_found(error),
+                // The driver gives the second for the name of a kernel.
+                ErrorKind::NotFound | ErrorKind::InvalidArgument => not_found(error),
                 _ => error,
             })?;
             let buffer =

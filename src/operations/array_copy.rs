@@ -5,7 +5,7 @@
 
 use super::enqueue_copy::enqueue_box;
 use super::submit::Submission;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::memory::place::{Endpoint, Extent};
 
 type Emit<'a> = dyn FnMut([Endpoint; 2], Extent) -> Result<()> + 'a;
@@ -34,6 +34,11 @@ pub(super) unsafe fn enqueue_array_copy(
     source: Endpoint,
     extent: Extent,
 ) -> Result<()> {
+    if [target, source].iter().any(|end| end.pooled && end.is_foreign_to(on.gpu.core)) {
+        let detail = "an array cannot reach another GPU's stream-ordered pool; copy through a \
+                      buffer on the array's own GPU";
+        return Err(Error::new(ErrorKind::Unsupported, detail));
+    }
     // SAFETY: the boxes tile what the caller vouches for.
     cut([target, source], extent, &mut |[to, from], part| unsafe {
         enqueue_box(on, to, from, part)

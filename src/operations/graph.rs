@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use curail_order::ToClaim;
-
 use super::capture::CapturedGraph;
 use super::submit::{OperationKind, Request};
 use crate::base::call::Call;
@@ -20,7 +18,7 @@ use crate::objects::context::Context;
 use crate::objects::recording::GraphContents;
 use crate::objects::stream::Stream;
 use crate::objects::usage::{OwnedUse, Use, condensed};
-use crate::schedule::backend::TRACKER;
+use crate::schedule::backend::{Fences, TRACKER};
 
 /// Work from a [`Capture`](crate::Capture), ready to [replay](Stream::replay). Another capture can
 /// [update](crate::Capture::update) it.
@@ -55,6 +53,8 @@ struct Executable {
     /// Each replay writes this opaque buffer. So replays run one at a time, and the executable graph
     /// is destroyed after the last.
     itself: Buffer,
+    /// The unfinished replays of the executable graphs that this one has replaced.
+    earlier: Fences,
 }
 
 labelled!(Graph, 0.label);
@@ -107,15 +107,15 @@ impl Graph {
             drop(locked);
             version.executable = Executable::new(context, &template)?;
             locked = state.lock();
-            let replays = Use::write(&locked.version.executable.itself).claim();
-            version
-                .contents
-                .fences
-                .extend(TRACKER.lock().conflicts(&replays).into_iter().flatten());
+            let Executable { itself, earlier, .. } = &locked.version.executable;
+            version.executable.earlier = TRACKER.lock().work_on(itself.allocation.resource);
+            let unfinished = earlier.iter().filter(|replay| !replay.is_finished());
+            version.executable.earlier.extend(unfinished.cloned());
         }
         let new = GraphState { version: Arc::new(version), template: Some(template) };
         let old = std::mem::replace(&mut *locked, new);
-        drop((locked, old));
+        drop(locked);
+        reaper::soon(context.core().job_owner(), move || drop(old.template));
         Ok(is_in_place)
     }
 
@@ -191,7 +191,7 @@ impl Executable {
     ) -> Result<Self> {
         let itself = Buffer::opaque(context, 1, release)?;
         itself.set_label("the graph itself");
-        Ok(Self { raw: raw.expose_provenance(), itself })
+        Ok(Self { raw: raw.expose_provenance(), itself, earlier: Fences::new() })
     }
 
     fn handle(&self) -> CUgraphExec {
@@ -245,7 +245,9 @@ impl Stream {
     ) -> Result<bool> {
         let GraphVersion { executable, contents } = &**version;
         let why = "graphs do not nest; capture the calls themselves";
-        for fence in contents.fences.iter().filter(|fence| !fence.is_finished()) {
+        for fence in
+            contents.fences.iter().chain(&executable.earlier).filter(|fence| !fence.is_finished())
+        {
             let request = Request { after: Some(fence), ..call.to(OperationKind::Order) };
             self.submit(request.uncapturable(why), |_| Ok(()))?;
         }

@@ -13,6 +13,9 @@ using namespace curail;
 using namespace std::chrono_literals;
 using Numbers = std::vector<uint32_t>;
 
+// A buffer's elements need not be texels.
+template class curail::Buffer<double>;
+
 namespace {
 
 Numbers ramp(size_t length) {

@@ -151,3 +151,20 @@ fn a_thread_that_opens_scope_after_scope_does_not_keep_another_out() {
         assert!(greedy.join().unwrap() < 100);
     });
 }
+
+#[test]
+fn each_buffer_of_a_call_keeps_to_its_own_timeout() {
+    let [first, second] = [(); 2].map(|()| gpu().buffer::<u32>(Device, 1));
+    first.set_busy_timeout(Wait::FOREVER).unwrap();
+    second.set_busy_timeout(BRIEFLY).unwrap();
+    while_held(&second, || {
+        thread::scope(|threads| {
+            let mut copying = None;
+            while_held(&first, || {
+                copying = Some(threads.spawn(|| gpu().stream().copy(&second, &first)));
+                thread::sleep(BRIEFLY);
+            });
+            assert_fails(copying.unwrap().join().unwrap(), Timeout, &["busy timeout"]);
+        })
+    });
+}

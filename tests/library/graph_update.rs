@@ -183,3 +183,19 @@ fn a_graph_goes_out_raw_and_one_built_with_raw_calls_is_borrowed() {
     ok!(cuGraphExecDestroy(executable));
     ok!(cuGraphDestroy(built));
 }
+
+#[test]
+fn replays_take_turns_across_any_number_of_updates() {
+    for shapes in [[2, 2], [2, 3]] {
+        let (one, other, idle) = (gpu().stream(), gpu().stream(), gpu().stream());
+        let counter = || gpu().buffer(Device, 1);
+        let graph = adding(&idle, &counter(), 1, 1).end().unwrap();
+        let _gate = gpu().gate(&one);
+        one.replay(&graph).unwrap();
+        for times in shapes {
+            adding(&idle, &counter(), 1, times).update(&graph).unwrap();
+        }
+        other.replay(&graph).unwrap();
+        assert_held_up(&other);
+    }
+}

@@ -288,3 +288,12 @@ fn a_green_context_and_its_streams_share_all_with_the_primary_one() {
         }
     });
 }
+
+#[test]
+fn a_copy_between_an_array_and_another_devices_pool_is_refused_with_the_remedy() {
+    on_simulator("two-gpus", || {
+        let array = Buffer::<u8>::array(&gpu().context, [16, 4]).unwrap();
+        let there = pool_memory(&Context::primary(1).unwrap(), 64);
+        assert_fails(gpu().stream().copy(&array, &there), ErrorKind::Unsupported, &["own GPU"]);
+    });
+}

@@ -75,3 +75,19 @@ fn a_variable_that_is_missing_or_of_another_size_is_refused() {
         assert_fails(module.global::<u64>("step"), InvalidArgument, &["4 bytes", "elements of 8"]);
     });
 }
+
+#[test]
+fn a_variable_outlives_another_devices_work_on_it() {
+    on_simulator("two-gpus", || {
+        let far = Gpu::new(curail::Context::primary(1).unwrap());
+        let (stream, target) = (far.stream(), far.buffer::<u32>(curail::MemoryKind::Device, 1));
+        let step = load().global("step").unwrap();
+        let (loaded, gate) = (sim::count("modules", 0), far.gate(&stream));
+        stream.copy(&target, &step).unwrap();
+        drop(step);
+        assert_held_up(&stream);
+        assert_eq!(sim::count("modules", 0), loaded);
+        drop(gate);
+        assert_eq!(download(&stream, &target), [7]);
+    });
+}

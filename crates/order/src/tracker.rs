@@ -135,8 +135,14 @@ impl<S: StreamBackend> Tracker<S> {
 
     /// Removes a resource, and returns the work that may still be using it.
     pub fn remove_resource(&mut self, id: ResourceId) -> Fences<S> {
-        let resource = self.resources.remove(id);
-        resource.users.ops().filter_map(|op| self.streams.fence(op)).collect()
+        let work = self.work_on(id);
+        self.resources.remove(id);
+        work
+    }
+
+    /// The work that may still be using a resource.
+    pub fn work_on(&self, id: ResourceId) -> Fences<S> {
+        self.resources[id].users.ops().filter_map(|op| self.streams.fence(op)).collect()
     }
 
     /// Chooses whether conflicts on a resource lead to waits.
