@@ -273,8 +273,8 @@ pub unsafe extern "C" fn curail_buffer_borrow_variable(
 ) -> curail_status {
     guard("borrow a variable", |_| {
         let (context, address) = (CONTEXTS.get(context)?, pointer.expose_provenance() as u64);
-        // SAFETY: the caller's promise.
         give(buffer, || {
+            // SAFETY: the caller's promise.
             Ok(BUFFERS.insert(unsafe { Buffer::borrow_variable(&context, address, size) }?))
         })
     })

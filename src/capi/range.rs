@@ -11,7 +11,7 @@ use super::arguments::{array, decode, reserved};
 use super::buffer::{BUFFERS, curail_buffer};
 use super::guard::guard;
 use super::status::curail_status;
-use super::table::{Held, Table};
+use super::table::{InUse, Table};
 use super::wait::{curail_wait_mode, wait};
 use crate::{Access, Buffer, Error, Result, Use};
 
@@ -60,7 +60,7 @@ pub(super) fn access(access: MaybeUninit<curail_access>) -> Result<Access> {
     decode(access, &[(CURAIL_READ, Access::Read), (CURAIL_WRITE, Access::Write)], "curail_access")
 }
 
-type HeldBuffer = Held<'static, curail_buffer, Buffer>;
+type HeldBuffer = InUse<'static, curail_buffer, Buffer>;
 
 /// Keeps the buffers that one call names alive until it ends, and the textures over them.
 #[derive(Default)]

@@ -159,7 +159,7 @@ impl<H, T> Table<H, T> {
 
     /// The object, which stays alive while the result does.
     #[inline(always)]
-    pub(super) fn get(&self, handle: *const H) -> Result<Held<'_, H, T>> {
+    pub(super) fn get(&self, handle: *const H) -> Result<InUse<'_, H, T>> {
         self.find(handle).ok_or_else(|| self.refuse(handle))
     }
 
@@ -202,11 +202,11 @@ impl<H, T> Table<H, T> {
     }
 
     #[inline(always)]
-    fn find(&self, handle: *const H) -> Option<Held<'_, H, T>> {
+    fn find(&self, handle: *const H) -> Option<InUse<'_, H, T>> {
         let entry = self.entry(handle)?;
         let enter = |state| is_named(state, handle).then(|| state + CALL);
         entry.state.fetch_update(Acquire, Relaxed, enter).ok()?;
-        Some(Held { table: self, entry, index: Index::of(handle) })
+        Some(InUse { table: self, entry, index: Index::of(handle) })
     }
 
     /// Drops the object, and frees its entry.
@@ -245,20 +245,20 @@ impl<H, T> Table<H, T> {
 }
 
 /// An object that a call is using.
-pub(super) struct Held<'a, H, T> {
+pub(super) struct InUse<'a, H, T> {
     table: &'a Table<H, T>,
     entry: &'a HandleEntry<T>,
     index: Index,
 }
 
-impl<H, T> Held<'_, H, T> {
+impl<H, T> InUse<'_, H, T> {
     /// Turns later lookups away. Returns whether this call was the one to do so.
     fn kill(&self) -> bool {
         self.entry.state.fetch_and(!LIVE, Relaxed) & LIVE != 0
     }
 }
 
-impl<H, T> Deref for Held<'_, H, T> {
+impl<H, T> Deref for InUse<'_, H, T> {
     type Target = T;
 
     #[inline]
@@ -268,7 +268,7 @@ impl<H, T> Deref for Held<'_, H, T> {
     }
 }
 
-impl<H, T> Drop for Held<'_, H, T> {
+impl<H, T> Drop for InUse<'_, H, T> {
     #[inline]
     fn drop(&mut self) {
         let state = self.entry.state.fetch_sub(CALL, AcqRel);
