@@ -52,7 +52,7 @@ pub(super) fn reserved(field: impl Into<u64>, of: &str) -> Result<()> {
 }
 
 /// `size` bytes of the caller's, which may be NULL if there are none.
-#[inline]
+#[inline(always)]
 pub(super) fn memory(start: *const c_void, size: usize, what: &str) -> Result<*mut u8> {
     if size > isize::MAX as usize || start.addr().checked_add(size).is_none() {
         return Err(Error::invalid(format!("the size of {what}, {size}, overflows")));
@@ -66,7 +66,7 @@ pub(super) fn memory(start: *const c_void, size: usize, what: &str) -> Result<*m
 
 /// # Safety
 /// Unless it is null, `start` must point to `count` elements that last for `'a`.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn array<'a, T>(start: *const T, count: usize, what: &str) -> Result<&'a [T]> {
     if count == 0 {
         return Ok(&[]);
@@ -125,6 +125,11 @@ fn number<E: Copy>(value: MaybeUninit<E>) -> u32 {
     unsafe { std::mem::transmute_copy(&value) }
 }
 
+#[inline]
+pub(super) fn is<E: Copy>(value: MaybeUninit<E>, known: E) -> bool {
+    number(MaybeUninit::new(known)) == number(value)
+}
+
 /// What the C enumeration `value` stands for, among `meanings`.
 #[inline]
 pub(super) fn decode<E: Copy, T: Copy>(
@@ -132,8 +137,7 @@ pub(super) fn decode<E: Copy, T: Copy>(
     meanings: &[(E, T)],
     what: &str,
 ) -> Result<T> {
-    let meaning =
-        meanings.iter().find(|(known, _)| number(MaybeUninit::new(*known)) == number(value));
+    let meaning = meanings.iter().find(|&&(known, _)| is(value, known));
     meaning.map(|&(_, meaning)| meaning).ok_or_else(|| unknown(number(value), what))
 }
 
@@ -158,13 +162,20 @@ unsafe fn struct_size<T>(start: *const T) -> Result<usize> {
 /// # Safety
 /// Any bytes must make a `T`, which starts with its size and has no padding. Unless it is null,
 /// `given` must point to as many bytes as it says.
-#[inline]
+#[inline(always)]
 pub(super) unsafe fn read_options<T>(given: *const T) -> Result<T> {
     // SAFETY: the caller's promise.
     if !given.is_null() && unsafe { struct_size(given) }? == size_of::<T>() {
         // SAFETY: it is whole.
         return Ok(unsafe { given.read_unaligned() });
     }
+    // SAFETY: the caller's promise.
+    unsafe { read_other_version(given) }
+}
+
+/// # Safety
+/// As for [`read_options`].
+unsafe fn read_other_version<T>(given: *const T) -> Result<T> {
     let mut options = MaybeUninit::<T>::zeroed();
     if !given.is_null() {
         // SAFETY: the caller's promise.

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use smallvec::SmallVec;
 
 use self::curail_arg_kind::*;
-use super::arguments::{array, decode, give_info, read_options, required, reserved};
+use super::arguments::{array, decode, give_info, is, read_options, required, reserved};
 use super::guard::guard;
 use super::module::{KERNELS, curail_kernel};
 use super::range::{self, Buffers, curail_use};
@@ -19,6 +19,8 @@ use crate::{Arg, Error, LaunchConfig, Occupancy, Result};
 
 /// No driver takes more bytes of arguments than this.
 const LARGEST_VALUE: usize = 32 << 10;
+
+type Args<'a> = SmallVec<[Arg<'a>; 16]>;
 
 /// The shape of a launch. `curail_linear` makes a simple one.
 #[repr(C)]
@@ -102,46 +104,51 @@ pub struct curail_arg {
 /// # Safety
 /// A value must be as large as it says, and outlive the result.
 #[inline(always)]
-unsafe fn argument<'a>(buffers: &'a Buffers, arg: &curail_arg) -> Result<Arg<'a>> {
+unsafe fn add_argument<'a>(
+    buffers: &'a Buffers,
+    arg: &curail_arg,
+    checked: &mut Args<'a>,
+) -> Result<()> {
     reserved(arg.reserved, "a curail_arg")?;
-    let kinds = [
-        CURAIL_ARG_POINTER,
-        CURAIL_ARG_VALUE,
-        CURAIL_ARG_INDIRECT,
-        CURAIL_ARG_TEXTURE,
-        CURAIL_ARG_SURFACE,
-    ]
-    .map(|kind| (kind, kind));
-    match decode(arg.kind, &kinds, "curail_arg_kind")? {
-        CURAIL_ARG_POINTER => buffers.declared(&arg.memory).map(Arg::pointer),
+    if is(arg.kind, CURAIL_ARG_POINTER) {
+        checked.push(Arg::pointer(buffers.declared(&arg.memory)?));
+    } else if is(arg.kind, CURAIL_ARG_VALUE) && (1..=LARGEST_VALUE).contains(&arg.size) {
+        // SAFETY: the caller's promise. Only the driver reads the bytes.
+        checked.push(Arg::bytes(unsafe { array(arg.value.cast(), arg.size, "a value") }?));
+    } else {
+        checked.push(rare_argument(buffers, arg)?);
+    }
+    Ok(())
+}
+
+#[inline(never)]
+fn rare_argument<'a>(buffers: &'a Buffers, arg: &curail_arg) -> Result<Arg<'a>> {
+    let kinds = [CURAIL_ARG_VALUE, CURAIL_ARG_INDIRECT, CURAIL_ARG_TEXTURE, CURAIL_ARG_SURFACE];
+    match decode(arg.kind, &kinds.map(|kind| (kind, kind)), "curail_arg_kind")? {
         CURAIL_ARG_INDIRECT => buffers.declared(&arg.memory).map(Arg::indirect),
-        CURAIL_ARG_VALUE if (1..=LARGEST_VALUE).contains(&arg.size) => {
-            // SAFETY: the caller's promise. Only the driver reads the bytes.
-            unsafe { array(arg.value.cast(), arg.size, "a value") }.map(Arg::bytes)
-        }
-        CURAIL_ARG_VALUE => Err(Error::invalid(format!("no value can have {} bytes", arg.size))),
         CURAIL_ARG_TEXTURE => buffers.other(&TEXTURES, arg.value.cast()).map(Arg::texture),
         CURAIL_ARG_SURFACE => {
             let surface = buffers.other(&SURFACES, arg.value.cast())?;
             Ok(Arg::surface(surface, range::access(arg.memory.access)?))
         }
+        _ => Err(Error::invalid(format!("no value can have {} bytes", arg.size))),
     }
 }
 
 /// Adds the arguments to `checked`.
 ///
 /// # Safety
-/// Unless it is null, `args` must point to `count` of them, each as for [`argument`].
+/// Unless it is null, `args` must point to `count` of them, each as for [`add_argument`].
 #[inline(always)]
 unsafe fn arguments<'a>(
     buffers: &'a Buffers,
     (args, count): (*const curail_arg, usize),
-    checked: &mut SmallVec<[Arg<'a>; 16]>,
+    checked: &mut Args<'a>,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
     for arg in unsafe { array(args, count, "the array of arguments") }? {
         // SAFETY: the caller's promise.
-        checked.push(unsafe { argument(buffers, arg) }?);
+        unsafe { add_argument(buffers, arg, checked) }?;
     }
     Ok(())
 }

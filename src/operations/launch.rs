@@ -24,10 +24,18 @@ use crate::objects::usage::Use;
 pub struct Arg<'a>(ArgKind<'a>);
 
 #[derive(Clone, Copy, Debug)]
+#[repr(u8)]
 enum ArgKind<'a> {
     /// With its address, for the driver to read the parameter from.
     Pointer(Use<'a>, CUdeviceptr),
     Value(&'a [u8]),
+    /// The driver's own work leaves the CPU unable to predict a jump through a table. With only three
+    /// kinds here, the compiler makes none.
+    Rare(RareArg<'a>),
+}
+
+#[derive(Clone, Copy, Debug)]
+enum RareArg<'a> {
     Indirect(Use<'a>),
     Texture(&'a Arc<TextureObject>, Access),
 }
@@ -54,20 +62,20 @@ impl<'a> Arg<'a> {
     /// A texture object, whose buffer the kernel reads.
     #[inline]
     pub fn texture(texture: &'a Texture) -> Self {
-        Self(ArgKind::Texture(&texture.0, Access::Read))
+        Self(ArgKind::Rare(RareArg::Texture(&texture.0, Access::Read)))
     }
 
     /// A surface object, whose array the kernel reads or writes.
     #[inline]
     pub fn surface(surface: &'a Surface, access: Access) -> Self {
-        Self(ArgKind::Texture(&surface.0, access))
+        Self(ArgKind::Rare(RareArg::Texture(&surface.0, access)))
     }
 
     /// No parameter, but memory that the kernel reaches in another way: through a table of
     /// pointers or a structure, or as a variable of its module.
     #[inline]
     pub fn indirect(declared: Use<'a>) -> Self {
-        Self(ArgKind::Indirect(declared))
+        Self(ArgKind::Rare(RareArg::Indirect(declared)))
     }
 
     #[inline]
@@ -83,9 +91,11 @@ impl<'a> Arg<'a> {
     #[inline]
     fn size(&self) -> Option<usize> {
         match self.0 {
-            ArgKind::Pointer(..) | ArgKind::Texture(..) => Some(size_of::<CUdeviceptr>()),
+            ArgKind::Pointer(..) | ArgKind::Rare(RareArg::Texture(..)) => {
+                Some(size_of::<CUdeviceptr>())
+            }
             ArgKind::Value(bytes) => Some(bytes.len()),
-            ArgKind::Indirect(_) => None,
+            ArgKind::Rare(RareArg::Indirect(_)) => None,
         }
     }
 }
@@ -143,8 +153,8 @@ impl Stream {
                     parameters.push(std::ptr::from_ref(address).cast());
                 }
                 ArgKind::Value(bytes) => parameters.push(bytes.as_ptr().cast()),
-                ArgKind::Indirect(declared) => uses.push(*declared),
-                ArgKind::Texture(object, access) => {
+                ArgKind::Rare(RareArg::Indirect(declared)) => uses.push(*declared),
+                ArgKind::Rare(RareArg::Texture(object, access)) => {
                     core.accept("the texture or surface", object.buffer.context().core())?;
                     uses.push(object.buffer.all(*access));
                     parameters.push(std::ptr::from_ref(&object.raw).cast());
@@ -172,7 +182,7 @@ fn keep_for_replays(recording: &Recording, kernel: KernelRef, args: &[Arg]) {
         recording.keep(kernel.0.clone());
     }
     for Arg(kind) in args {
-        if let ArgKind::Texture(object, _) = *kind {
+        if let ArgKind::Rare(RareArg::Texture(object, _)) = *kind {
             recording.keep(object.clone());
         }
     }

@@ -30,7 +30,7 @@ pub(crate) fn keep_latest<A: Array>(items: &mut SmallVec<A>, op: impl Fn(&A::Ite
 #[derive(Clone, Copy, Debug)]
 struct ClockEntry {
     op: OpId,
-    /// How many waits have come since the clock learnt of it.
+    /// How many waits have come since the clock learnt of it, counting that one.
     age: u32,
 }
 
@@ -42,23 +42,36 @@ impl Clock {
     /// Joins `clocks` and `ops`, and keeps what is `wanted`. If that leaves more than `limit` streams,
     /// it drops those that were learnt of longest ago.
     pub fn merged<'a>(
-        clocks: impl Iterator<Item = &'a Self>,
+        mut clocks: impl Iterator<Item = &'a Self>,
         ops: impl Iterator<Item = OpId>,
         wanted: impl Fn(OpId) -> bool,
         limit: usize,
     ) -> Self {
-        let older = |entry: &ClockEntry| ClockEntry { age: entry.age.saturating_add(1), ..*entry };
-        let mut entries: SmallVec<[ClockEntry; 4 * FEW_STREAMS]> =
-            ops.map(|op| ClockEntry { op, age: 0 }).collect();
-        clocks.for_each(|clock| entries.extend(clock.0.iter().map(older)));
-        keep_latest(&mut entries, |entry| entry.op);
-        entries.retain(|entry| wanted(entry.op));
+        let mut merged = Self(SmallVec::from_slice(clocks.next().map_or(&[], |first| &first.0)));
+        clocks.for_each(|clock| clock.0.iter().for_each(|&entry| merged.learn(entry)));
+        ops.for_each(|op| merged.learn(ClockEntry { op, age: 0 }));
+        let entries = &mut merged.0;
+        entries.retain(|entry| {
+            entry.age = entry.age.saturating_add(1);
+            wanted(entry.op)
+        });
         if entries.len() > limit {
             entries.select_nth_unstable_by_key(limit, |entry| entry.age);
             entries.truncate(limit);
             entries.sort_unstable_by_key(|entry| entry.op.stream);
+            entries.shrink_to_fit();
         }
-        Self(SmallVec::from_slice(&entries))
+        merged
+    }
+
+    #[inline]
+    fn learn(&mut self, new: ClockEntry) {
+        let entries = &mut self.0;
+        match entries.binary_search_by_key(&new.op.stream, |entry| entry.op.stream) {
+            Ok(known) if entries[known].op.seq <= new.op.seq => entries[known] = new,
+            Ok(_) => {}
+            Err(place) => entries.insert(place, new),
+        }
     }
 
     /// Whether `op` is known to come before.
@@ -85,7 +98,14 @@ impl Default for ClockHistory {
 
 impl ClockHistory {
     /// The clock of operation number `seq`.
+    #[inline]
     pub fn at(&self, seq: u64) -> &Clock {
+        // Nearly every question is about the stream's last operation, or about its last finished one.
+        match (self.0.back(), self.0.get(1)) {
+            (Some((from, last)), _) if *from <= seq => return last,
+            (_, Some((second, _))) if seq < *second => return &self.0[0].1,
+            _ => {}
+        }
         let later = self.0.partition_point(|&(from, _)| from <= seq);
         &self.0[later.saturating_sub(1)].1
     }

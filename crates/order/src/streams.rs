@@ -112,11 +112,13 @@ impl<S: StreamBackend> StreamTable<S> {
         op.seq <= self.get(op.stream).finished()
     }
 
-    /// The same, but also true if finished work of `witness` came after `op`. Nothing polls an idle
+    /// The same test, but also true of what finished work of `witness` came after. Nothing polls an idle
     /// stream, so that may be the only way to learn of it.
-    pub(crate) fn is_finished_for(&self, witness: StreamId, op: OpId) -> bool {
+    #[inline]
+    pub(crate) fn finished_for(&self, witness: StreamId) -> impl Fn(OpId) -> bool + Copy + '_ {
         let witness = self.get(witness);
-        self.is_finished(op) || witness.clocks.at(witness.finished()).covers(op)
+        let known = witness.clocks.at(witness.finished());
+        move |op| self.is_finished(op) || known.covers(op)
     }
 
     /// Whether `earlier` is known to be over when `op` starts.
@@ -155,18 +157,22 @@ impl<S: StreamBackend> StreamTable<S> {
             return SmallVec::new();
         }
         // No operation's clock has its own stream, so one predecessor alone cannot be implied.
-        let clocks =
-            earlier.ops().filter(|_| earlier.0.len() > 1).map(|other| self.clock_of(other));
-        let implied = Clock::merged(clocks, std::iter::empty(), |_| true, usize::MAX);
+        let implied = (earlier.0.len() > 1).then(|| {
+            let clocks = earlier.ops().map(|other| self.clock_of(other));
+            Clock::merged(clocks, std::iter::empty(), |_| true, usize::MAX)
+        });
         let waits = (earlier.0.iter())
-            .filter(|&&(other, _)| !implied.covers(other))
+            .filter(|&&(other, _)| !implied.as_ref().is_some_and(|clock| clock.covers(other)))
             .filter_map(|&(other, claim)| Some(Dependency { fence: self.fence(other)?, claim }))
             .collect();
 
+        // What follows the stream's last operation knows all that the stream does.
+        let last = OpId { seq: op.seq - 1, ..op };
+        let own = Some(op).filter(|_| !self.clock_of(earlier.0[0].0).covers(last));
         // A full clock for each operation would take memory in the square of the streams. One that
         // leaves a stream out can cost a needless wait, but never loses a needed one.
         let clock = Clock::merged(
-            earlier.ops().chain([op]).map(|known| self.clock_of(known)),
+            earlier.ops().chain(own).map(|known| self.clock_of(known)),
             earlier.ops(),
             |known| known.stream != op.stream && !self.is_finished(known),
             FEW_STREAMS,

@@ -343,7 +343,7 @@ impl<S: StreamBackend> Tracker<S> {
         earlier: &mut Predecessors,
     ) {
         let streams = &self.streams;
-        let is_over = |other| streams.is_finished_for(op.stream, other);
+        let is_over = streams.finished_for(op.stream);
         // The operation that opened a hold has waited already, and nothing has come in between.
         let closes = matches!(operation.holding, Holding::Closes(_));
         let matters = |other| !closes && !streams.precedes(other, op);
