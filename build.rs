@@ -22,7 +22,8 @@ mod header {
         copy snapshot fill upload_2d download_2d copy_2d upload_3d download_3d copy_3d upload_batch \
         download_batch copy_batch map attach prefetch launch launch_raw scope_begin scope_end \
         pipeline_create pipeline_acquire slot_upload slot_upload_planes slot_map slot_upload_mapped \
-        slot_submit pipeline_receive pipeline_receive_mapped process replay context_synchronize";
+        slot_submit pipeline_receive pipeline_receive_mapped process replay context_synchronize \
+        upload_file download_file upload_async download_async";
 
     pub fn generate() -> Result<()> {
         println!("cargo::rerun-if-changed=src/capi");

@@ -305,6 +305,30 @@ typedef uint32_t curail_addressing;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
+/** How uploads of 64 MiB and more write their staging. Which is faster depends on the machine. */
+enum curail_upload_method
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /** They time both methods now and then, and use the faster. */
+    CURAIL_UPLOAD_AUTOMATIC = 0,
+    /**
+     * With stores that go past the CPU's cache. It takes the least CPU time, but each byte crosses the
+     * memory bus three times.
+     */
+    CURAIL_UPLOAD_STREAMING = 1,
+    /** With plain stores, so that the GPU can read staging out of a large cache. */
+    CURAIL_UPLOAD_CACHED = 2,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum curail_upload_method curail_upload_method;
+#else
+typedef uint32_t curail_upload_method;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
 /** Who may touch managed memory on a device without concurrent managed access. */
 enum curail_attachment
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
@@ -531,7 +555,7 @@ typedef struct {
 typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
-    /** Held by live buffers. */
+    /** InUse by live buffers. */
     size_t in_use;
     /**
      * Released, and waiting for its work or for a quiet device. For pinned memory, that includes
@@ -788,6 +812,16 @@ typedef struct {
     uint64_t reserved;
 } curail_copy_item;
 
+/** Some bytes of a buffer, and as many of a file. */
+typedef struct {
+    /** The buffer's bytes. */
+    curail_range range;
+    /** Where the file's begin. Any offset will do. */
+    uint64_t offset;
+    /** Zero. */
+    uint64_t reserved;
+} curail_file_item;
+
 /** Bytes of a buffer that are the host's, until `curail_unmap`. */
 typedef struct {
     /** The first byte. */
@@ -799,6 +833,12 @@ typedef struct {
     /** For later versions. */
     uint64_t reserved;
 } curail_view;
+
+/**
+ * Gets a map, which is its to unmap. After a failure the view is all zero, and `curail_error_message`
+ * has the text.
+ */
+typedef void (*curail_view_callback)(curail_status status, curail_view view, void *user_data);
 
 /** The shape of a launch. `curail_linear` makes a simple one. */
 typedef struct {
@@ -1541,17 +1581,6 @@ curail_status curail_copy_3d(curail_stream *stream,
                              const curail_volume *volume);
 
 /**
- * Sets how many threads help with the process's uploads and downloads, up to 64.
- *
- * They start on first use and sleep when idle. With zero, each transfer's own thread copies. The
- * default is `CURAIL_THREADS`, or else follows from the number of cores.
- */
-curail_status curail_set_transfer_threads(size_t count);
-
-/** How many threads help with uploads and downloads. */
-curail_status curail_get_transfer_threads(size_t *count);
-
-/**
  * Makes many uploads, much faster than one by one. Blocks as `curail_upload` does.
  *
  * If two targets overlap, nothing is copied.
@@ -1577,6 +1606,30 @@ curail_status curail_download_batch(curail_stream *stream,
 curail_status curail_copy_batch(curail_stream *stream, const curail_copy_item *items, size_t count);
 
 /**
+ * Fills each range from the file. Blocks until the file has been read, and as `curail_upload` does. It
+ * takes no memory but staging.
+ *
+ * If the file is too short, or two ranges overlap, nothing is copied. If reading fails on the way, the
+ * ranges are partly written. The message of a `CURAIL_ERROR_IO` names the file.
+ */
+curail_status curail_upload_file(curail_stream *stream,
+                                 const char *path,
+                                 const curail_file_item *items,
+                                 size_t count);
+
+/**
+ * Writes each range to the file, which is made if it is missing, and whose other bytes stay as they
+ * are. Blocks until the system has all the bytes, but not until they are on the disk.
+ *
+ * If two items overlap in the file, nothing is written. If writing fails on the way, as on a full disk,
+ * the file is partly written. The message of a `CURAIL_ERROR_IO` names the file.
+ */
+curail_status curail_download_file(curail_stream *stream,
+                                   const char *path,
+                                   const curail_file_item *items,
+                                   size_t count);
+
+/**
  * Lets the host read or write a range. Blocks until the work that conflicts is done, and no other.
  *
  * Until the view is unmapped, work and maps that conflict with it get `CURAIL_ERROR_BUSY`, as this
@@ -1591,6 +1644,69 @@ curail_status curail_map(curail_range range,
 
 /** Ends a map, on any thread. A view that is all zero is passed over. */
 curail_status curail_unmap(curail_view view);
+
+/**
+ * Starts an upload, and never waits for GPU work. `function` is called, as by
+ * `curail_event_on_complete`, when `curail_upload` would have returned: `source` has been read, and all
+ * of the copy is queued. Until then `source` must stay as it is, and a borrowed stream alive.
+ *
+ * The upload has its place in the order from this call. Until the callback, a call that conflicts with
+ * it waits for the bytes to cross the link, and a wait for the stream does not cover it. It takes as
+ * much device memory again while it is under way.
+ */
+curail_status curail_upload_async(curail_stream *stream,
+                                  curail_range target,
+                                  const void *source,
+                                  size_t size,
+                                  curail_callback function,
+                                  void *user_data);
+
+/**
+ * Starts a download, and never waits for GPU work. `function` is called, as by
+ * `curail_event_on_complete`, once the bytes have landed. Until then `target` is curail's.
+ *
+ * The download stands in the order exactly as a `curail_copy` made now would, so later work may
+ * overwrite `source` at once. It takes as much device memory again while it is under way.
+ */
+curail_status curail_download_async(curail_stream *stream,
+                                    void *target,
+                                    size_t size,
+                                    curail_range source,
+                                    curail_callback function,
+                                    void *user_data);
+
+/**
+ * Starts a `curail_map`, and does not block. `function` gets the view, and is called as by
+ * `curail_event_on_complete`.
+ *
+ * The map has its place in the order from this call, or if a transfer is still queuing the bytes, from
+ * when it finds that done. Work that conflicts gets `CURAIL_ERROR_BUSY` from then on. So does this
+ * call if another map or an open scope conflicts, even under a busy timeout.
+ */
+curail_status curail_map_async(curail_range range,
+                               curail_access access,
+                               curail_view_callback function,
+                               void *user_data);
+
+/**
+ * Sets how many threads help with the process's uploads and downloads, up to 64.
+ *
+ * They start on first use and sleep when idle. With zero, each transfer's own thread copies. The
+ * default is `CURAIL_THREADS`, or else follows from the number of cores.
+ */
+curail_status curail_set_transfer_threads(size_t count);
+
+/** How many threads help with uploads and downloads. */
+curail_status curail_get_transfer_threads(size_t *count);
+
+/**
+ * Fixes the method of the process's long uploads, or leaves it to them. The default is
+ * `CURAIL_UPLOAD_METHOD`, or else automatic.
+ */
+curail_status curail_set_upload_method(curail_upload_method method);
+
+/** The method that long uploads are using now, which is never `CURAIL_UPLOAD_AUTOMATIC`. */
+curail_status curail_get_upload_method(curail_upload_method *method);
 
 /**
  * Attaches a managed buffer, in stream order.
@@ -2236,6 +2352,24 @@ CURAIL_SITED_(curail_context_synchronize, (context, timeout_ns, mode), curail_co
               uint64_t timeout_ns, curail_wait_mode mode)
 #define curail_context_synchronize(...) \
     curail_context_synchronize_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_upload_file, (stream, path, items, count), curail_stream *stream,
+              const char *path, const curail_file_item *items, size_t count)
+#define curail_upload_file(...) curail_upload_file_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_download_file, (stream, path, items, count), curail_stream *stream,
+              const char *path, const curail_file_item *items, size_t count)
+#define curail_download_file(...) curail_download_file_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_upload_async, (stream, target, source, size, function, user_data),
+              curail_stream *stream, curail_range target, const void *source, size_t size,
+              curail_callback function, void *user_data)
+#define curail_upload_async(...) curail_upload_async_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_download_async, (stream, target, size, source, function, user_data),
+              curail_stream *stream, void *target, size_t size, curail_range source,
+              curail_callback function, void *user_data)
+#define curail_download_async(...) curail_download_async_at_(__FILE__, __LINE__, __VA_ARGS__)
 
 #undef CURAIL_SITED_
 #endif /* CURAIL_NO_CALL_SITES */

@@ -317,6 +317,11 @@ inline int device_attribute(int device, uint32_t attribute) {
 inline void set_transfer_threads(size_t count) { check(curail_set_transfer_threads(count)); }
 inline size_t transfer_threads() { return detail::make<size_t>({}, curail_get_transfer_threads); }
 
+inline void set_upload_method(curail_upload_method method) { check(curail_set_upload_method(method)); }
+inline curail_upload_method upload_method() {
+    return detail::make<curail_upload_method>({}, curail_get_upload_method);
+}
+
 inline curail_stream_info inspect_stream(CUstream_st *raw) {
     return detail::describe<curail_stream_info>(curail_inspect_stream, raw);
 }
@@ -482,8 +487,25 @@ public:
     View<T> map_mut(Timeout timeout = forever, Site site = Site::here()) const {
         return View<T>(map_for(CURAIL_WRITE, timeout, site));
     }
+    /// `done` gets a std::optional<Error>, and the View, which is empty after a failure.
+    template <class Done>
+    void map_async(Done done) const {
+        map_later<const T>(CURAIL_READ, std::move(done));
+    }
+    template <class Done>
+    void map_mut_async(Done done) const {
+        map_later<T>(CURAIL_WRITE, std::move(done));
+    }
 
 private:
+    template <class Element, class Done>
+    void map_later(curail_access access, Done done) const {
+        const curail_view_callback tell = [](curail_status status, curail_view view, void *kept) noexcept {
+            (*std::unique_ptr<Done>(static_cast<Done *>(kept)))(detail::failure(status), View<Element>(view));
+        };
+        detail::hand_over(std::move(done),
+                          [&](void *kept) { return curail_map_async(get(), access, tell, kept); });
+    }
     T *at(void *start) const noexcept {
         return start ? reinterpret_cast<T *>(static_cast<char *>(start) + handle_.offset) : nullptr;
     }
@@ -667,6 +689,11 @@ curail_download_item download_item(Elements &&target, const Range<T> &source) no
 template <class T>
 curail_copy_item copy_item(const Range<T> &target, const Range<T> &source) noexcept {
     return {target.get(), source.get(), 0};
+}
+/// The offset in the file counts bytes.
+template <class T>
+curail_file_item file_item(const Range<T> &range, uint64_t offset) noexcept {
+    return {range.get(), offset, 0};
 }
 template <class Elements, class T = std::remove_const_t<detail::ElementOf<const Elements>>>
 curail_plane plane(const Elements &source, size_t offset, const Rect &rect) noexcept {
@@ -935,6 +962,31 @@ public:
     void download(T *target, size_t length, const Range<T> &source,
                   Site site = Site::here()) const {
         detail::call(site, curail_download, get(), target, detail::bytes<T>(length), source.get());
+    }
+
+    /// The host's elements are lent until `done` gets a std::optional<Error>.
+    template <class T, class Done>
+    void upload_async(const Range<T> &target, const T *source, size_t length, Done done,
+                      Site site = Site::here()) const {
+        detail::hand_over(std::move(done), [&](void *kept) {
+            return detail::attempt(site, curail_upload_async, get(), target.get(), source,
+                                   detail::bytes<T>(length), &detail::callback<Done>, kept);
+        });
+    }
+    template <class T, class Done>
+    void download_async(T *target, size_t length, const Range<T> &source, Done done,
+                        Site site = Site::here()) const {
+        detail::hand_over(std::move(done), [&](void *kept) {
+            return detail::attempt(site, curail_download_async, get(), target, detail::bytes<T>(length),
+                                   source.get(), &detail::callback<Done>, kept);
+        });
+    }
+
+    void upload_file(const char *path, List<curail_file_item> items, Site site = Site::here()) const {
+        detail::call(site, curail_upload_file, get(), path, items.data(), items.size());
+    }
+    void download_file(const char *path, List<curail_file_item> items, Site site = Site::here()) const {
+        detail::call(site, curail_download_file, get(), path, items.data(), items.size());
     }
 
     template <class T>

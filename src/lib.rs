@@ -90,4 +90,5 @@ pub use operations::rect::{Rect, Volume};
 pub use transfer::pipeline::in_place::MappedResult;
 pub use transfer::pipeline::{Pipeline, PipelineOptions, Plane, Slot};
 pub use transfer::process::{Chunk, process};
+pub use transfer::upload_method::{UploadMethod, set_upload_method, upload_method};
 pub use transfer::workers::{set_transfer_threads, transfer_threads};

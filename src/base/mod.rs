@@ -5,6 +5,7 @@ pub(crate) mod error;
 pub(crate) mod label;
 pub(crate) mod mode;
 pub(crate) mod os;
+pub(crate) mod pages;
 pub(crate) mod spawn;
 pub(crate) mod sync;
 pub(crate) mod thread;

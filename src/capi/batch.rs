@@ -1,8 +1,8 @@
-//! Many scattered copies in one call.
+//! Many scattered copies in one call, also to and from a file.
 
-use std::ffi::c_void;
+use std::ffi::{c_char, c_void};
 
-use super::arguments::{array, memory, reserved};
+use super::arguments::{self, array, memory, reserved};
 use super::copy::queue;
 use super::range::curail_range;
 use super::status::curail_status;
@@ -45,6 +45,17 @@ pub struct curail_copy_item {
     pub target: curail_range,
     /// Where they come from. It is as long.
     pub source: curail_range,
+    /// Zero.
+    pub reserved: u64,
+}
+
+/// Some bytes of a buffer, and as many of a file.
+#[repr(C)]
+pub struct curail_file_item {
+    /// The buffer's bytes.
+    pub range: curail_range,
+    /// Where the file's begin. Any offset will do.
+    pub offset: u64,
     /// Zero.
     pub reserved: u64,
 }
@@ -125,4 +136,59 @@ pub unsafe extern "C" fn curail_copy_batch(
         // SAFETY: the caller passes `count` items.
         stream.copy_items(call, &unsafe { check_items(items, count, check) }?)
     })
+}
+
+/// # Safety
+/// Unless they are null, `path` must be a C string, and `items` point to `count` of them.
+unsafe fn transfer_file(
+    direction: Direction,
+    stream: *mut curail_stream,
+    path: *const c_char,
+    (items, count): (*const curail_file_item, usize),
+) -> curail_status {
+    let (operation, access) = match direction {
+        Direction::Up => ("upload a file", Write),
+        Direction::Down => ("download to a file", Read),
+    };
+    queue(operation, stream, |call, stream, buffers| {
+        let check = |_, item: &curail_file_item| {
+            reserved(item.reserved, "an item")?;
+            Ok((buffers.range(item.range, access)?, item.offset))
+        };
+        // SAFETY: the caller's promise.
+        let (path, items) = unsafe { (arguments::path(path)?, check_items(items, count, check)?) };
+        stream.transfer_file(call, direction, &path, &items)
+    })
+}
+
+/// Fills each range from the file. Blocks until the file has been read, and as `curail_upload` does. It
+/// takes no memory but staging.
+///
+/// If the file is too short, or two ranges overlap, nothing is copied. If reading fails on the way, the
+/// ranges are partly written. The message of a `CURAIL_ERROR_IO` names the file.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_upload_file(
+    stream: *mut curail_stream,
+    path: *const c_char,
+    items: *const curail_file_item,
+    count: usize,
+) -> curail_status {
+    // SAFETY: the caller passes a C string, and `count` items.
+    unsafe { transfer_file(Direction::Up, stream, path, (items, count)) }
+}
+
+/// Writes each range to the file, which is made if it is missing, and whose other bytes stay as they
+/// are. Blocks until the system has all the bytes, but not until they are on the disk.
+///
+/// If two items overlap in the file, nothing is written. If writing fails on the way, as on a full disk,
+/// the file is partly written. The message of a `CURAIL_ERROR_IO` names the file.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_download_file(
+    stream: *mut curail_stream,
+    path: *const c_char,
+    items: *const curail_file_item,
+    count: usize,
+) -> curail_status {
+    // SAFETY: the caller passes a C string, and `count` items.
+    unsafe { transfer_file(Direction::Down, stream, path, (items, count)) }
 }

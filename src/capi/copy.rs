@@ -1,9 +1,8 @@
 //! Uploads, downloads, copies and fills.
 
 use std::ffi::c_void;
-use std::mem::MaybeUninit;
 
-use super::arguments::{array, give, memory, required, reserved};
+use super::arguments::{array, memory, required, reserved};
 use super::guard::guard;
 use super::range::{Buffers, curail_range};
 use super::status::curail_status;
@@ -293,21 +292,4 @@ pub extern "C" fn curail_copy_3d(
     volume: Option<&curail_volume>,
 ) -> curail_status {
     copy_volume(stream, target, source, || deep(volume))
-}
-
-/// Sets how many threads help with the process's uploads and downloads, up to 64.
-///
-/// They start on first use and sleep when idle. With zero, each transfer's own thread copies. The
-/// default is `CURAIL_THREADS`, or else follows from the number of cores.
-#[unsafe(no_mangle)]
-pub extern "C" fn curail_set_transfer_threads(count: usize) -> curail_status {
-    guard("set the transfer threads", |_| crate::set_transfer_threads(count))
-}
-
-/// How many threads help with uploads and downloads.
-#[unsafe(no_mangle)]
-pub extern "C" fn curail_get_transfer_threads(
-    count: Option<&mut MaybeUninit<usize>>,
-) -> curail_status {
-    guard("count the transfer threads", |_| give(count, crate::transfer_threads))
 }

@@ -17,6 +17,7 @@ static VIEWS: Table<c_void, (Mapping, Option<ReceivedSlot>)> = Table::new(Kind::
 
 /// Bytes of a buffer that are the host's, until `curail_unmap`.
 #[repr(C)]
+#[derive(Default)]
 pub struct curail_view {
     /// The first byte.
     pub data: *mut c_void,

@@ -34,6 +34,9 @@ mod copy;
 mod batch;
 mod map;
 
+mod asynchronous;
+mod transfer_settings;
+
 mod managed;
 mod module;
 

@@ -240,6 +240,7 @@ impl Staging {
         let mut memory = Vec::new();
         let ran_out = |_| Error::new(ErrorKind::OutOfMemory, "the host's memory ran out");
         memory.try_reserve_exact(size).map_err(ran_out)?;
+        memory.resize(size, 0);
         self.state.lock().stats.unpinned += size as u64;
         let host: *mut u8 = memory.as_mut_ptr();
         let address = host.expose_provenance() as u64;

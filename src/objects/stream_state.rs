@@ -185,6 +185,11 @@ impl StreamState {
         }
         Ok(())
     }
+
+    pub(crate) fn is_per_thread(&self) -> bool {
+        let (.., owner) = self.key;
+        owner.is_some()
+    }
 }
 
 impl Drop for StreamState {

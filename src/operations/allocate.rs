@@ -145,7 +145,12 @@ impl<T: Pod> Buffer<T> {
         })
     }
 
-    fn allocate(call: Call, context: &Context, options: BufferOptions, len: usize) -> Result<Self> {
+    pub(crate) fn allocate(
+        call: Call,
+        context: &Context,
+        options: BufferOptions,
+        len: usize,
+    ) -> Result<Self> {
         let _span = begin_allocation(call)?;
         Self::scratch(context, options, len)
     }

@@ -10,7 +10,7 @@ use curail_order::{Access, HoldId, Holder, HostAccess, Refusal, ToClaim};
 use super::capture::refuse_on_capturing_thread;
 use super::observe;
 use crate::base::call::Call;
-use crate::base::error::{Error, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::os;
 use crate::base::wait::{Wait, Waiter};
 use crate::diagnostics::check;
@@ -28,7 +28,8 @@ pub(crate) struct Mapping {
 }
 
 impl Mapping {
-    pub(crate) fn new(call: Call, wanted: Use, wait: Wait) -> Result<Self> {
+    /// A map that must not be used until it has been granted.
+    pub(super) fn ungranted(wanted: Use) -> Result<Self> {
         let allocation = wanted.allocation;
         wanted.check_writable()?;
         if allocation.place.host == 0 && allocation.place.size > 0 {
@@ -40,11 +41,14 @@ impl Mapping {
         refuse_on_capturing_thread("captured work has not run, so there is nothing to wait for")?;
         allocation.context.core().check_fault()?;
         allocation.context.core().check_alive()?;
+        Ok(Self { held: wanted.owned(), hold: TRACKER.lock().new_hold() })
+    }
 
-        let mapping = Self { held: wanted.owned(), hold: TRACKER.lock().new_hold() };
+    pub(crate) fn new(call: Call, wanted: Use, wait: Wait) -> Result<Self> {
+        let mapping = Self::ungranted(wanted)?;
         let (mut waiter, mut awaited, mut busy) = (wait.start(), Fences::new(), None);
         if !wait.is_try() {
-            allocation.busy.give_way();
+            wanted.allocation.busy.give_way();
         }
         loop {
             // A map that may give up must not turn others away meanwhile.
@@ -56,14 +60,59 @@ impl Mapping {
                     awaited = work;
                 }
                 Ok(HostAccess::Granted { must_attach }) => {
-                    observe::host_access(call, wanted);
-                    wanted.bring_to_host(call, must_attach.then_some(mapping.hold), &mut waiter)?;
-                    wanted.flush_printf(&awaited);
+                    mapping.grant(call, must_attach, &awaited, &mut waiter)?;
                     return Ok(mapping);
                 }
                 Err(refusal) => wait_out(refusal, wanted, &mut waiter, &mut busy)?,
             }
         }
+    }
+
+    /// Holds the bytes, and grants the map if that takes no wait. Otherwise it returns the work to wait
+    /// for, which is none if only another thread is in the way.
+    pub(super) fn try_to_grant(&self, call: Call) -> Result<Option<Fences>> {
+        let (wanted, mut awaited) = (self.held(), Fences::new());
+        loop {
+            let answer = TRACKER.lock().map(&wanted.claim(), self.hold, true);
+            match answer {
+                Ok(HostAccess::After(work)) => {
+                    if !work
+                        .iter()
+                        .try_fold(true, |all, fence| fence.poll().map(|done| all && done))?
+                    {
+                        return Ok(Some(work));
+                    }
+                    awaited = work;
+                }
+                Ok(HostAccess::Granted { must_attach }) => {
+                    return match self.grant(call, must_attach, &awaited, &mut Wait::TRY.start()) {
+                        Err(error) if error.kind() == ErrorKind::Busy => Ok(Some(Fences::new())),
+                        granted => granted.map(|()| None),
+                    };
+                }
+                Err(Refusal::Held(held)) if held.by != Holder::Transfer => {
+                    return Err(wanted.held(&held));
+                }
+                Err(_) => return Ok(Some(Fences::new())),
+            }
+        }
+    }
+
+    fn grant(
+        &self,
+        call: Call,
+        attach: bool,
+        awaited: &[Fence],
+        waiter: &mut Waiter,
+    ) -> Result<()> {
+        observe::host_access(call, self.held());
+        self.held().bring_to_host(call, attach.then_some(self.hold), waiter)?;
+        self.held().flush_printf(awaited);
+        Ok(())
+    }
+
+    pub(super) fn held(&self) -> Use<'_> {
+        self.held.borrowed()
     }
 
     pub(crate) fn pointer(&self) -> *mut u8 {

@@ -15,6 +15,7 @@ pub(crate) mod launch;
 pub(crate) mod launch_config;
 pub(crate) mod managed;
 pub(crate) mod map;
+pub(crate) mod map_async;
 mod observe;
 pub(crate) mod occupancy;
 mod owners_capture;

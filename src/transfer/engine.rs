@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 use curail_order::Holder;
 use smallvec::SmallVec;
 
-use super::workers;
-use super::workers::{CopyJob, PieceCounter};
+use super::copy_job::{ChunkJob, CopyJob, CopyMethod, PieceCounter};
+use super::upload_method;
+use super::workers::Lane;
 use crate::base::call::Call;
 use crate::base::error::{ErrorKind, Result};
 use crate::base::thread;
@@ -34,7 +35,7 @@ const STARVED_AFTER: Duration = Duration::from_millis(5);
 const SMALLEST_CHUNK: usize = 128 << 10;
 pub(super) const LARGEST_CHUNK: usize = 4 << 20;
 
-const PAGEABLE: &str =
+pub(super) const PAGEABLE: &str =
     "a replay could not read or write pageable memory again; copy a pinned buffer instead";
 
 /// The size of chunk for a transfer. Small chunks overlap sooner, and large ones cost less each.
@@ -51,13 +52,22 @@ pub(super) trait Plan {
     fn host_bytes(&self) -> usize;
     fn staging_size(&self, chunk: usize) -> usize;
     fn kind(&self, chunk: usize) -> OperationKind<'static>;
+    fn method(&self) -> CopyMethod;
+    /// The slowest kind of piece that the transfer has.
+    fn lane(&self) -> Lane {
+        self.method().lane
+    }
+    /// Readies the pageable memory of a download's chunk, and returns whether that is done.
+    fn prepare(&self, _chunk: usize) -> bool {
+        true
+    }
     /// Has the CPU fetch the pageable memory of a short download, while it waits for the GPU.
     fn prefetch(&self) {}
     /// Has the CPU copy the chunk into `lease`, or out of it.
     ///
     /// # Safety
     /// The lease must be the chunk's. It and the plan must outlive the job's work.
-    unsafe fn post(&self, chunk: usize, lease: &Lease, job: &CopyJob);
+    unsafe fn post(&self, chunk: usize, lease: &Lease, job: &ChunkJob, method: CopyMethod);
     /// Has the GPU copy the chunk out of `lease`, or into it.
     ///
     /// # Safety
@@ -72,7 +82,7 @@ pub(super) type Counters = [PieceCounter; WINDOW];
 /// A chunk that is under way.
 struct InFlight<'a> {
     // This is dropped first, which waits for the workers to let go of the lease.
-    job: CopyJob<'a>,
+    job: ChunkJob<'a>,
     lease: Option<Lease<'a>>,
     /// The GPU's step of this chunk, or of the last one that was here.
     fence: Option<Fence>,
@@ -127,14 +137,15 @@ pub(super) fn run<'u, U: Deref<Target = [Use<'u>]>>(
         thread::refuse_waiting_in_callback()?;
     }
     let _span = timing::host_span(if is_download { Activity::Wait } else { Activity::Stage }, call);
-    let counters = Counters::default();
+    let (counters, method, lane) = (Counters::default(), plan.method(), plan.lane());
     let mut transfer = Transfer::new(stream, call, plan, &counters);
     transfer.is_whole_call = true;
     transfer.begin(false)?;
     let (uses, mut backoff) = (declare()?, Backoff::new());
     while !transfer.is_done() {
-        workers::help_unless(transfer.step(&uses)?, &mut backoff);
+        lane.help_unless(transfer.step(&uses)?, &mut backoff);
     }
+    method.dismiss_workers();
     // The end of the hold stands for the whole download, so it must be seen to be over too.
     if let Some(last) = transfer.last.as_ref().filter(|_| is_download) {
         stream.wait_until_over(call, last)?;
@@ -213,6 +224,7 @@ impl<'a, P: Plan> Transfer<'a, P> {
         let is_eager = self.is_whole_call && direction == Direction::Up && self.start.is_none();
         let most_begun = self.advanced + if direction == Direction::Up { FILLING } else { WINDOW };
         if self.advanced < self.begun
+            && self.plan.prepare(self.advanced)
             && (is_eager || self.window[self.advanced % WINDOW].is_idle()?)
         {
             self.take_second_step(uses)?;
@@ -310,8 +322,15 @@ impl<'a, P: Plan> Transfer<'a, P> {
     /// Starts the CPU's step of a chunk.
     fn post(&self, chunk: usize) {
         if let InFlight { job, lease: Some(lease), .. } = &self.window[chunk % WINDOW] {
+            let mut method = self.plan.method();
+            if self.plan.direction() == Direction::Up
+                && !upload_method::streams(method.total, self.plan.staging_size(chunk))
+            {
+                method = method.through_the_cache();
+            }
             // SAFETY: a chunk keeps its lease until its job is done, and the plan is dropped later.
-            unsafe { self.plan.post(chunk, lease, job) };
+            unsafe { self.plan.post(chunk, lease, job, method) };
+            method.wake_workers();
         }
     }
 

@@ -6,11 +6,12 @@ use std::ops::Range;
 use bytemuck::Pod;
 use curail_order::Access;
 
+use super::copy_job::CopyMethod;
 use super::engine::{Counters, LARGEST_CHUNK, Transfer};
 use super::host_memory::refuse_device_memory;
 use super::pipeline::PipelineStreams;
+use super::prefault::Prefault;
 use super::rows::RowPlan;
-use super::workers;
 use crate::base::call::Call;
 use crate::base::error::{Error, Result};
 use crate::base::thread;
@@ -91,7 +92,9 @@ pub fn process<I: Pod, O: Pod, E: From<Error>>(
         let chunk_size = (largest_item * items / 16).clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
         let per_chunk = (chunk_size / largest_item).clamp(1, items);
         let depth = if largest_item > LARGEST_CHUNK { DEPTH_OF_LARGE_ITEMS } else { DEPTH };
-        let array = ChunkedArray { call, context, items, per_chunk };
+        let total = largest_item * items;
+        let method = CopyMethod::of(total, (per_chunk * largest_item).min(LARGEST_CHUNK))?;
+        let array = ChunkedArray { call, context, items, per_chunk, method };
         array.run(input, output, depth.min(array.chunks()), &mut |chunk| {
             work(chunk).map_err(|error| {
                 failed_work = Some(error);
@@ -116,6 +119,7 @@ struct ChunkedArray<'a> {
     context: &'a Context,
     items: usize,
     per_chunk: usize,
+    method: CopyMethod,
 }
 
 /// One chunk's upload or download, unless it has nothing left to do.
@@ -160,6 +164,12 @@ impl ChunkedArray<'_> {
         let (inputs, outputs) =
             (self.buffers::<I>(input_len, depth)?, self.buffers::<O>(output_len, depth)?);
         let counters: Vec<[Counters; 2]> = (0..depth).map(|_| Default::default()).collect();
+        let prefault =
+            Prefault::if_untouched(output.as_ptr().cast(), size_of_val(output), self.method);
+        let is_ready = |chunk| {
+            let end = self.part(chunk, output_len).end * size_of::<O>();
+            prefault.as_ref().is_none_or(|prefault| prefault.has_reached(end))
+        };
         // There is one pointer for all chunks, as the workers write through it while later ones begin.
         let (sources, targets) = (input.as_ptr().cast_mut(), output.as_mut_ptr());
 
@@ -204,7 +214,7 @@ impl ChunkedArray<'_> {
                     )
                 }?);
             // A download that had to wait for its results would hold staging, and maybe the copy engine.
-            } else if running.front().map_or(Ok(false), Fence::poll)? {
+            } else if running.front().map_or(Ok(false), Fence::poll)? && is_ready(returning) {
                 running.pop_front().inspect(check::observe);
                 let (part, at) = (self.part(returning, output_len), returning % depth);
                 // SAFETY: the part is this chunk's alone, in `output`, which outlives the transfer.
@@ -223,8 +233,9 @@ impl ChunkedArray<'_> {
                 progress =
                     steps.try_fold(false, |any, stepped| stepped.map(|stepped| any | stepped))?;
             }
-            workers::help_unless(progress, &mut backoff);
+            Prefault::lane(prefault.as_ref()).help_unless(progress, &mut backoff);
         }
+        self.method.dismiss_workers();
         Ok(())
     }
 
@@ -262,7 +273,9 @@ impl ChunkedArray<'_> {
         // Its steps overlap those of other transfers, so it need not be cut any smaller than it must.
         let chunk = size.min(LARGEST_CHUNK);
         // SAFETY: the caller's promise.
-        let plan = unsafe { RowPlan::new(self.context, direction, on_gpu, host, line, chunk) }?;
+        let plan = unsafe {
+            RowPlan::new(self.context, direction, on_gpu, host, line, chunk, self.method)
+        }?;
         let mut transfer = Transfer::new(stream, self.call, plan, counters);
         // A download is only begun when its results are there.
         transfer.begin(is_download)?;

@@ -3,9 +3,12 @@
 use bytemuck::Pod;
 use curail_order::Holder;
 
+use super::copy_job::{ChunkJob, CopyMethod};
+use super::copy_task::Rows;
 use super::engine::{Plan, chunk_size};
 use super::host_memory::locate_on_host;
-use super::workers::{CopyJob, CopyMethod, Rows};
+use super::prefault::Prefault;
+use super::workers::Lane;
 use super::{engine, host_copy};
 use crate::base::call::Call;
 use crate::base::error::Result;
@@ -42,6 +45,7 @@ pub(super) struct RowPlan<'a> {
     /// How many chunks lie side by side, and how many one above another.
     counts: [usize; 2],
     method: CopyMethod,
+    prefault: Option<Prefault>,
 }
 
 impl<'a> RowPlan<'a> {
@@ -54,6 +58,7 @@ impl<'a> RowPlan<'a> {
         host: *mut u8,
         shape: CopyShape,
         size: usize,
+        method: CopyMethod,
     ) -> Result<Self> {
         let CopyShape { extent, target, source } = shape;
         let (device_pitches, host_pitches) =
@@ -64,8 +69,19 @@ impl<'a> RowPlan<'a> {
         let chunk =
             Extent { width: extent.width.min(size), rows, slices: (rows / extent.rows).max(1) };
         let counts = [extent.width.div_ceil(size), extent.rows.div_ceil(rows)];
-        let method = CopyMethod::of(extent.bytes(), size)?;
-        Ok(Self { context, direction, host, host_pitches, device, extent, chunk, counts, method })
+        let prefault = None;
+        Ok(Self {
+            context,
+            direction,
+            host,
+            host_pitches,
+            device,
+            extent,
+            chunk,
+            counts,
+            method,
+            prefault,
+        })
     }
 
     /// The chunk's first slice, row and column, and its extent.
@@ -84,6 +100,11 @@ impl<'a> RowPlan<'a> {
             slices: slices.min(self.extent.slices - slice),
         };
         ([slice, row, column], extent)
+    }
+
+    /// The bytes of pageable memory from the first row's start to the last row's end.
+    fn host_span(&self) -> usize {
+        self.extent.span(Endpoint::on_host(EndpointKind::Pageable, 0, 0).spaced(self.host_pitches))
     }
 
     /// The target and the source, given the host's side.
@@ -115,13 +136,29 @@ impl Plan for RowPlan<'_> {
         OperationKind::copy(self.context.core(), target, source, self.staging_size(chunk))
     }
 
+    fn method(&self) -> CopyMethod {
+        self.method
+    }
+
+    fn lane(&self) -> Lane {
+        Prefault::lane(self.prefault.as_ref())
+    }
+
+    fn prepare(&self, chunk: usize) -> bool {
+        self.prefault.as_ref().is_none_or(|prefault| {
+            let ([slice, row, column], extent) = self.locate(chunk);
+            let [pitch, slice_pitch] = self.host_pitches;
+            prefault.has_reached(slice * slice_pitch + row * pitch + column + extent.bytes())
+        })
+    }
+
     fn prefetch(&self) {
         if !self.method.streaming && self.extent.rows == 1 {
             host_copy::prefetch(self.host, self.extent.width);
         }
     }
 
-    unsafe fn post(&self, chunk: usize, lease: &Lease, job: &CopyJob) {
+    unsafe fn post(&self, chunk: usize, lease: &Lease, job: &ChunkJob, method: CopyMethod) {
         let ([slice, row, column], Extent { width, rows: count, slices }) = self.locate(chunk);
         let [pitch, slice_pitch] = self.host_pitches;
         for z in 0..slices {
@@ -132,7 +169,7 @@ impl Plan for RowPlan<'_> {
                 if self.direction == Direction::Up { (staged, host) } else { (host, staged) };
             let rows = Rows { target, target_pitch, source, source_pitch, width, count };
             // SAFETY: the chunk lies within the host's shape, and fits the lease.
-            unsafe { job.post_rows(rows, self.method) };
+            unsafe { job.post_rows(rows, method) };
         }
     }
 
@@ -283,13 +320,20 @@ impl Stream {
             return Ok(());
         }
         let (found, chunk) = (locate_on_host(host)?, chunk_size(total));
+        let method = CopyMethod::of(total, chunk)?;
         // SAFETY: the caller's promise, and the plan ends with this call.
-        let plan = unsafe { RowPlan::new(self.context(), direction, buffer, host, shape, chunk) }?;
+        let mut plan =
+            unsafe { RowPlan::new(self.context(), direction, buffer, host, shape, chunk, method) }?;
         let pattern = plan.extent.pattern(plan.device.pitch);
         let uses = plan.extent.declare(buffer, plan.device, &pattern);
+        let is_pageable = found.is_none();
         if total >= WORTH_WAITING_FOR && self.transfer_directly(call, &plan, found, &uses)? {
             self.context().staging().count(0, total);
             return Ok(());
+        }
+        // Pages between the rows are not the download's to bring in.
+        if direction == Direction::Down && is_pageable && plan.host_span() == total {
+            plan.prefault = Prefault::if_untouched(host, total, method);
         }
         engine::run(self, call, plan, || Ok(&uses[..]))
     }
@@ -305,7 +349,7 @@ impl Stream {
         let RowPlan { extent, direction, device, .. } = *plan;
         let on_host =
             |memory, address| Endpoint::on_host(memory, address, 0).spaced(plan.host_pitches);
-        let span = extent.span(on_host(EndpointKind::Pageable, 0));
+        let span = plan.host_span();
         let is_all_pinned = |found: &Located| {
             found.kind == Some(MemoryKind::Pinned) && found.size > 0 && found.holds(span)
         };

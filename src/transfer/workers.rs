@@ -1,16 +1,16 @@
 //! The threads that copy between pageable and pinned memory. They never call the driver.
 //!
-//! All transfers feed one queue, each a bounded number of pieces at a time, so they share the
-//! threads fairly. A transfer's own thread works on the queue too, and so never waits for a worker
-//! to wake.
+//! All transfers feed the same queues, each a bounded number of pieces at a time, so they share the
+//! threads fairly. A transfer's own thread works on them too, and so never waits for a worker to
+//! wake. The pieces that are waiting decide how many workers are awake.
 
-use std::sync::atomic::{AtomicUsize, Ordering::*, fence};
+use std::sync::atomic::{AtomicUsize, Ordering::*};
 use std::time::{Duration, Instant};
 
 use crossbeam_queue::ArrayQueue;
 use once_cell::sync::Lazy;
 
-use super::host_copy;
+use super::copy_task::CopyTask;
 use crate::base::call::Call;
 use crate::base::error::{Error, Result};
 use crate::base::sync::{Condvar, Mutex};
@@ -20,23 +20,32 @@ use crate::base::{os, spawn};
 const MOST_THREADS: usize = 64;
 /// Together with the calling thread, these outrun a PCIe 5 link in both directions.
 const MOST_BY_DEFAULT: usize = 11;
-/// How long a worker looks for more work before it sleeps. That bridges the gap between two chunks,
-/// and waking takes about as long.
+/// How long a worker that is still needed looks for more work before it sleeps. That bridges the gap
+/// between two chunks, and waking takes about as long.
 const LINGER: Duration = Duration::from_micros(200);
-/// A smaller transfer is over before another thread could help.
-const WORTH_SHARING: usize = 128 << 10;
-/// A smaller one stays in the cache: the driver copies it on, or its caller reads it.
-const WORTH_STREAMING: usize = 32 << 10;
-const SMALLEST_PIECE: usize = 16 << 10;
-const LARGEST_PIECE: usize = 128 << 10;
+/// Transfers with less than this between them follow each other, and after this many such gaps in a
+/// row the workers expect another.
+const SHORT_GAP: Duration = Duration::from_micros(500);
+const SHORT_GAPS: u32 = 2;
 const UNSET: usize = usize::MAX;
 
-static QUEUE: Lazy<ArrayQueue<Piece>> = Lazy::new(|| ArrayQueue::new(1024));
+static QUEUES: Lazy<[ArrayQueue<Piece>; 2]> = Lazy::new(|| [1024; 2].map(ArrayQueue::new));
+/// The number of threads that the user has set, and the number that there are.
 static WANTED: AtomicUsize = AtomicUsize::new(UNSET);
 static RUNNING: AtomicUsize = AtomicUsize::new(0);
-static ASLEEP: AtomicUsize = AtomicUsize::new(0);
-static SLEEP_LOCK: Mutex<()> = Mutex::new(());
+/// How many the waiting pieces call for, and how many are awake or have been told to wake.
+static NEEDED: AtomicUsize = AtomicUsize::new(0);
+static AWAKE: AtomicUsize = AtomicUsize::new(0);
+/// How many have been told to wake, and have not yet.
+static SUMMONED: Mutex<usize> = Mutex::new(0);
 static WAKE_UP: Condvar = Condvar::new();
+static DEMAND: Mutex<Demand> = Mutex::new(Demand { last_end: None, short_gaps: 0 });
+
+struct Demand {
+    /// When a transfer ended, unless another has begun since.
+    last_end: Option<Instant>,
+    short_gaps: u32,
+}
 
 /// Sets how many threads help with uploads and downloads of pageable memory, up to 64.
 ///
@@ -49,7 +58,7 @@ pub fn set_transfer_threads(count: usize) -> Result<()> {
                 "{count} is more than the limit of {MOST_THREADS}"
             )));
         }
-        let _lock = SLEEP_LOCK.lock();
+        let _lock = SUMMONED.lock();
         WANTED.store(count, Relaxed);
         WAKE_UP.notify_all();
         Ok(())
@@ -80,83 +89,27 @@ fn default_count() -> Result<usize> {
     })
 }
 
-/// Rows to copy.
-#[derive(Clone, Copy)]
-pub(super) struct Rows {
-    pub(super) target: *mut u8,
-    pub(super) target_pitch: usize,
-    pub(super) source: *const u8,
-    pub(super) source_pitch: usize,
-    pub(super) width: usize,
-    pub(super) count: usize,
-}
-
-/// One item of a batch: where it is in pageable memory, and where in its chunk of staging.
-#[derive(Clone, Copy)]
-pub(super) struct PackedItem {
-    pub(super) host: *mut u8,
-    pub(super) offset: usize,
-    pub(super) size: usize,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum CopyTask {
-    Rows(Rows),
-    Pack(*const [PackedItem], *mut u8),
-    Unpack(*const [PackedItem], *const u8),
-}
-
-impl CopyTask {
-    /// # Safety
-    /// All the memory that the task names must be valid, and nobody else's to write or read.
-    unsafe fn run(self, streaming: bool) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self {
-                Self::Rows(rows) => (0..rows.count).for_each(|row| {
-                    let (to, from) = (row * rows.target_pitch, row * rows.source_pitch);
-                    host_copy::copy(
-                        rows.target.add(to),
-                        rows.source.add(from),
-                        rows.width,
-                        streaming,
-                    );
-                }),
-                Self::Pack(items, staging) => prefetching(&*items, |item| {
-                    host_copy::copy(staging.add(item.offset), item.host, item.size, streaming);
-                }),
-                Self::Unpack(items, staging) => prefetching(&*items, |item| {
-                    host_copy::copy(item.host, staging.add(item.offset), item.size, streaming);
-                }),
-            }
-        }
-        host_copy::fence();
-    }
-}
-
-/// Scattered items each start with a cache miss, unless it was taken ahead.
-fn prefetching(items: &[PackedItem], mut copy: impl FnMut(&PackedItem)) {
-    const AHEAD: usize = 8;
-    for (index, item) in items.iter().enumerate() {
-        if let Some(later) = items.get(index + AHEAD) {
-            host_copy::prefetch(later.host, later.size.min(256));
-        }
-        copy(item);
-    }
-}
-
-struct Piece {
+pub(super) struct Piece {
     task: CopyTask,
     streaming: bool,
     unfinished: *const AtomicUsize,
 }
 
-// SAFETY: whoever posts a piece keeps its memory, and its counter, valid until it is done.
+// SAFETY: whoever makes a piece keeps its memory, and its counter, valid until it is done.
 unsafe impl Send for Piece {}
 
 impl Piece {
+    /// Counts the piece in `unfinished` until it is done.
+    ///
+    /// # Safety
+    /// As for [`CopyTask::run`], and the counter must stay put, until then.
+    pub(super) unsafe fn new(task: CopyTask, streaming: bool, unfinished: &AtomicUsize) -> Self {
+        unfinished.fetch_add(1, Relaxed);
+        Self { task, streaming, unfinished }
+    }
+
     fn run(self) {
-        // SAFETY: the promise of `CopyJob::post`. The counter is not touched after its decrement.
+        // SAFETY: the promise of `new`. The counter is not touched after its decrement.
         unsafe {
             self.task.run(self.streaming);
             (*self.unfinished).fetch_sub(1, Release);
@@ -164,132 +117,73 @@ impl Piece {
     }
 }
 
-/// How a transfer's copies are cut up and made.
-#[derive(Clone, Copy)]
-pub(super) struct CopyMethod {
-    /// The size of a piece; `None` keeps the work on the calling thread.
-    pub(super) piece: Option<usize>,
-    pub(super) streaming: bool,
+/// Which queue a piece waits in. A call to the system can take as long as a disk does, so such pieces
+/// come second, and a transfer that has none never takes one on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Lane {
+    Memory,
+    System,
 }
 
-impl CopyMethod {
-    /// For a transfer of `total` bytes, in chunks of `chunk`. Starts the threads if it needs them.
-    pub(super) fn of(total: usize, chunk: usize) -> Result<Self> {
-        let threads = if total >= WORTH_SHARING { start()? } else { 0 };
-        // Two for each thread, so that a late one holds the chunk up less.
-        let piece =
-            || (chunk / (2 * threads + 2)).next_power_of_two().clamp(SMALLEST_PIECE, LARGEST_PIECE);
-        Ok(Self { piece: (threads > 0).then(piece), streaming: total >= WORTH_STREAMING })
-    }
-}
-
-/// A job's unfinished pieces. It stands apart, so that the job may move while workers count.
-#[derive(Default)]
-#[repr(align(128))]
-pub(super) struct PieceCounter(AtomicUsize);
-
-/// Copies in progress. Dropping it waits for them.
-pub(super) struct CopyJob<'a> {
-    unfinished: &'a AtomicUsize,
-}
-
-impl<'a> CopyJob<'a> {
-    pub(super) fn new(counter: &'a PieceCounter) -> Self {
-        Self { unfinished: &counter.0 }
+impl Lane {
+    pub(super) fn push(self, piece: Piece) {
+        QUEUES[self as usize].push(piece).unwrap_or_else(Piece::run);
     }
 
-    /// Has the task done, by any thread. Call [`wake`] after the last.
-    ///
-    /// # Safety
-    /// As for `CopyTask::run`, until the job is done.
-    pub(super) unsafe fn post(&self, task: CopyTask, method: CopyMethod) {
-        if method.piece.is_none() {
-            // SAFETY: the caller's promise.
-            return unsafe { task.run(method.streaming) };
-        }
-        self.unfinished.fetch_add(1, Relaxed);
-        let piece = Piece { task, streaming: method.streaming, unfinished: self.unfinished };
-        QUEUE.push(piece).unwrap_or_else(Piece::run);
+    fn pop(self) -> Option<Piece> {
+        QUEUES[..=self as usize].iter().find_map(ArrayQueue::pop)
     }
 
-    /// Cuts `rows` into pieces, and has them done.
-    ///
-    /// # Safety
-    /// As for [`post`](Self::post).
-    pub(super) unsafe fn post_rows(&self, rows: Rows, method: CopyMethod) {
-        let Some(piece) = method.piece else {
-            // SAFETY: the caller's promise.
-            return unsafe { self.post(CopyTask::Rows(rows), method) };
-        };
-        let together = (piece / rows.width.max(1)).max(1);
-        for row in (0..rows.count).step_by(together) {
-            for column in (0..rows.width).step_by(piece) {
-                let part = Rows {
-                    target: rows.target.wrapping_add(row * rows.target_pitch + column),
-                    source: rows.source.wrapping_add(row * rows.source_pitch + column),
-                    width: piece.min(rows.width - column),
-                    count: together.min(rows.count - row),
-                    ..rows
-                };
-                // SAFETY: the parts tile what the caller vouches for.
-                unsafe { self.post(CopyTask::Rows(part), method) };
-            }
-        }
-        wake();
-    }
-
-    pub(super) fn is_done(&self) -> bool {
-        self.unfinished.load(Acquire) == 0
-    }
-
-    pub(super) fn finish(&self) {
-        let mut backoff = Backoff::new();
-        while !self.is_done() {
-            help_unless(false, &mut backoff);
+    /// For a loop that moves transfers along. Unless it has just made `progress`, this does one piece
+    /// of anyone's copies, or pauses if there is none.
+    pub(super) fn help_unless(self, progress: bool, backoff: &mut Backoff) {
+        if progress || self.pop().map(Piece::run).is_some() {
+            *backoff = Backoff::new();
+        } else {
+            backoff.pause();
         }
     }
 }
 
-impl Drop for CopyJob<'_> {
-    fn drop(&mut self) {
-        self.finish();
+/// Notes that a transfer begins, and returns whether transfers have been following each other closely.
+pub(super) fn are_in_demand() -> bool {
+    let mut demand = DEMAND.lock();
+    if let Some(end) = demand.last_end.take() {
+        demand.short_gaps =
+            if end.elapsed() < SHORT_GAP { SHORT_GAPS.min(demand.short_gaps + 1) } else { 0 };
+    }
+    demand.short_gaps == SHORT_GAPS
+}
+
+/// Notes that a transfer has ended. Unless another is expected, the workers sleep at once.
+pub(super) fn dismiss() {
+    let mut demand = DEMAND.lock();
+    demand.last_end = Some(Instant::now());
+    if demand.short_gaps < SHORT_GAPS {
+        NEEDED.store(0, Relaxed);
     }
 }
 
-/// For a loop that moves transfers along. Unless it has just made `progress`, this does one piece of
-/// anyone's copies, or pauses if there is none.
-pub(super) fn help_unless(progress: bool, backoff: &mut Backoff) {
-    if progress || QUEUE.pop().map(Piece::run).is_some() {
-        *backoff = Backoff::new();
-    } else {
-        backoff.pause();
-    }
+/// Calls for a worker for each call to the system that is waiting, and for every `pieces_each` copies.
+pub(super) fn wake(pieces_each: usize) {
+    let [copies, calls] = QUEUES.each_ref().map(ArrayQueue::len);
+    // The number falls slowly, as it takes longer to wake a worker than to copy a chunk.
+    let needed = (copies / pieces_each + calls).max(NEEDED.load(Relaxed).saturating_sub(1));
+    NEEDED.store(needed.min(RUNNING.load(Relaxed)), Relaxed);
+    wake_one();
 }
 
-/// Copies `size` bytes with the workers' help, and returns when that is done.
-///
-/// # Safety
-/// As for [`std::ptr::copy_nonoverlapping`].
-pub(super) unsafe fn copy(target: *mut u8, source: *const u8, size: usize) -> Result<()> {
-    let rows =
-        Rows { target, target_pitch: size, source, source_pitch: size, width: size, count: 1 };
-    // SAFETY: the caller's promise, and dropping the job waits for it.
-    unsafe { CopyJob::new(&PieceCounter::default()).post_rows(rows, CopyMethod::of(size, size)?) };
-    Ok(())
-}
-
-/// Wakes one worker, which wakes more while there is work. Each wake-up costs its caller microseconds.
-pub(super) fn wake() {
-    // Pairs with the fence in `sleep`: either it sees the piece, or this sees the sleeper.
-    fence(SeqCst);
-    if ASLEEP.load(Relaxed) > 0 {
-        drop(SLEEP_LOCK.lock());
+/// A wake-up costs its caller microseconds, so each worker wakes the next ones.
+fn wake_one() {
+    let one_more = |awake| (awake < NEEDED.load(Relaxed)).then_some(awake + 1);
+    if AWAKE.fetch_update(Relaxed, Relaxed, one_more).is_ok() {
+        *SUMMONED.lock() += 1;
         WAKE_UP.notify_one();
     }
 }
 
 /// Brings the threads up to the number wanted, as far as the system allows.
-fn start() -> Result<usize> {
+pub(super) fn start() -> Result<usize> {
     let wanted = transfer_threads()?;
     while RUNNING
         .fetch_update(Relaxed, Relaxed, |running| (running < wanted).then_some(running + 1))
@@ -304,30 +198,44 @@ fn start() -> Result<usize> {
 }
 
 fn serve() {
-    let surplus = |running| (running > WANTED.load(Relaxed)).then(|| running - 1);
-    while RUNNING.fetch_update(Relaxed, Relaxed, surplus).is_err() {
-        let (mut last_work, mut misses) = (Instant::now(), 0u32);
-        while last_work.elapsed() < LINGER {
-            match QUEUE.pop() {
-                Some(piece) => {
-                    if ASLEEP.load(Relaxed) > 0 && !QUEUE.is_empty() {
-                        wake();
-                        wake();
-                    }
-                    piece.run();
-                    last_work = Instant::now();
-                }
-                None => {
-                    misses = misses.wrapping_add(1);
-                    idle(misses);
-                }
-            }
-            if RUNNING.load(Relaxed) > WANTED.load(Relaxed) {
-                break;
-            }
-        }
-        sleep();
+    while sleep() {
+        work();
     }
+}
+
+/// Returns true once the worker is summoned, or false if there are more threads than are wanted.
+fn sleep() -> bool {
+    let surplus = |running| (running > WANTED.load(Relaxed)).then(|| running - 1);
+    let mut summoned = SUMMONED.lock();
+    while RUNNING.fetch_update(Relaxed, Relaxed, surplus).is_err() {
+        if *summoned > 0 {
+            *summoned -= 1;
+            return true;
+        }
+        summoned = WAKE_UP.wait(summoned, None);
+    }
+    false
+}
+
+/// Does pieces for as long as the worker is needed. If it leaves just as one comes, the transfer's own
+/// thread does that one.
+fn work() {
+    let one_fewer = |awake| (awake > NEEDED.load(Relaxed)).then(|| awake - 1);
+    let (mut last_work, mut misses) = (Instant::now(), 0u32);
+    while last_work.elapsed() < LINGER && RUNNING.load(Relaxed) <= WANTED.load(Relaxed) {
+        if let Some(piece) = Lane::System.pop() {
+            wake_one();
+            wake_one();
+            piece.run();
+            last_work = Instant::now();
+        } else if AWAKE.fetch_update(Relaxed, Relaxed, one_fewer).is_ok() {
+            return;
+        } else {
+            misses = misses.wrapping_add(1);
+            idle(misses);
+        }
+    }
+    NEEDED.fetch_min(AWAKE.fetch_sub(1, Relaxed) - 1, Relaxed);
 }
 
 /// A thread that has just been woken often shares a core with its waker, who must get to run.
@@ -337,14 +245,4 @@ fn idle(misses: u32) {
     } else {
         (0..16).for_each(|_| std::hint::spin_loop());
     }
-}
-
-fn sleep() {
-    let lock = SLEEP_LOCK.lock();
-    ASLEEP.fetch_add(1, Relaxed);
-    fence(SeqCst);
-    if QUEUE.is_empty() && RUNNING.load(Relaxed) <= WANTED.load(Relaxed) {
-        drop(WAKE_UP.wait(lock, None));
-    }
-    ASLEEP.fetch_sub(1, Relaxed);
 }

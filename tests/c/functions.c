@@ -244,6 +244,41 @@ static void test_copies(void) {
     CHECK(curail_buffer_destroy(a));
 }
 
+static void on_done(curail_status status, void *semaphore) {
+    CHECK(status);
+    sem_post(semaphore);
+}
+
+static void on_mapped(curail_status status, curail_view view, void *semaphore) {
+    EXPECT(status == CURAIL_OK && view.size == SIZE && is_ramp(view.data, 1));
+    CHECK(curail_unmap(view));
+    sem_post(semaphore);
+}
+
+static void test_callback_transfers_and_files(const char *path) {
+    uint32_t words[WORDS];
+    curail_upload_method method;
+    curail_buffer *a = allocate(CURAIL_MEMORY_PINNED, SIZE), *b = allocate(CURAIL_MEMORY_DEVICE, SIZE);
+    CHECK(curail_upload_async(stream, WHOLE(a), ramp, SIZE, on_done, &called));
+    CHECK(curail_download_async(other, words, SIZE, WHOLE(a), on_done, &called));
+    CHECK(add(stream, add_scalar, a, a, 1));
+    CHECK(curail_map_async(WHOLE(a), CURAIL_READ, on_mapped, &called));
+    for (int i = 0; i < 3; i++) EXPECT(sem_wait(&called) == 0);
+    EXPECT(is_ramp(words, 0));
+
+    curail_file_item written = {WHOLE(a), 3, 0}, read = {WHOLE(b), 3, 0}, too_far = {WHOLE(b), 1 << 30, 0};
+    CHECK(curail_download_file(stream, path, &written, 1));
+    CHECK(curail_upload_file(other, path, &read, 1));
+    EXPECT(curail_upload_file(other, path, &too_far, 1) == CURAIL_ERROR_IO);
+    EXPECT(strstr(curail_error_message(), path) && holds_ramp(b, 1));
+
+    CHECK(curail_set_upload_method(CURAIL_UPLOAD_CACHED));
+    CHECK(curail_get_upload_method(&method));
+    EXPECT(method == CURAIL_UPLOAD_CACHED);
+    CHECK(curail_buffer_destroy(b));
+    CHECK(curail_buffer_destroy(a));
+}
+
 static void double_first(curail_status status, void *words) {
     if (status == CURAIL_OK) *(uint32_t *)words *= 2;
 }
@@ -570,6 +605,7 @@ int main(int argc, char **argv) {
     test_events_behind_a_gate();
     test_manual_order();
     test_copies();
+    test_callback_transfers_and_files(argv[2]);
     test_managed_memory();
     test_borrowing_and_inspecting();
     test_modules_and_labels(argv[1]);

@@ -171,6 +171,31 @@ struct Tests {
         EXPECT(read(other, y) == Numbers({14, 13, 12, 11}));
     }
 
+    void transfers_go_by_callback_and_through_files() const {
+        Buffer<uint32_t> x(context, 4, CURAIL_MEMORY_PINNED);
+        const Numbers sent = ramp(4);
+        Numbers landed(4);
+        Signal up, down, written, seen;
+        one.upload_async(x, sent.data(), 4, up.callback());
+        other.download_async(landed.data(), 4, x, down.callback());
+        EXPECT(up.came() && down.came() && landed == sent);
+        x.map_mut_async([tell = written.callback()](const auto &failure, View<uint32_t> view) mutable {
+            view[0] = 9;
+            view = {};
+            tell(failure);
+        });
+        EXPECT(written.came());
+        one.download_file(trace, {file_item(x.slice(0, 2), 8), file_item(x.slice(2), 0)});
+        other.upload_file(trace, std::vector{file_item(x, 0)});
+        x.map_async([&landed, tell = seen.callback()](const auto &failure, View<const uint32_t> view) mutable {
+            landed.assign(view.begin(), view.end());
+            tell(failure);
+        });
+        EXPECT(seen.came() && landed == Numbers({2, 3, 9, 1}));
+        set_upload_method(CURAIL_UPLOAD_CACHED);
+        EXPECT(upload_method() == CURAIL_UPLOAD_CACHED);
+    }
+
     void managed_memory_is_steered() const {
         Buffer<uint32_t> x(context, 4, CURAIL_MEMORY_MANAGED);
         const bool is_concurrent = device_info().concurrent_managed_access;
@@ -295,6 +320,7 @@ int main(int argc, char **argv) {
     tests.what_is_lent_comes_back();
     tests.rows_and_slices_count_elements();
     tests.lists_may_be_braces_vectors_or_arrays();
+    tests.transfers_go_by_callback_and_through_files();
     tests.managed_memory_is_steered();
     tests.kernels_take_textures_surfaces_and_variables();
     tests.a_graph_is_updated_and_lent();

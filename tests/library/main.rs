@@ -4,6 +4,7 @@
 mod guest;
 
 mod array;
+mod asynchronous;
 mod batch;
 mod busy;
 mod completion;
@@ -14,6 +15,7 @@ mod event;
 mod exhaustion;
 mod fault_injection;
 mod faults;
+mod file;
 mod forget;
 mod graph;
 mod graph_update;
@@ -37,5 +39,6 @@ mod texture;
 mod threads;
 mod timeouts;
 mod transfer;
+mod transfer_cost;
 mod variable;
 mod whole_context;

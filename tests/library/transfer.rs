@@ -202,7 +202,7 @@ fn staging_makes_do_with_the_pinned_memory_there_is() {
 }
 
 /// The folder in `/proc` of each of the library's copy threads.
-fn copy_threads() -> Vec<std::path::PathBuf> {
+pub fn copy_threads() -> Vec<std::path::PathBuf> {
     let tasks = std::fs::read_dir("/proc/self/task").unwrap().map(|task| task.unwrap().path());
     let is_ours = |name: String| name.trim() == "curail-copy";
     tasks.filter(|task| std::fs::read_to_string(task.join("comm")).is_ok_and(is_ours)).collect()

@@ -16,6 +16,7 @@ use curail::{
     Surface, Texture, Wait,
 };
 pub use fixtures::*;
+pub use pollster::block_on;
 pub use process::{in_own_process, in_own_process_with, is_child, program, skip, this_program};
 pub use random::Random;
 

@@ -1,12 +1,15 @@
 //! Many scattered copies in one call.
 
+pub(crate) mod file;
 mod plan;
 mod uses;
+
+use std::sync::Arc;
 
 use bytemuck::Pod;
 
 use self::plan::{BatchEntry, BatchPlan};
-use self::uses::{disjoint, in_order, joined};
+use self::uses::declare;
 use super::engine;
 use super::engine::Plan;
 use super::host_memory::refuse_device_memory;
@@ -107,23 +110,34 @@ impl Stream {
         direction: Direction,
         items: &[HostItem],
     ) -> Result<()> {
-        items.iter().try_for_each(|item| item.buffer.check_batch_memory(self.core()))?;
+        let same_memory =
+            |a: &HostItem, b: &HostItem| Arc::ptr_eq(a.buffer.allocation, b.buffer.allocation);
+        items
+            .chunk_by(same_memory)
+            .try_for_each(|run| run[0].buffer.check_batch_memory(self.core()))?;
         let with_bytes = items.iter().filter(|item| item.buffer.size > 0);
         refuse_device_memory(with_bytes.map(|item| item.host.cast_const()))?;
         let entries = items.iter().map(|item| BatchEntry::Staged {
             device: item.buffer.endpoint(),
-            host: item.host,
+            host: item.host.expose_provenance(),
             size: item.buffer.size,
         });
         // SAFETY: the caller's promise, and the plan ends with this call.
-        let plan = unsafe { BatchPlan::new(self.context(), direction, entries) }?;
+        let plan = unsafe { BatchPlan::new(self.context(), direction, None, entries) }?;
         if plan.chunks() == 0 {
             return Ok(());
         }
-        let sorted = || in_order(items.len(), |index| items[index].buffer);
-        engine::run(self, call, plan, || match direction {
-            Direction::Up => disjoint(sorted()),
-            Direction::Down => refuse_host_overlap(items).map(|()| joined(sorted())),
+        let patterns = &mut Vec::new();
+        engine::run(self, call, plan, || {
+            let targets = items.iter().map(|item| (item.host.addr(), item.buffer.size));
+            if direction == Direction::Down
+                && let Some(at) = first_overlap(targets)
+            {
+                return Err(Error::invalid(format!(
+                    "two targets overlap at {at:#x}; split the batch"
+                )));
+            }
+            declare(items.len(), |index| items[index].buffer, patterns)
         })
     }
 
@@ -134,8 +148,9 @@ impl Stream {
             target.check_batch_memory(self.core())?;
             source.check_batch_memory(self.core())?;
         }
-        let uses = in_order(2 * items.len(), |index| <[Use; 2]>::from(items[index / 2])[index % 2]);
-        let uses = disjoint(uses)?;
+        let (nth, mut patterns) =
+            (|index| <[Use; 2]>::from(items[index / 2])[index % 2], Vec::new());
+        let uses = declare(2 * items.len(), nth, &mut patterns)?;
 
         // A table in staging would not last until a replay.
         if self.is_in_any_capture()? {
@@ -163,21 +178,16 @@ impl Stream {
             size: target.size,
         };
         // SAFETY: the entries have no pageable memory.
-        let plan =
-            unsafe { BatchPlan::new(self.context(), Direction::Up, items.iter().map(entry)) }?;
+        let plan = unsafe {
+            BatchPlan::new(self.context(), Direction::Up, None, items.iter().map(entry))
+        }?;
         if plan.chunks() == 0 { Ok(()) } else { engine::run(self, call, plan, || Ok(uses)) }
     }
 }
 
-fn refuse_host_overlap(items: &[HostItem]) -> Result<()> {
-    let spans = items.iter().filter(|item| item.buffer.size > 0);
-    let mut spans: Vec<(usize, usize)> =
-        spans.map(|item| (item.host.addr(), item.buffer.size)).collect();
+/// The first place that is in two of the spans, each of which is a start and a size.
+fn first_overlap(spans: impl Iterator<Item = (usize, usize)>) -> Option<usize> {
+    let mut spans: Vec<_> = spans.filter(|&(_, size)| size > 0).collect();
     spans.sort_unstable();
-    match spans.windows(2).find(|pair| pair[1].0 - pair[0].0 < pair[0].1) {
-        Some(pair) => {
-            Err(Error::invalid(format!("two targets overlap at {:#x}; split the batch", pair[1].0)))
-        }
-        None => Ok(()),
-    }
+    spans.windows(2).find(|pair| pair[1].0 - pair[0].0 < pair[0].1).map(|pair| pair[1].0)
 }

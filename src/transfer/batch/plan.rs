@@ -16,9 +16,11 @@ use crate::objects::context::Context;
 use crate::objects::copy_kernels::CopyItem;
 use crate::operations::enqueue_copy::{enqueue_copy, enqueue_plain_copy};
 use crate::operations::submit::{OperationKind, Submission};
+use crate::transfer::copy_job::{ChunkJob, CopyMethod};
+use crate::transfer::copy_task::{CopyTask, PackedItem};
 use crate::transfer::engine::{Plan, chunk_size};
-use crate::transfer::workers::{CopyJob, CopyMethod, CopyTask, PackedItem};
-use crate::transfer::{host_copy, workers};
+use crate::transfer::host_copy;
+use crate::transfer::open_file::OpenFile;
 
 /// Fewer copies than this are quicker one by one than by a kernel or a batch call.
 const FEW: usize = 3;
@@ -30,10 +32,14 @@ const MOST_TABLE_BYTES: usize = LARGE / CopyItem::LARGEST * size_of::<CopyItem>(
 const SMALLEST_CHUNK: usize = 1 << 20;
 /// The kernel moves this many bytes at a time where both ends are aligned alike.
 const VECTOR: usize = 16;
+/// An item that does not fit in its chunk is cut at a multiple of this.
+const PAGE: usize = 4 << 10;
+/// With less at a time, threads that read one file get in each other's way.
+const FILE_PIECE: usize = 512 << 10;
 
 pub(super) enum BatchEntry {
-    /// Between a buffer and pageable memory.
-    Staged { device: Endpoint, host: *mut u8, size: usize },
+    /// Between a buffer and the host, which is given as in a [`PackedItem`].
+    Staged { device: Endpoint, host: usize, size: usize },
     /// Between buffers.
     Direct { target: Endpoint, source: Endpoint, size: usize },
 }
@@ -84,6 +90,8 @@ fn in_parts(size: usize, largest: usize, mut part: impl FnMut(usize, usize)) {
 pub(super) struct BatchPlan<'a> {
     context: &'a Context,
     direction: Direction,
+    /// The host's side of the staged items, unless that is pageable memory.
+    file: Option<&'a OpenFile>,
     /// The most staging that a chunk takes.
     limit: usize,
     /// Items of this size, and larger ones, go to the driver.
@@ -106,36 +114,46 @@ impl<'a> BatchPlan<'a> {
     pub(super) unsafe fn new(
         context: &'a Context,
         direction: Direction,
+        file: Option<&'a OpenFile>,
         entries: impl ExactSizeIterator<Item = BatchEntry> + Clone,
     ) -> Result<Self> {
         let staged = |entry| if let BatchEntry::Staged { size, .. } = entry { size } else { 0 };
         let total = entries.clone().map(staged).fold(0, usize::saturating_add);
         let limit = chunk_size(total).max(SMALLEST_CHUNK);
+        let method = CopyMethod::of(total, limit.min(total))?;
         let mut plan = Self {
             context,
             direction,
+            file,
             limit,
             large: if entries.len() < FEW || context.copy_kernels().is_none() { 0 } else { LARGE },
             packed: Vec::with_capacity(entries.len()),
             table: Vec::with_capacity(entries.len()),
             moves: Vec::new(),
             chunks: Vec::new(),
-            method: CopyMethod::of(total, limit.min(total))?,
+            method: if file.is_some() { method.calling_the_system(FILE_PIECE) } else { method },
             total,
         };
-        let mut chunk = BatchChunk::default();
+        let (mut chunk, piece) = (BatchChunk::default(), plan.method.piece.unwrap_or(limit));
         for entry in entries {
             match entry {
                 BatchEntry::Direct { size: 0, .. } => {}
                 BatchEntry::Direct { target, source, size } => {
+                    plan.make_room(&mut chunk, 0);
                     plan.add(&mut chunk, target, Some(source), size);
                 }
                 BatchEntry::Staged { device, host, size } => {
-                    in_parts(size, limit / 2, |at, size| {
-                        let offset = plan.add(&mut chunk, device.at(0, at), None, size);
-                        plan.packed.push(PackedItem { host: host.wrapping_add(at), offset, size });
-                        chunk.packed.end += 1;
-                    })
+                    let mut done = 0;
+                    while done < size {
+                        let part = plan.make_room(&mut chunk, size - done);
+                        let offset = plan.add(&mut chunk, device.at(0, done), None, part);
+                        in_parts(part, piece, |at, size| {
+                            let (host, offset) = (host + done + at, offset + at);
+                            plan.packed.push(PackedItem { host, offset, size });
+                        });
+                        chunk.packed.end = plan.packed.len();
+                        done += part;
+                    }
                 }
             }
         }
@@ -143,6 +161,19 @@ impl<'a> BatchPlan<'a> {
             plan.chunks.push(chunk);
         }
         Ok(plan)
+    }
+
+    /// Returns how many of `size` staged bytes fit in the chunk, which is a new one if too few would.
+    #[inline(always)]
+    fn make_room(&mut self, chunk: &mut BatchChunk, size: usize) -> usize {
+        let most = self.limit - MOST_TABLE_BYTES - VECTOR;
+        if chunk.staging_size() + size <= most {
+            return size;
+        }
+        if chunk.staging_size() + size.min(LARGE) > most {
+            self.chunks.push(std::mem::replace(chunk, chunk.next()));
+        }
+        size.min((most - chunk.staging_size()) / PAGE * PAGE)
     }
 
     /// Returns where in the chunk's staging the item goes, if it has no source.
@@ -154,10 +185,6 @@ impl<'a> BatchPlan<'a> {
         source: Option<Endpoint>,
         size: usize,
     ) -> usize {
-        let staged = if source.is_none() { size + VECTOR } else { 0 };
-        if chunk.staging_size() + staged + MOST_TABLE_BYTES > self.limit {
-            self.chunks.push(std::mem::replace(chunk, chunk.next()));
-        }
         let skew = (buffer.address as usize).wrapping_sub(chunk.packed_size) % VECTOR;
         let offset = chunk.packed_size + skew;
         if source.is_none() {
@@ -271,27 +298,30 @@ impl Plan for BatchPlan<'_> {
         }
     }
 
-    unsafe fn post(&self, chunk: usize, lease: &Lease, job: &CopyJob) {
+    fn method(&self) -> CopyMethod {
+        self.method
+    }
+
+    unsafe fn post(&self, chunk: usize, lease: &Lease, job: &ChunkJob, method: CopyMethod) {
         let mut rest = &self.packed[self.chunks[chunk].packed.clone()];
-        let piece = self.method.piece.unwrap_or(usize::MAX);
+        let piece = method.piece.unwrap_or(usize::MAX);
         while let Some(first) = rest.first() {
             let (items, later) =
                 rest.split_at(rest.partition_point(|item| item.offset - first.offset < piece));
-            let task = if self.direction == Direction::Up {
-                CopyTask::Pack(items, lease.host)
-            } else {
-                CopyTask::Unpack(items, lease.host)
+            let task = match (self.direction, self.file) {
+                (Direction::Up, None) => CopyTask::Pack(items, lease.host),
+                (Direction::Down, None) => CopyTask::Unpack(items, lease.host),
+                (Direction::Up, Some(file)) => CopyTask::Read(file, items, lease.host),
+                (Direction::Down, Some(file)) => CopyTask::Write(file, items, lease.host),
             };
             // SAFETY: the items fit the lease, and the plan outlives the transfer's jobs.
-            unsafe { job.post(task, self.method) };
+            unsafe { job.post(task, method) };
             rest = later;
-        }
-        if self.method.piece.is_some() {
-            workers::wake();
         }
     }
 
     unsafe fn enqueue(&self, chunk: usize, lease: &Lease, on: &Submission) -> Result<()> {
+        self.file.map_or(Ok(()), OpenFile::check)?;
         let chunk = &self.chunks[chunk];
         let base = if self.packed.is_empty() { 0 } else { lease.address };
         let mut items =

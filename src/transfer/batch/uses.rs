@@ -1,19 +1,73 @@
 //! The bytes that a batch declares: sorted, checked for overlap, and joined where they touch.
 
-use curail_order::Access;
+use std::ops::Range;
+use std::sync::Arc;
+
+use curail_order::{Access, Pattern};
 
 use crate::base::error::{Error, Result};
 use crate::objects::usage::Use;
 
+/// More ranges of one buffer than this are quicker to declare as one pattern.
+const FEW_RANGES: usize = 256;
+
 /// An address, and the index of its use.
 type SortKey = (u64, usize);
 
-/// The uses that are not empty, by address, as the tracker is quickest with them.
-pub(super) fn in_order<'a>(count: usize, nth: impl Fn(usize) -> Use<'a>) -> Vec<Use<'a>> {
+/// The same bytes as `count` uses, by address, as the tracker is quickest with them. Their patterns are
+/// kept in `patterns`. Fails if a use that writes overlaps another.
+pub(super) fn declare<'a>(
+    count: usize,
+    nth: impl Fn(usize) -> Use<'a>,
+    patterns: &'a mut Vec<(usize, Arc<Pattern>)>,
+) -> Result<Vec<Use<'a>>> {
     let keys: Vec<SortKey> = (0..count).map(|index| (nth(index).address(), index)).collect();
-    let mut uses: Vec<Use> = sorted(&keys).iter().map(|&(_, index)| nth(index)).collect();
-    uses.retain(|declared| declared.size > 0);
-    uses
+    let (mut uses, mut ranges) = (Vec::new(), Vec::<Range<usize>>::with_capacity(count));
+    let mut add = |model: Use<'a>, ranges: &mut Vec<Range<usize>>| {
+        let over = |range: Range<usize>| Use { offset: range.start, size: range.len(), ..model };
+        if ranges.len() > FEW_RANGES {
+            patterns.push((uses.len(), Arc::new(Pattern::Ranges(ranges[..].into()))));
+            uses.push(over(ranges[0].start..ranges[ranges.len() - 1].end));
+            ranges.clear();
+        }
+        uses.extend(ranges.drain(..).map(over));
+    };
+    let (mut touched_to, mut written_to, mut model) = (0, 0, None::<Use>);
+    for (start, index) in sorted(&keys) {
+        let declared = nth(index);
+        let (writes, end) = (declared.access == Access::Write, start + declared.size as u64);
+        if declared.size == 0 {
+            continue;
+        } else if start < if writes { touched_to } else { written_to } {
+            return Err(overlap_at(declared));
+        }
+        touched_to = touched_to.max(end);
+        written_to = if writes { end } else { written_to };
+
+        let first = model.get_or_insert(declared);
+        if first.access != declared.access || !Arc::ptr_eq(first.allocation, declared.allocation) {
+            add(std::mem::replace(first, declared), &mut ranges);
+        }
+        match ranges.last_mut() {
+            Some(last) if declared.offset <= last.end => {
+                last.end = last.end.max(declared.range().end)
+            }
+            _ => ranges.push(declared.range()),
+        }
+    }
+    model.into_iter().for_each(|model| add(model, &mut ranges));
+    for (index, pattern) in &*patterns {
+        uses[*index].pattern = Some(pattern);
+    }
+    Ok(uses)
+}
+
+#[cold]
+fn overlap_at(declared: Use) -> Error {
+    let at = declared.offset;
+    declared.blame(Error::invalid(format!(
+        "a target overlaps another item at byte {at}; split the batch"
+    )))
 }
 
 /// Spreads the keys over as many buckets before it sorts them. Items tend to be spread over one buffer, and then
@@ -44,31 +98,6 @@ fn sorted(keys: &[SortKey]) -> Vec<SortKey> {
         spread[crowded[0]..crowded[1]].sort_unstable_by_key(|key| key.0);
     }
     spread
-}
-
-/// Makes one use of neighbours that touch.
-pub(super) fn joined(mut uses: Vec<Use>) -> Vec<Use> {
-    uses.dedup_by(|next, kept| kept.absorb(next));
-    uses
-}
-
-/// The same, unless a use that writes overlaps another.
-pub(super) fn disjoint(sorted: Vec<Use>) -> Result<Vec<Use>> {
-    let (mut touched_to, mut written_to) = (0, 0);
-    for declared in &sorted {
-        let writes = declared.access == Access::Write;
-        let (start, end) = (declared.address(), declared.address() + declared.size as u64);
-        if start < if writes { touched_to } else { written_to } {
-            let detail = format!(
-                "a target overlaps another item at byte {}; split the batch",
-                declared.offset
-            );
-            return Err(declared.blame(Error::invalid(detail)));
-        }
-        touched_to = touched_to.max(end);
-        written_to = if writes { end } else { written_to };
-    }
-    Ok(joined(sorted))
 }
 
 #[cfg(test)]

@@ -11,8 +11,8 @@ use once_cell::sync::OnceCell;
 use smallvec::SmallVec;
 
 use self::ring::Ring;
+use super::copy_job;
 use super::host_memory::locate_on_host;
-use super::workers;
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::label::{Label, labelled};
@@ -255,7 +255,7 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
         let mapping = Mapping::new(call, readback.bytes(0, size, Access::Read)?, waiter.rest())?;
         let _span = timing::host_span(Activity::Stage, call);
         // SAFETY: the caller's promise, and the mapping has `size` bytes.
-        unsafe { workers::copy(target, mapping.pointer(), size) }
+        unsafe { copy_job::copy(target, mapping.pointer(), size) }
     }
 
     /// If a result's copy to the host has not been queued, waits for the result and queues that, so

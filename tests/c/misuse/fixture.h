@@ -38,6 +38,8 @@ static void *device_memory;
 static const char *ptx_path, *trace_path;
 static const char host_source[SIZE];
 static char host_target[SIZE];
+/* For downloads that land after their call has returned. */
+static char late_target[SIZE];
 
 #define ON_DEMAND(type, call)                 \
     static curail_##type *live_##type(void) { \
@@ -138,7 +140,19 @@ static const uint64_t WORDS = SIZE / sizeof(uint32_t);
     curail_in(curail_whole(lasting_buffer)), curail_out(curail_whole(lasting_buffer)), \
         CURAIL_VALUE(ADDEND), CURAIL_VALUE(WORDS)
 
+/* A file of SIZE bytes. */
+static const char *written_file(void) {
+    FILE *file = fopen(trace_path, "wb");
+    EXPECT(file && fwrite(host_source, 1, SIZE, file) == SIZE && fclose(file) == 0);
+    return trace_path;
+}
+
 static void ignore_status(curail_status status, void *user_data) { (void)status, (void)user_data; }
+
+static void unmap_at_once(curail_status status, curail_view view, void *user_data) {
+    (void)status, (void)user_data;
+    curail_unmap(view);
+}
 
 static curail_status leave_chunk(const curail_chunk *chunk, void *user_data) {
     (void)chunk, (void)user_data;

@@ -9,7 +9,7 @@ use curail::{
 };
 
 use super::listener;
-use curail_testing::PATIENCE;
+use curail_testing::{PATIENCE, Scratch, block_on};
 
 const LEN: usize = 64;
 
@@ -31,6 +31,8 @@ stops!(
     large_transfers,
     rectangles,
     batches,
+    files,
+    futures,
     scope,
     loans,
     graph,
@@ -125,6 +127,25 @@ impl Tour {
         let watched = self.two.record()?.on_complete(callback);
         watched.inspect_err(|_| assert!(heard.is_dropped(), "called although refused"))?;
         heard.status()
+    }
+
+    fn files(&self) -> Result<()> {
+        let (scratch, buffer) = (Scratch::new(), self.buffer(MemoryKind::Device)?);
+        let path = scratch.write("words", bytemuck::cast_slice(&[8u32; LEN]));
+        self.one.upload_file(&path, &[(&buffer, 0)])?;
+        self.add(&self.two, &buffer, &buffer, 1)?;
+        self.one.download_file(&path, &[(&buffer, 0)])?;
+        assert_eq!(std::fs::read(path).unwrap(), bytemuck::cast_slice(&[9u32; LEN]));
+        Ok(())
+    }
+
+    fn futures(&self) -> Result<()> {
+        let buffer = self.buffer(MemoryKind::Pinned)?;
+        let memory = block_on(self.one.upload_async(&buffer, [4; LEN]))?;
+        self.add(&self.two, &buffer, &buffer, 1)?;
+        assert_eq!(*block_on(buffer.map_async())?, [5; LEN]);
+        assert_eq!(block_on(self.one.download_async(memory, &buffer))?, [5; LEN]);
+        Ok(())
     }
 
     fn maps(&self) -> Result<()> {

@@ -121,6 +121,38 @@ impl Twin {
         })
     }
 
+    /// Moves the bytes of `range` through a file, or without waiting.
+    fn transfer_another_way(
+        &mut self,
+        stream: &Stream,
+        range: Range<usize>,
+        random: &mut Random,
+    ) -> Outcome {
+        let (part, bytes) = (self.slice(&range), pattern(range.len(), random.next_u64()));
+        match random.below(5) {
+            0 if part.host_pointer().is_some() => {
+                return self.compare(range, &block_on(part.map_async()).unwrap());
+            }
+            0..2 => {
+                let (scratch, offset) = (Scratch::new(), random.below(9));
+                let path = scratch.write("file", &[&vec![0; offset], &bytes[..]].concat());
+                let end = offset + range.len();
+                stream.download_file(&path, &[(&part, end as u64)]).unwrap();
+                self.compare(range.clone(), &std::fs::read(&path).unwrap()[end..])?;
+                stream.upload_file(&path, &[(&part, offset as u64)]).unwrap();
+            }
+            2 => drop(stream.upload_async(&part, bytes.clone())),
+            _ => {
+                let before = stream.download_async(vec![0; range.len()], &part);
+                let upload = stream.upload_async(&part, bytes.clone());
+                self.compare(range.clone(), &block_on(before).unwrap())?;
+                block_on(upload).unwrap();
+            }
+        }
+        self.replay[range].copy_from_slice(&bytes);
+        Ok(())
+    }
+
     /// Has a host function invert the bytes of `range`.
     fn invert_on_host(&mut self, stream: &Stream, range: Range<usize>) {
         let part = self.slice(&range);
@@ -219,7 +251,8 @@ impl Program {
         let to = random.range(target.replay.len());
         let kind = target.buffer.kind();
         let mappable = kind != MemoryKind::Device;
-        match random.below(48) {
+        match random.below(54) {
+            48..54 => target.transfer_another_way(anywhere, to, random)?,
             0..2 if self.mistake == Mistake::None => {
                 self.through_an_array(&mut target, &source, random)
             }
@@ -262,7 +295,7 @@ impl Program {
                 target.buffer.advise(Advice::PreferredLocation(place)).unwrap();
                 stream.prefetch(&target.slice(&to), place).unwrap();
             }
-            45.. if self.mistake == Mistake::None => {
+            45..48 if self.mistake == Mistake::None => {
                 let buffer = gpu().buffer(MemoryKind::Device, target.replay.len());
                 stream.copy(&buffer, &target.buffer).unwrap();
                 let replay = std::mem::take(&mut target.replay);

@@ -1,0 +1,133 @@
+//! Transfers and maps that end in a callback.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+
+use smallvec::smallvec;
+
+use super::arguments::{UserData, memory, required};
+use super::copy::queue;
+use super::event::{callback, curail_callback};
+use super::guard::{guard, remember};
+use super::map::curail_view;
+use super::range::{self, Buffers, curail_access, curail_range};
+use super::status::curail_status;
+use super::stream::curail_stream;
+use crate::Access::{Read, Write};
+use crate::Result;
+use crate::base::thread::{UserCode, run_user_code};
+use crate::operations::map_async::PendingMap;
+use crate::schedule::monitor;
+use crate::transfer::host_memory::refuse_device_memory;
+
+/// Gets a map, which is its to unmap. After a failure the view is all zero, and `curail_error_message`
+/// has the text.
+pub type curail_view_callback =
+    Option<unsafe extern "C" fn(status: curail_status, view: curail_view, user_data: *mut c_void)>;
+
+/// The caller's memory, by its exposed address.
+struct LentMemory(usize, usize);
+
+impl LentMemory {
+    fn new(start: *const c_void, size: usize, what: &str) -> Result<Self> {
+        let start = memory(start, size, what)?;
+        refuse_device_memory((size > 0).then_some(start.cast_const()))?;
+        Ok(Self(start.expose_provenance(), size))
+    }
+
+    fn locate(&mut self) -> (*mut u8, usize) {
+        (std::ptr::with_exposed_provenance_mut(self.0), self.1)
+    }
+}
+
+/// Has `function` run where the other callbacks do.
+fn on_the_monitor(
+    function: impl FnOnce(Result<()>) + Send + 'static,
+) -> Result<impl FnOnce(Result<LentMemory>) + Send + 'static> {
+    monitor::start()?;
+    Ok(|outcome: Result<LentMemory>| {
+        let call = |_| run_user_code(UserCode::Callback, || function(outcome.map(drop)));
+        monitor::after(smallvec![], call);
+    })
+}
+
+/// Starts an upload, and never waits for GPU work. `function` is called, as by
+/// `curail_event_on_complete`, when `curail_upload` would have returned: `source` has been read, and all
+/// of the copy is queued. Until then `source` must stay as it is, and a borrowed stream alive.
+///
+/// The upload has its place in the order from this call. Until the callback, a call that conflicts with
+/// it waits for the bytes to cross the link, and a wait for the stream does not cover it. It takes as
+/// much device memory again while it is under way.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_upload_async(
+    stream: *mut curail_stream,
+    target: curail_range,
+    source: *const c_void,
+    size: usize,
+    function: curail_callback,
+    user_data: *mut c_void,
+) -> curail_status {
+    queue("upload", stream, |call, stream, buffers| {
+        let (target, source) =
+            (buffers.range(target, Write)?, LentMemory::new(source, size, "the source")?);
+        // SAFETY: the caller passes a function that takes its data.
+        let done = on_the_monitor(unsafe { callback(function, user_data) }?)?;
+        // SAFETY: the caller keeps the memory until the callback.
+        unsafe { stream.begin_upload(call, target, source, LentMemory::locate, done) }
+    })
+}
+
+/// Starts a download, and never waits for GPU work. `function` is called, as by
+/// `curail_event_on_complete`, once the bytes have landed. Until then `target` is curail's.
+///
+/// The download stands in the order exactly as a `curail_copy` made now would, so later work may
+/// overwrite `source` at once. It takes as much device memory again while it is under way.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_download_async(
+    stream: *mut curail_stream,
+    target: *mut c_void,
+    size: usize,
+    source: curail_range,
+    function: curail_callback,
+    user_data: *mut c_void,
+) -> curail_status {
+    queue("download", stream, |call, stream, buffers| {
+        let (source, target) =
+            (buffers.range(source, Read)?, LentMemory::new(target, size, "the target")?);
+        // SAFETY: the caller passes a function that takes its data.
+        let done = on_the_monitor(unsafe { callback(function, user_data) }?)?;
+        // SAFETY: the caller leaves the memory alone until the callback.
+        unsafe { stream.begin_download(call, target, LentMemory::locate, source, done) }
+    })
+}
+
+/// Starts a `curail_map`, and does not block. `function` gets the view, and is called as by
+/// `curail_event_on_complete`.
+///
+/// The map has its place in the order from this call, or if a transfer is still queuing the bytes, from
+/// when it finds that done. Work that conflicts gets `CURAIL_ERROR_BUSY` from then on. So does this
+/// call if another map or an open scope conflicts, even under a busy timeout.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_map_async(
+    range: curail_range,
+    access: MaybeUninit<curail_access>,
+    function: curail_view_callback,
+    user_data: *mut c_void,
+) -> curail_status {
+    guard("map", |call| {
+        let (buffers, user_data) = (Buffers::default(), UserData::new(user_data));
+        let (wanted, function) =
+            (buffers.range(range, range::access(access)?)?, required(function, "the function")?);
+        PendingMap::begin(call, wanted)?.then(move |mapped| {
+            let (status, view) = match mapped {
+                Ok(mapping) => (curail_status::CURAIL_OK, curail_view::of(mapping, None)),
+                Err(error) => (remember(&error), curail_view::default()),
+            };
+            // SAFETY: the caller passes a function that takes its data.
+            run_user_code(UserCode::Callback, || unsafe {
+                function(status, view, user_data.pointer())
+            });
+        });
+        Ok(())
+    })
+}

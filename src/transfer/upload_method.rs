@@ -1,0 +1,185 @@
+//! Chooses how long uploads write their staging, by what each way achieves on this machine.
+
+use std::time::Instant;
+
+use crate::base::call::Call;
+use crate::base::error::{Error, Result};
+use crate::base::os;
+use crate::base::sync::Mutex;
+
+/// A shorter upload is over before staging could settle in the cache, and always streams.
+const LONG: usize = 64 << 20;
+/// The time is taken after each span of this many bytes, and the choice made after each trial of this
+/// many spans.
+const SPAN: usize = 16 << 20;
+const SPANS: usize = 7;
+/// A trial's first spans go once round staging, which the method before may have left elsewhere.
+const SETTLING: usize = 2;
+/// After each trial the other method is credited with this much more. So it is tried again in time, and
+/// the sooner the closer it came.
+const BENEFIT_OF_THE_DOUBT: f64 = 1.01;
+
+/// How uploads of 64 MiB and more write their staging. Which is faster depends on the machine.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum UploadMethod {
+    /// With stores that go past the CPU's cache. It takes the least CPU time, but each byte crosses the
+    /// memory bus three times.
+    Streaming,
+    /// With plain stores, so that the GPU can read staging out of a large cache.
+    Cached,
+}
+
+struct Chooser {
+    current: UploadMethod,
+    is_fixed: bool,
+    /// What each method achieved at its last trial, in bytes a second.
+    rates: [f64; 2],
+    /// The rates of this trial's spans so far.
+    spans: [f64; SPANS],
+    count: usize,
+    /// When the present span began, and its bytes so far.
+    span: Option<(Instant, usize)>,
+}
+
+static CHOOSER: Mutex<Option<Chooser>> = Mutex::new(None);
+
+impl Chooser {
+    fn new(fixed: Option<UploadMethod>) -> Self {
+        Self {
+            current: fixed.unwrap_or(UploadMethod::Streaming),
+            is_fixed: fixed.is_some(),
+            rates: [f64::INFINITY; 2],
+            spans: [0.0; SPANS],
+            count: 0,
+            span: None,
+        }
+    }
+
+    /// Notes that a chunk of `size` bytes is about to be written.
+    fn note(&mut self, size: usize, now: Instant) {
+        let (start, bytes) = self.span.unwrap_or((now, 0));
+        if bytes < SPAN {
+            self.span = Some((start, bytes + size));
+            return;
+        }
+        self.span = Some((now, size));
+        self.spans[self.count] = bytes as f64 / (now - start).as_secs_f64().max(1e-9);
+        self.count = (self.count + 1) % SPANS;
+        if self.count == 0 {
+            self.end_trial();
+        }
+    }
+
+    fn end_trial(&mut self) {
+        // The median leaves out the spans with a pause between two uploads, or a stream that was stuck.
+        let settled = &mut self.spans[SETTLING..];
+        settled.sort_by(f64::total_cmp);
+        self.rates = self.rates.map(|rate| rate * BENEFIT_OF_THE_DOUBT);
+        self.rates[self.current as usize] = settled[settled.len() / 2];
+        let [streaming, cached] = self.rates;
+        self.current =
+            if cached > streaming { UploadMethod::Cached } else { UploadMethod::Streaming };
+    }
+}
+
+fn with_chooser<R>(body: impl FnOnce(&mut Chooser) -> R) -> Result<R> {
+    let mut chooser = CHOOSER.lock();
+    Ok(match &mut *chooser {
+        Some(chooser) => body(chooser),
+        None => body(chooser.insert(Chooser::new(from_environment()?))),
+    })
+}
+
+fn from_environment() -> Result<Option<UploadMethod>> {
+    let Some(setting) = os::setting("CURAIL_UPLOAD_METHOD") else { return Ok(None) };
+    match setting.to_str() {
+        Some("automatic") => Ok(None),
+        Some("streaming") => Ok(Some(UploadMethod::Streaming)),
+        Some("cached") => Ok(Some(UploadMethod::Cached)),
+        _ => Err(Error::invalid(format!(
+            "CURAIL_UPLOAD_METHOD is {setting:?}, but must be automatic, streaming or cached"
+        ))),
+    }
+}
+
+/// Fixes the method of the process's long uploads. With `None`, the default, they time both methods now
+/// and then, and use the faster. `CURAIL_UPLOAD_METHOD` sets it too.
+pub fn set_upload_method(method: Option<UploadMethod>) -> Result<()> {
+    Call::new("set the upload method").run(|_| {
+        *CHOOSER.lock() = Some(Chooser::new(method));
+        Ok(())
+    })
+}
+
+/// The method that long uploads are using now.
+///
+/// # Errors
+/// If `CURAIL_UPLOAD_METHOD` is not `automatic`, `streaming` or `cached`.
+pub fn upload_method() -> Result<UploadMethod> {
+    Call::new("ask for the upload method").run(|_| with_chooser(|chooser| chooser.current))
+}
+
+/// Fails if an upload of `total` bytes would need a setting that is wrong.
+pub(super) fn check(total: usize) -> Result<()> {
+    if total < LONG { Ok(()) } else { with_chooser(|_| ()) }
+}
+
+/// Whether to write the next chunk, of `size` bytes out of `total`, with streaming stores.
+pub(super) fn streams(total: usize, size: usize) -> bool {
+    let choose = |chooser: &mut Chooser| {
+        if !chooser.is_fixed {
+            chooser.note(size, Instant::now());
+        }
+        chooser.current == UploadMethod::Streaming
+    };
+    total < LONG || with_chooser(choose).unwrap_or(true)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::UploadMethod::*;
+    use super::*;
+
+    const CHUNK: usize = 4 << 20;
+
+    /// Plays a machine with these rates in GB/s, and returns the share of chunks that were cached.
+    fn share_cached(
+        chooser: &mut Chooser,
+        now: &mut Instant,
+        rates: [f64; 2],
+        pause: Duration,
+    ) -> f64 {
+        let is_cached = |chunk: &usize| {
+            chooser.note(CHUNK, *now);
+            *now += Duration::from_secs_f64(CHUNK as f64 / 1e9 / rates[chooser.current as usize]);
+            *now += if chunk.is_multiple_of(16) { pause } else { Duration::ZERO };
+            chooser.current == Cached
+        };
+        (0..10_000).filter(is_cached).count() as f64 / 10_000.0
+    }
+
+    #[test]
+    fn the_faster_method_is_used_nearly_always_whatever_the_pauses_between_uploads() {
+        for pause in [Duration::ZERO, Duration::from_secs(1)] {
+            let share =
+                |rates| share_cached(&mut Chooser::new(None), &mut Instant::now(), rates, pause);
+            assert!(share([41.0, 51.0]) > 0.94);
+            assert!(share([36.0, 17.0]) < 0.02);
+        }
+    }
+
+    #[test]
+    fn the_choice_follows_a_machine_that_changes() {
+        let (mut chooser, mut now) = (Chooser::new(None), Instant::now());
+        assert_eq!(chooser.current, Streaming);
+        for (rates, is_cached) in
+            [([36.0, 17.0], false), ([41.0, 51.0], true), ([41.0, 20.0], false)]
+        {
+            let share = share_cached(&mut chooser, &mut now, rates, Duration::ZERO);
+            assert!(if is_cached { share > 0.7 } else { share < 0.3 }, "{rates:?}: {share}");
+        }
+    }
+}
