@@ -21,7 +21,7 @@ fn scattered(index: usize, size: usize, step: usize) -> usize {
 
 pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
     ensure!(rig.driver.has("cuMemcpyBatchAsync_v2"), "the baseline needs a CUDA 13 driver");
-    for (name, size, goal) in [("256b", 256, 12.0), ("4k", 4 << 10, 2.5), ("64k", 64 << 10, 2.5)] {
+    for (name, size, goal) in [("256b", 256, 15.0), ("4k", 4 << 10, 2.5), ("64k", 64 << 10, 2.5)] {
         let runs = if size < 64 << 10 { 21 } else { 5 };
         let [ours, theirs @ ..]: [f64; 4] = in_turns(ROUNDS, |which| {
             run(rig, size, runs, which.checked_sub(1).map(|n| ORDERS[n]))

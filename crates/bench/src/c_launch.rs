@@ -4,9 +4,10 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ptr::{null, null_mut};
 
 use anyhow::{Context, Result, ensure};
+use curail::sys::{CU_EVENT_DISABLE_TIMING, CU_STREAM_NON_BLOCKING};
 use libloading::Library;
 
-use crate::launch::{BURST, Launcher, ROUNDS, burst};
+use crate::launch::{BURST, Launcher, ROUNDS, burst, in_turn_by_hand};
 use crate::report::{Goal, Report};
 use crate::rig::*;
 
@@ -27,11 +28,17 @@ struct Arg {
 }
 
 const LONG_BURST: usize = 6 * BURST;
+const IN_TURN: usize = 8;
 const READ: u32 = 1;
 const WRITE: u32 = 2;
 
 fn whole(buffer: Handle, access: u32) -> Arg {
     Arg { kind: [1, 0], buffer, offset_size_flags: [0, 0, 1], access: [access, 0], value: [0; 2] }
+}
+
+fn null_pointer() -> Arg {
+    static NULL: u64 = 0;
+    Arg { kind: [2, 0], value: [(&raw const NULL).expose_provenance(), 8], ..whole(null_mut(), 0) }
 }
 
 /// Looks a function up, with the parameter types that the header gives it.
@@ -79,20 +86,26 @@ pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
     check(new_stream(context, null(), &mut stream))?;
     buffers.iter_mut().try_for_each(|buffer| check(new_buffer(context, 1024, null(), buffer)))?;
 
-    let launch_on = |[a, b, c]: [Handle; 3]| {
+    let launch_with = |stream, args: [Arg; 3]| {
         let config = Config(size_of::<Config>(), [1; 3], [32, 1, 1], [0; 6]);
-        let args = [whole(a, READ), whole(b, READ), whole(c, WRITE)];
         note_site(c"bench.c".as_ptr(), 1);
         check(launch(stream, kernel, &config, args.as_ptr(), args.len()))
     };
+    let launch_on = |[a, b, c]: [Handle; 3]| {
+        launch_with(stream, [whole(a, READ), whole(b, READ), whole(c, WRITE)])
+    };
     let drain = || check(synchronize(stream, u64::MAX, 0));
     let launcher = Launcher::new(rig)?;
-    let [bare, ours] = in_turns(ROUNDS, |which| match which {
+    let mut event = null_mut();
+    cu!(rig.driver, cuEventCreate(&mut event, CU_EVENT_DISABLE_TIMING));
+    let [bare, with_event, ours] = in_turns(ROUNDS, |which| match which {
         0 => launcher.bare(rig, BURST, None),
+        1 => launcher.bare(rig, BURST, Some(event)),
         _ => burst(BURST, || launch_on(buffers), drain),
     })?;
     report.figure("launch_c_ns", ours * 1e9);
-    report.ratio("launch_vs_raw", ours / bare, Goal::AtMost(1.10));
+    report.ratio("launch_vs_raw", ours / bare, Goal::None);
+    report.ratio("launch_vs_event", ours / with_event, Goal::AtMost(1.06));
 
     // Each launch reads what the one before wrote, and the stream has to poll its own progress.
     let [bare, chained] = in_turns(ROUNDS / 4, |which| {
@@ -108,5 +121,25 @@ pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
         }
     })?;
     report.figure("launch_chain_vs_raw", chained / bare);
+
+    // Each launch writes the buffer that the stream before it wrote. Its other pointers are null.
+    let (mut ours, mut theirs) = ([null_mut(); IN_TURN], [null_mut(); IN_TURN]);
+    for (ours, theirs) in ours.iter_mut().zip(&mut theirs) {
+        check(new_stream(context, null(), ours))?;
+        cu!(rig.driver, cuStreamCreateWithPriority(theirs, CU_STREAM_NON_BLOCKING, 0));
+    }
+    let [by_hand, with_waits] = in_turns(ROUNDS, |which| {
+        if which == 0 {
+            return in_turn_by_hand(rig, &launcher, &theirs, event);
+        }
+        let mut turns = ours.into_iter().cycle();
+        let next = || {
+            let stream = turns.next().context("a stream")?;
+            launch_with(stream, [null_pointer(), null_pointer(), whole(buffers[0], WRITE)])
+        };
+        burst(BURST, next, || check(synchronize(ours[(BURST - 1) % IN_TURN], u64::MAX, 0)))
+    })?;
+    report.figure("launch_with_wait_by_hand_ns", by_hand * 1e9);
+    report.ratio("launch_with_wait_vs_manual", with_waits / by_hand, Goal::AtMost(1.15));
     Ok(())
 }

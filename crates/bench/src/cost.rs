@@ -3,18 +3,11 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use curail::{MemoryKind, Wait};
+use curail::{MemoryKind, UploadMethod, Wait};
 
 use crate::report::Report;
 use crate::rig::*;
 use crate::transfer::{self, Mover, Way};
-
-fn cpu_seconds() -> f64 {
-    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the pointer is to a live local.
-    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut now) };
-    now.tv_sec as f64 + now.tv_nsec as f64 / 1e9
-}
 
 pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
     const RUNS: usize = 8;
@@ -50,6 +43,13 @@ pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
         })?;
         report.figure(format!("{name}_8m_after_pause_gb_s"), gb_per_second(8 * MIB, after_a_pause));
     }
+    for (name, method) in [("streaming", UploadMethod::Streaming), ("cached", UploadMethod::Cached)]
+    {
+        curail::set_upload_method(Some(method))?;
+        let seconds = transfer::measure(rig, &stream, Mover::Curail, Way::Up, GIB, 5)?;
+        report.figure(format!("upload_1g_{name}_gb_s"), gb_per_second(GIB, seconds));
+    }
+    curail::set_upload_method(None)?;
     let pool = rig.context.pool_stats(MemoryKind::Pinned)?;
     let held = rig.context.staging_stats()?.held + pool.in_use + pool.pending + pool.cached;
     report.figure("pinned_held_mib", held as f64 / MIB as f64);

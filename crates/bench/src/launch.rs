@@ -1,8 +1,8 @@
 //! The host's time for a launch with three tracked buffers, and graphs.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cudarc::driver::PushKernelArg;
-use curail::sys::{CU_EVENT_DISABLE_TIMING, CUevent};
+use curail::sys::{CU_EVENT_DISABLE_TIMING, CUevent, CUstream};
 use curail::{Arg, Buffer, Capture, Kernel, LaunchConfig, MemoryKind, Stream, Wait};
 
 use crate::report::{Goal, Report};
@@ -67,6 +67,29 @@ impl Launcher {
         };
         burst(count, launch, drain)
     }
+}
+
+/// The seconds for each launch of a burst in which the streams take turns, with one event that each
+/// waits for and records again.
+pub fn in_turn_by_hand(
+    rig: &Rig,
+    launcher: &Launcher,
+    streams: &[CUstream],
+    event: CUevent,
+) -> Result<f64> {
+    let (function, mut turns) = (launcher.kernel.as_raw(), streams.iter().copied().cycle());
+    let addresses = launcher.buffers.each_ref().map(Buffer::as_raw);
+    let launch = || {
+        let stream = turns.next().context("a stream")?;
+        cu!(rig.driver, cuStreamWaitEvent(stream, event, 0));
+        rig.launch_raw(function, stream, [1, 32], addresses)?;
+        cu!(rig.driver, cuEventRecord(event, stream));
+        Ok(())
+    };
+    burst(BURST, launch, || {
+        cu!(rig.driver, cuEventSynchronize(event));
+        Ok(())
+    })
 }
 
 pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
@@ -187,6 +210,7 @@ pub fn graph(rig: &mut Rig, report: &mut Report) -> Result<()> {
     report.figure("graph_replayed_us", replayed * 1e6);
     report.figure("graph_replayed_raw_us", replayed_raw * 1e6);
     report.figure("graph_launched_us", launched * 1e6);
-    report.ratio("graph_vs_launches", launched / replayed, Goal::AtLeast(3.0));
+    report.ratio("graph_vs_launches", launched / replayed, Goal::None);
+    report.ratio("replay_vs_raw", replayed / replayed_raw, Goal::AtMost(1.02));
     Ok(())
 }

@@ -3,11 +3,15 @@
 //! `docs/performance.md` gives the method of each figure.
 
 mod batch;
+mod bounds;
 mod c_launch;
 mod cost;
+mod file;
+mod fresh;
 mod graph_update;
 mod launch;
 mod memory;
+mod paced;
 mod pipeline;
 mod plot;
 mod report;
@@ -23,7 +27,7 @@ use crate::rig::Rig;
 
 type Section = fn(&mut Rig, &mut Report) -> Result<()>;
 
-const SECTIONS: [(&str, Section); 13] = [
+const SECTIONS: [(&str, Section); 18] = [
     ("launch", launch::measure),
     ("cudarc", launch::against_cudarc),
     ("c", c_launch::measure),
@@ -33,8 +37,13 @@ const SECTIONS: [(&str, Section); 13] = [
     ("batch", batch::measure),
     ("pipeline", pipeline::measure),
     ("sweep", transfer::sweep),
+    ("bounds", bounds::measure),
     ("torch", transfer::against_torch),
+    ("fresh", fresh::measure),
+    ("paced", paced::measure),
     ("cost", cost::measure),
+    ("file", file::measure),
+    ("disk", file::from_disk),
     ("run", watched::measure),
     // Last: once managed memory has been allocated, the driver may treat launches differently.
     ("memory", memory::measure),
@@ -47,6 +56,7 @@ fn main() -> Result<()> {
         match arg.as_str() {
             "--json" => json = true,
             watched::CHILD => return watched::launch_loops(),
+            file::CHILD => return file::first_load(args.next().context("a file")?.as_ref()),
             "--svg" => svg = Some(args.next().context("--svg needs a file name")?),
             name if SECTIONS.iter().any(|section| section.0 == name) => chosen.push(arg),
             _ => bail!(

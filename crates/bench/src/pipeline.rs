@@ -51,7 +51,7 @@ pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
         report.figure(format!("pipeline_{name}_gb_s"), gb_per_second(GIB, seconds));
     }
     report.ratio("pipeline_vs_naive", naive / ours, Goal::AtLeast(5.0));
-    report.ratio("pipeline_vs_pinned", pinned / ours, Goal::AtLeast(0.75));
+    report.ratio("pipeline_vs_pinned", pinned / ours, Goal::AtLeast(0.85));
     frames(rig, report, &kernel)
 }
 

@@ -9,6 +9,8 @@ use crate::rig::Rig;
 pub enum Goal {
     AtLeast(f64),
     AtMost(f64),
+    /// The ratio says more about the driver and the host than about curail.
+    None,
 }
 
 /// Rates in GB/s, up and down.
@@ -70,14 +72,12 @@ impl Report {
         }
         println!();
         for (key, value, goal) in &self.ratios {
-            let (words, bound, met) = match *goal {
-                Goal::AtLeast(bound) => ("at least", bound, *value >= bound),
-                Goal::AtMost(bound) => ("at most", bound, *value <= bound),
+            let (goal, met) = match *goal {
+                Goal::AtLeast(bound) => (format!("at least {bound}"), *value >= bound),
+                Goal::AtMost(bound) => (format!("at most {bound}"), *value <= bound),
+                Goal::None => (String::new(), true),
             };
-            println!(
-                "{key:<36} {value:10.3}  {words} {bound}{}",
-                if met { "" } else { "  MISSED" }
-            );
+            println!("{key:<36} {value:10.3}  {goal}{}", if met { "" } else { "  MISSED" });
         }
     }
 

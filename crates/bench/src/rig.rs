@@ -1,9 +1,10 @@
 //! What every section needs: the context, kernels, large arrays and a stopwatch.
 
 use std::ffi::c_void;
+use std::process::Command;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use curail::sys::{self, CUdeviceptr, CUfunction, CUstream, Driver};
 use curail::{Buffer, Context, MemoryKind, Module, Stream};
 
@@ -131,6 +132,26 @@ pub fn time(work: impl FnOnce() -> Result<()>) -> Result<f64> {
     let start = Instant::now();
     work()?;
     Ok(start.elapsed().as_secs_f64())
+}
+
+/// The CPU time that all of the process's threads have taken.
+pub fn cpu_seconds() -> f64 {
+    let mut now = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: the pointer is to a live local.
+    unsafe { libc::clock_gettime(libc::CLOCK_PROCESS_CPUTIME_ID, &mut now) };
+    now.tv_sec as f64 + now.tv_nsec as f64 / 1e9
+}
+
+/// Runs a program that prints a name and some seconds on each line.
+pub fn named_seconds(program: &mut Command) -> Result<Vec<(String, f64)>> {
+    let name = program.get_program().display().to_string();
+    let output = program.output().with_context(|| format!("cannot run {name}"))?;
+    ensure!(output.status.success(), "{name} failed: {}", String::from_utf8_lossy(&output.stderr));
+    let parse = |line: &str| {
+        let (name, seconds) = line.split_once(' ').context("a name and its seconds")?;
+        Ok((name.into(), seconds.parse()?))
+    };
+    String::from_utf8(output.stdout)?.lines().map(parse).collect()
 }
 
 pub fn median(mut values: Vec<f64>) -> f64 {

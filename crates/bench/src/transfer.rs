@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use curail::{Stream, Wait};
 
 use crate::report::{Goal, Report, SweepRow};
@@ -100,7 +100,7 @@ pub fn sweep(rig: &mut Rig, report: &mut Report) -> Result<()> {
             report.ratio("upload_8m_vs_driver", curail[0] / driver[0], Goal::AtLeast(3.0));
             report.ratio("download_8m_vs_driver", curail[1] / driver[1], Goal::AtLeast(2.0));
         } else if size == GIB {
-            report.ratio("upload_1g_vs_pinned", curail[0] / pinned[0], Goal::AtLeast(0.85));
+            report.ratio("upload_1g_vs_pinned", curail[0] / pinned[0], Goal::AtLeast(0.9));
             report.ratio("download_1g_vs_pinned", curail[1] / pinned[1], Goal::AtLeast(0.85));
         }
         report.sweep.push(SweepRow { size, curail, driver, pinned });
@@ -112,14 +112,11 @@ pub fn sweep(rig: &mut Rig, report: &mut Report) -> Result<()> {
 }
 
 pub fn against_torch(rig: &mut Rig, report: &mut Report) -> Result<()> {
-    let python = Command::new("python3").args(["-c", include_str!("../torch_upload.py")]).output();
-    let python = python.context("cannot run python3")?;
-    ensure!(python.status.success(), "PyTorch failed: {}", String::from_utf8_lossy(&python.stderr));
+    let script = include_str!("../torch_upload.py");
     let mut best = f64::INFINITY;
-    for line in String::from_utf8(python.stdout)?.lines() {
-        let (path, seconds) = line.split_once(' ').context("a path and its seconds")?;
-        best = best.min(seconds.parse()?);
-        report.figure(format!("torch_{path}_gb_s"), gb_per_second(GIB, seconds.parse()?));
+    for (path, seconds) in named_seconds(Command::new("python3").args(["-c", script]))? {
+        best = best.min(seconds);
+        report.figure(format!("torch_{path}_gb_s"), gb_per_second(GIB, seconds));
     }
     let stream = rig.stream()?;
     let ours = measure(rig, &stream, Mover::Curail, Way::Up, GIB, 7)?;
