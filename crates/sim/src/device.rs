@@ -83,6 +83,9 @@ pub fn attribute_of(profile: &Profile, attribute: u32) -> Result<u32> {
             return Err(CUDA_ERROR_INVALID_VALUE);
         }
         CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED => profile.pools.into(),
+        CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED => {
+            profile.exports_memory().into()
+        }
         CU_DEVICE_ATTRIBUTE_CONCURRENT_KERNELS
         | CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING
         | CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY => 1,

@@ -63,9 +63,20 @@ pub fn call(name: &'static str, since: i32, body: impl FnOnce(&mut Guard) -> Res
 }
 
 fn gives_back(name: &str) -> bool {
-    ["Pop", "Exchange", "EndCapture", "Free", "Release", "Destroy", "Unregister", "Unload"]
-        .iter()
-        .any(|verb| name.contains(verb))
+    [
+        "Pop",
+        "Exchange",
+        "EndCapture",
+        "Free",
+        "Release",
+        "Destroy",
+        "Unregister",
+        "Unload",
+        "Unmap",
+        "Close",
+    ]
+    .iter()
+    .any(|verb| name.contains(verb))
 }
 
 pub fn watch_fork() {

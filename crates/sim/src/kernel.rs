@@ -125,7 +125,7 @@ impl Sim {
     fn is_open_to(&self, allocation: &Allocation, stream: Handle) -> bool {
         let own = &self.contexts[self.streams[stream].context];
         let is_peer = |home: &Context| own.peers.contains(&home.id);
-        !matches!(allocation.kind, Kind::Device | Kind::Pooled)
+        !matches!(allocation.kind, Kind::Device | Kind::Pooled | Kind::Mapped | Kind::Opened)
             || allocation.device == own.device
             || self.contexts.get(allocation.context).is_some_and(is_peer)
     }

@@ -35,6 +35,7 @@ mod ptx;
 mod queue;
 mod scheduler;
 mod settings;
+mod shared_memory;
 mod shorthand;
 mod state;
 mod stream;

@@ -25,6 +25,10 @@ pub const ALIAS: usize = 1 << 55;
 pub enum Kind {
     Device,
     Pooled,
+    /// By `cuMemMap`.
+    Mapped,
+    /// From another process's IPC handle.
+    Opened,
     Managed,
     Pinned,
     Registered,
@@ -44,7 +48,7 @@ pub struct Allocation {
     /// Zero for pool memory, which belongs to a device.
     pub context: Handle,
     pub device: usize,
-    /// Registered memory has none.
+    /// Registered and shared memory has none.
     pub block: Option<Block>,
     /// The device may use it once this is reached.
     pub valid_from: Point,
@@ -85,7 +89,7 @@ impl Memory {
 }
 
 impl Sim {
-    fn device_capacity(&self) -> u64 {
+    pub fn device_capacity(&self) -> u64 {
         self.controls.device_limit.min(self.settings.profile.memory_bytes)
     }
 
@@ -109,7 +113,7 @@ impl Sim {
         }
     }
 
-    /// Makes an allocation: at `address` if it is registered, else from the heap.
+    /// Makes an allocation: at `address` if it is registered or shared, else from the heap.
     pub fn allocate(
         &mut self,
         kind: Kind,
@@ -125,7 +129,7 @@ impl Sim {
         let used = self.usage(kind, device).saturating_add(size as u64);
         require(used <= limit, CUDA_ERROR_OUT_OF_MEMORY)?;
         let whole_pages = kind == Kind::Managed && !self.settings.profile.concurrent_managed_access;
-        let block = (kind != Kind::Registered)
+        let block = (!matches!(kind, Kind::Registered | Kind::Mapped | Kind::Opened))
             .then(|| {
                 self.memory
                     .heap

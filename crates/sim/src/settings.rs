@@ -153,6 +153,10 @@ impl Profile {
         self.driver_version >= 11010 && !self.integrated
     }
 
+    pub fn exports_memory(&self) -> bool {
+        self.driver_version >= 11000 && self.same_address_when_registered
+    }
+
     pub fn from_environment() -> Result<Self, String> {
         let names = PROFILES.map(|profile| profile.name).join(", ");
         let named = |name: &str| PROFILES.into_iter().find(|profile| profile.name == name);

@@ -16,6 +16,7 @@ use crate::module::{Function, Library, Module};
 use crate::pool::Pool;
 use crate::scheduler::Scheduler;
 use crate::settings::Settings;
+use crate::shared_memory::SharedMemory;
 use crate::stream::Stream;
 use crate::table::{Handle, Table};
 use crate::user_object::UserObject;
@@ -30,6 +31,7 @@ pub struct Sim {
     pub controls: Controls,
     pub scheduler: Scheduler,
     pub memory: Memory,
+    pub shared: SharedMemory,
     /// The host's virtual clock, in nanoseconds.
     pub host_time: u64,
     /// Empty until `cuInit` has succeeded.

@@ -1,0 +1,242 @@
+//! Device memory that processes share: by descriptors, and by legacy IPC handles. Files in memory stand
+//! for both.
+
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::ffi::{CString, c_int};
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
+use std::os::unix::fs::FileExt;
+
+use curail_sys::*;
+
+use crate::entry::*;
+use crate::memory::Kind;
+use crate::state::{Guard, Sim};
+use crate::table::{Handle, Table};
+
+const GRANULE: usize = 2 << 20;
+/// A file's name is this and its device, which is how an importer knows both.
+const NAME: &str = "curail-sim-device-";
+const IPC_MAGIC: u64 = u64::from_le_bytes(*b"sim-ipc1");
+
+pub struct Physical {
+    file: File,
+    size: usize,
+    device: usize,
+}
+
+#[derive(Default)]
+pub struct SharedMemory {
+    pub physical: Table<Physical, 14>,
+    /// The size of each range of addresses, and the device of what is mapped there.
+    pub reserved: BTreeMap<usize, (usize, Option<usize>)>,
+    /// The granules of the heap that files have been put under, by their first address.
+    heap_files: BTreeMap<usize, File>,
+}
+
+fn new_file(device: usize, size: usize) -> Result<File> {
+    let name = CString::new(format!("{NAME}{device}")).map_err(|_| CUDA_ERROR_UNKNOWN)?;
+    // SAFETY: the name is a C string.
+    let descriptor = unsafe { libc::memfd_create(name.as_ptr(), libc::MFD_CLOEXEC) };
+    require(descriptor >= 0, CUDA_ERROR_OPERATING_SYSTEM)?;
+    // SAFETY: the descriptor is new.
+    let file = unsafe { File::from_raw_fd(descriptor) };
+    file.set_len(size as u64).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
+    Ok(file)
+}
+
+/// Opens one of those files by its link in `/proc`.
+fn open(link: &str) -> Option<Physical> {
+    let target = std::fs::read_link(link).ok()?;
+    let device = target.to_str()?.split_once(NAME)?.1.split(' ').next()?.parse().ok()?;
+    let file = File::options().read(true).write(true).open(link).ok()?;
+    Some(Physical { size: file.metadata().ok()?.len() as usize, file, device })
+}
+
+/// Maps a file, or else nothing that can be touched, at `address` unless that is zero.
+///
+/// # Safety
+/// The addresses must be the simulator's own.
+unsafe fn map(address: usize, size: usize, file: Option<&File>, rights: c_int) -> Result<usize> {
+    let kind =
+        if file.is_some() { libc::MAP_SHARED } else { libc::MAP_PRIVATE | libc::MAP_ANONYMOUS };
+    let flags = kind | libc::MAP_NORESERVE | if address == 0 { 0 } else { libc::MAP_FIXED };
+    // SAFETY: the caller's promise.
+    let start = unsafe {
+        libc::mmap(address as _, size, rights, flags, file.map_or(-1, File::as_raw_fd), 0)
+    };
+    require(start != libc::MAP_FAILED, CUDA_ERROR_OUT_OF_MEMORY).map(|()| start as usize)
+}
+
+/// Whole granules of addresses. As in the heap, they are never unmapped.
+fn reserve(size: usize) -> Result<usize> {
+    let padded = size.checked_add(GRANULE).ok_or(CUDA_ERROR_OUT_OF_MEMORY)?;
+    // SAFETY: the mapping is a new one.
+    unsafe { map(0, padded, None, libc::PROT_NONE) }.map(|start| start.next_multiple_of(GRANULE))
+}
+
+impl Sim {
+    fn check_properties(&self, properties: Option<&CUmemAllocationProp>) -> Result<usize> {
+        require(self.settings.profile.exports_memory(), CUDA_ERROR_NOT_SUPPORTED)?;
+        let CUmemAllocationProp { r#type, location, .. } =
+            properties.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        valid(
+            (*r#type, location.r#type)
+                == (CU_MEM_ALLOCATION_TYPE_PINNED, CU_MEM_LOCATION_TYPE_DEVICE),
+        )?;
+        require((location.id as usize) < self.devices.len(), CUDA_ERROR_INVALID_DEVICE)?;
+        Ok(location.id as usize)
+    }
+
+    /// The device of what is mapped at exactly these reserved addresses, for the caller to change.
+    fn mapping(&mut self, address: usize, size: usize) -> Result<&mut Option<usize>> {
+        let found =
+            self.shared.reserved.get_mut(&address).filter(|(reserved, _)| *reserved == size);
+        found.map(|(_, device)| device).ok_or(CUDA_ERROR_INVALID_VALUE)
+    }
+
+    /// Makes queued work that still uses the memory fault, since neither call waits for it.
+    fn forget_mapping(&mut self, address: usize, size: usize) -> Result {
+        if let Some(id) = self.memory.allocations.get(&address).map(|allocation| allocation.id) {
+            self.finish_free(address, id);
+        }
+        // SAFETY: the addresses were reserved.
+        unsafe { map(address, size, None, libc::PROT_NONE) }.map(drop)
+    }
+}
+
+fn open_ipc(sim: &mut Guard, address: Out<usize>, handle: CUipcMemHandle, flags: u32) -> Result {
+    let context = sim.current()?;
+    require(!sim.settings.profile.integrated, CUDA_ERROR_NOT_SUPPORTED)?;
+    // SAFETY: both are 64 plain bytes.
+    let [magic, process, descriptor, offset, size, ..]: [u64; 8] =
+        unsafe { std::mem::transmute(handle) };
+    valid(magic == IPC_MAGIC && flags <= 1 && address.is_some())?;
+    require(process != u64::from(std::process::id()), CUDA_ERROR_INVALID_CONTEXT)?;
+    let theirs =
+        open(&format!("/proc/{process}/fd/{descriptor}")).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
+    valid(offset.saturating_add(size) <= theirs.size as u64)?;
+    let rights = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: the addresses have just been reserved.
+    let start = unsafe { map(reserve(theirs.size)?, theirs.size, Some(&theirs.file), rights) }?;
+    let opened =
+        sim.allocate(Kind::Opened, context, theirs.device, start + offset as usize, size as usize)?;
+    put(address, opened.address)
+}
+
+entry_points! {
+    fn cuMemGetAllocationGranularity(sim, size: Out<usize>, properties: Option<&CUmemAllocationProp>, _which: u32) {
+        sim.check_properties(properties)?;
+        put(size, GRANULE)
+    }
+
+    fn cuMemCreate(sim, handle: Out<Handle>, size: usize, properties: Option<&CUmemAllocationProp>, flags: u64) {
+        let device = sim.check_properties(properties)?;
+        valid(handle.is_some() && size > 0 && size.is_multiple_of(GRANULE) && flags == 0)?;
+        let used = sim.devices[device].used_bytes.saturating_add(size as u64);
+        require(used <= sim.device_capacity(), CUDA_ERROR_OUT_OF_MEMORY)?;
+        let file = new_file(device, size)?;
+        put(handle, sim.shared.physical.insert(Physical { file, size, device }))
+    }
+
+    fn cuMemRelease(sim, handle: Handle) {
+        valid(sim.shared.physical.remove(handle).is_some())
+    }
+
+    fn cuMemGetAllocationPropertiesFromHandle(sim, properties: Option<&mut CUmemAllocationProp>, handle: Handle) {
+        let (properties, physical) = properties.zip(sim.shared.physical.get(handle)).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        properties.r#type = CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties.location = CUmemLocation { r#type: CU_MEM_LOCATION_TYPE_DEVICE, id: physical.device as c_int };
+        Ok(())
+    }
+
+    fn cuMemExportToShareableHandle(sim, descriptor: Out<c_int>, handle: Handle, kind: u32, flags: u64) {
+        valid(descriptor.is_some() && kind == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && flags == 0)?;
+        let copy = sim.shared.physical.get(handle).ok_or(CUDA_ERROR_INVALID_VALUE)?.file.try_clone();
+        put(descriptor, copy.map_err(|_| CUDA_ERROR_OPERATING_SYSTEM)?.into_raw_fd())
+    }
+
+    fn cuMemImportFromShareableHandle(sim, handle: Out<Handle>, descriptor: usize, kind: u32) {
+        require(sim.settings.profile.exports_memory(), CUDA_ERROR_NOT_SUPPORTED)?;
+        valid(handle.is_some() && kind == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)?;
+        let physical = open(&format!("/proc/self/fd/{descriptor}")).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        require(physical.device < sim.devices.len(), CUDA_ERROR_INVALID_DEVICE)?;
+        put(handle, sim.shared.physical.insert(physical))
+    }
+
+    fn cuMemAddressReserve(sim, address: Out<usize>, size: usize, _alignment: usize, _hint: usize, flags: u64) {
+        valid(address.is_some() && size > 0 && size.is_multiple_of(GRANULE) && flags == 0)?;
+        let start = reserve(size)?;
+        sim.shared.reserved.insert(start, (size, None));
+        put(address, start)
+    }
+
+    fn cuMemAddressFree(sim, address: usize, size: usize) {
+        valid(sim.mapping(address, size)?.is_none())?;
+        sim.shared.reserved.remove(&address);
+        Ok(())
+    }
+
+    fn cuMemMap(sim, address: usize, size: usize, offset: usize, handle: Handle, flags: u64) {
+        valid(sim.mapping(address, size)?.is_none() && flags == 0)?;
+        let physical = sim.shared.physical.get(handle).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        require((offset, size) == (0, physical.size), CUDA_ERROR_NOT_SUPPORTED)?;
+        // SAFETY: the addresses were reserved.
+        unsafe { map(address, size, Some(&physical.file), libc::PROT_NONE) }?;
+        *sim.mapping(address, size)? = Some(physical.device);
+        Ok(())
+    }
+
+    fn cuMemSetAccess(sim, address: usize, size: usize, access: Option<&CUmemAccessDesc>, count: usize) {
+        let (device, access) = sim.mapping(address, size)?.zip(access).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let is_first = !sim.memory.allocations.contains_key(&address);
+        require(is_first && count == 1 && access.location.id as usize == device, CUDA_ERROR_NOT_SUPPORTED)?;
+        let is_read_only = access.flags == CU_MEM_ACCESS_FLAGS_PROT_READ;
+        sim.allocate(Kind::Mapped, 0, device, address, size)?.is_read_only = is_read_only;
+        let rights = if is_read_only { libc::PROT_READ } else { libc::PROT_READ | libc::PROT_WRITE };
+        // SAFETY: the addresses were reserved.
+        require(unsafe { libc::mprotect(address as _, size, rights) } == 0, CUDA_ERROR_OPERATING_SYSTEM)
+    }
+
+    fn cuMemUnmap(sim, address: usize, size: usize) {
+        valid(sim.mapping(address, size)?.take().is_some())?;
+        sim.forget_mapping(address, size)
+    }
+
+    fn cuIpcGetMemHandle(sim, handle: Out<[[u8; 8]; 8]>, address: usize) {
+        sim.current()?;
+        require(!sim.settings.profile.integrated, CUDA_ERROR_NOT_SUPPORTED)?;
+        let found = sim.memory.find(address).filter(|found| found.kind == Kind::Device);
+        let found = found.ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        let (address, size, device) = (found.address, found.size, found.device);
+        let (start, length) = (address - address % GRANULE, size.next_power_of_two().max(GRANULE));
+        if let Entry::Vacant(place) = sim.shared.heap_files.entry(start) {
+            let file = new_file(device, length)?;
+            // SAFETY: these are whole granules of the heap, which is never unmapped.
+            let bytes = unsafe { std::slice::from_raw_parts(start as *const u8, length) };
+            file.write_all_at(bytes, 0).map_err(|_| CUDA_ERROR_OUT_OF_MEMORY)?;
+            // SAFETY: as above, and the file has the same bytes.
+            unsafe { map(start, length, Some(&file), libc::PROT_READ | libc::PROT_WRITE) }?;
+            place.insert(file);
+        }
+        let (process, file) = (std::process::id().into(), sim.shared.heap_files[&start].as_raw_fd() as u64);
+        put(handle, [IPC_MAGIC, process, file, (address - start) as u64, size as u64, 0, 0, 0].map(u64::to_ne_bytes))
+    }
+
+    fn cuIpcOpenMemHandle(sim, address: Out<usize>, handle: CUipcMemHandle, flags: u32) {
+        open_ipc(sim, address, handle, flags)
+    }
+
+    fn cuIpcOpenMemHandle_v2(sim, address: Out<usize>, handle: CUipcMemHandle, flags: u32) {
+        open_ipc(sim, address, handle, flags)
+    }
+
+    fn cuIpcCloseMemHandle(sim, address: usize) {
+        sim.current_even_if_faulted()?;
+        let found = sim.memory.allocations.get(&address).filter(|found| found.kind == Kind::Opened);
+        let size = found.ok_or(CUDA_ERROR_INVALID_VALUE)?.size;
+        let id = sim.memory.allocations[&address].id;
+        sim.finish_free(address, id);
+        sim.forget_mapping(address - address % GRANULE, size.next_power_of_two().max(GRANULE))
+    }
+}
