@@ -75,6 +75,9 @@ struct CUarray_st;
 /** As a `location`, which is otherwise a device's ordinal: the host's memory. */
 #define CURAIL_HOST -1
 
+/** The most bytes of metadata that a frame can have. */
+#define CURAIL_MOST_METADATA 256
+
 /** The outcome of a call. Later versions may add failures. */
 enum curail_status
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
@@ -405,6 +408,25 @@ typedef uint32_t curail_arg_kind;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
+/** Which frames a subscriber gets. */
+enum curail_delivery
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /** All of them, in order. When it falls behind by the whole ring, the publisher waits. */
+    CURAIL_DELIVER_EVERY = 0,
+    /** The newest. It never holds the publisher back, and is told how many it has missed. */
+    CURAIL_DELIVER_LATEST = 1,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum curail_delivery curail_delivery;
+#else
+typedef uint32_t curail_delivery;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
 /** Memory whose work orders itself. Calls name its bytes with a `curail_range`. */
 typedef struct curail_buffer curail_buffer;
 
@@ -445,6 +467,9 @@ typedef struct curail_module curail_module;
  */
 typedef struct curail_pipeline curail_pipeline;
 
+/** Gives frames in device memory to subscribers in other processes, with no copy and no event to place. */
+typedef struct curail_publisher curail_publisher;
+
 /**
  * A stretch of one thread's calls to other libraries, with a context current.
  *
@@ -459,6 +484,9 @@ typedef struct curail_scope curail_scope;
  * of the calls.
  */
 typedef struct curail_stream curail_stream;
+
+/** Gets frames from a publisher in another process on the same GPU. */
+typedef struct curail_subscriber curail_subscriber;
 
 /**
  * Lets kernels read and write an array, which it keeps alive. Pass it with `curail_in_surface` or
@@ -654,6 +682,13 @@ typedef struct {
      * a Jetson, to try that path on any GPU. `CURAIL_FORCE_ATTACH=1` does so for every buffer.
      */
     uint32_t force_attach;
+    /**
+     * Not zero: makes device memory that `curail_buffer_export` can give to another process, on Linux.
+     * It comes in whole granules, of 2 MiB on most devices, and has no pool.
+     */
+    uint32_t shareable;
+    /** Zero. */
+    uint32_t reserved;
 } curail_buffer_options;
 
 /**
@@ -958,6 +993,60 @@ typedef struct {
 
 /** Queues the work on one chunk, and returns `CURAIL_OK` or the failure that ends the call. */
 typedef curail_status (*curail_chunk_function)(const curail_chunk *chunk, void *user_data);
+
+/** Some bytes of another process's device memory. It is plain data, to be sent in any way. */
+typedef struct {
+    /** The `cudaIpcMemHandle_t`, which names a whole allocation of the driver's. */
+    uint8_t bytes[64];
+    /** Where in that allocation the bytes begin. */
+    size_t offset;
+    /** How many there are. */
+    size_t size;
+    /** Zero. */
+    uint64_t reserved;
+} curail_ipc_handle;
+
+/** How to make a publisher. */
+typedef struct {
+    /** Set this to the struct's `sizeof`. */
+    size_t struct_size;
+    /**
+     * From 2 to 64; 4 by default. Those who take the latest frame hold at most all but one between
+     * them, so add a slot for each frame that they keep at once.
+     */
+    size_t slots;
+    /**
+     * The permissions of the socket. By default only this user is admitted; 0660 admits the socket's
+     * group too, and 0666 every user. Whoever is admitted can read all of the slots, and could map them
+     * for writing.
+     */
+    uint32_t permissions;
+    /** Zero. */
+    uint32_t reserved;
+} curail_publisher_options;
+
+/** A frame that a subscriber has received. */
+typedef struct {
+    /** Set this to the struct's `sizeof`. */
+    size_t struct_size;
+    /**
+     * Its bytes, which are whole and can only be read. Destroy it at any time: the slot goes back when
+     * the work on it is over. It stays valid after the subscriber or the publisher has gone.
+     */
+    curail_buffer *buffer;
+    /** The number of bytes. */
+    size_t size;
+    /** How many frames the publisher had published before it. */
+    uint64_t number;
+    /** How many of those came after the last that this subscriber got. */
+    uint64_t missed;
+    /** As the publisher gave it. */
+    uint64_t timestamp;
+    /** How many bytes of `metadata` the publisher gave. */
+    size_t metadata_size;
+    /** Those bytes, and then zeros. */
+    uint8_t metadata[CURAIL_MOST_METADATA];
+} curail_frame;
 
 /** Who owns a raw stream. */
 typedef struct {
@@ -2010,6 +2099,146 @@ curail_status curail_graph_get_raw(curail_graph *graph, struct CUgraphExec_st **
 curail_status curail_graph_get_raw_template(curail_graph *graph, struct CUgraph_st **raw);
 
 /**
+ * Makes a file descriptor, which is yours to close, from which another process can import a buffer that
+ * was made shareable. The memory lasts while any process has a buffer or a descriptor of it. Blocks
+ * only until a new buffer has been zeroed.
+ *
+ * The work of two processes is not ordered. A `curail_publisher` does that. The functions that share
+ * between processes exist only on Linux.
+ */
+curail_status curail_buffer_export(curail_buffer *buffer,
+                                   int *descriptor);
+
+/**
+ * Makes a buffer over the memory that another process has exported from the same GPU. `size` must be
+ * what it was made with. The descriptor stays yours, and may be closed afterwards.
+ */
+curail_status curail_buffer_import(curail_context *context,
+                                   int descriptor,
+                                   size_t size,
+                                   curail_buffer **buffer);
+
+/**
+ * Gives the legacy IPC handle of a range of device memory that is not shareable, for PyTorch, CuPy or
+ * Triton. Blocks only until a new buffer has been zeroed.
+ *
+ * Keep the buffer until every other process has closed the handle. Their work is yours to order, and
+ * they can reach other buffers beside this one.
+ */
+curail_status curail_buffer_export_ipc(curail_range range,
+                                       curail_ipc_handle *handle);
+
+/**
+ * Makes a buffer over the device memory that another process has given a legacy IPC handle for. The
+ * handle is closed after the last use, when the device is quiet or the context is trimmed.
+ *
+ * The other process must live and keep the memory until then, and its work is yours to order.
+ */
+curail_status curail_buffer_import_ipc(curail_context *context,
+                                       const curail_ipc_handle *handle,
+                                       curail_buffer **buffer);
+
+/**
+ * Makes a ring of slots of `slot_size` bytes, and listens at the socket `path`. It takes the path over
+ * from a publisher that has died. Blocks as `curail_buffer_create` does.
+ *
+ * Gives `CURAIL_ERROR_BUSY` if a live process has the path, and `CURAIL_ERROR_UNSUPPORTED` if the
+ * device cannot export its memory.
+ */
+curail_status curail_publisher_create(curail_context *context,
+                                      const char *path,
+                                      size_t slot_size,
+                                      const curail_publisher_options *options,
+                                      curail_publisher **publisher);
+
+/**
+ * Takes no more frames, and blocks until the work on those that were published is over. It does not
+ * wait for the subscribers, who can drain the channel even after this process has ended. Without this
+ * call, an exit may look like a crash to them. The handle is still yours to destroy.
+ */
+curail_status curail_publisher_close(curail_publisher *publisher,
+                                     uint64_t timeout_ns);
+
+/** Releases the handle, cancels the slots that are acquired, and closes the channel in the background. */
+curail_status curail_publisher_destroy(curail_publisher *publisher);
+
+/** How many subscribers there are now. */
+curail_status curail_publisher_count_subscribers(curail_publisher *publisher, size_t *count);
+
+/**
+ * Blocks until there are at least `count` subscribers. Each gets the frames that are published after it
+ * has come.
+ */
+curail_status curail_publisher_wait_for_subscribers(curail_publisher *publisher,
+                                                    size_t count,
+                                                    uint64_t timeout_ns);
+
+/**
+ * A file descriptor that is readable while `curail_publisher_acquire` would not have to wait. Only poll
+ * it: it stays the publisher's.
+ */
+curail_status curail_publisher_get_descriptor(curail_publisher *publisher,
+                                              int *descriptor);
+
+/**
+ * Blocks until there is a slot that no subscriber has, and lends its buffer, with an earlier frame
+ * still in it. The handle lasts until the slot is published or cancelled, and is not yours to destroy.
+ */
+curail_status curail_publisher_acquire(curail_publisher *publisher,
+                                       uint64_t timeout_ns,
+                                       curail_buffer **slot);
+
+/**
+ * Publishes the first `size` bytes of a slot, with a timestamp of any meaning and up to
+ * `CURAIL_MOST_METADATA` bytes of `metadata`. After a failure the slot is still yours.
+ *
+ * Does not block: subscribers get the frame when the work that has been queued on the buffer is over,
+ * and after the frames that were published before it.
+ */
+curail_status curail_publisher_publish(curail_publisher *publisher,
+                                       curail_buffer *slot,
+                                       size_t size,
+                                       uint64_t timestamp,
+                                       const void *metadata,
+                                       size_t metadata_size);
+
+/** Gives a slot back without publishing it. */
+curail_status curail_publisher_cancel(curail_publisher *publisher, curail_buffer *slot);
+
+/**
+ * Joins the channel at `path`, and gets the frames that are published from then on. Blocks until a
+ * publisher is there and has answered.
+ *
+ * Gives `CURAIL_ERROR_IO` if this user is not admitted, `CURAIL_ERROR_UNSUPPORTED` if the publisher has
+ * another version of the protocol, and `CURAIL_ERROR_WRONG_CONTEXT` if it is on another GPU.
+ */
+curail_status curail_subscriber_connect(curail_context *context,
+                                        const char *path,
+                                        curail_delivery delivery,
+                                        uint64_t timeout_ns,
+                                        curail_subscriber **subscriber);
+
+/** Leaves the channel. The frames that have been received stay valid. */
+curail_status curail_subscriber_destroy(curail_subscriber *subscriber);
+
+/**
+ * A file descriptor that is readable while there is a frame or the channel has ended, and now and then
+ * without cause. Only poll it, and then receive with `CURAIL_TRY`: it stays the subscriber's.
+ */
+curail_status curail_subscriber_get_descriptor(curail_subscriber *subscriber,
+                                               int *descriptor);
+
+/**
+ * Blocks until there is a frame.
+ *
+ * Once the frames that were published have been drained, it gives `CURAIL_ERROR_CLOSED` if the publisher
+ * has closed the channel, and `CURAIL_ERROR_IO` if it has died or its GPU work failed.
+ */
+curail_status curail_subscriber_receive(curail_subscriber *subscriber,
+                                        uint64_t timeout_ns,
+                                        curail_frame *frame);
+
+/**
  * Says who owns a live raw stream. A default stream belongs to the current context.
  *
  * The inspections need no other part of curail, and create no context.
@@ -2031,7 +2260,7 @@ curail_status curail_inspect_together(struct CUstream_st *raw,
 
 /**
  * Sets the name by which errors, race reports and traces call a context, stream, event, buffer,
- * texture, surface, module, kernel, pipeline or graph. `label` is copied.
+ * texture, surface, module, kernel, pipeline, graph, publisher or subscriber. `label` is copied.
  */
 curail_status curail_set_label(const void *object, const char *label);
 

@@ -580,6 +580,26 @@ public:
                                                     pointer, detail::bytes<T>(length)));
     }
 
+    /// These five are for sharing between processes, on Linux.
+    static Buffer shareable(const Context &context, size_t length, Site site = Site::here()) {
+        auto options = detail::sized<curail_buffer_options>();
+        options.shareable = 1;
+        return Buffer(context, length, options, site);
+    }
+    int export_descriptor() const { return detail::make<int>({}, curail_buffer_export, this->get().buffer); }
+    static Buffer import_descriptor(const Context &context, int descriptor, size_t length) {
+        return Buffer(detail::make<curail_buffer *>({}, curail_buffer_import, context.get(), descriptor,
+                                                    detail::bytes<T>(length)));
+    }
+    curail_ipc_handle export_ipc() const {
+        return detail::make<curail_ipc_handle>({}, curail_buffer_export_ipc, this->get());
+    }
+    static Buffer import_ipc(const Context &context, const curail_ipc_handle &handle) {
+        Buffer whole(detail::make<curail_buffer *>({}, curail_buffer_import_ipc, context.get(), &handle));
+        whole.template cast<T>();
+        return whole;
+    }
+
     void set_label(const char *label) const { check(curail_set_label(this->get().buffer, label)); }
     std::string label() const { return detail::label_of(this->get().buffer); }
     void set_policy(curail_policy policy) const {
@@ -1164,7 +1184,7 @@ public:
     }
 };
 
-/// What a wait on a pipeline gives: a value; std::nullopt if none came in time; or closed(), if
+/// What a wait on a pipeline or a channel gives: a value; std::nullopt if none came in time; or closed(), if
 /// none ever will. It is true only with a value, so a loop that waits for ever ends at the close.
 template <class T>
 class [[nodiscard]] Outcome {
@@ -1187,6 +1207,8 @@ public:
 private:
     template <class, class>
     friend class Pipeline;
+    friend class Publisher;
+    friend class Subscriber;
 
     Outcome(curail_status status, Timeout timeout, T value)
         : closed_(status == CURAIL_ERROR_CLOSED) {
@@ -1242,6 +1264,86 @@ public:
     }
 
     void close() const { check(curail_pipeline_close(get())); }
+};
+
+/// Gives frames to subscribers in other processes, on Linux.
+class Publisher : public detail::Owner<detail::Labelled<curail_publisher>, curail_publisher_destroy> {
+    struct Acquired {
+        curail_publisher *publisher;
+        curail_buffer *buffer;
+    };
+    static void cancel(Acquired slot) noexcept {
+        if (slot.buffer) curail_publisher_cancel(slot.publisher, slot.buffer);
+    }
+
+public:
+    /// A slot that is yours to write. Destroying it publishes nothing.
+    class Slot : public detail::Owner<detail::Ref<Acquired>, cancel> {
+    public:
+        using Owner::Owner;
+
+        Range<uint8_t> buffer() const { return Range<uint8_t>(curail_whole(handle_.buffer)); }
+        /// `metadata` is a vector, an array, a span or the like. This is left empty unless it throws.
+        template <class Elements = List<uint8_t>>
+        void publish(size_t size, uint64_t timestamp = 0, const Elements &metadata = {}) {
+            using Element = std::remove_const_t<detail::ElementOf<const Elements>>;
+            check(curail_publisher_publish(handle_.publisher, handle_.buffer, size, timestamp,
+                                           std::data(metadata), detail::bytes_of<Element>(metadata)));
+            release();
+        }
+    };
+
+    using Owner::Owner;
+    Publisher(const Context &context, const char *path, size_t slot_size,
+              const curail_publisher_options *options = nullptr) {
+        check(curail_publisher_create(context.get(), path, slot_size, options, &handle_));
+    }
+
+    /// Gives a free slot, or closed() after a close.
+    Outcome<Slot> acquire(Timeout timeout = forever) const {
+        curail_buffer *buffer = nullptr;
+        curail_status status = curail_publisher_acquire(get(), detail::ns(timeout), &buffer);
+        return {status, timeout, Slot(Acquired{get(), buffer})};
+    }
+    size_t subscribers() const {
+        return detail::make<size_t>({}, curail_publisher_count_subscribers, get());
+    }
+    void wait_for_subscribers(size_t count, Timeout timeout = forever) const {
+        check(curail_publisher_wait_for_subscribers(get(), count, detail::ns(timeout)));
+    }
+    int descriptor() const { return detail::make<int>({}, curail_publisher_get_descriptor, get()); }
+    void close(Timeout timeout = forever) const {
+        check(curail_publisher_close(get(), detail::ns(timeout)));
+    }
+};
+
+/// Gets frames from a publisher in another process, on Linux.
+class Subscriber : public detail::Owner<detail::Labelled<curail_subscriber>, curail_subscriber_destroy> {
+public:
+    /// Its slot goes back once the buffer is destroyed, and the work on that is over.
+    struct Frame {
+        Buffer<uint8_t> buffer;
+        uint64_t number = 0, missed = 0, timestamp = 0;
+        std::vector<uint8_t> metadata;
+    };
+
+    using Owner::Owner;
+    Subscriber(const Context &context, const char *path, curail_delivery delivery,
+               Timeout timeout = forever) {
+        check(curail_subscriber_connect(context.get(), path, delivery, detail::ns(timeout), &handle_));
+    }
+
+    /// Gives the next frame, or closed() once a closed channel is drained. It throws if the publisher
+    /// has died.
+    Outcome<Frame> receive(Timeout timeout = forever) const {
+        auto got = detail::sized<curail_frame>();
+        curail_status status = curail_subscriber_receive(get(), detail::ns(timeout), &got);
+        if (status != CURAIL_OK) return {status, timeout, Frame()};
+        return {status, timeout,
+                Frame{Buffer<uint8_t>(got.buffer), got.number, got.missed, got.timestamp,
+                      std::vector<uint8_t>(got.metadata, got.metadata + got.metadata_size)}};
+    }
+    int descriptor() const { return detail::make<int>({}, curail_subscriber_get_descriptor, get()); }
 };
 
 /// `count` items of a process(), from item `first` on, in device memory.

@@ -50,6 +50,9 @@ mod operations;
 
 mod transfer;
 
+#[cfg(target_os = "linux")]
+mod share;
+
 #[cfg(feature = "capi")]
 mod capi;
 
@@ -87,6 +90,12 @@ pub use operations::managed::{Advice, Attachment, Location};
 pub use operations::map::{MapGuard, MapGuardMut};
 pub use operations::occupancy::Occupancy;
 pub use operations::rect::{Rect, Volume};
+#[cfg(target_os = "linux")]
+pub use share::{
+    legacy_ipc::IpcHandle,
+    publisher::{Publisher, PublisherOptions, PublisherSlot},
+    subscriber::{Delivery, Frame, Subscriber},
+};
 pub use transfer::pipeline::in_place::MappedResult;
 pub use transfer::pipeline::{Pipeline, PipelineOptions, Plane, Slot};
 pub use transfer::process::{Chunk, process};

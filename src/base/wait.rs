@@ -86,6 +86,12 @@ impl Waiter {
         self.wait.is_try()
     }
 
+    /// Whether a pause would still keep the thread awake.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn is_spinning(&mut self) -> bool {
+        self.backoff.next_sleep().is_zero()
+    }
+
     /// Lets a little time pass, or fails if there is none left.
     pub(crate) fn pause(&mut self) -> Result<()> {
         let left = self.time_left()?;
@@ -136,6 +142,14 @@ impl Backoff {
 
     pub(crate) fn elapsed(&mut self) -> Duration {
         self.since.get_or_insert_with(Instant::now).elapsed()
+    }
+
+    /// For a caller that sleeps in a way of its own. It is zero during the spin.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn next_sleep(&mut self) -> Duration {
+        Some(self.elapsed())
+            .filter(|&elapsed| elapsed >= self.spin)
+            .map_or(Duration::ZERO, sleep_after)
     }
 
     fn pause_within(&mut self, limit: Duration) {

@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use self::curail_memory_kind::*;
 use self::curail_policy::*;
 use self::curail_purpose::*;
-use super::arguments::{UserData, decode, give, give_info, output, read_options};
+use super::arguments::{UserData, decode, give, give_info, output, read_options, reserved};
 use super::context::{CONTEXTS, curail_context};
 use super::guard::{destroy, guard};
 use super::status::curail_status;
@@ -81,6 +81,11 @@ pub struct curail_buffer_options {
     /// Not zero: treats managed memory as on a device without concurrent managed access, such as
     /// a Jetson, to try that path on any GPU. `CURAIL_FORCE_ATTACH=1` does so for every buffer.
     pub force_attach: u32,
+    /// Not zero: makes device memory that `curail_buffer_export` can give to another process, on Linux.
+    /// It comes in whole granules, of 2 MiB on most devices, and has no pool.
+    pub shareable: u32,
+    /// Zero.
+    pub reserved: u32,
 }
 
 /// Where a buffer is. Its addresses are valid while it lives.
@@ -152,7 +157,11 @@ unsafe fn allocate(
         (MemoryKind::Device, Some(purpose)) => purpose.into(),
         _ => return Err(Error::invalid("both a kind and a purpose are given; give one")),
     };
-    let options = options.force_attach(given.force_attach != 0).in_rows(layout);
+    reserved(given.reserved, "the options")?;
+    let options = options
+        .force_attach(given.force_attach != 0)
+        .shareable(given.shareable != 0)
+        .in_rows(layout);
     Ok(BUFFERS.insert(match given.zeroed {
         // SAFETY: only C reads the bytes.
         0 => unsafe { Buffer::uninit(context, options, size) }?,

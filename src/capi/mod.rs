@@ -47,6 +47,13 @@ mod pipeline;
 mod process;
 
 mod graph;
+
+#[cfg(target_os = "linux")]
+mod share;
+
+#[cfg(target_os = "linux")]
+mod channel;
+
 mod inspect;
 mod object;
 

@@ -31,6 +31,10 @@ macro_rules! on_labelled {
             Some(Kind::Texture) => Ok(TEXTURES.get($object.cast())?.$($call)+),
             Some(Kind::Surface) => Ok(SURFACES.get($object.cast())?.$($call)+),
             Some(Kind::Graph) => Ok(GRAPHS.get($object.cast())?.$($call)+),
+            #[cfg(target_os = "linux")]
+            Some(Kind::Publisher) => Ok(super::channel::PUBLISHERS.get($object.cast())?.0.$($call)+),
+            #[cfg(target_os = "linux")]
+            Some(Kind::Subscriber) => Ok(super::channel::SUBSCRIBERS.get($object.cast())?.$($call)+),
             _ => Err(unsuitable($object, "a handle of a type that has labels")),
         }
     };
@@ -45,7 +49,7 @@ fn unsuitable(object: *const c_void, wanted: &str) -> Error {
 }
 
 /// Sets the name by which errors, race reports and traces call a context, stream, event, buffer,
-/// texture, surface, module, kernel, pipeline or graph. `label` is copied.
+/// texture, surface, module, kernel, pipeline, graph, publisher or subscriber. `label` is copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_set_label(
     object: *const c_void,

@@ -15,7 +15,7 @@ use crate::base::sync::Mutex;
 const _: () = assert!(usize::BITS == 64, "a handle needs 64 bits, as CUDA does");
 
 // A handle, from its lowest bit: the kind, the generation, a zero, the place, the segment.
-const KIND_BITS: u32 = 4;
+const KIND_BITS: u32 = 5;
 const PLACE_BITS: u32 = 27;
 const SEGMENT_BITS: u32 = 5;
 // An entry's state, from its lowest bit: the same kind and generation, two flags, the calls in it.
@@ -45,10 +45,12 @@ pub(super) enum Kind {
     Slot,
     Texture,
     Surface,
+    Publisher = 17,
+    Subscriber,
 }
 
 impl Kind {
-    const NAMES: [(Self, &str); 14] = [
+    const NAMES: [(Self, &str); 16] = [
         (Self::Context, "context"),
         (Self::Stream, "stream"),
         (Self::Event, "event"),
@@ -63,6 +65,8 @@ impl Kind {
         (Self::Slot, "slot"),
         (Self::Texture, "texture"),
         (Self::Surface, "surface"),
+        (Self::Publisher, "publisher"),
+        (Self::Subscriber, "subscriber"),
     ];
 
     pub(super) fn of<H>(handle: *const H) -> Option<Self> {
@@ -167,7 +171,10 @@ impl<H, T> Table<H, T> {
     pub(super) fn remove(&self, handle: *const H) -> Result<()> {
         let held = self.get(handle)?;
         if held.entry.state.load(Relaxed) & LENT != 0 {
-            let detail = format!("the {} belongs to a pipeline, which ends it", self.kind.name());
+            let detail = format!(
+                "the {} belongs to a pipeline or a publisher, which ends it",
+                self.kind.name()
+            );
             return Err(Error::invalid(detail));
         }
         if held.kill() { Ok(()) } else { Err(self.refuse(handle)) }

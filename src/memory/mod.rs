@@ -1,6 +1,7 @@
 //! Memory before it is a buffer: the driver's allocations, the pools, and staging.
 
 pub(crate) mod cache;
+pub(crate) mod exportable;
 pub(crate) mod managed;
 pub(crate) mod place;
 pub(crate) mod pool;

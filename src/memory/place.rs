@@ -14,9 +14,9 @@ pub(crate) struct Place {
     pub(crate) size: usize,
     /// The exposed address of the context whose kernels reach the memory; zero if those of all do.
     pub(crate) home: usize,
-    /// Whether it is borrowed from a stream-ordered pool of the driver's.
+    /// Whether it belongs to a device and to no context: it is from a stream-ordered pool, or shareable.
     pub(crate) pooled: bool,
-    /// Whether it is registered, and its pages cannot be written.
+    /// Whether it cannot be written: registered pages of that kind, or a frame from a channel.
     pub(crate) read_only: bool,
     pub(crate) layout: RowLayout,
     pub(crate) array: Option<ArrayPlace>,

@@ -18,6 +18,7 @@ use crate::diagnostics::check;
 use crate::driver::context::ContextCore;
 use crate::driver::memory_kind::MemoryKind;
 use crate::memory::cache::{Block, BlockHistory};
+use crate::memory::exportable::ExportableMemory;
 use crate::memory::place::Place;
 use crate::schedule::backend::{Fence, TRACKER};
 use crate::schedule::monitor;
@@ -25,6 +26,8 @@ use crate::schedule::monitor;
 pub(crate) enum Backing {
     Pooled(Block),
     Borrowed(BorrowedMemory),
+    /// Memory that other processes may have too.
+    Exportable(ExportableMemory),
     /// An array of ours.
     Array,
     /// A variable, whose context keeps its resource. It may keep its module loaded.
@@ -99,6 +102,15 @@ impl Allocation {
         }
     }
 
+    /// A new descriptor of the memory, if it is shareable.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn export(&self) -> Option<crate::base::error::Result<std::ffi::c_int>> {
+        match &*self.backing.lock() {
+            Some(Backing::Exportable(memory)) => Some(memory.export()),
+            _ => None,
+        }
+    }
+
     /// Whether the memory is `core`'s own, can be written, and needs no attaching or prefetching. Work
     /// on it then needs no further checks.
     #[inline]
@@ -139,6 +151,7 @@ impl Drop for Allocation {
         let label = self.label.take();
         match backing {
             Backing::Variable { .. } => {}
+            Backing::Exportable(mut memory) => memory.work = uses,
             Backing::Array => array::destroy_later(self.context.core(), self.place, uses),
             Backing::Borrowed(borrowed) => {
                 borrowed.end(self.context.core(), self.place, uses, label)

@@ -75,7 +75,7 @@ impl BorrowedMemory {
     }
 
     /// For something that needs nothing undone.
-    pub(super) fn until(hook: impl FnOnce() + Send + 'static) -> Self {
+    pub(crate) fn until(hook: impl FnOnce() + Send + 'static) -> Self {
         Self::new(Undo::Nothing, hook)
     }
 
@@ -118,7 +118,7 @@ impl<T: Pod> Buffer<T> {
     }
 
     /// Asks the driver about `size` bytes that are to be borrowed, and fails unless they can be.
-    pub(super) fn locate(context: &Context, address: CUdeviceptr, size: usize) -> Result<Place> {
+    pub(crate) fn locate(context: &Context, address: CUdeviceptr, size: usize) -> Result<Place> {
         Self::check_layout(address, size)?;
         let _gpu = context.core().enter()?;
         let found = inspect::locate(address)?;
@@ -199,7 +199,7 @@ impl<T: Pod> Buffer<T> {
 }
 
 impl<T> Buffer<T> {
-    pub(super) fn over_borrowed(
+    pub(crate) fn over_borrowed(
         context: &Context,
         place: Place,
         borrowed: BorrowedMemory,

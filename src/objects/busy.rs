@@ -90,6 +90,10 @@ impl<'a> Use<'a> {
     /// The error for a use that a hold keeps out.
     pub(crate) fn held(&self, held: &Held) -> Error {
         let (holder, remedy) = match held.by {
+            // Device memory cannot be mapped, but a publisher holds its slots in the same way.
+            Holder::Map if self.allocation.place.host == 0 => {
+                ("published", "acquire the slot first")
+            }
             Holder::Map => ("mapped by the host", "unmap them first"),
             Holder::Scope => ("declared by an open scope", "end the scope first"),
             Holder::Transfer => ("in another thread's transfer", "try again later"),

@@ -104,7 +104,12 @@ impl<'a> Use<'a> {
     #[inline]
     pub(crate) fn check_writable(&self) -> Result<()> {
         if self.allocation.place.read_only && self.access == Access::Write {
-            let detail = "its pages are read-only; register memory that can be written";
+            let detail = match self.allocation.place.kind {
+                MemoryKind::Device => {
+                    "a frame from a channel is read-only; write to a buffer of your own"
+                }
+                _ => "its pages are read-only; register memory that can be written",
+            };
             return Err(self.blame(Error::invalid(detail)));
         }
         Ok(())
@@ -187,7 +192,7 @@ impl<'a> Use<'a> {
         let error = unsafe { inspect::mismatch("the buffer", home, "the stream is in", core.raw) };
         Err(self.blame(match is_peer {
             true => {
-                error.adding("Peer access does not cover a stream-ordered pool; copy the bytes")
+                error.adding("Peer access does not cover a stream-ordered pool or shareable memory; copy the bytes")
             }
             false if self.allocation.context.device() != core.device => {
                 error.adding("Or enable peer access, if the two GPUs allow it")

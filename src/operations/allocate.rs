@@ -17,6 +17,7 @@ use crate::driver::memory_kind::{MemoryKind, Purpose};
 use crate::driver::raw_context::ContextOwnership;
 use crate::driver::sys;
 use crate::memory::cache::BlockHistory;
+use crate::memory::exportable::ExportableMemory;
 use crate::memory::managed::undo_advice;
 use crate::memory::place::{Place, RowLayout};
 use crate::objects::allocation::{Allocation, Backing};
@@ -32,6 +33,7 @@ use crate::schedule::monitor;
 pub struct BufferOptions {
     choice: KindChoice,
     force_attach: bool,
+    shareable: bool,
     layout: RowLayout,
 }
 
@@ -48,6 +50,16 @@ impl BufferOptions {
         Self { force_attach, ..self }
     }
 
+    /// Makes device memory that can be exported to another process, on Linux. It comes in whole granules,
+    /// of 2 MiB on most devices, and has no pool.
+    pub fn shareable(self, shareable: bool) -> Self {
+        Self { shareable, ..self }
+    }
+
+    fn of(choice: KindChoice) -> Self {
+        Self { choice, force_attach: false, shareable: false, layout: RowLayout::default() }
+    }
+
     pub(crate) fn in_rows(self, layout: RowLayout) -> Self {
         Self { layout, ..self }
     }
@@ -55,17 +67,13 @@ impl BufferOptions {
 
 impl From<MemoryKind> for BufferOptions {
     fn from(kind: MemoryKind) -> Self {
-        Self { choice: KindChoice::Kind(kind), force_attach: false, layout: RowLayout::default() }
+        Self::of(KindChoice::Kind(kind))
     }
 }
 
 impl From<Purpose> for BufferOptions {
     fn from(purpose: Purpose) -> Self {
-        Self {
-            choice: KindChoice::Purpose(purpose),
-            force_attach: false,
-            layout: RowLayout::default(),
-        }
+        Self::of(KindChoice::Purpose(purpose))
     }
 }
 
@@ -170,6 +178,9 @@ impl<T: Pod> Buffer<T> {
         };
         core.check_fault()?;
         core.check_alive()?;
+        if options.shareable {
+            return Self::shareable(context, kind, size, options.layout);
+        }
         let block = context.pools().of(kind)?.allocate(size)?;
 
         let (history, block_size) = (block.history, block.size);
@@ -190,6 +201,23 @@ impl<T: Pod> Buffer<T> {
         }
         Self::check_layout(place.address, size)?;
         Ok(Self::whole(allocation))
+    }
+
+    fn shareable(
+        context: &Context,
+        kind: MemoryKind,
+        size: usize,
+        layout: RowLayout,
+    ) -> Result<Self> {
+        if kind != MemoryKind::Device {
+            return Err(Error::invalid(format!(
+                "only device memory is shareable, and not {kind:?}"
+            )));
+        }
+        let memory = ExportableMemory::new(context.core(), size)?;
+        let place = Place { layout, ..memory.place(size) };
+        Self::check_layout(place.address, size)?;
+        Ok(Self::whole(Allocation::new(context, place, None, Backing::Exportable(memory))))
     }
 
     fn zero(&self, call: Call) -> Result<()> {

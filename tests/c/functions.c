@@ -590,6 +590,75 @@ static void test_the_whole_context(void) {
     CHECK(curail_buffer_destroy(numbers));
 }
 
+static void test_shareable_buffers(curail_buffer *shareable) {
+    int descriptor;
+    curail_buffer *imported, *plain = allocate(CURAIL_MEMORY_DEVICE, SIZE);
+    CHECK(curail_upload(stream, WHOLE(shareable), ramp, SIZE));
+    CHECK(curail_stream_synchronize(stream, CURAIL_FOREVER, CURAIL_WAIT_DEFAULT));
+    CHECK(curail_buffer_export(shareable, &descriptor));
+    CHECK(curail_buffer_destroy(shareable));
+    CHECK(curail_buffer_import(context, descriptor, SIZE, &imported));
+    EXPECT(close(descriptor) == 0 && holds_ramp(imported, 0));
+    CHECK(curail_buffer_destroy(imported));
+
+    curail_ipc_handle handle;
+    if (!device.integrated) {
+        CHECK(curail_buffer_export_ipc(curail_part(plain, 8, 4), &handle));
+        EXPECT(handle.size == 4 && handle.offset % 256 == 8);
+        EXPECT(curail_buffer_import_ipc(context, &handle, &imported) == CURAIL_ERROR_INVALID_ARGUMENT);
+    }
+    CHECK(curail_buffer_destroy(plain));
+}
+
+static void test_a_channel(const char *path) {
+    size_t count;
+    curail_buffer *slot;
+    curail_publisher *publisher;
+    curail_subscriber *subscriber;
+    curail_frame frame = {.struct_size = sizeof frame};
+    curail_publisher_options options = {.struct_size = sizeof options, .slots = 2};
+    struct pollfd both[2] = {{.events = POLLIN}, {.events = POLLIN}};
+    CHECK(curail_publisher_create(context, path, SIZE, &options, &publisher));
+    CHECK(curail_subscriber_connect(context, path, CURAIL_DELIVER_LATEST, CURAIL_FOREVER, &subscriber));
+    CHECK(curail_publisher_wait_for_subscribers(publisher, 1, CURAIL_TRY));
+    CHECK(curail_publisher_count_subscribers(publisher, &count));
+    CHECK(curail_publisher_get_descriptor(publisher, &both[0].fd));
+    CHECK(curail_subscriber_get_descriptor(subscriber, &both[1].fd));
+    EXPECT(count == 1 && poll(both, 2, 0) == 1 && both[0].revents);
+
+    CHECK(curail_publisher_acquire(publisher, CURAIL_TRY, &slot));
+    EXPECT(curail_buffer_destroy(slot) == CURAIL_ERROR_INVALID_ARGUMENT);
+    CHECK(curail_publisher_cancel(publisher, slot));
+    CHECK(curail_publisher_acquire(publisher, CURAIL_TRY, &slot));
+    CHECK(curail_upload(stream, WHOLE(slot), ramp, SIZE));
+    CHECK(curail_publisher_publish(publisher, slot, SIZE, 77, "RGB", 3));
+    EXPECT(curail_upload(stream, WHOLE(slot), ramp, SIZE) == CURAIL_ERROR_INVALID_HANDLE);
+    CHECK(curail_publisher_close(publisher, CURAIL_FOREVER));
+    CHECK(curail_publisher_destroy(publisher));
+
+    CHECK(curail_subscriber_receive(subscriber, CURAIL_TRY, &frame));
+    EXPECT(curail_subscriber_receive(subscriber, CURAIL_TRY, &frame) == CURAIL_ERROR_CLOSED);
+    CHECK(curail_subscriber_destroy(subscriber));
+    EXPECT(frame.size == SIZE && frame.timestamp == 77 && !strcmp((char *)frame.metadata, "RGB"));
+    EXPECT(holds_ramp(frame.buffer, 0));
+    CHECK(curail_buffer_destroy(frame.buffer));
+}
+
+static void test_sharing(const char *file) {
+    char path[200];
+    curail_buffer *shareable;
+    curail_buffer_options options = {.struct_size = sizeof options, .shareable = 1};
+    curail_status status = curail_buffer_create(context, SIZE, &options, &shareable);
+    if (status == CURAIL_ERROR_UNSUPPORTED && device.integrated) {
+        puts("SKIPPED sharing: the device cannot export its memory");
+        return;
+    }
+    CHECK(status);
+    test_shareable_buffers(shareable);
+    snprintf(path, sizeof path, "%s.socket", file);
+    test_a_channel(path);
+}
+
 int main(int argc, char **argv) {
     EXPECT(argc == 3 && sem_init(&called, 0, 0) == 0);
     for (uint32_t i = 0; i < WORDS; i++) ramp[i] = i;
@@ -616,6 +685,7 @@ int main(int argc, char **argv) {
     test_changing_graphs();
     test_frames_in_planes_and_in_place();
     test_the_whole_context();
+    test_sharing(argv[2]);
     test_trace(argv[2]);
 
     curail_status late;

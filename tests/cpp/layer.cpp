@@ -290,6 +290,42 @@ struct Tests {
         }));
     }
 
+    void buffers_and_frames_are_shared() const {
+        const std::string path = trace + std::string(".socket");
+        if (driver_info().version < 11000) {
+            EXPECT(throws(CURAIL_ERROR_UNSUPPORTED, "export", [&] { Publisher(context, path.c_str(), 8); }));
+            return;
+        }
+        const auto ours = Buffer<uint32_t>::shareable(context, 2);
+        one.fill(ours, 6);
+        one.synchronize();
+        const int descriptor = ours.export_descriptor();
+        EXPECT(read(one, Buffer<uint32_t>::import_descriptor(context, descriptor, 2)) == Numbers({6, 6}));
+        EXPECT(close(descriptor) == 0);
+        if (!device_info().integrated) {
+            const auto plain = holding({1, 2});
+            EXPECT(plain.export_ipc().size == 8);
+            EXPECT(throws(CURAIL_ERROR_INVALID_ARGUMENT, "another live process",
+                          [&] { Buffer<uint32_t>::import_ipc(context, plain.export_ipc()); }));
+        }
+
+        const Publisher publisher(context, path.c_str(), 8);
+        const Subscriber subscriber(context, path.c_str(), CURAIL_DELIVER_EVERY, 30s);
+        publisher.wait_for_subscribers(1, 0s);
+        for (int i = 0; i < 9; i++) EXPECT(bool(publisher.acquire(0s)));
+        EXPECT(publisher.subscribers() == 1 && subscriber.receive(0s) == std::nullopt);
+        auto slot = *publisher.acquire();
+        one.copy(slot.buffer().cast<uint32_t>(), ours);
+        EXPECT(throws(CURAIL_ERROR_INVALID_ARGUMENT, "fit", [&] { slot.publish(9); }));
+        slot.publish(4, 77, Numbers{5});
+        publisher.close();
+        pollfd both[] = {{publisher.descriptor(), POLLIN, 0}, {subscriber.descriptor(), POLLIN, 0}};
+        EXPECT(poll(both, 2, 0) == 2 && publisher.acquire().closed());
+        const auto frame = subscriber.receive();
+        EXPECT(frame->timestamp == 77 && frame->metadata.size() == 4 && frame->metadata[0] == 5);
+        EXPECT(read(other, frame->buffer.cast<uint32_t>()) == Numbers{6} && subscriber.receive().closed());
+    }
+
     void diagnostics_start_and_stop() const {
         Buffer<uint32_t> x(context, 1), y(context, 1);
         x.set_policy(CURAIL_POLICY_MANUAL);
@@ -326,5 +362,6 @@ int main(int argc, char **argv) {
     tests.a_graph_is_updated_and_lent();
     tests.frames_come_in_planes_or_in_place();
     tests.process_passes_results_and_exceptions_on();
+    tests.buffers_and_frames_are_shared();
     tests.diagnostics_start_and_stop();
 }

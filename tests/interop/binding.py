@@ -1,4 +1,4 @@
-"""As much of curail.h as pytorch.py needs, through ctypes."""
+"""As much of curail.h as the tests beside it need, through ctypes."""
 
 from __future__ import annotations
 
@@ -42,6 +42,19 @@ class BufferOptions(ctypes.Structure):
 
 class BufferInfo(ctypes.Structure):
     _fields_ = (("struct_size", c_size_t), ("size", c_size_t), ("device_pointer", c_void_p))
+
+
+class IpcHandle(ctypes.Structure):
+    _fields_ = (
+        ("bytes", ctypes.c_uint8 * 64),
+        ("offset", c_size_t),
+        ("size", c_size_t),
+        ("reserved", c_uint64),
+    )
+
+
+class Frame(ctypes.Structure):
+    _fields_ = (("struct_size", c_size_t), ("buffer", c_void_p), ("size", c_size_t))
 
 
 def whole(buffer: c_void_p) -> Range:

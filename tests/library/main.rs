@@ -34,6 +34,7 @@ mod pipeline;
 mod pipeline_in_place;
 mod random;
 mod registration;
+mod share;
 mod stream;
 mod texture;
 mod threads;

@@ -9,6 +9,7 @@ mod cost;
 mod file;
 mod fresh;
 mod graph_update;
+mod handover;
 mod launch;
 mod memory;
 mod paced;
@@ -27,7 +28,7 @@ use crate::rig::Rig;
 
 type Section = fn(&mut Rig, &mut Report) -> Result<()>;
 
-const SECTIONS: [(&str, Section); 18] = [
+const SECTIONS: [(&str, Section); 19] = [
     ("launch", launch::measure),
     ("cudarc", launch::against_cudarc),
     ("c", c_launch::measure),
@@ -44,6 +45,7 @@ const SECTIONS: [(&str, Section); 18] = [
     ("cost", cost::measure),
     ("file", file::measure),
     ("disk", file::from_disk),
+    ("handover", handover::measure),
     ("run", watched::measure),
     // Last: once managed memory has been allocated, the driver may treat launches differently.
     ("memory", memory::measure),
@@ -57,6 +59,9 @@ fn main() -> Result<()> {
             "--json" => json = true,
             watched::CHILD => return watched::launch_loops(),
             file::CHILD => return file::first_load(args.next().context("a file")?.as_ref()),
+            handover::CHILD => {
+                return handover::subscribe(args.next().context("a folder")?.as_ref());
+            }
             "--svg" => svg = Some(args.next().context("--svg needs a file name")?),
             name if SECTIONS.iter().any(|section| section.0 == name) => chosen.push(arg),
             _ => bail!(

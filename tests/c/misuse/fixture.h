@@ -20,6 +20,8 @@ typedef struct {
     curail_capture *capture;
     curail_graph *graph;
     curail_scope *scope;
+    curail_publisher *publisher;
+    curail_subscriber *subscriber;
     curail_view view;
     curail_slot slot;
     uint64_t plain;
@@ -32,9 +34,12 @@ static curail_context *lasting_context;
 static curail_stream *lasting_stream;
 static curail_module *lasting_module;
 static curail_kernel *lasting_kernel;
-static curail_buffer *lasting_buffer, *lasting_array;
+static curail_buffer *lasting_buffer, *lasting_array, *lasting_shareable;
 static curail_graph *lasting_graph;
 static void *device_memory;
+static int exported;
+/* Of another process's memory. */
+static curail_ipc_handle foreign_handle;
 static const char *ptx_path, *trace_path;
 static const char host_source[SIZE];
 static char host_target[SIZE];
@@ -48,11 +53,27 @@ static char late_target[SIZE];
         return *made;                         \
     }
 
-static const curail_buffer_options MANAGED = {sizeof MANAGED, CURAIL_MEMORY_MANAGED, 0, 1, 0};
+static const curail_buffer_options MANAGED = {
+    .struct_size = sizeof MANAGED, .kind = CURAIL_MEMORY_MANAGED, .zeroed = 1};
 static const curail_array_options ARRAY = {sizeof ARRAY, {CURAIL_CHANNEL_U8, 1}, 8, 8, 0, 0, 0, 0};
 static const curail_texture_options TEXTURE = {
     .struct_size = sizeof TEXTURE, .format = {CURAIL_CHANNEL_U8, 1}, .width = 32};
 
+static char channel_path[200];
+
+/* A publisher that has been destroyed keeps its path for a moment. */
+static const char *new_channel_path(void) {
+    static int count;
+    snprintf(channel_path, sizeof channel_path, "%s.%d", trace_path, count++);
+    return channel_path;
+}
+
+ON_DEMAND(publisher, curail_publisher_create(lasting_context, new_channel_path(), SIZE, NULL, made))
+
+static const char *live_channel_path(void) { return live_publisher(), channel_path; }
+
+ON_DEMAND(subscriber, curail_subscriber_connect(lasting_context, live_channel_path(),
+                                                CURAIL_DELIVER_EVERY, PATIENCE_NS, made))
 ON_DEMAND(context, curail_context_primary(0, NULL, made))
 ON_DEMAND(stream, curail_stream_create(lasting_context, NULL, made))
 ON_DEMAND(buffer, curail_buffer_create(lasting_context, 2 * SIZE, &MANAGED, made))
@@ -102,6 +123,18 @@ static curail_pipeline *pipeline_with_result(void) {
     CHECK(curail_slot_submit(live_slot(), SIZE));
     live.slot.token = NULL;
     return live_pipeline();
+}
+
+static curail_buffer *acquired_slot(void) {
+    curail_buffer *slot;
+    CHECK(curail_publisher_acquire(live_publisher(), PATIENCE_NS, &slot));
+    return slot;
+}
+
+static curail_subscriber *subscriber_with_frame(void) {
+    curail_subscriber *subscriber = live_subscriber();
+    CHECK(curail_publisher_publish(live_publisher(), acquired_slot(), SIZE, 0, NULL, 0));
+    return subscriber;
 }
 
 #define RAW(type, driver_type, handle)                \

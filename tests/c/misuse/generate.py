@@ -16,7 +16,7 @@ OK, ARGUMENT, HANDLE = "CURAIL_OK", "CURAIL_ERROR_INVALID_ARGUMENT", "CURAIL_ERR
 
 # They return no status, and functions.c gives them bad arguments.
 WITHOUT_STATUS = {"version", "status_name", "error_message", "error_driver_code", "note_site"}
-RELEASES = re.compile(r".*_(destroy|cancel)|context_close|scope_end|unmap")
+RELEASES = re.compile(r".*_destroy|(slot|capture)_cancel|context_close|scope_end|unmap")
 
 # A good argument: by function and name, by type and name, or by type.
 GOOD = {
@@ -30,6 +30,16 @@ GOOD = {
     "upload_file path": "written_file()",
     "download_file path": "trace_path",
     "download_async target": "late_target",
+    "buffer_export buffer": "lasting_shareable",
+    "buffer_import descriptor": "exported",
+    "buffer_export_ipc range": "curail_whole(lasting_buffer)",
+    "publisher_create path": "new_channel_path()",
+    "publisher_wait_for_subscribers count": "0",
+    "publisher_publish slot": "acquired_slot()",
+    "publisher_cancel slot": "acquired_slot()",
+    "subscriber_connect path": "live_channel_path()",
+    "subscriber_receive subscriber": "subscriber_with_frame()",
+    "uint64_t timestamp": "0",
     "trace_start path": "trace_path",
     "buffer_borrow pointer": "device_memory",
     "buffer_register pointer": "fresh_page()",
@@ -88,6 +98,7 @@ GOOD = {
     "const curail_download_item *": "{host_target, SIZE, back(), 0}",
     "const curail_copy_item *": "{front(), back(), 0}",
     "const curail_file_item *": "{front(), 0, 0}",
+    "const curail_ipc_handle *": "foreign_handle",
     "curail_stream *const *": "live_stream()",
     "const void *const *": "device_memory",
 }
@@ -100,6 +111,9 @@ ACCEPTED = re.compile(
     r"|context_set_pool_cap: size = SIZE_MAX"
     r"|kernel_get_occupancy: \(\*config\)\.(grid|cluster).*"
 )
+
+# This is no mistake, but it would wait for all of its timeout.
+WAITS = {"publisher_wait_for_subscribers: count = SIZE_MAX"}
 
 
 class Field(NamedTuple):
@@ -181,6 +195,10 @@ def bad_values(header: Header, place: str, field: Field) -> Iterator[Mistake]:
             yield Mistake(f"{place} = {number}", "CURAIL_ERROR_NO_DEVICE")
     elif field.type.endswith("[3]") and field.type[:-3] in header.enums:
         yield from bad_values(header, f"{place}[2]", Field(field.type[:-3], ""))
+    elif field.name == "descriptor" and field.type == "int":
+        yield from (Mistake(f"{place} = {number}") for number in (-1, 0, 1 << 20))
+    elif field.name == "permissions":
+        yield Mistake(f"{place} = 666")
     elif field.name == "cluster":
         yield Mistake(f"{place}[0] = 7")
     elif field.type == "unsigned long long":
@@ -243,6 +261,7 @@ def write_calls(header: Header) -> Iterator[str]:
     for function, parameters in header.functions.items():
         arguments = [parameter(header, function, field) for field in parameters]
         mistakes = [Mistake("(void)0", OK), *(each for _, some in arguments for each in some)]
+        mistakes = [each for each in mistakes if f"{function}: {each.statement}" not in WAITS]
         yield f"static curail_status call_{function}(int mistake) {{"
         yield from (f"    {declaration}" for declaration, _ in arguments)
         yield "    switch (mistake) {"

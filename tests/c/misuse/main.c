@@ -2,6 +2,8 @@
  * a message, and write no output; and the same call without the mistake must then succeed.
  * Usage: test_misuse testing.ptx trace.json */
 #include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 #include "fixture.h"
 
@@ -55,6 +57,8 @@ static bool all_are(const unsigned char *bytes, size_t from, size_t to, unsigned
 /* Some have been released by the call under test, which makes this fail harmlessly. */
 static void release(objects *some) {
     curail_scope_end(some->scope);
+    curail_subscriber_destroy(some->subscriber);
+    curail_publisher_destroy(some->publisher);
     curail_capture_cancel(some->capture);
     curail_unmap(some->view);
     curail_slot_cancel(some->slot);
@@ -97,7 +101,25 @@ static const char *judge(const misuse *misuse, int mistake, curail_status expect
     return all_are(filled.bytes, filled.size, sizeof filled, POISON) ? NULL : "the struct was overrun";
 }
 
+/* It lends a buffer until this process has ended. The driver must not have been started yet. */
+static void start_another_process(void) {
+    int ends[2];
+    EXPECT(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+    bool is_child = fork() == 0;
+    close(ends[!is_child]);
+    if (!is_child) {
+        EXPECT(read(ends[0], &foreign_handle, sizeof foreign_handle) == sizeof foreign_handle);
+        return;
+    }
+    CHECK(curail_context_primary(0, NULL, &lasting_context));
+    CHECK(curail_buffer_create(lasting_context, SIZE, NULL, &lasting_buffer));
+    CHECK(curail_buffer_export_ipc(curail_whole(lasting_buffer), &foreign_handle));
+    EXPECT(write(ends[1], &foreign_handle, sizeof foreign_handle) == sizeof foreign_handle);
+    _exit(read(ends[1], &foreign_handle, 1) != 0);
+}
+
 static void make_lasting_and_dead_objects(void) {
+    curail_buffer_options shareable = {.struct_size = sizeof shareable, .shareable = 1};
     curail_buffer_info info = {.struct_size = sizeof info};
     CHECK(curail_context_primary(0, NULL, &lasting_context));
     CHECK(curail_stream_create(lasting_context, NULL, &lasting_stream));
@@ -107,12 +129,15 @@ static void make_lasting_and_dead_objects(void) {
     CHECK(curail_buffer_get_info(lasting_buffer, &info));
     device_memory = info.device_pointer;
     CHECK(curail_buffer_create_array(lasting_context, &ARRAY, &lasting_array));
+    CHECK(curail_buffer_create(lasting_context, SIZE, &shareable, &lasting_shareable));
+    CHECK(curail_buffer_export(lasting_shareable, &exported));
     CHECK(curail_capture_end(live_capture(), &lasting_graph));
     live.capture = NULL;
 
     /* Their places in the tables go to the live ones. */
     live_context(), live_stream(), live_event(), live_module(), live_kernel();
     live_view(), live_slot(), live_graph(), live_scope(), live_texture(), live_surface();
+    live_subscriber();
     dead = live;
     release(&live);
 }
@@ -121,6 +146,7 @@ int main(int argc, char **argv) {
     EXPECT(argc == 3);
     setvbuf(stdout, NULL, _IOLBF, 0);
     ptx_path = argv[1], trace_path = argv[2];
+    start_another_process();
     make_lasting_and_dead_objects();
 
     int failures = 0;

@@ -5,8 +5,9 @@ use std::ptr::null_mut;
 use std::sync::{Mutex, MutexGuard, mpsc};
 
 use curail::{
-    Access, Advice, Buffer, Capture, Context, Device, ErrorKind, Graph, Location, MemoryKind,
-    Module, Policy, Stream, StreamOptions, Surface, Texture, TextureOptions, Use,
+    Access, Advice, Buffer, Capture, Context, Delivery, Device, ErrorKind, Graph, Location,
+    MemoryKind, Module, Policy, Publisher, PublisherOptions, Stream, StreamOptions, Subscriber,
+    Surface, Texture, TextureOptions, Use,
 };
 
 use super::operation::{Kind, Operation, Route, random_rect, rows};
@@ -367,6 +368,26 @@ impl Program {
         }
     }
 
+    /// Sends a frame through a new channel, and drops both ends with work in flight.
+    fn through_a_channel(&self, random: &mut Random) {
+        let (scratch, context, sent) =
+            (Scratch::new(), &gpu().context, pattern(3000, random.next_u64()));
+        let path = scratch.0.join("channel");
+        let publisher = match Publisher::new(context, &path, PublisherOptions::new(3000).slots(2)) {
+            Err(error) if error.kind() == ErrorKind::Unsupported && is_simulator() => return,
+            publisher => publisher.unwrap(),
+        };
+        let subscriber = Subscriber::connect(context, &path, Delivery::Every, PATIENCE).unwrap();
+        let (slot, kept) =
+            (publisher.acquire(PATIENCE).unwrap(), gpu().buffer(MemoryKind::Device, 3000));
+        drop(self.any_stream(random).upload_async(slot.buffer(), sent.clone()));
+        slot.publish(3000, 0, &[]).unwrap();
+        drop(publisher);
+        self.any_stream(random).copy(&kept, &subscriber.receive(PATIENCE).unwrap().buffer).unwrap();
+        drop(subscriber);
+        assert!(download(&self.any_stream(random), &kept) == sent);
+    }
+
     fn step_without_buffers(&self, stream: &Stream, random: &mut Random) {
         let context = &gpu().context;
         match random.below(32) {
@@ -392,7 +413,8 @@ impl Program {
                     .unwrap();
                 receiver.recv_timeout(PATIENCE).unwrap().unwrap();
             }
-            27..29 => context.trim().unwrap(),
+            27 => context.trim().unwrap(),
+            28 => self.through_a_channel(random),
             29 => {
                 let ptx = include_bytes!("../../../kernels/frames.ptx");
                 // SAFETY: a CUDA compiler made the PTX.

@@ -1,0 +1,119 @@
+//! A channel's path: how a publisher takes it and leaves it, and how a subscriber reaches it.
+
+use std::fs::{self, File, Permissions};
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::wait::Wait;
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+/// Another publisher has the folder's lock only for a few calls, unless it is stopped.
+const LONGEST_LOCK: Duration = Duration::from_secs(1);
+const BACKLOG: i32 = 128;
+
+/// Listens at a path, and removes that when it is dropped.
+pub(super) struct Listener {
+    pub(super) socket: OwnedFd,
+    path: PathBuf,
+    /// The device and the inode, which tell this socket from one that has been put in its place.
+    identity: (u64, u64),
+}
+
+impl Listener {
+    pub(super) fn bind(given: &Path, permissions: u32) -> Result<Self> {
+        let failed = |why: io::Error| unusable(given, &why);
+        let (address, path) = (address_of(given)?, std::path::absolute(given).map_err(failed)?);
+        // Without the lock, two publishers could each find the old socket dead, and remove the other's.
+        let folder = File::open(path.parent().unwrap_or(&path)).map_err(failed)?;
+        let lock = || match flock(&folder, FlockOperation::NonBlockingLockExclusive) {
+            Err(Errno::WOULDBLOCK | Errno::INTR) => Ok(false),
+            locked => locked.map(|()| true).map_err(|why| failed(why.into())),
+        };
+        let stays_locked =
+            |error: Error| error.if_out_of_time("another process keeps its folder locked");
+        Wait::from(LONGEST_LOCK).sleeping().start().until(lock).map_err(stays_locked)?;
+
+        match fs::symlink_metadata(&path) {
+            Ok(found) if !found.file_type().is_socket() => {
+                return Err(unusable(given, &"it exists, and is not a socket"));
+            }
+            Ok(_) => match connect_to(&address) {
+                Err(Errno::CONNREFUSED) => fs::remove_file(&path).map_err(failed)?,
+                Err(Errno::NOENT) => {}
+                Ok(_) | Err(Errno::AGAIN | Errno::PROTOTYPE) => {
+                    let detail = format!("{} belongs to a process that is alive", given.display());
+                    return Err(Error::new(ErrorKind::Busy, detail));
+                }
+                Err(why) => return Err(failed(why.into())),
+            },
+            Err(_) => {}
+        }
+        let listen = || {
+            let socket = new_socket()?;
+            net::bind(&socket, &address)?;
+            let listener = Self { socket, identity: identity_of(&path)?, path };
+            // Nobody can connect before the listen, so the permissions hold from the start.
+            fs::set_permissions(&listener.path, Permissions::from_mode(permissions))?;
+            net::listen(&listener.socket, BACKLOG)?;
+            Ok(listener)
+        };
+        listen().map_err(failed)
+    }
+
+    pub(super) fn accept(&self) -> Result<OwnedFd, Errno> {
+        net::accept_with(&self.socket, FLAGS)
+    }
+}
+
+impl Drop for Listener {
+    /// The socket is still open here, so no other publisher can be taking the path over.
+    fn drop(&mut self) {
+        if identity_of(&self.path).is_ok_and(|found| found == self.identity) {
+            drop(fs::remove_file(&self.path));
+        }
+    }
+}
+
+/// Gives `None` if no publisher is there just now, or it has not yet got round to earlier subscribers.
+pub(super) fn connect(path: &Path) -> Result<Option<OwnedFd>> {
+    match connect_to(&address_of(path)?) {
+        Ok(socket) => Ok(Some(socket)),
+        Err(Errno::NOENT | Errno::CONNREFUSED | Errno::AGAIN) => Ok(None),
+        Err(Errno::ACCESS) => {
+            Err(unusable(path, &"this user has no permission; the publisher can give that"))
+        }
+        Err(Errno::PROTOTYPE) => Err(unusable(path, &"it is another program's socket")),
+        Err(why) => Err(unusable(path, &why)),
+    }
+}
+
+fn new_socket() -> Result<OwnedFd, Errno> {
+    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
+}
+
+fn connect_to(address: &SocketAddrUnix) -> Result<OwnedFd, Errno> {
+    new_socket().and_then(|socket| net::connect(&socket, address).map(|()| socket))
+}
+
+fn address_of(path: &Path) -> Result<SocketAddrUnix> {
+    let fits = (1..=107).contains(&path.as_os_str().len());
+    SocketAddrUnix::new(path).ok().filter(|_| fits).ok_or_else(|| {
+        Error::invalid(format!("{path:?} cannot be a socket's path, which has from 1 to 107 bytes"))
+    })
+}
+
+fn identity_of(path: &Path) -> io::Result<(u64, u64)> {
+    fs::symlink_metadata(path).map(|found| (found.dev(), found.ino()))
+}
+
+fn unusable(path: &Path, why: &dyn std::fmt::Display) -> Error {
+    Error::new(ErrorKind::Io, format!("{} cannot be used: {why}", path.display()))
+}

@@ -1,0 +1,62 @@
+//! Buffers that leave and enter the process as file descriptors.
+
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+
+use bytemuck::Pod;
+use rustix::io::{FdFlags, fcntl_setfd};
+
+use crate::base::call::Call;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::wait::Wait;
+use crate::memory::exportable::ExportableMemory;
+use crate::objects::allocation::{Allocation, Backing};
+use crate::objects::buffer::Buffer;
+use crate::objects::context::Context;
+
+impl<T: Pod> Buffer<T> {
+    /// A descriptor from which another process can [`import`](Self::import) this buffer, which must be
+    /// [shareable](crate::BufferOptions::shareable) and whole. The memory lasts while any process has a
+    /// buffer or a descriptor of it. Blocks only until a new buffer has been zeroed.
+    ///
+    /// The work of two processes is not ordered. A [`Publisher`](crate::Publisher) does that.
+    pub fn export(&self) -> Result<OwnedFd> {
+        Call::new("export the buffer").on(&self.allocation.label, |_| {
+            if self.size != self.allocation.place.size {
+                return Err(Error::invalid("only a whole buffer can be exported"));
+            }
+            self.wait_until_zeroed()?;
+            let unshareable =
+                || Error::invalid("it was not made shareable; ask for that in its options");
+            let raw = self.allocation.export().ok_or_else(unshareable)??;
+            // SAFETY: the driver has just made the descriptor, and it is ours to close.
+            let descriptor = unsafe { OwnedFd::from_raw_fd(raw) };
+            fcntl_setfd(&descriptor, FdFlags::CLOEXEC).map_err(system("set up the descriptor"))?;
+            Ok(descriptor)
+        })
+    }
+
+    /// A buffer over the memory that another process has [exported](Self::export) from the same GPU.
+    /// `len` must give the size that it was made with. The descriptor may be closed afterwards.
+    ///
+    /// Two buffers over the same memory are not ordered against each other, even in one process.
+    pub fn import(context: &Context, descriptor: impl AsFd, len: usize) -> Result<Self> {
+        Call::new("import a buffer").run(|_| {
+            let (descriptor, size) = (descriptor.as_fd().as_raw_fd(), Self::size_of(len)?);
+            let memory = ExportableMemory::import(context.core(), descriptor, size, false)?;
+            let place = memory.place(size);
+            Self::check_layout(place.address, size)?;
+            Ok(Self::whole(Allocation::new(context, place, None, Backing::Exportable(memory))))
+        })
+    }
+
+    /// Another process knows nothing of the fill, which could otherwise land on what that one writes.
+    pub(super) fn wait_until_zeroed(&self) -> Result<()> {
+        let zeroing = self.allocation.zeroing.get();
+        Wait::FOREVER.start().until(|| zeroing.map_or(Ok(true), |zeroing| zeroing.poll()))
+    }
+}
+
+/// The error for a call to the system that was to `purpose`.
+pub(super) fn system<E: std::fmt::Display>(purpose: &str) -> impl Fn(E) -> Error + '_ {
+    move |why| Error::new(ErrorKind::Io, format!("the system would not {purpose}: {why}"))
+}

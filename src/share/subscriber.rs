@@ -1,0 +1,273 @@
+//! The end of a channel that reads the frames.
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::bell::{self, Bell};
+use super::handshake::{self, Welcome, broken};
+use super::listener;
+use super::mailbox::{Ending, FrameHeader, Mailbox};
+use crate::base::call::Call;
+use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::label::{Label, labelled};
+use crate::base::os;
+use crate::base::sync::Mutex;
+use crate::base::wait::{Wait, Waiter};
+use crate::memory::exportable::ExportableMemory;
+use crate::memory::place::Place;
+use crate::objects::borrow::BorrowedMemory;
+use crate::objects::buffer::Buffer;
+use crate::objects::context::Context;
+
+/// How often a subscriber looks for a publisher that is not there yet.
+const BETWEEN_TRIES: Duration = Duration::from_millis(10);
+/// More bells than a socket holds. A publisher that rings without end cannot outlast a timeout.
+const MOST_BELLS: usize = 4096;
+
+/// Which frames a [`Subscriber`] gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Delivery {
+    /// All of them, in order. When it falls behind by the whole ring, the publisher waits.
+    Every = 0,
+    /// The newest. It never holds the publisher back, and is told how many it has missed.
+    Latest = 1,
+}
+
+/// A frame from [`Subscriber::receive`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Frame {
+    /// Its bytes, which are whole and can only be read. The slot goes back when this and all its clones
+    /// and slices have been dropped, and the work on them is over.
+    pub buffer: Buffer,
+    /// How many frames the publisher had published before it.
+    pub number: u64,
+    /// How many of those came after the last that this subscriber got.
+    pub missed: u64,
+    /// As the publisher gave it.
+    pub timestamp: u64,
+    /// As the publisher gave it.
+    pub metadata: Vec<u8>,
+}
+
+/// Gets frames from a [`Publisher`](crate::Publisher) in another process on the same GPU.
+///
+/// Clones share it, and each frame goes to one of them. Its frames stay valid after it has been
+/// dropped, and after the publisher has ended or died.
+///
+/// ```no_run
+/// # use curail::{Buffer, Delivery, Stream, Subscriber, Wait};
+/// # fn example(stream: &Stream, kept: &Buffer) -> curail::Result<()> {
+/// let camera = Subscriber::connect(stream.context(), "/run/camera", Delivery::Latest, Wait::FOREVER)?;
+/// let frame = camera.receive(Wait::FOREVER)?;
+/// stream.copy(kept, &frame.buffer)
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct Subscriber(Arc<SharedSubscriber>);
+
+struct SharedSubscriber {
+    context: Context,
+    connection: Arc<Connection>,
+    delivery: Delivery,
+    slot_size: usize,
+    /// The number after that of the last frame.
+    next: Mutex<u64>,
+    label: Label,
+}
+
+/// The publisher takes every slot back when the socket closes, so each frame keeps this alive.
+struct Connection {
+    socket: OwnedFd,
+    mailbox: Mailbox,
+    slots: Vec<ExportableMemory>,
+}
+
+labelled!(Subscriber, 0.label);
+
+impl Subscriber {
+    /// Joins the channel at `path`, and gets the frames that are published from then on. Blocks until a
+    /// publisher is there and has answered, for as long as `wait` allows.
+    ///
+    /// # Errors
+    /// [`Io`](ErrorKind::Io) if this user is not admitted, [`Unsupported`](ErrorKind::Unsupported) if
+    /// the publisher has another version of the protocol, and
+    /// [`WrongContext`](ErrorKind::WrongContext) if it is on another GPU.
+    pub fn connect(
+        context: &Context,
+        path: impl AsRef<Path>,
+        delivery: Delivery,
+        wait: impl Into<Wait>,
+    ) -> Result<Self> {
+        let label = Label::new("subscriber");
+        label.set(&path.as_ref().to_string_lossy());
+        let joined = Call::new("subscribe").on(&label, |_| {
+            let (socket, welcome) =
+                join(path.as_ref(), delivery, &mut wait.into().sleeping().start())?;
+            let Welcome { slot_size, first, mailbox, slots } = welcome;
+            let mailbox = Mailbox::open(&mailbox)?;
+            let import = |slot: &OwnedFd| {
+                ExportableMemory::import(context.core(), slot.as_raw_fd(), slot_size, true)
+            };
+            let slots = slots.iter().map(import).collect::<Result<_>>()?;
+            Ok((Arc::new(Connection { socket, mailbox, slots }), slot_size, Mutex::new(first)))
+        });
+        let ((connection, slot_size, next), context) = (joined?, context.clone());
+        Ok(Self(Arc::new(SharedSubscriber {
+            context,
+            connection,
+            delivery,
+            slot_size,
+            next,
+            label,
+        })))
+    }
+
+    /// The next frame. Blocks until there is one, for as long as `wait` allows.
+    ///
+    /// # Errors
+    /// Once the frames that were published have been drained: [`Closed`](ErrorKind::Closed) if the
+    /// publisher has closed the channel, and [`Io`](ErrorKind::Io) if it has died or its GPU work failed.
+    pub fn receive(&self, wait: impl Into<Wait>) -> Result<Frame> {
+        Call::new("receive a frame").on(&self.0.label, |_| {
+            let mut waiter = wait.into().start();
+            loop {
+                if let Some(frame) = self.0.try_to_receive()? {
+                    return Ok(frame);
+                }
+                let paused = pause_until_readable(&self.0.connection.socket, &mut waiter);
+                paused.map_err(|error| error.if_out_of_time("no frame has come"))?;
+            }
+        })
+    }
+}
+
+/// It is readable while there is a frame or the channel has ended, and now and then without cause. So
+/// only poll it, and then receive with [`Wait::TRY`].
+impl AsFd for Subscriber {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.connection.socket.as_fd()
+    }
+}
+
+impl SharedSubscriber {
+    /// Answers one bell for each frame, so that the socket stays readable while there are more.
+    fn try_to_receive(&self) -> Result<Option<Frame>> {
+        let Connection { socket, mailbox, .. } = &*self.connection;
+        let (mut next, mut bell) = (self.next.lock(), Bell::Silent);
+        for _ in 0..MOST_BELLS {
+            if let Some((slot, header)) = self.take(*next)? {
+                if bell == Bell::Silent {
+                    bell::answer(socket);
+                }
+                return self.lend(slot, header, &mut next).map(Some);
+            }
+            if bell == Bell::HungUp {
+                return Err(match mailbox.ending() {
+                    Ending::Closed => {
+                        Error::new(ErrorKind::Closed, "the publisher has closed the channel")
+                    }
+                    Ending::Failed => {
+                        Error::new(ErrorKind::Io, "the publisher's work on the GPU has failed")
+                    }
+                    Ending::Unknown => Error::new(
+                        ErrorKind::Io,
+                        "the publisher has died; connect again for a new one",
+                    ),
+                });
+            }
+            bell = bell::answer(socket);
+            if bell == Bell::Silent {
+                break;
+            }
+        }
+        Ok(None)
+    }
+
+    fn take(&self, next: u64) -> Result<Option<(usize, FrameHeader)>> {
+        let Connection { mailbox, slots, .. } = &*self.connection;
+        // An offer may be made while the slots are searched, so the lowest number found would not do.
+        let is_wanted = |&number: &u64| self.delivery == Delivery::Latest || number == next;
+        let offers = (0..slots.len())
+            .filter_map(|slot| Some((mailbox.offered(slot).filter(is_wanted)?, slot)));
+        let Some((_, slot)) = offers.max() else { return Ok(None) };
+        Ok(mailbox.take(slot)?.map(|header| (slot, header)))
+    }
+
+    fn lend(&self, slot: usize, header: FrameHeader, next: &mut u64) -> Result<Frame> {
+        let FrameHeader { number, size, timestamp, metadata } = header;
+        if size > self.slot_size || !(*next..u64::MAX).contains(&number) {
+            return Err(broken("a frame is larger than its slot, or out of order"));
+        }
+        let missed = number - std::mem::replace(next, number + 1);
+        let connection = self.connection.clone();
+        let place = Place { read_only: true, ..connection.slots[slot].place(size) };
+        let give_back = move || {
+            connection.mailbox.give_back(slot);
+            bell::ring(&connection.socket);
+        };
+        let buffer =
+            Buffer::over_borrowed(&self.context, place, BorrowedMemory::until(give_back.clone()));
+        let buffer = buffer.inspect_err(|_| give_back())?;
+        Ok(Frame { buffer, number, missed, timestamp, metadata: metadata.into_vec() })
+    }
+}
+
+impl Drop for SharedSubscriber {
+    fn drop(&mut self) {
+        if !os::is_forked() {
+            self.connection.mailbox.leave();
+            bell::ring(&self.connection.socket);
+        }
+    }
+}
+
+/// A publisher that goes before it has answered counts as none, since another may take its place.
+fn join(
+    path: &Path,
+    delivery: Delivery,
+    waiter: &mut Waiter,
+) -> Result<(OwnedFd, Welcome<OwnedFd>)> {
+    loop {
+        if let Some(socket) = listener::connect(path)? {
+            match be_admitted(&socket, delivery, waiter) {
+                Err(error) if error.kind() == ErrorKind::Closed => {}
+                welcome => return Ok((socket, welcome?)),
+            }
+        }
+        let left = waiter
+            .time_left()
+            .map_err(|error| error.if_out_of_time("no publisher is at that path"))?;
+        std::thread::sleep(left.map_or(BETWEEN_TRIES, |left| left.min(BETWEEN_TRIES)));
+    }
+}
+
+fn be_admitted(
+    socket: &OwnedFd,
+    delivery: Delivery,
+    waiter: &mut Waiter,
+) -> Result<Welcome<OwnedFd>> {
+    handshake::say_hello(socket, delivery)?;
+    loop {
+        if let Some(welcome) = handshake::hear_welcome(socket)? {
+            return Ok(welcome);
+        }
+        let paused = pause_until_readable(socket, waiter);
+        paused.map_err(|error| error.if_out_of_time("the publisher has not answered"))?;
+    }
+}
+
+/// Spins for as long as the wait says, and then sleeps with no timer but the wait's own.
+fn pause_until_readable(socket: &OwnedFd, waiter: &mut Waiter) -> Result<()> {
+    if waiter.is_spinning() {
+        return waiter.pause();
+    }
+    let left = waiter.time_left()?.and_then(|left| left.try_into().ok());
+    _ = poll(&mut [PollFd::new(socket, PollFlags::IN)], left.as_ref());
+    Ok(())
+}
