@@ -99,7 +99,7 @@ fn be_publisher(path: &str) {
     let (stream, publisher) =
         (gpu().stream(), Publisher::new(&gpu().context, path, options).unwrap());
     publisher.wait_for_subscribers(1, PATIENCE).unwrap();
-    (std::process::id()..).for_each(|value| publish(&publisher, &stream, value));
+    (std::process::id()..u32::MAX).for_each(|value| publish(&publisher, &stream, value));
 }
 
 #[test]
