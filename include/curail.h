@@ -1011,8 +1011,8 @@ typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
     /**
-     * From 2 to 64; 4 by default. Those who take the latest frame hold at most all but one between
-     * them, so add a slot for each frame that they keep at once.
+     * From 2 to 64; 4 by default. Those who take the latest frame hold at most all but two between
+     * them, or one of two, so add a slot for each frame that they keep at once.
      */
     size_t slots;
     /**
@@ -2159,7 +2159,10 @@ curail_status curail_publisher_create(curail_context *context,
 curail_status curail_publisher_close(curail_publisher *publisher,
                                      uint64_t timeout_ns);
 
-/** Releases the handle, cancels the slots that are acquired, and closes the channel in the background. */
+/**
+ * Releases the handle, cancels the slots that are acquired, frees the path, and closes the channel in the
+ * background.
+ */
 curail_status curail_publisher_destroy(curail_publisher *publisher);
 
 /** How many subscribers there are now. */
@@ -2207,7 +2210,7 @@ curail_status curail_publisher_cancel(curail_publisher *publisher, curail_buffer
 
 /**
  * Joins the channel at `path`, and gets the frames that are published from then on. Blocks until a
- * publisher is there and has answered.
+ * publisher is there and has answered. `CURAIL_TRY` still gives one that is there a tenth of a second.
  *
  * Gives `CURAIL_ERROR_IO` if this user is not admitted, `CURAIL_ERROR_UNSUPPORTED` if the publisher has
  * another version of the protocol, and `CURAIL_ERROR_WRONG_CONTEXT` if it is on another GPU.

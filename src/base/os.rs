@@ -54,6 +54,15 @@ pub(crate) fn is_exiting() -> bool {
     EXITING.load(SeqCst)
 }
 
+/// For a wait that one of our own threads may have to end, which none does once the exit has begun.
+pub(crate) fn refuse_waiting_at_exit() -> Result<()> {
+    if is_exiting() {
+        let detail = "the process is exiting, so a transfer of these bytes may never finish";
+        return Err(Error::new(ErrorKind::Busy, detail));
+    }
+    Ok(())
+}
+
 /// Runs a job of one of our own threads, unless the process has begun to exit. Exit waits for it,
 /// so that the driver is not torn down under a call.
 pub(crate) fn unless_exiting(job: impl FnOnce()) -> bool {

@@ -41,8 +41,8 @@ pub(super) static SUBSCRIBERS: Table<curail_subscriber, Subscriber> = Table::new
 pub struct curail_publisher_options {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// From 2 to 64; 4 by default. Those who take the latest frame hold at most all but one between
-    /// them, so add a slot for each frame that they keep at once.
+    /// From 2 to 64; 4 by default. Those who take the latest frame hold at most all but two between
+    /// them, or one of two, so add a slot for each frame that they keep at once.
     pub slots: usize,
     /// The permissions of the socket. By default only this user is admitted; 0660 admits the socket's
     /// group too, and 0666 every user. Whoever is admitted can read all of the slots, and could map them
@@ -125,7 +125,8 @@ pub extern "C" fn curail_publisher_close(
     guard("close the publisher", |_| PUBLISHERS.get(publisher)?.0.close(timeout(timeout_ns)))
 }
 
-/// Releases the handle, cancels the slots that are acquired, and closes the channel in the background.
+/// Releases the handle, cancels the slots that are acquired, frees the path, and closes the channel in the
+/// background.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_publisher_destroy(publisher: *mut curail_publisher) -> curail_status {
     destroy("destroy the publisher", &PUBLISHERS, publisher)
@@ -230,7 +231,7 @@ pub extern "C" fn curail_publisher_cancel(
 }
 
 /// Joins the channel at `path`, and gets the frames that are published from then on. Blocks until a
-/// publisher is there and has answered.
+/// publisher is there and has answered. `CURAIL_TRY` still gives one that is there a tenth of a second.
 ///
 /// Gives `CURAIL_ERROR_IO` if this user is not admitted, `CURAIL_ERROR_UNSUPPORTED` if the publisher has
 /// another version of the protocol, and `CURAIL_ERROR_WRONG_CONTEXT` if it is on another GPU.

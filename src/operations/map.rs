@@ -159,7 +159,8 @@ fn wait_out<'a>(
             let outlasted = "another thread's scope or map held the bytes for all of the wait";
             waiter.time_left().map(drop).map_err(|error| error.if_out_of_time(outlasted))
         }
-        _ => waiter.pause(),
+        Refusal::Held(_) => os::refuse_waiting_at_exit().and_then(|()| waiter.pause()),
+        Refusal::Unattached { .. } => waiter.pause(),
     }
 }
 

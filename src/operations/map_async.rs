@@ -1,15 +1,15 @@
 //! Maps that do not block their caller.
 
 use bytemuck::Pod;
-use curail_order::Access;
+use curail_order::{Access, Holder, Refusal, ToClaim};
 use futures_channel::oneshot;
 
 use super::map::{MapGuard, MapGuardMut, Mapping};
 use crate::base::call::Call;
 use crate::base::error::Result;
 use crate::objects::buffer::Buffer;
-use crate::objects::usage::Use;
-use crate::schedule::backend::Fences;
+use crate::objects::usage::{OwnedUse, Use};
+use crate::schedule::backend::{Fences, TRACKER};
 use crate::schedule::monitor;
 
 /// A map that has its place in the order, and may still have to wait. Dropping it ends it.
@@ -35,7 +35,7 @@ impl PendingMap {
     pub(crate) fn then(mut self, done: impl FnOnce(Result<Mapping>) + Send + 'static) {
         match self.awaited.take() {
             None => monitor::after(Fences::new(), move |_| done(Ok(self.mapping))),
-            Some(work) => when_worth_trying(work, move || match self.try_again() {
+            Some(work) => when_worth_trying(work, self.wanted(), move || match self.try_again() {
                 Ok(()) => self.then(done),
                 Err(error) => {
                     drop(self);
@@ -49,11 +49,15 @@ impl PendingMap {
         let mut pending = begun?;
         while let Some(work) = pending.awaited.take() {
             let (wake, woken) = oneshot::channel();
-            when_worth_trying(work, move || _ = wake.send(()));
+            when_worth_trying(work, pending.wanted(), move || _ = wake.send(()));
             _ = woken.await;
             pending.try_again()?;
         }
         Ok(pending.mapping)
+    }
+
+    fn wanted(&self) -> OwnedUse {
+        self.mapping.held().owned()
     }
 
     fn try_again(&mut self) -> Result<()> {
@@ -63,14 +67,19 @@ impl PendingMap {
     }
 }
 
-/// Runs `retry` on the monitor when `work` is over. With no work, it waits for the monitor's next round.
-fn when_worth_trying(work: Fences, retry: impl FnOnce() + Send + 'static) {
+/// Runs `retry` on the monitor when `work` is over, or with no work, when no transfer holds `wanted`.
+fn when_worth_trying(work: Fences, wanted: OwnedUse, retry: impl FnOnce() + Send + 'static) {
     if !work.is_empty() {
         return monitor::after(work, |_| retry());
     }
+    let is_in_transfer = move || {
+        let answer = TRACKER.lock().conflicts(&wanted.borrowed().claim());
+        matches!(answer, Err(Refusal::Held(held)) if held.by == Holder::Transfer)
+    };
+    // The first round comes at once, so a retry in it could spin.
     let (mut retry, mut is_first_round) = (Some(retry), true);
     monitor::watch(move || {
-        if !std::mem::take(&mut is_first_round) {
+        if !std::mem::take(&mut is_first_round) && !is_in_transfer() {
             retry.take().into_iter().for_each(|retry| retry());
         }
         retry.is_none()

@@ -10,6 +10,7 @@ use super::launch_config::LaunchConfig;
 use super::{observe, owners_capture};
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::os;
 use crate::base::wait::Backoff;
 use crate::driver::context::{ContextCore, Entered};
 use crate::driver::stream::is_default;
@@ -342,6 +343,7 @@ impl Stream {
                 if held.by != Holder::Transfer {
                     return request.uses[held.claim].wait_out(&held, busy);
                 }
+                os::refuse_waiting_at_exit()?;
                 backoff.pause();
                 Ok(())
             }

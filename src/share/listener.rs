@@ -5,6 +5,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 use std::time::Duration;
 
 use rustix::fs::{FlockOperation, flock};
@@ -25,6 +26,7 @@ pub(super) struct Listener {
     path: PathBuf,
     /// The device and the inode, which tell this socket from one that has been put in its place.
     identity: (u64, u64),
+    leaving: Once,
 }
 
 impl Listener {
@@ -59,7 +61,8 @@ impl Listener {
         let listen = || {
             let socket = new_socket()?;
             net::bind(&socket, &address)?;
-            let listener = Self { socket, identity: identity_of(&path)?, path };
+            let listener =
+                Self { socket, identity: identity_of(&path)?, path, leaving: Once::new() };
             // Nobody can connect before the listen, so the permissions hold from the start.
             fs::set_permissions(&listener.path, Permissions::from_mode(permissions))?;
             net::listen(&listener.socket, BACKLOG)?;
@@ -71,14 +74,20 @@ impl Listener {
     pub(super) fn accept(&self) -> Result<OwnedFd, Errno> {
         net::accept_with(&self.socket, FLAGS)
     }
+
+    /// The socket is still open here, so no other publisher can be taking the path over.
+    pub(super) fn leave_path(&self) {
+        self.leaving.call_once(|| {
+            if identity_of(&self.path).is_ok_and(|found| found == self.identity) {
+                drop(fs::remove_file(&self.path));
+            }
+        });
+    }
 }
 
 impl Drop for Listener {
-    /// The socket is still open here, so no other publisher can be taking the path over.
     fn drop(&mut self) {
-        if identity_of(&self.path).is_ok_and(|found| found == self.identity) {
-            drop(fs::remove_file(&self.path));
-        }
+        self.leave_path();
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use curail_order::{HoldId, Holder, Refusal, ToClaim};
 
@@ -23,6 +24,9 @@ use crate::operations::allocate::BufferOptions;
 use crate::operations::capture::refuse_on_capturing_thread;
 use crate::schedule::backend::{Fences, TRACKER};
 
+/// How often a caller looks at the frames' work, during the process's exit.
+const BETWEEN_POLLS: Duration = Duration::from_micros(200);
+
 /// How to make a [`Publisher`].
 #[derive(Clone, Copy, Debug)]
 #[must_use]
@@ -38,8 +42,8 @@ impl PublisherOptions {
         Self { slot_size, slots: 4, permissions: 0o600 }
     }
 
-    /// From 2 to 64. Those who take the latest frame hold at most all but one between them, so add a slot
-    /// for each frame that they keep at once.
+    /// From 2 to 64. Those who take the latest frame hold at most all but two between them, or one of
+    /// two, so add a slot for each frame that they keep at once.
     pub fn slots(self, slots: usize) -> Self {
         Self { slots, ..self }
     }
@@ -54,7 +58,8 @@ impl PublisherOptions {
 /// Gives frames in device memory to [`Subscriber`](crate::Subscriber)s in other processes, with no copy
 /// and no event to place.
 ///
-/// Clones share it, and any thread may use it. Dropping the last closes it in the background.
+/// Clones share it, and any thread may use it. Dropping the last frees its path, and closes it in the
+/// background.
 ///
 /// ```no_run
 /// # use curail::{Publisher, PublisherOptions, Stream, Wait};
@@ -72,6 +77,7 @@ pub struct Publisher(Arc<SharedPublisher>);
 
 struct SharedPublisher {
     channel: Arc<SharedChannel>,
+    listener: Weak<Listener>,
     /// Each with the hold that keeps writers out from its publishing until it is acquired again.
     slots: Vec<(Buffer, Mutex<Option<HoldId>>)>,
     label: Label,
@@ -104,7 +110,7 @@ impl Publisher {
                 return Err(Error::invalid(detail));
             }
             let (listener, label) =
-                (Listener::bind(path.as_ref(), permissions)?, Label::new("publisher"));
+                (Arc::new(Listener::bind(path.as_ref(), permissions)?), Label::new("publisher"));
             label.set(&path.as_ref().to_string_lossy());
             let shareable = BufferOptions::from(MemoryKind::Device).shareable(true);
             let buffers = (0..count).map(|_| Buffer::new(context, shareable, slot_size));
@@ -115,9 +121,10 @@ impl Publisher {
                 (SharedChannel::new(count)?, permissions & 0o077 != 0);
             let server =
                 Server { channel: channel.clone(), listener, slots, slot_size, admits_other_users };
+            let listener = Arc::downgrade(&server.listener);
             spawn::spawn("curail-channel", || server.serve())?;
             let slots = buffers.into_iter().map(|buffer| (buffer, Mutex::new(None))).collect();
-            Ok(Self(Arc::new(SharedPublisher { channel, slots, label })))
+            Ok(Self(Arc::new(SharedPublisher { channel, listener, slots, label })))
         })
     }
 
@@ -183,13 +190,22 @@ impl Publisher {
         otherwise: &'static str,
         mut attempt: impl FnMut(&mut ChannelState) -> Result<Option<T>>,
     ) -> Result<T> {
-        let (mut waiter, mut state) = (wait.start(), self.0.channel.state.lock());
+        let (mut waiter, channel) = (wait.start(), &self.0.channel);
         loop {
+            // The channel's thread no longer does this, and a destructor may be closing the channel.
+            if os::is_exiting() && channel.announce_finished() {
+                channel.wake_server();
+            }
+            let mut state = channel.state.lock();
             if let Some(result) = attempt(&mut state)? {
                 return Ok(result);
             }
             let left = waiter.time_left().map_err(|error| error.if_out_of_time(otherwise))?;
-            state = self.0.channel.changed.wait(state, left);
+            drop(
+                channel
+                    .changed
+                    .wait(state, if os::is_exiting() { Some(BETWEEN_POLLS) } else { left }),
+            );
         }
     }
 }
@@ -203,6 +219,7 @@ impl AsFd for Publisher {
 
 impl SharedPublisher {
     fn begin_closing(&self) {
+        self.listener.upgrade().inspect(|listener| listener.leave_path());
         self.channel.update(|state| state.is_closing = true);
         self.channel.wake_server();
     }
@@ -252,7 +269,7 @@ impl PublisherSlot {
         timestamp: u64,
         metadata: &[u8],
     ) -> Result<()> {
-        let SharedPublisher { channel, slots, label } = &*self.publisher.0;
+        let SharedPublisher { channel, slots, label, .. } = &*self.publisher.0;
         Call::new("publish").on(label, |_| {
             let (slot, (buffer, hold)) = (self.index, &slots[self.index]);
             if size > buffer.len() {
@@ -303,7 +320,7 @@ fn keep_writers_out(buffer: &Buffer, hold: &mut Option<HoldId>) -> Result<Fences
             Err(Refusal::Held(held)) if held.by != Holder::Transfer => {
                 return Err(reading.held(&held));
             }
-            Err(_) => backoff.pause(),
+            Err(_) => os::refuse_waiting_at_exit().map(|()| backoff.pause())?,
         }
     }
 }

@@ -97,7 +97,9 @@ impl SlotRing {
             member.has_left |= member.mailbox.has_left();
             if member.has_left { member.withdraw_offers() } else { member.collect() }
         }
-        self.offer_newest(self.count - 1);
+        // One slot is for the frame being written, and one for a subscriber to every frame, who may keep
+        // the last until the next has come.
+        self.offer_newest((self.count - 2).max(1));
     }
 
     pub(super) fn free_slot(&self) -> Option<usize> {

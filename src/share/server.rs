@@ -52,6 +52,7 @@ pub(super) struct SharedChannel {
     /// It is readable while an acquire would not have to wait.
     pub(super) ready: OwnedFd,
     wake_up: OwnedFd,
+    announcing: Mutex<()>,
 }
 
 impl SharedChannel {
@@ -66,8 +67,8 @@ impl SharedChannel {
             has_ended: false,
             is_ready: true,
         };
-        let (state, changed) = (Mutex::new(state), Condvar::new());
-        Ok(Arc::new(Self { state, changed, ready: counter(1)?, wake_up: counter(0)? }))
+        let (state, changed, announcing) = (Mutex::new(state), Condvar::new(), Mutex::new(()));
+        Ok(Arc::new(Self { state, changed, ready: counter(1)?, wake_up: counter(0)?, announcing }))
     }
 
     /// Makes a change, and tells whoever waits.
@@ -89,6 +90,33 @@ impl SharedChannel {
     pub(super) fn wake_server(&self) {
         set(&self.wake_up, true);
     }
+
+    /// Announces the oldest frames, as far as their work is over. Returns whether there were any.
+    pub(super) fn announce_finished(&self) -> bool {
+        let (_alone, mut has_announced) = (self.announcing.lock(), false);
+        let oldest = || self.state.lock().queued.front().map(|frame| frame.work.clone());
+        while let Some(work) = oldest() {
+            let polled = PolledWork::of(work);
+            let outcomes = polled.work().map(|fence| polled.outcome(fence));
+            let Some(outcome) = outcomes.collect::<Option<Result<()>>>() else { break };
+            // Dropping a fence may release a context, which must not happen under the state's lock.
+            let _finished: Vec<QueuedFrame> = self.update(|state| match outcome {
+                Ok(()) => {
+                    let frame = state.queued.pop_front();
+                    frame
+                        .iter()
+                        .for_each(|frame| state.ring.announce(frame.slot, frame.header.clone()));
+                    frame.into_iter().collect()
+                }
+                Err(failure) => {
+                    (state.failure, state.is_closing) = (Some(failure), true);
+                    state.queued.drain(..).collect()
+                }
+            });
+            has_announced = true;
+        }
+        has_announced
+    }
 }
 
 fn set(counter: &OwnedFd, is_readable: bool) {
@@ -100,7 +128,7 @@ fn set(counter: &OwnedFd, is_readable: bool) {
 
 pub(super) struct Server {
     pub(super) channel: Arc<SharedChannel>,
-    pub(super) listener: Listener,
+    pub(super) listener: Arc<Listener>,
     pub(super) slots: Vec<OwnedFd>,
     pub(super) slot_size: usize,
     /// The file's permissions would still let root in.
@@ -110,15 +138,20 @@ pub(super) struct Server {
 impl Server {
     pub(super) fn serve(self) {
         let (mut strangers, mut backoff, mut shortage) = (VecDeque::new(), Backoff::new(), None);
-        // The driver may be going away during the exit, and then the subscribers see the process end.
-        while os::unless_exiting(|| self.announce_finished(&mut backoff)) {
+        loop {
+            // The driver may be going away during the exit, so then only the publisher's callers poll it.
+            let polls = os::unless_exiting(|| {
+                if self.channel.announce_finished() {
+                    backoff = Backoff::new();
+                }
+            });
             let state = self.channel.state.lock();
             if state.is_closing && state.queued.is_empty() {
                 drop(state);
                 return self.end();
             }
             let members: Vec<_> = state.ring.sockets().collect();
-            let pause = (!state.queued.is_empty()).then(|| backoff.next_sleep());
+            let pause = (polls && !state.queued.is_empty()).then(|| backoff.next_sleep());
             drop(state);
             shortage.take_if(|since: &mut Instant| since.elapsed() >= AFTER_SHORTAGE);
 
@@ -159,31 +192,6 @@ impl Server {
                 }
                 strangers.drain(..strangers.len().saturating_sub(MOST_STRANGERS));
             }
-        }
-        std::mem::forget(self);
-    }
-
-    fn announce_finished(&self, backoff: &mut Backoff) {
-        let oldest = || self.channel.state.lock().queued.front().map(|frame| frame.work.clone());
-        while let Some(work) = oldest() {
-            let polled = PolledWork::of(work);
-            let outcomes = polled.work().map(|fence| polled.outcome(fence));
-            let Some(outcome) = outcomes.collect::<Option<Result<()>>>() else { return };
-            // Dropping a fence may release a context, which must not happen under the lock.
-            let _finished: Vec<QueuedFrame> = self.channel.update(|state| match outcome {
-                Ok(()) => {
-                    let frame = state.queued.pop_front();
-                    frame
-                        .iter()
-                        .for_each(|frame| state.ring.announce(frame.slot, frame.header.clone()));
-                    frame.into_iter().collect()
-                }
-                Err(failure) => {
-                    (state.failure, state.is_closing) = (Some(failure), true);
-                    state.queued.drain(..).collect()
-                }
-            });
-            *backoff = Backoff::new();
         }
     }
 

@@ -25,6 +25,8 @@ use crate::objects::context::Context;
 
 /// How often a subscriber looks for a publisher that is not there yet.
 const BETWEEN_TRIES: Duration = Duration::from_millis(10);
+/// How long a subscriber that only tries still gives a publisher to answer, as none can at once.
+const TIME_TO_ANSWER: Duration = Duration::from_millis(100);
 /// More bells than a socket holds. A publisher that rings without end cannot outlast a timeout.
 const MOST_BELLS: usize = 4096;
 
@@ -92,7 +94,8 @@ labelled!(Subscriber, 0.label);
 
 impl Subscriber {
     /// Joins the channel at `path`, and gets the frames that are published from then on. Blocks until a
-    /// publisher is there and has answered, for as long as `wait` allows.
+    /// publisher is there and has answered, for as long as `wait` allows. [`Wait::TRY`] still gives one
+    /// that is there a tenth of a second.
     ///
     /// # Errors
     /// [`Io`](ErrorKind::Io) if this user is not admitted, [`Unsupported`](ErrorKind::Unsupported) if
@@ -253,6 +256,9 @@ fn be_admitted(
     waiter: &mut Waiter,
 ) -> Result<Welcome<OwnedFd>> {
     handshake::say_hello(socket, delivery)?;
+    if waiter.is_try() {
+        _ = pause_until_readable(socket, &mut Wait::from(TIME_TO_ANSWER).sleeping().start());
+    }
     loop {
         if let Some(welcome) = handshake::hear_welcome(socket)? {
             return Ok(welcome);

@@ -35,7 +35,8 @@ impl Stream {
     ///
     /// The upload has its place in the order from this call. Until the future is ready, a call that
     /// conflicts with it waits for the bytes to cross the link, and a wait for the stream does not cover
-    /// it. It takes as much device memory again while it is under way.
+    /// it. Its last step is queued behind whatever the stream has been given by then. It takes as much
+    /// device memory again while it is under way.
     ///
     /// The future works on any executor. Dropping it cancels nothing: the upload goes on, and a failure
     /// goes to [`Context::take_error`](crate::Context::take_error).

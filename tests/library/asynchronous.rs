@@ -184,3 +184,45 @@ fn a_failure_reaches_the_future_or_else_the_context() {
         assert_eq!(unheard.filter(|error| error.to_string().contains("download")).count(), 1);
     });
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn at_exit_a_call_does_not_wait_for_an_upload_that_will_never_be_made() {
+    extern "C" fn destructor() {
+        let (stream, buffer) = (gpu().stream(), gpu().buffer::<u8>(Pinned, 64));
+        drop(stream.upload_async(&buffer, [1; 64]));
+        assert_fails(stream.fill(&buffer, 2), Busy, &["exiting"]);
+        assert_fails(buffer.map(PATIENCE), Busy, &["exiting"]);
+    }
+    in_own_process(|| {
+        between_the_exit_handlers(destructor);
+        gpu();
+    });
+}
+
+#[test]
+fn a_map_behind_a_slow_transfer_is_not_woken_until_that_is_over() {
+    in_own_process(|| {
+        let (stream, buffer) = (gpu().stream(), gpu().buffer::<u8>(Pinned, 1 << 20));
+        let (wake, woken) = std::sync::mpsc::channel();
+        /// Keeps its upload under way until it is told to go on.
+        struct Slow(std::sync::mpsc::Receiver<()>, Vec<u8>);
+        impl AsRef<[u8]> for Slow {
+            fn as_ref(&self) -> &[u8] {
+                if std::thread::current().name() == Some("curail-upload") {
+                    _ = self.0.recv();
+                }
+                &self.1
+            }
+        }
+        drop(stream.upload_async(&buffer, Slow(woken, vec![3; 1 << 20])));
+        let (mut map, mut polls) = (pin!(buffer.map_async()), 0);
+        std::thread::spawn(move || (std::thread::sleep(A_WHILE), drop(wake)));
+        let counted = std::future::poll_fn(|task| {
+            polls += 1;
+            map.as_mut().poll(task)
+        });
+        assert_eq!(block_on(counted).unwrap()[0], 3);
+        assert!(polls <= 4, "it was polled {polls} times");
+    });
+}

@@ -17,7 +17,7 @@ use curail::{
 };
 pub use fixtures::*;
 pub use pollster::block_on;
-pub use process::{in_own_process, in_own_process_with, is_child, program, skip, this_program};
+pub use process::*;
 pub use random::Random;
 
 /// Far longer than anything should take, on however busy a machine.

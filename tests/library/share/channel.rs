@@ -1,6 +1,7 @@
 //! What a channel delivers, and when. Both ends are in this process, and each maps the slots itself.
 
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use curail::Delivery::{Every, Latest};
@@ -96,7 +97,7 @@ fn those_who_take_the_latest_count_what_they_miss_and_never_hold_the_publisher_b
         publish(&publisher, &stream, value);
         held.extend(greedy.receive(if value < 2 { PATIENCE } else { A_WHILE / 4 }));
     }
-    assert!((2..=3).contains(&held.len()));
+    assert_eq!(held.len(), 2);
     held.drain(..).for_each(|frame| assert_whole(&stream, &frame));
     publish(&publisher, &stream, 20);
     let mut counted = 0;
@@ -110,6 +111,59 @@ fn those_who_take_the_latest_count_what_they_miss_and_never_hold_the_publisher_b
     assert_eq!((last.number, last.missed), (20, 20));
     assert_whole(&stream, &last);
     assert_fails(idle.receive(PATIENCE), Closed, &["closed"]);
+}
+
+#[test]
+fn those_who_take_the_latest_leave_room_for_one_who_keeps_each_frame_until_the_next() {
+    let ((_scratch, path, publisher), stream) = (channel(4), gpu().stream());
+    let [greedy, steady] = [Latest, Every].map(|delivery| subscribe(&path, delivery));
+    let (mut held, mut last) = (Vec::new(), None);
+    for value in 0..10 {
+        publish(&publisher, &stream, value);
+        last = Some(steady.receive(PATIENCE).unwrap());
+        held.extend(greedy.receive(Wait::TRY));
+    }
+    assert_eq!((held.len(), last.unwrap().number), (2, 9));
+}
+
+#[test]
+fn a_path_is_free_once_its_publisher_is_dropped_and_a_subscriber_need_not_wait_to_join() {
+    let ((_scratch, path, first), stream) = (channel(2), gpu().stream());
+    let (subscriber, slot) = (subscribe(&path, Every), first.acquire(Wait::TRY).unwrap());
+    let gate = gpu().gate(&stream);
+    stream.fill(slot.buffer(), 0).unwrap();
+    slot.publish(SIZE, 0, &[]).unwrap();
+    drop(first);
+    let try_to_join = || Subscriber::connect(&gpu().context, &path, Every, Wait::TRY);
+    assert_fails(try_to_join(), Busy, &["no publisher"]);
+    // Mapping new memory may wait for running kernels, so another kind of listener takes the path.
+    let successor = std::os::unix::net::UnixListener::bind(&path).unwrap();
+    drop(gate);
+    assert_whole(&stream, &subscriber.receive(PATIENCE).unwrap());
+    assert_fails(subscriber.receive(PATIENCE), Closed, &[]);
+    assert!(path.exists());
+    drop(successor);
+    let _third = Publisher::new(&gpu().context, &path, PublisherOptions::new(8)).unwrap();
+    assert!((0..10).filter(|_| try_to_join().is_ok()).count() >= 8);
+}
+
+#[test]
+fn a_static_destructor_can_close_a_channel_and_loses_no_frame() {
+    static ENDS: Mutex<Option<(Scratch, Publisher, Subscriber)>> = Mutex::new(None);
+    extern "C" fn destructor() {
+        let (_scratch, publisher, subscriber) = ENDS.lock().unwrap().take().unwrap();
+        let stream = gpu().stream();
+        gpu().spin(&stream, A_WHILE);
+        publish(&publisher, &stream, 5);
+        publisher.close(PATIENCE).unwrap();
+        assert_whole(&stream, &subscriber.receive(PATIENCE).unwrap());
+        assert_fails(subscriber.receive(PATIENCE), Closed, &[]);
+    }
+    in_own_process(|| {
+        between_the_exit_handlers(destructor);
+        let (scratch, path, publisher) = channel(2);
+        *ENDS.lock().unwrap() = Some((scratch, publisher, subscribe(path, Every)));
+    });
 }
 
 #[test]
