@@ -3,6 +3,8 @@
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
 use std::ffi::c_int;
+#[cfg(target_os = "linux")]
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use super::place::Place;
@@ -45,16 +47,21 @@ impl ExportableMemory {
     }
 
     /// `size` must be what the memory was made with.
+    #[cfg(target_os = "linux")]
     pub(crate) fn import(
         core: &Arc<ContextCore>,
-        descriptor: c_int,
+        descriptor: BorrowedFd,
         size: usize,
         read_only: bool,
     ) -> Result<Self> {
         let (gpu, mut handle) = (core.enter()?, 0);
         let (mut properties, granules) = describe(&gpu, size)?;
         deferred::keep_backlog_bounded(core, MemoryKind::Device);
-        let descriptor = std::ptr::without_provenance_mut(descriptor as usize);
+        // The driver takes descriptor 0 for a null pointer, and a duplicate is never a standard one.
+        let duplicate = descriptor.try_clone_to_owned().map_err(|why| {
+            Error::new(ErrorKind::Io, format!("the descriptor cannot be duplicated: {why}"))
+        })?;
+        let descriptor = std::ptr::without_provenance_mut(duplicate.as_raw_fd() as usize);
         // SAFETY: the pointer is to a live local, and the driver checks the descriptor.
         let imported =
             unsafe { gpu.cuMemImportFromShareableHandle(&mut handle, descriptor, DESCRIPTOR) };

@@ -1,6 +1,6 @@
 //! Buffers that leave and enter the process as file descriptors.
 
-use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 
 use bytemuck::Pod;
 use rustix::io::{FdFlags, fcntl_setfd};
@@ -41,7 +41,7 @@ impl<T: Pod> Buffer<T> {
     /// Two buffers over the same memory are not ordered against each other, even in one process.
     pub fn import(context: &Context, descriptor: impl AsFd, len: usize) -> Result<Self> {
         Call::new("import a buffer").run(|_| {
-            let (descriptor, size) = (descriptor.as_fd().as_raw_fd(), Self::size_of(len)?);
+            let (descriptor, size) = (descriptor.as_fd(), Self::size_of(len)?);
             let memory = ExportableMemory::import(context.core(), descriptor, size, false)?;
             let place = memory.place(size);
             Self::check_layout(place.address, size)?;

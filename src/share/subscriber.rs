@@ -1,6 +1,6 @@
 //! The end of a channel that reads the frames.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -115,7 +115,7 @@ impl Subscriber {
             let Welcome { slot_size, first, mailbox, slots } = welcome;
             let mailbox = Mailbox::open(&mailbox)?;
             let import = |slot: &OwnedFd| {
-                ExportableMemory::import(context.core(), slot.as_raw_fd(), slot_size, true)
+                ExportableMemory::import(context.core(), slot.as_fd(), slot_size, true)
             };
             let slots = slots.iter().map(import).collect::<Result<_>>()?;
             Ok((Arc::new(Connection { socket, mailbox, slots }), slot_size, Mutex::new(first)))

@@ -28,8 +28,6 @@ use crate::schedule::backend::Fence;
 
 /// The most chunks that one transfer has under way, which also bounds its share of staging.
 const WINDOW: usize = 8;
-/// The chunks of an upload that are filled at once. With these, no worker idles while a copy is queued.
-const FILLING: usize = 3;
 /// A transfer that could move, and has had no staging for this long, uses pageable memory instead.
 const STARVED_AFTER: Duration = Duration::from_millis(5);
 const SMALLEST_CHUNK: usize = 128 << 10;
@@ -183,7 +181,7 @@ impl<'a, P: Plan> Transfer<'a, P> {
         let is_upload = direction == Direction::Up;
         if self.plan.chunks() > 1 {
             while is_upload
-                && self.begun < FILLING.min(self.plan.chunks())
+                && self.begun < self.filled_at_once().min(self.plan.chunks())
                 && let Some(lease) =
                     staging.lease(self.plan.staging_size(self.begun), direction, moving)?
             {
@@ -209,6 +207,15 @@ impl<'a, P: Plan> Transfer<'a, P> {
         Ok(())
     }
 
+    /// How many chunks of an upload are with the workers, so that none idles while this thread is busy.
+    /// A call to the system keeps it for longer than a copy does.
+    fn filled_at_once(&self) -> usize {
+        match self.plan.lane() {
+            Lane::Memory => 3,
+            Lane::System => 6,
+        }
+    }
+
     pub(super) fn is_done(&self) -> bool {
         self.advanced == self.plan.chunks() && self.window.iter().all(|chunk| chunk.job.is_done())
     }
@@ -222,7 +229,8 @@ impl<'a, P: Plan> Transfer<'a, P> {
         }
         // An upload of one chunk is ordered while the workers are still filling it.
         let is_eager = self.is_whole_call && direction == Direction::Up && self.start.is_none();
-        let most_begun = self.advanced + if direction == Direction::Up { FILLING } else { WINDOW };
+        let most_begun =
+            self.advanced + if direction == Direction::Up { self.filled_at_once() } else { WINDOW };
         if self.advanced < self.begun
             && self.plan.prepare(self.advanced)
             && (is_eager || self.window[self.advanced % WINDOW].is_idle()?)

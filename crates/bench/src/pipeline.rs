@@ -90,7 +90,7 @@ fn launch(
 }
 
 /// Chunks dealt to three streams in turn, each with its upload, kernel and download.
-fn by_hand(
+pub fn by_hand(
     rig: &Rig,
     kernel: &Kernel,
     source: &[u8],

@@ -158,7 +158,8 @@ entry_points! {
 
     fn cuMemImportFromShareableHandle(sim, handle: Out<Handle>, descriptor: usize, kind: u32) {
         require(sim.settings.profile.exports_memory(), CUDA_ERROR_NOT_SUPPORTED)?;
-        valid(handle.is_some() && kind == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)?;
+        // The driver takes descriptor 0 for a null pointer.
+        valid(handle.is_some() && descriptor != 0 && kind == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR)?;
         let physical = open(&format!("/proc/self/fd/{descriptor}")).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         require(physical.device < sim.devices.len(), CUDA_ERROR_INVALID_DEVICE)?;
         put(handle, sim.shared.physical.insert(physical))
