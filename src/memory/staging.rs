@@ -47,10 +47,12 @@ pub(crate) enum Direction {
     Down,
 }
 
+/// The segments that large chunks go round.
 #[derive(Clone, Copy)]
-enum Half {
-    Lower,
-    Upper,
+struct Ring {
+    /// 0 for the lower half, and 1 for the upper.
+    half: usize,
+    segments: usize,
 }
 
 /// How a context has moved pageable memory. Sizes are in bytes.
@@ -133,15 +135,14 @@ impl StagingState {
         0..if moving { self.limit } else { self.limit / 2 }
     }
 
-    /// The segments that large chunks go round.
-    fn rotated(&self, half: Half) -> Range<usize> {
-        let start = half as usize * (self.limit / 2);
-        start..start + ROTATED_SEGMENTS.min(self.limit / 2)
+    fn rotated(&self, ring: Ring) -> Range<usize> {
+        let start = ring.half * (self.limit / 2);
+        start..start + ring.segments.min(self.limit / 2)
     }
 
     /// Where to look for room in turn: after the half's last large chunk, and then from its start.
-    fn rotation(&self, half: Half) -> impl Iterator<Item = (usize, usize)> + use<> {
-        let (rotated, (last, end)) = (self.rotated(half), self.cursors[half as usize]);
+    fn rotation(&self, ring: Ring) -> impl Iterator<Item = (usize, usize)> + use<> {
+        let (rotated, (last, end)) = (self.rotated(ring), self.cursors[ring.half]);
         let onward = rotated.clone().skip_while(move |&index| index != last);
         let onward = onward.map(move |index| (index, if index == last { end } else { 0 }));
         onward.chain(rotated.map(|index| (index, 0)))
@@ -203,19 +204,25 @@ impl Staging {
     }
 
     /// Some staging memory, or `None` if there is none to spare yet. `moving` says whether the
-    /// stream will get to it at once. `size` must be at most a segment.
+    /// stream will get to it at once, and `both_ways` whether the call also moves bytes the other way.
+    /// `size` must be at most a segment.
     pub(crate) fn lease(
         &self,
         size: usize,
         direction: Direction,
         moving: bool,
+        both_ways: bool,
     ) -> Result<Option<Lease<'_>>> {
         let size = size.next_multiple_of(GRAIN).max(GRAIN);
-        let half = if moving && direction == Direction::Down { Half::Upper } else { Half::Lower };
-        let rotation = (size >= WORTH_ROTATING).then_some(half);
+        let ring = Ring {
+            half: usize::from(moving && direction == Direction::Down),
+            // Two rings pass through the cores' caches, and must fit the shared one together.
+            segments: if both_ways { ROTATED_SEGMENTS / 2 } else { ROTATED_SEGMENTS },
+        };
+        let rotation = (size >= WORTH_ROTATING).then_some(ring);
         if rotation.is_some() {
             // Going round more segments is only quicker, so a failure to pin one does not matter here.
-            _ = self.grow(|state| if state.refused.is_some() { 0..0 } else { state.rotated(half) });
+            _ = self.grow(|state| if state.refused.is_some() { 0..0 } else { state.rotated(ring) });
         }
         let take = || self.take(size, moving, rotation);
         if let Some(lease) = take() {
@@ -259,13 +266,13 @@ impl Staging {
         self.state.lock().collect(&polled);
     }
 
-    fn take(&self, size: usize, moving: bool, rotation: Option<Half>) -> Option<Lease<'_>> {
+    fn take(&self, size: usize, moving: bool, rotation: Option<Ring>) -> Option<Lease<'_>> {
         let mut state = self.state.lock();
         while state.in_flight.front().is_some_and(|(_, fence)| fence.is_finished()) {
             let (area, _) = state.in_flight.pop_front()?;
             state.give_back(area);
         }
-        let in_turn = rotation.map(|half| state.rotation(half)).into_iter().flatten();
+        let in_turn = rotation.map(|ring| state.rotation(ring)).into_iter().flatten();
         let anywhere = state.usable(moving).take(state.segments.len()).map(|index| (index, 0));
         let (area, host, address) = in_turn.chain(anywhere).find_map(|(index, from)| {
             let segment = state.segments.get_mut(index)?.as_mut()?;
@@ -274,8 +281,8 @@ impl Staging {
                 (segment.slab.host + range.start, segment.slab.address + range.start as u64);
             Some((Area { segment: index, range }, host, address))
         })?;
-        if let Some(half) = rotation {
-            state.cursors[half as usize] = (area.segment, area.range.end);
+        if let Some(ring) = rotation {
+            state.cursors[ring.half] = (area.segment, area.range.end);
         }
         let host = std::ptr::with_exposed_provenance_mut(host);
         Some(Lease {

@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::*};
 
 use super::copy_task::{CopyTask, Rows};
+use super::upload_method::Workload;
 use super::workers::{Lane, Piece};
 use super::{upload_method, workers};
 use crate::base::error::Result;
@@ -25,6 +26,7 @@ pub(super) struct CopyMethod {
     pub(super) piece: Option<usize>,
     pub(super) streaming: bool,
     pub(super) lane: Lane,
+    pub(super) workload: Workload,
     /// The bytes of the whole call.
     pub(super) total: usize,
     /// How many pieces must be waiting for each worker that is awake.
@@ -35,10 +37,11 @@ impl CopyMethod {
     /// For a transfer of `total` bytes, in chunks of `chunk`. Starts the threads if it needs them.
     pub(super) fn of(total: usize, chunk: usize) -> Result<Self> {
         upload_method::check(total)?;
-        let (streaming, lane) = (total >= WORTH_STREAMING, Lane::Memory);
+        let (streaming, lane, workload) =
+            (total >= WORTH_STREAMING, Lane::Memory, Workload::Memory);
         let threads = if total >= WORTH_SHARING { workers::start()? } else { 0 };
         if threads == 0 {
-            return Ok(Self { piece: None, streaming, lane, total, pieces_each: 1 });
+            return Ok(Self { piece: None, streaming, lane, workload, total, pieces_each: 1 });
         }
         // Two for each thread, so that a late one holds the chunk up less.
         let piece =
@@ -50,12 +53,16 @@ impl CopyMethod {
             WORTH_WAKING_FOR
         };
         let pieces_each = (share / piece).max(1);
-        Ok(Self { piece: Some(piece), streaming, lane, total, pieces_each })
+        Ok(Self { piece: Some(piece), streaming, lane, workload, total, pieces_each })
     }
 
     /// The same, for tasks that call the system, in pieces of `size`.
     pub(super) fn calling_the_system(self, size: usize) -> Self {
         Self { piece: self.piece.map(|_| size), lane: Lane::System, ..self }
+    }
+
+    pub(super) fn with_workload(self, workload: Workload) -> Self {
+        Self { workload, ..self }
     }
 
     /// The same, with plain stores. The copy engine is slow to read lines that are still in a core's own

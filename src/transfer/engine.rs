@@ -10,7 +10,7 @@ use curail_order::Holder;
 use smallvec::SmallVec;
 
 use super::copy_job::{ChunkJob, CopyJob, CopyMethod, PieceCounter};
-use super::upload_method;
+use super::upload_method::{self, Workload};
 use super::workers::Lane;
 use crate::base::call::Call;
 use crate::base::error::{ErrorKind, Result};
@@ -177,23 +177,21 @@ impl<'a, P: Plan> Transfer<'a, P> {
     /// says that the transfer is known to have nothing but other copies to wait for.
     pub(super) fn begin(&mut self, moving: bool) -> Result<()> {
         let (staging, size) = (self.stream.context().staging(), self.plan.staging_size(0));
-        let direction = self.plan.direction();
-        let is_upload = direction == Direction::Up;
+        let is_upload = self.plan.direction() == Direction::Up;
         if self.plan.chunks() > 1 {
             while is_upload
                 && self.begun < self.filled_at_once().min(self.plan.chunks())
-                && let Some(lease) =
-                    staging.lease(self.plan.staging_size(self.begun), direction, moving)?
+                && let Some(lease) = self.lease(self.begun, moving)?
             {
                 self.window[self.begun].lease = Some(lease);
                 self.take_first_step(&[])?;
             }
             return Ok(());
         }
-        let mut lease = staging.lease(size, direction, moving)?;
+        let mut lease = self.lease(0, moving)?;
         // On an idle stream it counts as moving, although it might have to wait for another stream.
         if lease.is_none() && self.stream.state.progress.latest().poll()? {
-            lease = staging.lease(size, direction, true)?;
+            lease = self.lease(0, true)?;
         }
         // The driver's own upload does not wait for the stream either, if it is small.
         if lease.is_none() && is_upload && staging.is_refused() {
@@ -205,6 +203,12 @@ impl<'a, P: Plan> Transfer<'a, P> {
             self.begun = 1;
         }
         Ok(())
+    }
+
+    fn lease(&self, chunk: usize, moving: bool) -> Result<Option<Lease<'a>>> {
+        let (size, both_ways) =
+            (self.plan.staging_size(chunk), self.plan.method().workload == Workload::BothWays);
+        self.stream.context().staging().lease(size, self.plan.direction(), moving, both_ways)
     }
 
     /// How many chunks of an upload are with the workers, so that none idles while this thread is busy.
@@ -304,7 +308,7 @@ impl<'a, P: Plan> Transfer<'a, P> {
         }
         self.window[at].lease = None;
         let (staging, size) = (self.stream.context().staging(), self.plan.staging_size(self.begun));
-        let mut lease = staging.lease(size, self.plan.direction(), start.is_finished())?;
+        let mut lease = self.lease(self.begun, start.is_finished())?;
         if lease.is_some() {
             self.starved_since = None;
         // The driver blocks in a pageable copy until the stream gets there, so that must come first.
@@ -332,7 +336,11 @@ impl<'a, P: Plan> Transfer<'a, P> {
         if let InFlight { job, lease: Some(lease), .. } = &self.window[chunk % WINDOW] {
             let mut method = self.plan.method();
             if self.plan.direction() == Direction::Up
-                && !upload_method::streams(method.total, self.plan.staging_size(chunk))
+                && !upload_method::streams(
+                    method.workload,
+                    method.total,
+                    self.plan.staging_size(chunk),
+                )
             {
                 method = method.through_the_cache();
             }

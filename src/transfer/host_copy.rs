@@ -5,7 +5,11 @@
 
 /// Below this, setting up the streaming loop costs more than it saves.
 const WORTH_STREAMING: usize = 1 << 10;
+/// A shorter copy with plain stores is left to the C library.
+const WORTH_PREFETCHING: usize = 32 << 10;
 const LINE: usize = 64;
+/// The CPU's own prefetcher stops at each page's end, so the loops look a page ahead.
+const AHEAD: usize = 4096;
 
 /// Copies `size` bytes. After streaming copies, call [`fence`] before telling anyone.
 ///
@@ -13,17 +17,33 @@ const LINE: usize = 64;
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[inline]
 pub(super) unsafe fn copy(target: *mut u8, source: *const u8, size: usize, streaming: bool) {
-    if !streaming || size < WORTH_STREAMING {
+    if size < if streaming { WORTH_STREAMING } else { WORTH_PREFETCHING } {
         // SAFETY: the caller's promise.
         return unsafe { std::ptr::copy_nonoverlapping(source, target, size) };
     }
     let head = target.addr().wrapping_neg() % LINE;
     let tail = size - (size - head) % LINE;
+    let lines = if streaming { arch::stream_lines } else { store_lines };
     // SAFETY: the three parts tile the caller's bytes, and the middle one is whole aligned lines.
     unsafe {
         std::ptr::copy_nonoverlapping(source, target, head);
-        arch::stream_lines(target.add(head), source.add(head), tail - head);
+        lines(target.add(head), source.add(head), tail - head);
         std::ptr::copy_nonoverlapping(source.add(tail), target.add(tail), size - tail);
+    }
+}
+
+/// Plain stores, to lines that were asked for ahead. With the C library's copy, a pipeline loses a sixth
+/// of its rate.
+///
+/// # Safety
+/// As for `copy`; `size` must be a multiple of a line.
+unsafe fn store_lines(target: *mut u8, source: *const u8, size: usize) {
+    for at in (0..size).step_by(LINE) {
+        arch::prefetch(source.wrapping_add(at + AHEAD));
+        // The lines past the end are another thread's.
+        arch::prefetch_to_write(target.wrapping_add((at + AHEAD / 4).min(size - LINE)));
+        // SAFETY: the line is within the caller's bytes.
+        unsafe { std::ptr::copy_nonoverlapping(source.add(at), target.add(at), LINE) };
     }
 }
 
@@ -40,10 +60,7 @@ mod arch {
     use std::arch::asm;
     use std::arch::x86_64::*;
 
-    use super::LINE;
-
-    /// The CPU's own prefetcher stops at each page's end, so the loops look a page ahead.
-    const AHEAD: usize = 4096;
+    use super::{AHEAD, LINE};
 
     pub(in super::super) fn fence() {
         // SAFETY: every x86-64 CPU has SSE.
@@ -54,6 +71,14 @@ mod arch {
     pub(in super::super) fn prefetch(address: *const u8) {
         // SAFETY: every x86-64 CPU has SSE, and a prefetch takes any address.
         unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+    }
+
+    #[inline]
+    pub(super) fn prefetch_to_write(address: *const u8) {
+        // SAFETY: a prefetch takes any address, and a CPU that lacks this one ignores it.
+        unsafe {
+            asm!("prefetchw [{0}]", in(reg) address, options(nostack, readonly, preserves_flags))
+        }
     }
 
     /// # Safety
@@ -142,6 +167,14 @@ mod arch {
         }
     }
 
+    #[inline]
+    pub(super) fn prefetch_to_write(address: *const u8) {
+        // SAFETY: a prefetch takes any address.
+        unsafe {
+            asm!("prfm pstl1keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags))
+        }
+    }
+
     /// # Safety
     /// As for `copy`; `target` and `size` must be multiples of a line.
     pub(super) unsafe fn stream_lines(target: *mut u8, source: *const u8, size: usize) {
@@ -165,6 +198,8 @@ mod arch {
 
     pub(in super::super) fn prefetch(_address: *const u8) {}
 
+    pub(super) fn prefetch_to_write(_address: *const u8) {}
+
     pub(super) unsafe fn stream_lines(target: *mut u8, source: *const u8, size: usize) {
         // SAFETY: the caller's promise.
         unsafe { std::ptr::copy_nonoverlapping(source, target, size) }
@@ -180,15 +215,20 @@ mod tests {
     }
 
     #[test]
-    fn streaming_copies_exactly_its_bytes_at_every_alignment() {
-        let source = pattern(4000);
-        for (to, from, size) in (0..130).map(|step| (step % 65, step % 7, 1000 + 17 * step)) {
-            let mut target = vec![0; 4000];
-            // SAFETY: both ranges are within their vectors.
-            unsafe { copy(target[to..].as_mut_ptr(), source[from..].as_ptr(), size, true) };
-            fence();
-            assert_eq!(target[to..to + size], source[from..from + size]);
-            assert!(target[..to].iter().chain(&target[to + size..]).all(|&byte| byte == 0));
+    fn both_kinds_of_store_copy_exactly_their_bytes_at_every_alignment() {
+        let source = pattern(WORTH_PREFETCHING + 4000);
+        for (streaming, least) in [(true, WORTH_STREAMING), (false, WORTH_PREFETCHING)] {
+            for step in 0..130 {
+                let (to, from, size) = (step % 65, step % 7, least - 24 + 17 * step);
+                let mut target = vec![0; source.len()];
+                // SAFETY: both ranges are within their vectors.
+                unsafe {
+                    copy(target[to..].as_mut_ptr(), source[from..].as_ptr(), size, streaming)
+                };
+                fence();
+                assert_eq!(target[to..to + size], source[from..from + size]);
+                assert!(target[..to].iter().chain(&target[to + size..]).all(|&byte| byte == 0));
+            }
         }
     }
 

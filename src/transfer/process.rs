@@ -12,6 +12,7 @@ use super::host_memory::refuse_device_memory;
 use super::pipeline::PipelineStreams;
 use super::prefault::Prefault;
 use super::rows::RowPlan;
+use super::upload_method::Workload;
 use crate::base::call::Call;
 use crate::base::error::{Error, Result};
 use crate::base::thread;
@@ -93,7 +94,8 @@ pub fn process<I: Pod, O: Pod, E: From<Error>>(
         let per_chunk = (chunk_size / largest_item).clamp(1, items);
         let depth = if largest_item > LARGEST_CHUNK { DEPTH_OF_LARGE_ITEMS } else { DEPTH };
         let total = largest_item * items;
-        let method = CopyMethod::of(total, (per_chunk * largest_item).min(LARGEST_CHUNK))?;
+        let method = CopyMethod::of(total, (per_chunk * largest_item).min(LARGEST_CHUNK))?
+            .with_workload(Workload::BothWays);
         let array = ChunkedArray { call, context, items, per_chunk, method };
         array.run(input, output, depth.min(array.chunks()), &mut |chunk| {
             work(chunk).map_err(|error| {
@@ -108,11 +110,11 @@ pub fn process<I: Pod, O: Pod, E: From<Error>>(
 const SMALLEST_CHUNK: usize = 256 << 10;
 /// How many chunks are on the device at once. With these, both directions have one chunk with the
 /// workers and one on the link, and there is some slack.
-const DEPTH: usize = 6;
+const DEPTH: usize = 8;
 /// The transfers of a large item overlap their own steps, so fewer are enough.
 const DEPTH_OF_LARGE_ITEMS: usize = 3;
-/// Two uploads at once keep the workers supplied.
-const UPLOADS: usize = 2;
+/// This many uploads at once keep the workers supplied.
+const UPLOADS: usize = 3;
 
 struct ChunkedArray<'a> {
     call: Call,

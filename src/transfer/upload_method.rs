@@ -12,9 +12,9 @@ const LONG: usize = 64 << 20;
 /// The time is taken after each span of this many bytes, and the choice made after each trial of this
 /// many spans.
 const SPAN: usize = 16 << 20;
-const SPANS: usize = 7;
-/// A trial's first spans go once round staging, which the method before may have left elsewhere.
-const SETTLING: usize = 2;
+const SPANS: usize = 9;
+/// A trial's first spans go twice round staging, which the method before may have left elsewhere.
+const SETTLING: usize = 4;
 /// After each trial the other method is credited with this much more. So it is tried again in time, and
 /// the sooner the closer it came.
 const BENEFIT_OF_THE_DOUBT: f64 = 1.01;
@@ -30,11 +30,21 @@ pub enum UploadMethod {
     Cached,
 }
 
+/// What else the CPU does beside writing staging. Each has its own rates, and so its own choice.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Workload {
+    Memory,
+    File,
+    BothWays,
+}
+
 struct Chooser {
     current: UploadMethod,
     is_fixed: bool,
     /// What each method achieved at its last trial, in bytes a second.
     rates: [f64; 2],
+    /// The rate of the last trial, or zero if that was the other method's.
+    last_rate: f64,
     /// The rates of this trial's spans so far.
     spans: [f64; SPANS],
     count: usize,
@@ -42,7 +52,18 @@ struct Chooser {
     span: Option<(Instant, usize)>,
 }
 
-static CHOOSER: Mutex<Option<Chooser>> = Mutex::new(None);
+struct Choosers {
+    by_workload: [Chooser; 3],
+    latest: Workload,
+}
+
+static CHOOSERS: Mutex<Option<Choosers>> = Mutex::new(None);
+
+impl Choosers {
+    fn new(fixed: Option<UploadMethod>) -> Self {
+        Self { by_workload: [fixed; 3].map(Chooser::new), latest: Workload::Memory }
+    }
+}
 
 impl Chooser {
     fn new(fixed: Option<UploadMethod>) -> Self {
@@ -50,6 +71,7 @@ impl Chooser {
             current: fixed.unwrap_or(UploadMethod::Streaming),
             is_fixed: fixed.is_some(),
             rates: [f64::INFINITY; 2],
+            last_rate: 0.0,
             spans: [0.0; SPANS],
             count: 0,
             span: None,
@@ -76,18 +98,21 @@ impl Chooser {
         let settled = &mut self.spans[SETTLING..];
         settled.sort_by(f64::total_cmp);
         self.rates = self.rates.map(|rate| rate * BENEFIT_OF_THE_DOUBT);
-        self.rates[self.current as usize] = settled[settled.len() / 2];
+        let (rate, tried) = (settled[settled.len() / 2], self.current);
+        // One slow trial may be a neighbour's doing, and must not retire the better method for long.
+        self.rates[tried as usize] = rate.max(self.last_rate);
         let [streaming, cached] = self.rates;
         self.current =
             if cached > streaming { UploadMethod::Cached } else { UploadMethod::Streaming };
+        self.last_rate = if self.current == tried { rate } else { 0.0 };
     }
 }
 
-fn with_chooser<R>(body: impl FnOnce(&mut Chooser) -> R) -> Result<R> {
-    let mut chooser = CHOOSER.lock();
-    Ok(match &mut *chooser {
-        Some(chooser) => body(chooser),
-        None => body(chooser.insert(Chooser::new(from_environment()?))),
+fn with_choosers<R>(body: impl FnOnce(&mut Choosers) -> R) -> Result<R> {
+    let mut choosers = CHOOSERS.lock();
+    Ok(match &mut *choosers {
+        Some(choosers) => body(choosers),
+        None => body(choosers.insert(Choosers::new(from_environment()?))),
     })
 }
 
@@ -107,33 +132,37 @@ fn from_environment() -> Result<Option<UploadMethod>> {
 /// and then, and use the faster. `CURAIL_UPLOAD_METHOD` sets it too.
 pub fn set_upload_method(method: Option<UploadMethod>) -> Result<()> {
     Call::new("set the upload method").run(|_| {
-        *CHOOSER.lock() = Some(Chooser::new(method));
+        *CHOOSERS.lock() = Some(Choosers::new(method));
         Ok(())
     })
 }
 
-/// The method that long uploads are using now.
+/// The method that long uploads are using now. Files and [`process`](crate::process) each have a choice of
+/// their own, and this is that of the latest kind.
 ///
 /// # Errors
 /// If `CURAIL_UPLOAD_METHOD` is not `automatic`, `streaming` or `cached`.
 pub fn upload_method() -> Result<UploadMethod> {
-    Call::new("ask for the upload method").run(|_| with_chooser(|chooser| chooser.current))
+    Call::new("ask for the upload method")
+        .run(|_| with_choosers(|all| all.by_workload[all.latest as usize].current))
 }
 
 /// Fails if an upload of `total` bytes would need a setting that is wrong.
 pub(super) fn check(total: usize) -> Result<()> {
-    if total < LONG { Ok(()) } else { with_chooser(|_| ()) }
+    if total < LONG { Ok(()) } else { with_choosers(|_| ()) }
 }
 
 /// Whether to write the next chunk, of `size` bytes out of `total`, with streaming stores.
-pub(super) fn streams(total: usize, size: usize) -> bool {
-    let choose = |chooser: &mut Chooser| {
+pub(super) fn streams(workload: Workload, total: usize, size: usize) -> bool {
+    let choose = |all: &mut Choosers| {
+        all.latest = workload;
+        let chooser = &mut all.by_workload[workload as usize];
         if !chooser.is_fixed {
             chooser.note(size, Instant::now());
         }
         chooser.current == UploadMethod::Streaming
     };
-    total < LONG || with_chooser(choose).unwrap_or(true)
+    total < LONG || with_choosers(choose).unwrap_or(true)
 }
 
 #[cfg(test)]
@@ -169,6 +198,17 @@ mod tests {
             assert!(share([41.0, 51.0]) > 0.94);
             assert!(share([36.0, 17.0]) < 0.02);
         }
+    }
+
+    #[test]
+    fn one_slow_trial_does_not_change_the_method_but_two_do() {
+        let (mut chooser, rates) = (Chooser::new(None), [30.0, 37.0, 37.0, 22.0, 37.0, 22.0, 22.0]);
+        let chosen = rates.map(|rate| {
+            chooser.spans = [rate; SPANS];
+            chooser.end_trial();
+            chooser.current
+        });
+        assert_eq!(chosen, [Cached, Cached, Cached, Cached, Cached, Cached, Streaming]);
     }
 
     #[test]

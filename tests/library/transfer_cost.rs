@@ -100,7 +100,17 @@ fn both_upload_methods_are_tried_unless_one_is_fixed() {
         };
         let sources = [1, 2, 3].map(|seed| pattern(64 * MIB, seed));
         assert_eq!(method_after(&sources[0]), UploadMethod::Streaming);
-        assert_eq!(method_after(&sources[1]), UploadMethod::Cached);
+        assert_eq!(method_after(&sources[1]), UploadMethod::Streaming);
+        assert_eq!(method_after(&sources[2]), UploadMethod::Cached);
+        // A pipeline's rates say nothing of a plain upload's, so it makes trials of its own.
+        let mut result = vec![0; 64 * MIB];
+        curail::process(&gpu().context, &sources[0], &mut result, 64, |chunk| {
+            chunk.stream.copy(&chunk.output, &chunk.input)
+        })
+        .unwrap();
+        assert!(result == sources[0]);
+        assert_eq!(curail::upload_method().unwrap(), UploadMethod::Streaming);
+        assert_eq!(method_after(&sources[0]), UploadMethod::Cached);
         for method in [UploadMethod::Streaming, UploadMethod::Cached] {
             curail::set_upload_method(Some(method)).unwrap();
             assert_eq!(sources.each_ref().map(method_after), [method; 3]);

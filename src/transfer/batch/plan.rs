@@ -21,6 +21,7 @@ use crate::transfer::copy_task::{CopyTask, PackedItem};
 use crate::transfer::engine::{Plan, chunk_size};
 use crate::transfer::host_copy;
 use crate::transfer::open_file::OpenFile;
+use crate::transfer::upload_method::Workload;
 
 /// Fewer copies than this are quicker one by one than by a kernel or a batch call.
 const FEW: usize = 3;
@@ -131,7 +132,11 @@ impl<'a> BatchPlan<'a> {
             table: Vec::with_capacity(entries.len()),
             moves: Vec::new(),
             chunks: Vec::new(),
-            method: if file.is_some() { method.calling_the_system(FILE_PIECE) } else { method },
+            method: if file.is_some() {
+                method.calling_the_system(FILE_PIECE).with_workload(Workload::File)
+            } else {
+                method
+            },
             total,
         };
         let (mut chunk, piece) = (BatchChunk::default(), plan.method.piece.unwrap_or(limit));
