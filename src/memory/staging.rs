@@ -49,7 +49,7 @@ pub(crate) enum Direction {
 
 /// The segments that large chunks go round.
 #[derive(Clone, Copy)]
-struct Ring {
+struct StagingRing {
     /// 0 for the lower half, and 1 for the upper.
     half: usize,
     segments: usize,
@@ -135,13 +135,13 @@ impl StagingState {
         0..if moving { self.limit } else { self.limit / 2 }
     }
 
-    fn rotated(&self, ring: Ring) -> Range<usize> {
+    fn rotated(&self, ring: StagingRing) -> Range<usize> {
         let start = ring.half * (self.limit / 2);
         start..start + ring.segments.min(self.limit / 2)
     }
 
     /// Where to look for room in turn: after the half's last large chunk, and then from its start.
-    fn rotation(&self, ring: Ring) -> impl Iterator<Item = (usize, usize)> + use<> {
+    fn rotation(&self, ring: StagingRing) -> impl Iterator<Item = (usize, usize)> + use<> {
         let (rotated, (last, end)) = (self.rotated(ring), self.cursors[ring.half]);
         let onward = rotated.clone().skip_while(move |&index| index != last);
         let onward = onward.map(move |index| (index, if index == last { end } else { 0 }));
@@ -214,7 +214,7 @@ impl Staging {
         both_ways: bool,
     ) -> Result<Option<Lease<'_>>> {
         let size = size.next_multiple_of(GRAIN).max(GRAIN);
-        let ring = Ring {
+        let ring = StagingRing {
             half: usize::from(moving && direction == Direction::Down),
             // Two rings pass through the cores' caches, and must fit the shared one together.
             segments: if both_ways { ROTATED_SEGMENTS / 2 } else { ROTATED_SEGMENTS },
@@ -266,7 +266,7 @@ impl Staging {
         self.state.lock().collect(&polled);
     }
 
-    fn take(&self, size: usize, moving: bool, rotation: Option<Ring>) -> Option<Lease<'_>> {
+    fn take(&self, size: usize, moving: bool, rotation: Option<StagingRing>) -> Option<Lease<'_>> {
         let mut state = self.state.lock();
         while state.in_flight.front().is_some_and(|(_, fence)| fence.is_finished()) {
             let (area, _) = state.in_flight.pop_front()?;

@@ -79,7 +79,7 @@ pub enum Message {
         facts: RunFacts,
     },
     /// The innermost frame comes first.
-    Site(SiteId, Vec<Frame>),
+    Site(SiteId, Vec<StackFrame>),
     /// They are numbered from zero, in this order.
     Finding(Box<Observed>),
     Device(DeviceFacts),
@@ -101,7 +101,7 @@ pub enum Message {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub enum Frame {
+pub enum StackFrame {
     /// The address is one within the instruction, as the file's own tables count.
     Native {
         file: String,

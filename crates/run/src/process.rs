@@ -13,7 +13,7 @@ pub struct Process {
     pub id: u32,
     pub command: String,
     pub facts: RunFacts,
-    pub sites: HashMap<SiteId, Vec<Frame>>,
+    pub sites: HashMap<SiteId, Vec<StackFrame>>,
     /// Each with how often it has happened.
     pub findings: Vec<(Observed, u64)>,
     pub timeline: Vec<Message>,

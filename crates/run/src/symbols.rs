@@ -7,7 +7,7 @@ use std::path::Path;
 use addr2line::Loader;
 use cpp_demangle::{DemangleOptions, Symbol};
 use curail_analysis::text::plain;
-use curail_analysis::watch::Frame;
+use curail_analysis::watch::StackFrame;
 use serde::Serialize;
 
 /// How the names of the libraries begin that stand between the user's code and the driver.
@@ -62,7 +62,7 @@ pub struct Symbols {
 
 impl Symbols {
     /// The innermost place that is the user's. The host has a stub with the name of a launch's `kernel`.
-    pub fn users_place(&mut self, frames: &[Frame], kernel: Option<&str>) -> Place {
+    pub fn users_place(&mut self, frames: &[StackFrame], kernel: Option<&str>) -> Place {
         let mut innermost = None;
         for place in frames.iter().flat_map(|frame| self.places_of(frame)) {
             if !place.is_runtimes() && (kernel.is_none() || place.function.as_deref() != kernel) {
@@ -74,9 +74,9 @@ impl Symbols {
     }
 
     /// One for each function that is inlined at the frame's instruction, innermost first.
-    pub fn places_of(&mut self, frame: &Frame) -> Vec<Place> {
+    pub fn places_of(&mut self, frame: &StackFrame) -> Vec<Place> {
         match frame.clone() {
-            Frame::Python { file, line, function } => {
+            StackFrame::Python { file, line, function } => {
                 vec![Place {
                     file: Some(file),
                     line: Some(line),
@@ -84,7 +84,7 @@ impl Symbols {
                     ..Place::default()
                 }]
             }
-            Frame::Native { file, address } => {
+            StackFrame::Native { file, address } => {
                 let look_up = |(file, _): &(String, u64)| {
                     let loader =
                         self.files.entry(file.clone()).or_insert_with(|| Loader::new(file).ok());

@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
-use curail_analysis::watch::{DRIVER_LINK, Frame};
+use curail_analysis::watch::{DRIVER_LINK, StackFrame};
 use framehop::{
     ExplicitModuleSectionInfo, MayAllocateDuringUnwind, Module, Unwinder, UnwinderNative,
 };
@@ -81,9 +81,9 @@ impl Libraries {
         self.find(address).map_or(Maker::Other, |library| library.maker)
     }
 
-    pub fn frame(&self, address: u64) -> Option<Frame> {
+    pub fn frame(&self, address: u64) -> Option<StackFrame> {
         let library = self.find(address)?;
-        Some(Frame::Native { file: library.path.clone(), address: address - library.bias })
+        Some(StackFrame::Native { file: library.path.clone(), address: address - library.bias })
     }
 
     fn find(&self, address: u64) -> Option<&Library> {

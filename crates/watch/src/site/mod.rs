@@ -7,7 +7,7 @@ mod python;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 
-use curail_analysis::watch::{Frame, Message, SiteId};
+use curail_analysis::watch::{Message, SiteId, StackFrame};
 pub use native::Registers;
 use rustc_hash::FxHashMap;
 
@@ -23,7 +23,7 @@ static SITES: LazyLock<Mutex<SitesByStack>> = LazyLock::new(Mutex::default);
 
 pub struct Site {
     pub id: SiteId,
-    frames: Vec<Frame>,
+    frames: Vec<StackFrame>,
     is_sent: AtomicBool,
 }
 
@@ -60,7 +60,7 @@ impl Site {
         self.id
     }
 
-    fn intern(key: &[u64], describe: impl FnOnce() -> Vec<Frame>) -> Arc<Self> {
+    fn intern(key: &[u64], describe: impl FnOnce() -> Vec<StackFrame>) -> Arc<Self> {
         let mut sites = lock(&SITES);
         let key = if sites.len() < MOST_SITES || sites.contains_key(key) { key } else { &[] };
         if let Some(known) = sites.get(key) {

@@ -7,7 +7,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{LazyLock, Mutex};
 
-use curail_analysis::watch::Frame;
+use curail_analysis::watch::StackFrame;
 use rustc_hash::FxHashMap;
 
 use crate::process::lock;
@@ -100,8 +100,8 @@ impl PythonFrame {
         [0, self.code as u64, self.name(0) as u64, self.line().into()]
     }
 
-    pub fn describe(self) -> Frame {
-        Frame::Python { file: self.text(0), line: self.line(), function: self.text(1) }
+    pub fn describe(self) -> StackFrame {
+        StackFrame::Python { file: self.text(0), line: self.line(), function: self.text(1) }
     }
 
     fn line(self) -> u32 {
