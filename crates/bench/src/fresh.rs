@@ -40,8 +40,9 @@ impl Untouched {
         unsafe { std::slice::from_raw_parts_mut(start, GIB) }
     }
 
-    /// The seconds in which `threads`, once started, fill it a whole region at a time.
-    fn fill(&mut self, threads: usize, populates: bool) -> f64 {
+    /// The seconds in which `threads`, once started, fill it a whole region at a time: with a constant,
+    /// or with the bytes of `source`.
+    fn fill(&mut self, threads: usize, populates: bool, source: Option<&[u8]>) -> f64 {
         let (next, ready, start) = (AtomicUsize::new(0), Barrier::new(threads), OnceLock::new());
         let fill = || {
             ready.wait();
@@ -54,7 +55,12 @@ impl Untouched {
                     if populates {
                         libc::madvise(region.cast(), REGION, libc::MADV_POPULATE_WRITE);
                     }
-                    region.write_bytes(1, REGION);
+                    match source {
+                        Some(source) => {
+                            region.copy_from(source[offset..][..REGION].as_ptr(), REGION)
+                        }
+                        None => region.write_bytes(1, REGION),
+                    }
                 }
             }
             start.wait().elapsed().as_secs_f64()
@@ -79,10 +85,10 @@ pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
     stream.synchronize(Wait::FOREVER)?;
     let mut worst = f64::INFINITY;
     for (pages, advice) in [("small", libc::MADV_NOHUGEPAGE), ("huge", libc::MADV_HUGEPAGE)] {
-        let [ours, written, populated] = in_turns(5, |which| {
+        let [ours, written, populated, copied] = in_turns(5, |which| {
             let mut memory = Untouched::new(advice)?;
             if which > 0 {
-                return Ok(memory.fill(threads, which == 2));
+                return Ok(memory.fill(threads, which >= 2, (which == 3).then_some(&rig.source)));
             }
             let seconds = time(|| Ok(stream.download(memory.bytes(), &rig.device)?))?;
             ensure!(memory.bytes() == rig.source, "the download went wrong");
@@ -91,6 +97,7 @@ pub fn measure(rig: &mut Rig, report: &mut Report) -> Result<()> {
         let limit = written.min(populated);
         report.figure(format!("download_fresh_{pages}_gb_s"), gb_per_second(GIB, ours));
         report.figure(format!("fill_fresh_{pages}_gb_s"), gb_per_second(GIB, limit));
+        report.figure(format!("copy_fresh_{pages}_gb_s"), gb_per_second(GIB, copied));
         worst = worst.min(limit / ours);
     }
     report.ratio("download_fresh_vs_limit", worst, Goal::AtLeast(0.85));
