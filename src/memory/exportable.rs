@@ -58,9 +58,13 @@ impl ExportableMemory {
         let (mut properties, granules) = describe(&gpu, size)?;
         deferred::keep_backlog_bounded(core, MemoryKind::Device);
         // The driver takes descriptor 0 for a null pointer, and a duplicate is never a standard one.
-        let duplicate = descriptor.try_clone_to_owned().map_err(|why| {
-            Error::new(ErrorKind::Io, format!("the descriptor cannot be duplicated: {why}"))
-        })?;
+        let duplicate =
+            descriptor.try_clone_to_owned().map_err(|why| match why.raw_os_error() {
+                Some(libc::EBADF) => Error::invalid("the descriptor is not open"),
+                _ => {
+                    Error::new(ErrorKind::Io, format!("the descriptor cannot be duplicated: {why}"))
+                }
+            })?;
         let descriptor = std::ptr::without_provenance_mut(duplicate.as_raw_fd() as usize);
         // SAFETY: the pointer is to a live local, and the driver checks the descriptor.
         let imported =
