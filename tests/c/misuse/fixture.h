@@ -24,7 +24,7 @@ typedef struct {
     curail_subscriber *subscriber;
     curail_view view;
     curail_slot slot;
-    uint64_t plain;
+    uint64_t plain[16];
 } objects;
 
 /* Made when first asked for; destroyed long ago; and made by the call under test. */

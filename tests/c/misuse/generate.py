@@ -250,7 +250,8 @@ def parameter(header: Header, function: str, field: Field) -> tuple[str, list[Mi
         good = str(header.enums[c_type][0])
     elif not good and c_type.endswith("*") and not c_type.startswith("const"):
         made = header.handle(element) or {"curail_view": "view", "curail_slot": "slot"}.get(element)
-        good = f"&out.{made}" if made else "(void *)&out.plain"
+        fits = f'_Static_assert(sizeof *{name} <= sizeof out.plain, "out.plain is too small")'
+        good = f"&out.{made}" if made else f"(void *)&out.plain; {fits}"
     elif not good:
         sys.exit(f"{__file__} has no good `{c_type} {name}` for curail_{function}")
     return f"{c_type} {name} = {good};", mistakes

@@ -81,7 +81,7 @@ static const char *judge(const misuse *misuse, int mistake, curail_status expect
     curail_device_count(NULL);
     char stale[200];
     snprintf(stale, sizeof stale, "%s", curail_error_message());
-    out.plain = POISON;
+    memset(out.plain, POISON, sizeof out.plain);
 
     curail_status status = misuse->call(mistake);
     if (status != expected) {
