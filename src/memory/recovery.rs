@@ -91,6 +91,10 @@ impl Reserves {
         self.pools.iter().map(|pool| pool.stats().pending).sum()
     }
 
+    fn pools_are_empty(&self) -> bool {
+        self.pools.iter().map(|pool| pool.stats()).all(|stats| stats.pending + stats.cached == 0)
+    }
+
     fn collect(&self) {
         self.pools.iter().for_each(|pool| pool.collect(usize::MAX));
     }
@@ -163,7 +167,8 @@ pub(crate) fn with_recovery<T>(
             });
         }
         match alone {
-            Some(_) if had_no_work => break,
+            // Other threads may have reused cached blocks during the round, and released them since.
+            Some(_) if had_no_work && reserves.pools_are_empty() => break,
             Some(_) => rounds += 1,
             None => alone = recovering.try_lock_for(LONGEST_PAUSE),
         }

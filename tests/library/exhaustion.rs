@@ -100,13 +100,13 @@ fn allocation_succeeds_while_other_threads_keep_taking_what_is_freed() {
             };
             let failures = std::thread::scope(|scope| {
                 (0..3).for_each(|seed| drop(scope.spawn(move || churn(seed))));
-                let fails =
-                    |round: &usize| allocate(context, kind, [24, 56][round % 2] * MIB).is_err();
-                let failures = (0..40).filter(fails).count();
+                let failure =
+                    |round: usize| allocate(context, kind, [24, 56][round % 2] * MIB).err();
+                let failures: Vec<_> = (0..40).filter_map(failure).map(|e| e.to_string()).collect();
                 done.store(true, Relaxed);
                 failures
             });
-            assert_eq!(failures, 0);
+            assert!(failures.is_empty(), "{failures:#?}");
         });
     }
 }
