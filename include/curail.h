@@ -583,7 +583,7 @@ typedef struct {
 typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
-    /** InUse by live buffers. */
+    /** Held by live buffers. */
     size_t in_use;
     /**
      * Released, and waiting for its work or for a quiet device. For pinned memory, that includes

@@ -84,7 +84,7 @@ pub use objects::usage::Use;
 pub use operations::allocate::BufferOptions;
 pub use operations::capture::Capture;
 pub use operations::graph::Graph;
-pub use operations::launch::Arg;
+pub use operations::launch_arguments::Arg;
 pub use operations::launch_config::LaunchConfig;
 pub use operations::managed::{Advice, Attachment, Location};
 pub use operations::map::{MapGuard, MapGuardMut};

@@ -24,6 +24,16 @@ fn unknown(number: u32, what: &str) -> Error {
     Error::invalid(format!("{number} is not a valid {what} here"))
 }
 
+#[cold]
+fn overflows(size: usize, what: &str) -> Error {
+    Error::invalid(format!("the size of {what}, {size}, overflows"))
+}
+
+#[cold]
+fn misaligned(what: &str) -> Error {
+    Error::invalid(format!("{what} is not aligned"))
+}
+
 /// A pointer or a function that may not be NULL.
 #[inline]
 pub(super) fn required<T>(pointer: Option<T>, what: &str) -> Result<T> {
@@ -55,7 +65,7 @@ pub(super) fn reserved(field: impl Into<u64>, of: &str) -> Result<()> {
 #[inline(always)]
 pub(super) fn memory(start: *const c_void, size: usize, what: &str) -> Result<*mut u8> {
     if size > isize::MAX as usize || start.addr().checked_add(size).is_none() {
-        return Err(Error::invalid(format!("the size of {what}, {size}, overflows")));
+        return Err(overflows(size, what));
     }
     match size {
         0 => Ok(std::ptr::dangling_mut()),
@@ -73,7 +83,7 @@ pub(super) unsafe fn array<'a, T>(start: *const T, count: usize, what: &str) -> 
     }
     memory(start.cast(), count.saturating_mul(size_of::<T>()), what)?;
     if !start.is_aligned() {
-        return Err(Error::invalid(format!("{what} is not aligned")));
+        return Err(misaligned(what));
     }
     // SAFETY: the caller's promise, and the checks above.
     Ok(unsafe { std::slice::from_raw_parts(start, count) })
@@ -162,19 +172,36 @@ unsafe fn struct_size<T>(start: *const T) -> Result<usize> {
 /// # Safety
 /// Any bytes must make a `T`, which starts with its size and has no padding. Unless it is null,
 /// `given` must point to as many bytes as it says.
-#[inline(always)]
 pub(super) unsafe fn read_options<T>(given: *const T) -> Result<T> {
+    // SAFETY: the caller's promise, and a `T` is plain data.
+    unsafe { with_options(given, |options| Ok(std::ptr::read(options))) }
+}
+
+/// Shows the options to `read`. Those of this version are not copied.
+///
+/// # Safety
+/// As for [`read_options`].
+#[inline(always)]
+pub(super) unsafe fn with_options<T, R>(
+    given: *const T,
+    read: impl FnOnce(&T) -> Result<R>,
+) -> Result<R> {
     // SAFETY: the caller's promise.
-    if !given.is_null() && unsafe { struct_size(given) }? == size_of::<T>() {
-        // SAFETY: it is whole.
-        return Ok(unsafe { given.read_unaligned() });
-    }
-    // SAFETY: the caller's promise.
-    unsafe { read_other_version(given) }
+    let is_whole = || unsafe { given.cast::<usize>().read() } == size_of::<T>();
+    let other_version;
+    read(if !given.is_null() && given.is_aligned() && is_whole() {
+        // SAFETY: the caller's promise, and the checks above.
+        unsafe { &*given }
+    } else {
+        // SAFETY: the caller's promise.
+        other_version = unsafe { read_other_version(given) }?;
+        &other_version
+    })
 }
 
 /// # Safety
 /// As for [`read_options`].
+#[inline(never)]
 unsafe fn read_other_version<T>(given: *const T) -> Result<T> {
     let mut options = MaybeUninit::<T>::zeroed();
     if !given.is_null() {

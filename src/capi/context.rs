@@ -54,7 +54,7 @@ pub struct curail_context_info {
 pub struct curail_pool_stats {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// InUse by live buffers.
+    /// Held by live buffers.
     pub in_use: usize,
     /// Released, and waiting for its work or for a quiet device. For pinned memory, that includes
     /// staging and registered memory.

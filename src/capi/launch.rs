@@ -3,24 +3,22 @@
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
 
-use smallvec::SmallVec;
-
 use self::curail_arg_kind::*;
-use super::arguments::{array, decode, give_info, is, read_options, required, reserved};
+use super::arguments::{array, decode, give_info, is, required, reserved, with_options};
 use super::guard::guard;
 use super::module::{KERNELS, curail_kernel};
 use super::range::{self, Buffers, curail_use};
 use super::status::curail_status;
 use super::stream::{STREAMS, curail_stream};
 use super::texture::{SURFACES, TEXTURES};
+use crate::base::call::Call;
 use crate::objects::kernel::KernelRef;
+use crate::operations::launch_arguments::Arguments;
 use crate::sys::CUfunc_st;
-use crate::{Arg, Error, LaunchConfig, Occupancy, Result};
+use crate::{Arg, Error, LaunchConfig, Occupancy, Result, Stream};
 
 /// No driver takes more bytes of arguments than this.
 const LARGEST_VALUE: usize = 32 << 10;
-
-type Args<'a> = SmallVec<[Arg<'a>; 16]>;
 
 /// The shape of a launch. `curail_linear` makes a simple one.
 #[repr(C)]
@@ -62,11 +60,13 @@ pub struct curail_occupancy {
 #[inline(always)]
 unsafe fn shape(config: *const curail_launch_config) -> Result<LaunchConfig> {
     required((!config.is_null()).then_some(()), "the launch's config")?;
+    let convert = |given: &curail_launch_config| {
+        reserved(given.reserved, "the launch's config")?;
+        let plain = LaunchConfig::new(given.grid, given.block).shared_bytes(given.shared_bytes);
+        Ok(plain.cluster(given.cluster).cooperative(given.cooperative != 0))
+    };
     // SAFETY: the caller's promise, and the struct is plain data.
-    let given = unsafe { read_options(config) }?;
-    reserved(given.reserved, "the launch's config")?;
-    let plain = LaunchConfig::new(given.grid, given.block).shared_bytes(given.shared_bytes);
-    Ok(plain.cluster(given.cluster).cooperative(given.cooperative != 0))
+    unsafe { with_options(config, convert) }
 }
 
 /// What an argument of a launch is.
@@ -107,18 +107,17 @@ pub struct curail_arg {
 unsafe fn add_argument<'a>(
     buffers: &'a Buffers,
     arg: &curail_arg,
-    checked: &mut Args<'a>,
+    list: &mut Arguments<'_, 'a>,
 ) -> Result<()> {
     reserved(arg.reserved, "a curail_arg")?;
     if is(arg.kind, CURAIL_ARG_POINTER) {
-        checked.push(Arg::pointer(buffers.declared(&arg.memory)?));
+        list.add(Arg::pointer(buffers.declared(&arg.memory)?))
     } else if is(arg.kind, CURAIL_ARG_VALUE) && (1..=LARGEST_VALUE).contains(&arg.size) {
         // SAFETY: the caller's promise. Only the driver reads the bytes.
-        checked.push(Arg::bytes(unsafe { array(arg.value.cast(), arg.size, "a value") }?));
+        list.add(Arg::bytes(unsafe { array(arg.value.cast(), arg.size, "a value") }?))
     } else {
-        checked.push(rare_argument(buffers, arg)?);
+        list.add(rare_argument(buffers, arg)?)
     }
-    Ok(())
 }
 
 #[inline(never)]
@@ -135,22 +134,31 @@ fn rare_argument<'a>(buffers: &'a Buffers, arg: &curail_arg) -> Result<Arg<'a>> 
     }
 }
 
-/// Adds the arguments to `checked`.
-///
 /// # Safety
-/// Unless it is null, `args` must point to `count` of them, each as for [`add_argument`].
+/// The config must be as large as it says. Unless it is null, `args` must point to `count` of them,
+/// each as for [`add_argument`], and they must be what the kernel expects.
 #[inline(always)]
-unsafe fn arguments<'a>(
-    buffers: &'a Buffers,
+unsafe fn launch(
+    call: Call,
+    stream: &Stream,
+    kernel: KernelRef,
+    config: *const curail_launch_config,
     (args, count): (*const curail_arg, usize),
-    checked: &mut Args<'a>,
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    for arg in unsafe { array(args, count, "the array of arguments") }? {
-        // SAFETY: the caller's promise.
-        unsafe { add_argument(buffers, arg, checked) }?;
+    let (config, args) = unsafe { (shape(config)?, array(args, count, "the array of arguments")?) };
+    let buffers = Buffers::default();
+    // SAFETY: the caller's promise.
+    unsafe {
+        stream.launch_with(
+            call,
+            kernel,
+            &config,
+            args,
+            #[inline(always)]
+            |arg, list| add_argument(&buffers, arg, list),
+        )
     }
-    Ok(())
 }
 
 /// Queues `kernel` after all earlier work that conflicts with its arguments. It must touch memory
@@ -165,16 +173,12 @@ pub unsafe extern "C" fn curail_launch(
     args: *const curail_arg,
     count: usize,
 ) -> curail_status {
-    guard("launch", |_| {
+    guard("launch", |call| {
         let (stream, kernel) = (STREAMS.get(stream)?, KERNELS.get(kernel)?);
-        let (buffers, blame) = (Buffers::default(), |error| kernel.0.label.name_in(error));
-        let mut checked = SmallVec::new();
-        // SAFETY: the config is as large as it says, and the arguments last for the call.
-        let config = unsafe { shape(config) }.map_err(blame)?;
-        // SAFETY: as above.
-        unsafe { arguments(&buffers, (args, count), &mut checked) }.map_err(blame)?;
-        // SAFETY: the caller vouches for the kernel and its arguments.
-        unsafe { stream.launch(&kernel, config, &checked) }
+        // SAFETY: the caller vouches for the kernel, the config and the arguments.
+        call.on(&kernel.0.label, |call| unsafe {
+            launch(call, &stream, KernelRef::Loaded(&kernel), config, (args, count))
+        })
     })
 }
 
@@ -192,16 +196,13 @@ pub unsafe extern "C" fn curail_launch_raw(
     count: usize,
 ) -> curail_status {
     guard("launch", |call| {
-        let (stream, buffers) = (STREAMS.get(stream)?, Buffers::default());
+        let stream = STREAMS.get(stream)?;
         required((!raw.is_null()).then_some(()), "the function")?;
-        let (kernel, mut checked) = (KernelRef::Raw(raw, stream.core()), SmallVec::new());
+        let kernel = KernelRef::Raw(raw, stream.core());
         call.run(|call| {
             // SAFETY: the caller vouches for the kernel, the config and the arguments.
-            let mut launch = || unsafe {
-                arguments(&buffers, (args, count), &mut checked)?;
-                stream.submit_launch(call, kernel, &shape(config)?, &checked)
-            };
-            launch().map_err(|error| error.on(kernel.name()))
+            unsafe { launch(call, &stream, kernel, config, (args, count)) }
+                .map_err(|error| error.on(kernel.name()))
         })
     })
 }

@@ -1,7 +1,7 @@
 //! Ranges of buffers, and declarations of how they are used.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{OnceCell, RefCell};
 use std::mem::MaybeUninit;
 
 use smallvec::SmallVec;
@@ -60,13 +60,13 @@ pub(super) fn access(access: MaybeUninit<curail_access>) -> Result<Access> {
     decode(access, &[(CURAIL_READ, Access::Read), (CURAIL_WRITE, Access::Write)], "curail_access")
 }
 
-type HeldBuffer = InUse<'static, curail_buffer, Buffer>;
+type HeldBuffer = InUse<'static, Buffer>;
 
 /// Keeps the buffers that one call names alive until it ends, and the textures over them.
 #[derive(Default)]
 pub(super) struct Buffers {
     held: RefCell<SmallVec<[(usize, HeldBuffer); 16]>>,
-    others: RefCell<Vec<Box<dyn Any>>>,
+    others: OnceCell<RefCell<Vec<Box<dyn Any>>>>,
 }
 
 impl Buffers {
@@ -96,7 +96,7 @@ impl Buffers {
     pub(super) fn other<H, T>(&self, table: &'static Table<H, T>, handle: *const H) -> Result<&T> {
         let object = table.get(handle)?;
         let place = &raw const *object;
-        self.others.borrow_mut().push(Box::new(object));
+        self.others.get_or_init(RefCell::default).borrow_mut().push(Box::new(object));
         // SAFETY: the object is in its table, where it stays put for as long as `self` holds it.
         Ok(unsafe { &*place })
     }

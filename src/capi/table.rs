@@ -84,6 +84,26 @@ impl Kind {
 struct HandleEntry<T> {
     state: AtomicU64,
     value: UnsafeCell<Option<T>>,
+    index: Index,
+    vacancies: &'static Mutex<Vacancies>,
+}
+
+impl<T> HandleEntry<T> {
+    /// Drops the object, and frees the entry.
+    ///
+    /// # Safety
+    /// The entry must not be live, and the caller must have been the last to leave it.
+    #[cold]
+    unsafe fn vacate(&self, tag: u64) {
+        // SAFETY: the caller's promise.
+        let value = unsafe { (*self.value.get()).take() };
+        // An entry whose generations are used up is never used again.
+        if tag + NEXT_GENERATION <= TAG {
+            self.state.store(tag + NEXT_GENERATION, Relaxed);
+            self.vacancies.lock().reusable.push(self.index);
+        }
+        drop(value);
+    }
 }
 
 // SAFETY: the value is only written while the entry is not live, and no call is in it.
@@ -152,7 +172,7 @@ impl<H, T> Table<H, T> {
     }
 
     /// A handle that the user owns.
-    pub(super) fn insert(&self, value: T) -> *mut H {
+    pub(super) fn insert(&'static self, value: T) -> *mut H {
         self.occupy(value, LIVE)
     }
 
@@ -163,7 +183,7 @@ impl<H, T> Table<H, T> {
 
     /// The object, which stays alive while the result does.
     #[inline(always)]
-    pub(super) fn get(&self, handle: *const H) -> Result<InUse<'_, H, T>> {
+    pub(super) fn get(&self, handle: *const H) -> Result<InUse<'_, T>> {
         self.find(handle).ok_or_else(|| self.refuse(handle))
     }
 
@@ -209,30 +229,14 @@ impl<H, T> Table<H, T> {
     }
 
     #[inline(always)]
-    fn find(&self, handle: *const H) -> Option<InUse<'_, H, T>> {
+    fn find(&self, handle: *const H) -> Option<InUse<'_, T>> {
         let entry = self.entry(handle)?;
         let enter = |state| is_named(state, handle).then(|| state + CALL);
         entry.state.fetch_update(Acquire, Relaxed, enter).ok()?;
-        Some(InUse { table: self, entry, index: Index::of(handle) })
+        Some(InUse { entry })
     }
 
-    /// Drops the object, and frees its entry.
-    ///
-    /// # Safety
-    /// The entry must not be live, and the caller must have been the last to leave it.
-    #[cold]
-    unsafe fn vacate(&self, entry: &HandleEntry<T>, index: Index, tag: u64) {
-        // SAFETY: the caller's promise.
-        let value = unsafe { (*entry.value.get()).take() };
-        // An entry whose generations are used up is never used again.
-        if tag + NEXT_GENERATION <= TAG {
-            entry.state.store(tag + NEXT_GENERATION, Relaxed);
-            self.vacancies.lock().reusable.push(index);
-        }
-        drop(value);
-    }
-
-    fn occupy(&self, value: T, flags: u64) -> *mut H {
+    fn occupy(&'static self, value: T, flags: u64) -> *mut H {
         let index = {
             let Vacancies { reusable, never_used } = &mut *self.vacancies.lock();
             let size = never_used.segment_size();
@@ -240,7 +244,12 @@ impl<H, T> Table<H, T> {
             reusable.pop().unwrap_or_else(|| std::mem::replace(never_used, never_used.next()))
         };
         let first_state = NEXT_GENERATION | self.kind as u64;
-        let vacant = |_| HandleEntry { state: AtomicU64::new(first_state), value: None.into() };
+        let vacant = |place| HandleEntry {
+            state: AtomicU64::new(first_state),
+            value: None.into(),
+            index: Index((index.segment() << PLACE_BITS | place) as u32),
+            vacancies: &self.vacancies,
+        };
         let grow = || (0..index.segment_size()).map(vacant).collect();
         let entry = &self.segments[index.segment()].get_or_init(grow)[index.place()];
         // SAFETY: the entry is not live, and its index was given to this call alone.
@@ -252,20 +261,18 @@ impl<H, T> Table<H, T> {
 }
 
 /// An object that a call is using.
-pub(super) struct InUse<'a, H, T> {
-    table: &'a Table<H, T>,
+pub(super) struct InUse<'a, T> {
     entry: &'a HandleEntry<T>,
-    index: Index,
 }
 
-impl<H, T> InUse<'_, H, T> {
+impl<T> InUse<'_, T> {
     /// Turns later lookups away. Returns whether this call was the one to do so.
     fn kill(&self) -> bool {
         self.entry.state.fetch_and(!LIVE, Relaxed) & LIVE != 0
     }
 }
 
-impl<H, T> Deref for InUse<'_, H, T> {
+impl<T> Deref for InUse<'_, T> {
     type Target = T;
 
     #[inline]
@@ -275,13 +282,13 @@ impl<H, T> Deref for InUse<'_, H, T> {
     }
 }
 
-impl<H, T> Drop for InUse<'_, H, T> {
+impl<T> Drop for InUse<'_, T> {
     #[inline]
     fn drop(&mut self) {
         let state = self.entry.state.fetch_sub(CALL, AcqRel);
         if state & LIVE == 0 && state / CALL == 1 {
             // SAFETY: that is what the state says.
-            unsafe { self.table.vacate(self.entry, self.index, state & TAG) };
+            unsafe { self.entry.vacate(state & TAG) };
         }
     }
 }
@@ -310,11 +317,13 @@ mod tests {
 
     use super::*;
 
-    type Counted = Table<(), Arc<usize>>;
+    fn new_table(kind: Kind) -> &'static Table<(), Arc<usize>> {
+        Box::leak(Box::new(Table::new(kind)))
+    }
 
     #[test]
     fn a_stale_handle_never_reaches_the_next_object_in_its_entry() {
-        let table = Counted::new(Kind::Event);
+        let table = new_table(Kind::Event);
         let stale = table.insert(Arc::new(1));
         table.remove(stale).unwrap();
         let fresh = table.insert(Arc::new(2));
@@ -325,7 +334,7 @@ mod tests {
 
     #[test]
     fn a_handle_that_went_through_an_int_is_refused() {
-        let table = Counted::new(Kind::Buffer);
+        let table = new_table(Kind::Buffer);
         for handle in [1, 2].map(|n| table.insert(Arc::new(n))) {
             let cut = handle.map_addr(|address| address as u32 as usize);
             assert!(table.get(cut).is_err());
@@ -334,7 +343,7 @@ mod tests {
 
     #[test]
     fn a_handle_of_another_type_is_named() {
-        let (events, streams) = (Counted::new(Kind::Event), Counted::new(Kind::Stream));
+        let (events, streams) = (new_table(Kind::Event), new_table(Kind::Stream));
         streams.insert(Arc::new(0));
         let error = streams.get(events.insert(Arc::new(0))).err().unwrap();
         assert_eq!(error.to_string(), "the stream is a handle of another type: event");
@@ -342,7 +351,7 @@ mod tests {
 
     #[test]
     fn objects_stay_put_as_the_table_grows() {
-        let table = Counted::new(Kind::Buffer);
+        let table = new_table(Kind::Buffer);
         let handles: Vec<_> = (0..1000).map(|n| table.insert(Arc::new(n))).collect();
         assert!(handles.iter().enumerate().all(|(n, &handle)| **table.get(handle).unwrap() == n));
         assert_eq!(table.segments.iter().filter_map(OnceLock::get).count(), 5);
@@ -350,7 +359,7 @@ mod tests {
 
     #[test]
     fn an_object_outlives_its_handle_until_the_last_call_leaves() {
-        let (table, object) = (Counted::new(Kind::Buffer), Arc::new(7));
+        let (table, object) = (new_table(Kind::Buffer), Arc::new(7));
         let handle = table.insert(object.clone());
         let held = table.get(handle).unwrap();
         table.remove(handle).unwrap();
@@ -362,17 +371,17 @@ mod tests {
 
     #[test]
     fn a_lent_handle_is_ended_by_its_owner_alone() {
-        static TABLE: Counted = Table::new(Kind::Stream);
-        let lent = TABLE.lend(Arc::new(0));
+        let table = new_table(Kind::Stream);
+        let lent = table.lend(Arc::new(0));
         let handle = lent.handle();
-        assert!(TABLE.remove(handle).is_err() && TABLE.get(handle).is_ok());
+        assert!(table.remove(handle).is_err() && table.get(handle).is_ok());
         drop(lent);
-        assert!(TABLE.get(handle).is_err());
+        assert!(table.get(handle).is_err());
     }
 
     #[test]
     fn of_threads_that_destroy_one_handle_exactly_one_succeeds() {
-        let (table, object) = (Counted::new(Kind::Buffer), Arc::new(7));
+        let (table, object) = (new_table(Kind::Buffer), Arc::new(7));
         let handles: Vec<_> = (0..5000).map(|_| table.insert(object.clone()).addr()).collect();
         let removes = |&&handle: &&usize| {
             let handle = std::ptr::without_provenance(handle);

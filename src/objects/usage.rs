@@ -241,6 +241,13 @@ impl ToClaim for Use<'_> {
         let (resource, pattern) = (self.allocation.resource, self.pattern.cloned());
         Claim { resource, range: self.range(), pattern, access, tracking }
     }
+
+    #[inline]
+    fn is_like(&self, other: &Claim) -> bool {
+        self.range() == other.range
+            && (self.access, self.tracking) == (other.access, other.tracking)
+            && self.pattern == other.pattern.as_ref()
+    }
 }
 
 impl std::fmt::Debug for Use<'_> {

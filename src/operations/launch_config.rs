@@ -134,19 +134,44 @@ pub(super) unsafe fn enqueue_launch(
     stream: CUstream,
     parameters: *mut *mut c_void,
 ) -> Result<()> {
-    let mut attributes = Vec::new();
-    if config.shared_bytes > 0 || config.cooperative || config.cluster != [0; 3] {
+    let needs_more = config.shared_bytes > 0 || config.cooperative || config.cluster != [0; 3];
+    // SAFETY: the caller's promise.
+    let result = unsafe {
+        // With no attributes the driver's calls do the same, and the newest takes it the least time.
+        if needs_more || !gpu.supports(FunctionId::cuLaunchKernelEx) {
+            launch_any(gpu, kernel, config, stream, parameters)?
+        } else {
+            let (raw, extra) = (config.raw(stream, &mut []), std::ptr::null_mut());
+            gpu.cuLaunchKernelEx(&raw, kernel.handle(), parameters, extra)
+        }
+    };
+    // SAFETY: the caller's promise.
+    gpu.check(result).map_err(|error| unsafe { explain(gpu, kernel, config, error) })
+}
+
+/// Launches with any attributes, on any driver, and returns the driver's result.
+///
+/// # Safety
+/// As for [`enqueue_launch`].
+#[inline(never)]
+unsafe fn launch_any(
+    gpu: &Entered,
+    kernel: KernelRef,
+    config: &LaunchConfig,
+    stream: CUstream,
+    parameters: *mut *mut c_void,
+) -> Result<sys::CUresult> {
+    let mut attributes: Vec<_> =
+        config.cluster_attribute().into_iter().chain(config.cooperative_attribute()).collect();
+    if config.shared_bytes > 0 || !attributes.is_empty() {
         // SAFETY: the caller's promise.
         unsafe { allow(gpu, kernel.function(gpu), config) }?;
-        attributes
-            .extend(config.cluster_attribute().into_iter().chain(config.cooperative_attribute()));
     }
     let LaunchConfig { grid: [gx, gy, gz], block: [bx, by, bz], shared_bytes: shared, .. } =
         *config;
     let (function, extra) = (kernel.handle(), std::ptr::null_mut());
-    // With no attributes the calls do the same, and the newest takes the driver the least time.
     // SAFETY: the caller's promise.
-    let result = unsafe {
+    Ok(unsafe {
         if gpu.supports(FunctionId::cuLaunchKernelEx) {
             gpu.cuLaunchKernelEx(&config.raw(stream, &mut attributes), function, parameters, extra)
         } else if config.cooperative {
@@ -156,9 +181,7 @@ pub(super) unsafe fn enqueue_launch(
         } else {
             gpu.cuLaunchKernel(function, gx, gy, gz, bx, by, bz, shared, stream, parameters, extra)
         }
-    };
-    // SAFETY: the caller's promise.
-    gpu.check(result).map_err(|error| unsafe { explain(gpu, kernel, config, error) })
+    })
 }
 
 /// Adds the cause to the driver's refusal of a launch, if that is its shape.

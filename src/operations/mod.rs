@@ -12,6 +12,7 @@ pub(crate) mod graph;
 pub(crate) mod hold;
 mod host_function;
 pub(crate) mod launch;
+pub(crate) mod launch_arguments;
 pub(crate) mod launch_config;
 pub(crate) mod managed;
 pub(crate) mod map;

@@ -196,7 +196,7 @@ fn size(request: &Request, on: &Submission) -> (usize, Option<(u64, u64)>) {
     use OperationKind::*;
 
     match request.kind {
-        Launch(kernel, config) => (0, grid(on.gpu, kernel, config)),
+        Launch(kernel, config) => (0, grid(on.gpu, *kernel, config)),
         Copy { bytes, .. } | Fill { bytes } | Prefetch { bytes } => (bytes, None),
         _ => (0, None),
     }

@@ -25,7 +25,9 @@ use crate::objects::usage::{MANY_USES, OwnedUse, Use, condensed};
 use crate::schedule::backend::{Decision, Fence, Progress, Submitter, TRACKER};
 
 /// What an operation is.
+// With a narrower tag, a copy of it reads across the stores that have just made it, and stalls.
 #[derive(Clone, Copy)]
+#[repr(usize)]
 pub(crate) enum OperationKind<'a> {
     /// No work for the GPU: a wait, an event, an attachment, or the start of a scope or a transfer.
     Order,
@@ -35,7 +37,7 @@ pub(crate) enum OperationKind<'a> {
     TransferEnd,
     /// The end of a scope, which stands for all the foreign work since its start.
     ScopeEnd,
-    Launch(KernelRef<'a>, &'a LaunchConfig),
+    Launch(&'a KernelRef<'a>, &'a LaunchConfig),
     Copy {
         from_host: bool,
         to_host: bool,
@@ -177,7 +179,7 @@ impl Stream {
         }
         let is_launch = matches!(request.kind, OperationKind::Launch(..));
         let gpu = if is_launch { core.enter_to_launch() } else { core.enter() }?;
-        self.enqueue(&gpu, &request, work)
+        self.enqueue(&gpu, &request, &mut work)
     }
 
     /// The same, and returns the operation's fence.
@@ -193,7 +195,7 @@ impl Stream {
 
     /// Does what only some memory needs, or an operation with very many uses, and then goes on.
     #[cold]
-    fn prepare_and_enqueue(&self, request: Request, work: &mut Enqueue) -> Result<()> {
+    fn prepare_and_enqueue(&self, request: Request, mut work: &mut Enqueue) -> Result<()> {
         let gpu = self.core().enter()?;
         // The owner of a hold has condensed its uses already, as it needs them again to end the hold.
         let is_long = request.uses.len() > MANY_USES && matches!(request.holding, Holding::No);
@@ -207,7 +209,7 @@ impl Stream {
             }
         }
         let _attached = self.attach_for_capture(&request)?;
-        self.enqueue(&gpu, &request, work)
+        self.enqueue(&gpu, &request, &mut work)
     }
 
     #[inline(always)]
@@ -215,7 +217,7 @@ impl Stream {
         &self,
         gpu: &Entered,
         request: &Request,
-        mut work: impl FnMut(&Submission) -> Result<()>,
+        work: &mut impl FnMut(&Submission) -> Result<()>,
     ) -> Result<()> {
         let (stream, progress) = (self.backend().handle.0, &self.state.progress);
         let operation = Operation {
@@ -229,12 +231,12 @@ impl Stream {
         loop {
             let mut state = self.state.submit.lock();
             let submitted = if let Some((recording, submitter)) = &mut state.capture {
-                enqueue_captured(gpu, recording, submitter, request, &operation, &mut work)
+                enqueue_captured(gpu, recording, submitter, request, &operation, work)
             } else {
                 request.refuse_outside_capture()?;
                 if self.state.is_exposed() {
                     if self.is_capturing(gpu)? {
-                        return self.enqueue_for_owner(gpu, request, &mut state, &mut work);
+                        return self.enqueue_for_owner(gpu, request, &mut state, work);
                     }
                     self.serve_fence_requests(&mut state)?;
                 }
@@ -246,7 +248,7 @@ impl Stream {
                     }
                     let on = Submission { gpu, stream, decision, capture: None, progress };
                     if observe::is_on() {
-                        observe::operation(request, &on, &mut work)
+                        observe::operation(request, &on, work)
                     } else {
                         work(&on)
                     }
@@ -278,7 +280,7 @@ impl Stream {
         let (stream, progress) = (self.backend().handle.0, &self.state.progress);
         // SAFETY: the handle keeps the stream alive.
         let recording = unsafe { owners_capture::admit(gpu, stream, request) }?;
-        let decision = &Decision { seq: 0, waits: Default::default(), hold: 0, attaches: None };
+        let decision = &Decision::default();
         work(&Submission { gpu, stream, decision, capture: Some(&recording), progress })?;
         state.open_holds += usize::from(matches!(request.holding, Holding::Opens(_)));
         Ok(())

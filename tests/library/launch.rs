@@ -1,4 +1,4 @@
-//! Launches: their arguments and shapes, by the short way and in full.
+//! Launches: their arguments and shapes.
 
 use std::sync::mpsc;
 
@@ -88,8 +88,8 @@ fn the_last_of_any_number_of_claims_is_ordered() {
     everywhere(|| {
         let (writer, reader) = (gpu().stream(), gpu().stream());
         let others: Vec<_> = (0..70).map(|_| gpu().buffer::<u32>(MemoryKind::Device, 1)).collect();
-        // Around the most that the short way takes.
-        for count in [0, 29, 30, 31, 32, 70] {
+        // Around the most arguments that need no allocation, and the most claims that need no search.
+        for count in [0, 11, 12, 13, 14, 15, 70] {
             let [input, output] = [(); 2].map(|()| holding(&writer, MemoryKind::Device, &[1u32]));
             writer.synchronize(PATIENCE).unwrap();
             let gate = gpu().gate(&writer);

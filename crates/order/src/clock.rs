@@ -41,6 +41,7 @@ pub struct Clock(SmallVec<[ClockEntry; FEW_STREAMS]>);
 impl Clock {
     /// Joins `clocks` and `ops`, and keeps what is `wanted`. If that leaves more than `limit` streams,
     /// it drops those that were learnt of longest ago.
+    #[inline]
     pub fn merged<'a>(
         mut clocks: impl Iterator<Item = &'a Self>,
         ops: impl Iterator<Item = OpId>,
@@ -51,10 +52,13 @@ impl Clock {
         clocks.for_each(|clock| clock.0.iter().for_each(|&entry| merged.learn(entry)));
         ops.for_each(|op| merged.learn(ClockEntry { op, age: 0 }));
         let entries = &mut merged.0;
-        entries.retain(|entry| {
-            entry.age = entry.age.saturating_add(1);
-            wanted(entry.op)
-        });
+        let (all, mut kept) = (&mut entries[..], 0);
+        for index in 0..all.len() {
+            let ClockEntry { op, age } = all[index];
+            all[kept] = ClockEntry { op, age: age.saturating_add(1) };
+            kept += usize::from(wanted(op));
+        }
+        entries.truncate(kept);
         if entries.len() > limit {
             entries.select_nth_unstable_by_key(limit, |entry| entry.age);
             entries.truncate(limit);
@@ -66,19 +70,30 @@ impl Clock {
 
     #[inline]
     fn learn(&mut self, new: ClockEntry) {
-        let entries = &mut self.0;
-        match entries.binary_search_by_key(&new.op.stream, |entry| entry.op.stream) {
-            Ok(known) if entries[known].op.seq <= new.op.seq => entries[known] = new,
-            Ok(_) => {}
-            Err(place) => entries.insert(place, new),
+        let place = self.place_of(new.op.stream);
+        match self.0.get_mut(place).filter(|known| known.op.stream == new.op.stream) {
+            Some(known) if known.op.seq <= new.op.seq => *known = new,
+            Some(_) => {}
+            None => self.0.insert(place, new),
         }
     }
 
     /// Whether `op` is known to come before.
     #[inline]
     pub fn covers(&self, op: OpId) -> bool {
-        let found = self.0.binary_search_by_key(&op.stream, |entry| entry.op.stream);
-        found.is_ok_and(|index| self.0[index].op.seq >= op.seq)
+        let known = self.0.get(self.place_of(op.stream));
+        known.is_some_and(|known| known.op.stream == op.stream && known.op.seq >= op.seq)
+    }
+
+    /// The index that the stream's entry has, or would have.
+    #[inline]
+    fn place_of(&self, stream: StreamId) -> usize {
+        let is_before = |entry: &ClockEntry| entry.op.stream < stream;
+        // A clock has mostly left the cache, and a search would fetch its lines one after another.
+        match self.0.len() {
+            ..=FEW_STREAMS => self.0.iter().filter(|entry| is_before(entry)).count(),
+            _ => self.0.partition_point(is_before),
+        }
     }
 
     /// The last operation of each stream that the clock knows.
@@ -111,6 +126,7 @@ impl ClockHistory {
     }
 
     /// Sets the clock from `seq` on, and drops those that only operations before `oldest` had.
+    #[inline]
     pub fn set(&mut self, seq: u64, clock: Clock, oldest: u64) {
         while self.0.get(1).is_some_and(|&(from, _)| from <= oldest) {
             self.0.pop_front();
@@ -156,6 +172,13 @@ impl Users {
     pub(crate) fn add(&mut self, op: OpId, is_over: impl Fn(OpId) -> bool) {
         let before = std::mem::replace(&mut self.latest, op);
         if before.seq != 0 && before.stream != op.stream {
+            // While the same few streams take turns, there is nothing to gain by forgetting one.
+            if self.are_few()
+                && let Some(own) = self.others.iter_mut().find(|other| other.stream == op.stream)
+            {
+                *own = before;
+                return;
+            }
             self.others.push(before);
         }
         if !self.are_few() {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::operation::{Access, Claim};
+use crate::operation::{Access, Claim, ToClaim};
 
 /// Sorts claims by their rough length, and then by their start. For each length, a search then knows
 /// how far before its own span an overlapping claim can start.

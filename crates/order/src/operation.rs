@@ -68,14 +68,6 @@ impl Claim {
         Self { resource, range, pattern: None, access, tracking: Tracking::Ordered }
     }
 
-    /// Whether two claims on one resource are the same.
-    #[inline]
-    pub(crate) fn is_like(&self, other: &Self) -> bool {
-        self.range == other.range
-            && (self.access, self.tracking) == (other.access, other.tracking)
-            && self.pattern == other.pattern
-    }
-
     /// Whether two claims on one resource share a byte.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.bytes().overlaps(other.bytes())
@@ -92,6 +84,8 @@ pub trait ToClaim {
     fn resource(&self) -> ResourceId;
     /// The whole claim.
     fn claim(&self) -> Claim;
+    /// Whether `other`, which is on the same resource, is that claim.
+    fn is_like(&self, other: &Claim) -> bool;
 }
 
 impl ToClaim for Claim {
@@ -101,6 +95,12 @@ impl ToClaim for Claim {
 
     fn claim(&self) -> Claim {
         self.clone()
+    }
+
+    fn is_like(&self, other: &Claim) -> bool {
+        self.range == other.range
+            && (self.access, self.tracking) == (other.access, other.tracking)
+            && self.pattern == other.pattern
     }
 }
 
@@ -193,6 +193,12 @@ pub struct Decision<S: StreamBackend> {
     pub hold: HoldId,
     /// The attachment that it is to make. This is never [`AttachMode::Suitable`].
     pub attaches: Option<AttachMode>,
+}
+
+impl<S: StreamBackend> Default for Decision<S> {
+    fn default() -> Self {
+        Self { seq: 0, waits: SmallVec::new(), hold: 0, attaches: None }
+    }
 }
 
 /// The answer to a request to map.

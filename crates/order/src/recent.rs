@@ -29,10 +29,10 @@ impl RecentClaims {
     ) {
         if let [only] = claims {
             let [last, before] = &mut self.newest;
-            if renew(last, op, &only.claim()) {
+            if renew(last, op, only) {
                 return;
             }
-            if renew(before, op, &only.claim()) {
+            if renew(before, op, only) {
                 return std::mem::swap(last, before);
             }
         }
@@ -55,9 +55,11 @@ impl RecentClaims {
 
     /// Empties the list into `history`, which is then complete.
     pub(crate) fn move_to(&mut self, history: &mut History<()>, is_over: impl Fn(OpId) -> bool) {
-        let newest = self.newest.iter_mut().rev().filter_map(Option::take);
-        for (op, claim) in self.older.drain(..).chain(newest).filter(|&(op, _)| !is_over(op)) {
-            history.record(&claim, &Record { op, note: () }, |_| false, |_| {});
+        if self.newest[0].is_some() {
+            let newest = self.newest.iter_mut().rev().filter_map(Option::take);
+            for (op, claim) in self.older.drain(..).chain(newest).filter(|&(op, _)| !is_over(op)) {
+                history.record(&claim, &Record { op, note: () }, |_| false, |_| {});
+            }
         }
         history.tidy(is_over);
     }
@@ -70,9 +72,9 @@ impl RecentClaims {
 /// Gives an entry to `op`, if it is the same claim on the same stream. Whatever conflicts with the
 /// earlier claim does so with the later one too.
 #[inline(always)]
-fn renew(entry: &mut Option<(OpId, Claim)>, op: OpId, claim: &Claim) -> bool {
+fn renew(entry: &mut Option<(OpId, Claim)>, op: OpId, claim: &impl ToClaim) -> bool {
     match entry {
-        Some((was, same)) if was.stream == op.stream && same.is_like(claim) => {
+        Some((was, same)) if was.stream == op.stream && claim.is_like(same) => {
             was.seq = op.seq;
             true
         }

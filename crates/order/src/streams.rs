@@ -145,26 +145,30 @@ impl<S: StreamBackend> StreamTable<S> {
         (0..self.streams.len() as StreamId).filter_map(|id| self.fence(self.latest(id)))
     }
 
-    /// Orders `op`, the newest of its stream, after `earlier`. Returns the waits that this takes.
+    /// Orders `op`, the newest of its stream, after `earlier`. Adds the waits that this takes.
     pub(crate) fn order(
         &mut self,
         op: OpId,
-        mut earlier: Predecessors,
-    ) -> SmallVec<[Dependency<S>; 2]> {
+        earlier: &mut Predecessors,
+        waits: &mut SmallVec<[Dependency<S>; 2]>,
+    ) {
         earlier.deduplicate();
         earlier.0.retain(|&mut (other, _)| !self.precedes(other, op));
         if earlier.0.is_empty() {
-            return SmallVec::new();
+            return;
         }
         // No operation's clock has its own stream, so one predecessor alone cannot be implied.
         let implied = (earlier.0.len() > 1).then(|| {
             let clocks = earlier.ops().map(|other| self.clock_of(other));
             Clock::merged(clocks, std::iter::empty(), |_| true, usize::MAX)
         });
-        let waits = (earlier.0.iter())
-            .filter(|&&(other, _)| !implied.as_ref().is_some_and(|clock| clock.covers(other)))
-            .filter_map(|&(other, claim)| Some(Dependency { fence: self.fence(other)?, claim }))
-            .collect();
+        for &(other, claim) in &earlier.0 {
+            if !implied.as_ref().is_some_and(|clock| clock.covers(other))
+                && let Some(fence) = self.fence(other)
+            {
+                waits.push(Dependency { fence, claim });
+            }
+        }
 
         // What follows the stream's last operation knows all that the stream does.
         let last = OpId { seq: op.seq - 1, ..op };
@@ -179,7 +183,6 @@ impl<S: StreamBackend> StreamTable<S> {
         );
         let stream = &mut self.streams[op.stream as usize];
         stream.clocks.set(op.seq, clock, stream.finished());
-        waits
     }
 
     fn clock_of(&self, op: OpId) -> &Clock {

@@ -55,8 +55,9 @@ impl<S: StreamBackend> Submitter<S> {
         operation: &Operation<impl ToClaim>,
         work: impl FnOnce(&Decision<S>) -> Result<(), S::Error>,
     ) -> Result<(), SubmitError<S::Error>> {
-        let decision = tracker.lock().decide(self.progress.stream, operation);
-        let decision = decision.map_err(SubmitError::Refused)?;
+        let mut decision = Decision::default();
+        let decided = tracker.lock().decide(self.progress.stream, operation, &mut decision);
+        decided.map_err(SubmitError::Refused)?;
         let waited = if decision.waits.is_empty() { Ok(()) } else { self.wait_for_all(&decision) };
         let worked = waited.and_then(|()| work(&decision));
         if let Err(error) = worked.and(self.publish(decision.seq)) {

@@ -1,7 +1,6 @@
 //! Decides, for each operation, what it must wait for.
 
 use slab::Slab;
-use smallvec::SmallVec;
 
 use crate::attachment::{AttachMode, AttachState};
 use crate::clock::{OpId, StreamId, Users};
@@ -24,8 +23,9 @@ struct Resource {
     recent: RecentClaims,
     /// When these operations are over, all work on the resource is.
     users: Users,
-    history: History<()>,
-    holds: Holds,
+    /// Most resources never need a history or holds, and are quicker to make without.
+    history: Option<Box<History<()>>>,
+    holds: Option<Box<Holds>>,
     policy: Policy,
     /// Given for managed memory that needs attaching.
     attachment: Option<AttachState>,
@@ -39,9 +39,13 @@ impl Resource {
         self.attachment.filter(|_| self.policy == Policy::Automatic)
     }
 
+    fn open_holds(&self) -> Option<&Holds> {
+        self.holds.as_deref().filter(|holds| !holds.is_empty())
+    }
+
     /// The stream that has all of the unfinished work, if no hold or attachment could get in its way.
     fn find_sole_user(&self) -> StreamId {
-        let is_free = self.holds.is_empty() && self.attachment.is_none();
+        let is_free = self.open_holds().is_none() && self.attachment.is_none();
         self.users.only_stream().filter(|_| is_free).unwrap_or(NOBODY)
     }
 
@@ -54,28 +58,45 @@ impl Resource {
         own: HoldId,
         whole: bool,
     ) -> Result<(), Refusal> {
+        let Some(holds) = self.open_holds() else { return Ok(()) };
         // Memory is attached as a whole, so a map of any part gives the host all of it.
-        if whole || self.holds.has_map() && self.automatic_attachment().is_some() {
-            self.holds.refuse_any(asker, |id, by| id != own && (whole || by == Holder::Map))?;
+        if whole || holds.has_map() && self.automatic_attachment().is_some() {
+            holds.refuse_any(asker, |id, by| id != own && (whole || by == Holder::Map))?;
         }
-        self.holds.refuse_conflict(asker, claim, |id, _| id != own)
+        holds.refuse_conflict(asker, claim, |id, _| id != own)
     }
 
     fn hold(&mut self, id: HoldId, by: Holder, thread: u64, claims: &[impl ToClaim]) {
-        self.holds.add(id, by, thread, claims);
+        self.holds.get_or_insert_with(|| Box::new(Holds::new())).add(id, by, thread, claims);
         self.sole_user = NOBODY;
     }
 
+    fn release(&mut self, id: HoldId) {
+        self.holds.iter_mut().for_each(|holds| holds.remove(id));
+        self.sole_user = self.find_sole_user();
+    }
+
+    /// The history, with the recent claims moved into it.
+    #[inline]
+    fn full_history<S: StreamBackend>(
+        &mut self,
+        is_over: impl Fn(OpId) -> bool,
+    ) -> &mut History<()> {
+        let history = self.history.get_or_insert_with(|| Box::new(History::new(S::FIRST_PRUNING)));
+        self.recent.move_to(history, is_over);
+        history
+    }
+
     /// Adds the unfinished operations that conflict with an access by the host.
-    fn add_conflicts(
+    fn add_conflicts<S: StreamBackend>(
         &mut self,
         claim: &Claim,
-        streams: &StreamTable<impl StreamBackend>,
+        streams: &StreamTable<S>,
         to: &mut Predecessors,
     ) {
-        self.recent.move_to(&mut self.history, |op| streams.is_finished(op));
+        let history = self.full_history::<S>(|op| streams.is_finished(op));
         let matters = |op| !streams.is_finished(op);
-        self.history.conflicts(claim, matters, |earlier| to.add(earlier.record.op, None));
+        history.conflicts(claim, matters, |earlier| to.add(earlier.record.op, None));
     }
 }
 
@@ -100,7 +121,10 @@ impl<S: StreamBackend> Tracker<S> {
 
     /// How many clocks it keeps, and how many ranges.
     pub fn size(&self) -> (usize, usize) {
-        let ranges = self.resources.iter().map(|(_, r)| r.history.len() + r.recent.len());
+        let ranges = self
+            .resources
+            .iter()
+            .map(|(_, r)| r.history.as_ref().map_or(0, |h| h.len()) + r.recent.len());
         (self.streams.clock_count(), ranges.sum())
     }
 
@@ -125,8 +149,8 @@ impl<S: StreamBackend> Tracker<S> {
             sole_user: NOBODY,
             recent: RecentClaims::default(),
             users: Users::new(),
-            history: History::new(S::FIRST_PRUNING),
-            holds: Holds::new(),
+            history: None,
+            holds: None,
             policy: Policy::Automatic,
             attachment,
             attached_by: None,
@@ -166,9 +190,7 @@ impl<S: StreamBackend> Tracker<S> {
     /// Ends a hold on the resources of `claims`.
     pub fn release_hold(&mut self, id: HoldId, claims: &[impl ToClaim]) {
         for run in by_resource(claims) {
-            let resource = &mut self.resources[run[0].resource()];
-            resource.holds.remove(id);
-            resource.sole_user = resource.find_sole_user();
+            self.resources[run[0].resource()].release(id);
         }
     }
 
@@ -180,22 +202,24 @@ impl<S: StreamBackend> Tracker<S> {
         self.record(self.streams.latest(stream), &closing, &mut Predecessors::default());
     }
 
-    /// Gives `operation` its place on `stream`, after everything that conflicts with it.
+    /// Gives `operation` its place on `stream`, after everything that conflicts with it, and fills in
+    /// `decision`, which is too large to return cheaply.
     #[inline(always)]
     pub(crate) fn decide(
         &mut self,
         stream: StreamId,
         operation: &Operation<impl ToClaim>,
-    ) -> Result<Decision<S>, Refusal> {
+        decision: &mut Decision<S>,
+    ) -> Result<(), Refusal> {
         // Usually the stream has all of these resources to itself, and then nothing can conflict.
         let Operation { claims, after: None, holding: Holding::No, attaches: None, .. } =
             *operation
         else {
-            return self.search_for_conflicts(stream, operation);
+            return self.search_for_conflicts(stream, operation, decision);
         };
         let is_shared = |claim: &_| self.resources[ToClaim::resource(claim)].sole_user != stream;
         if claims.len() > FEW_CLAIMS || claims.iter().any(is_shared) {
-            return self.search_for_conflicts(stream, operation);
+            return self.search_for_conflicts(stream, operation, decision);
         }
         let (op, streams) = (self.streams.issue(stream), &self.streams);
         for claim in claims {
@@ -204,7 +228,8 @@ impl<S: StreamBackend> Tracker<S> {
             let is_over = |earlier: OpId| earlier.stream != stream || streams.is_finished(earlier);
             recent.add(std::slice::from_ref(claim), op, is_over);
         }
-        Ok(Decision { seq: op.seq, waits: SmallVec::new(), hold: 0, attaches: None })
+        decision.seq = op.seq;
+        Ok(())
     }
 
     #[cold]
@@ -213,7 +238,8 @@ impl<S: StreamBackend> Tracker<S> {
         &mut self,
         stream: StreamId,
         operation: &Operation<impl ToClaim>,
-    ) -> Result<Decision<S>, Refusal> {
+        decision: &mut Decision<S>,
+    ) -> Result<(), Refusal> {
         let attaches = operation.attaches.map(|mode| self.choose(mode, stream, operation));
         let mut earlier = Predecessors::default();
         match operation.holding {
@@ -241,7 +267,9 @@ impl<S: StreamBackend> Tracker<S> {
                 resource.hold(hold, by, S::thread(), run);
             }
         }
-        Ok(Decision { seq: op.seq, waits: self.streams.order(op, earlier), hold, attaches })
+        (decision.seq, decision.hold, decision.attaches) = (op.seq, hold, attaches);
+        self.streams.order(op, &mut earlier, &mut decision.waits);
+        Ok(())
     }
 
     /// Asks for the host to have `claim` under `hold`. With `reserve`, the hold is taken even if
@@ -261,12 +289,13 @@ impl<S: StreamBackend> Tracker<S> {
             resource.users.ops().for_each(|op| earlier.add(op, None));
         } else if resource.policy == Policy::Automatic {
             resource.add_conflicts(claim, &self.streams, &mut earlier);
-            resource.history.snapshots(claim).for_each(|op| earlier.add(op, None));
+            let snapshots = resource.history.iter().flat_map(|history| history.snapshots(claim));
+            snapshots.for_each(|op| earlier.add(op, None));
         }
         let pending = self.streams.fences(earlier);
         if reserve || pending.is_empty() {
             // An earlier request may have reserved it.
-            resource.holds.remove(hold);
+            resource.release(hold);
             resource.hold(hold, Holder::Map, S::thread(), std::slice::from_ref(claim));
         }
         let must_attach = attachment.is_some_and(|attachment| attachment != AttachState::Host);
@@ -281,7 +310,9 @@ impl<S: StreamBackend> Tracker<S> {
     pub fn conflicts(&mut self, claim: &Claim) -> Result<Fences<S>, Refusal> {
         let resource = &mut self.resources[claim.resource];
         // A map has no work to wait for. A scope or a transfer has, but has not queued all of it yet.
-        resource.holds.refuse_conflict((0, S::thread()), claim, |_, by| by != Holder::Map)?;
+        if let Some(holds) = resource.open_holds() {
+            holds.refuse_conflict((0, S::thread()), claim, |_, by| by != Holder::Map)?;
+        }
         let mut earlier = Predecessors::default();
         resource.add_conflicts(claim, &self.streams, &mut earlier);
         Ok(self.streams.fences(earlier))
@@ -297,7 +328,7 @@ impl<S: StreamBackend> Tracker<S> {
         let resource = &self.resources[operation.claims[0].resource()];
         let is_elsewhere = |op: OpId| op.stream != stream && !self.streams.is_finished(op);
         let is_shared = operation.requires == AttachMode::Global
-            || !resource.holds.is_empty()
+            || resource.open_holds().is_some()
             || resource.users.ops().any(is_elsewhere);
         match mode {
             AttachMode::Suitable if is_shared => AttachMode::Global,
@@ -318,7 +349,7 @@ impl<S: StreamBackend> Tracker<S> {
         let narrows = attaches.is_some_and(|mode| mode != AttachMode::Global);
         for (index, claim) in operation.claims.iter().enumerate() {
             let resource = &self.resources[claim.resource()];
-            if !resource.holds.is_empty() {
+            if resource.open_holds().is_some() {
                 resource.check_holds((index, S::thread()), &claim.claim(), own, narrows)?;
             }
             let Some(attachment) = resource.automatic_attachment() else { continue };
@@ -350,17 +381,17 @@ impl<S: StreamBackend> Tracker<S> {
         let mut first = 0;
         for claims in by_resource(operation.claims) {
             let resource = &mut self.resources[claims[0].resource()];
-            let Resource { recent, history, users, policy, .. } = resource;
+            let (users, policy) = (&mut resource.users, resource.policy);
             // Earlier operations are kept even if `op` waits for them: a fault in the context of `op`
             // could end it while they still run.
             users.add(op, is_over);
             if users.are_few() && users.ops().all(|other| streams.precedes(other, op)) {
-                recent.add(claims, op, is_over);
+                resource.recent.add(claims, op, is_over);
             } else {
-                recent.move_to(history, is_over);
+                let history = resource.full_history::<S>(is_over);
                 for (index, claim) in (first..).zip(claims) {
                     history.record(&claim.claim(), &Record { op, note: () }, matters, |conflict| {
-                        if !closes && *policy == Policy::Automatic {
+                        if !closes && policy == Policy::Automatic {
                             earlier.add(conflict.record.op, Some(index));
                         }
                     });

@@ -1,0 +1,227 @@
+//! The arguments of a launch, and the one place where they are checked.
+
+use std::ffi::c_void;
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use bytemuck::NoUninit;
+use curail_order::Access;
+
+use crate::base::error::{Error, Result};
+use crate::driver::context::ContextCore;
+use crate::driver::sys::CUdeviceptr;
+use crate::objects::buffer::Buffer;
+use crate::objects::texture::{Surface, Texture, TextureObject};
+use crate::objects::usage::Use;
+
+/// This many arguments need no allocation.
+const FEW: usize = 16;
+
+/// One argument of a launch.
+#[derive(Clone, Copy, Debug)]
+pub struct Arg<'a>(ArgKind<'a>);
+
+#[derive(Clone, Copy, Debug)]
+#[repr(u8)]
+enum ArgKind<'a> {
+    Pointer(Use<'a>),
+    Value(&'a [u8]),
+    /// The driver's own work leaves the CPU unable to predict a jump through a table. With only three
+    /// kinds here, the compiler makes none.
+    Rare(RareArg<'a>),
+}
+
+#[derive(Clone, Copy, Debug)]
+enum RareArg<'a> {
+    Indirect(Use<'a>),
+    Texture(&'a Arc<TextureObject>, Access),
+}
+
+impl<'a> Arg<'a> {
+    /// The address of a buffer that the kernel only reads.
+    #[inline]
+    pub fn input<T>(buffer: &'a Buffer<T>) -> Self {
+        Self::pointer(Use::read(buffer))
+    }
+
+    /// The address of a buffer that the kernel writes, and may read too.
+    #[inline]
+    pub fn output<T>(buffer: &'a Buffer<T>) -> Self {
+        Self::pointer(Use::write(buffer))
+    }
+
+    /// A value, which is copied at the launch.
+    #[inline]
+    pub fn value<T: NoUninit>(value: &'a T) -> Self {
+        Self::bytes(bytemuck::bytes_of(value))
+    }
+
+    /// A texture object, whose buffer the kernel reads.
+    #[inline]
+    pub fn texture(texture: &'a Texture) -> Self {
+        Self(ArgKind::Rare(RareArg::Texture(&texture.0, Access::Read)))
+    }
+
+    /// A surface object, whose array the kernel reads or writes.
+    #[inline]
+    pub fn surface(surface: &'a Surface, access: Access) -> Self {
+        Self(ArgKind::Rare(RareArg::Texture(&surface.0, access)))
+    }
+
+    /// No parameter, but memory that the kernel reaches in another way: through a table of
+    /// pointers or a structure, or as a variable of its module.
+    #[inline]
+    pub fn indirect(declared: Use<'a>) -> Self {
+        Self(ArgKind::Rare(RareArg::Indirect(declared)))
+    }
+
+    #[inline]
+    pub(crate) fn pointer(declared: Use<'a>) -> Self {
+        Self(ArgKind::Pointer(declared))
+    }
+
+    #[inline]
+    pub(crate) fn bytes(bytes: &'a [u8]) -> Self {
+        Self(ArgKind::Value(bytes))
+    }
+}
+
+/// Memory for a list whose greatest length is known before it is filled. Its items never move, and
+/// adding one costs a third of what it does in a `SmallVec`.
+struct ListSpace<T> {
+    few: [MaybeUninit<T>; FEW],
+    many: Vec<T>,
+}
+
+impl<T> ListSpace<T> {
+    #[inline(always)]
+    fn new() -> Self {
+        Self { few: [const { MaybeUninit::uninit() }; FEW], many: Vec::new() }
+    }
+
+    #[inline(always)]
+    fn take(&mut self, count: usize) -> Result<&mut [MaybeUninit<T>]> {
+        if count <= FEW { Ok(&mut self.few[..count]) } else { self.allocate(count) }
+    }
+
+    #[cold]
+    fn allocate(&mut self, count: usize) -> Result<&mut [MaybeUninit<T>]> {
+        let too_many = |_| Error::invalid(format!("{count} arguments are too many"));
+        self.many.try_reserve_exact(count).map_err(too_many)?;
+        Ok(&mut self.many.spare_capacity_mut()[..count])
+    }
+}
+
+/// A launch's arguments, as the tracker and the driver take them.
+pub(crate) struct Arguments<'s, 'a> {
+    core: &'s ContextCore,
+    uses: &'s mut [MaybeUninit<Use<'a>>],
+    use_count: usize,
+    /// Where each parameter's value is. For a buffer, that is in `addresses`.
+    parameters: &'s mut [MaybeUninit<*const c_void>],
+    addresses: &'s mut [MaybeUninit<CUdeviceptr>],
+    parameter_count: usize,
+    /// The sizes of the kernel's parameters, and the index and size of the first argument that differs.
+    expected: &'s [usize],
+    misfit: Option<(usize, usize)>,
+    textures: &'s mut Option<Vec<&'a Arc<TextureObject>>>,
+}
+
+/// Arguments that have passed their checks.
+pub(super) struct CheckedArguments<'s> {
+    pub(super) uses: &'s [Use<'s>],
+    pub(super) parameters: *mut *mut c_void,
+    pub(super) textures: &'s [&'s Arc<TextureObject>],
+}
+
+/// Has `add` give one argument for each of `given`, and passes them to `launch` if a kernel in `core`
+/// can take them. `expected` has the sizes of its parameters, if they are known.
+#[inline(always)]
+pub(super) fn check<'a, T>(
+    core: &ContextCore,
+    expected: Option<&[usize]>,
+    given: &[T],
+    add: impl Fn(&T, &mut Arguments<'_, 'a>) -> Result<()>,
+    launch: impl FnOnce(&CheckedArguments) -> Result<()>,
+) -> Result<()> {
+    let mut uses = ListSpace::new();
+    let mut parameters = ListSpace::new();
+    let mut addresses = ListSpace::new();
+    let mut textures = None;
+    let mut list = Arguments {
+        core,
+        uses: uses.take(given.len())?,
+        use_count: 0,
+        parameters: parameters.take(given.len())?,
+        addresses: addresses.take(given.len())?,
+        parameter_count: 0,
+        expected: expected.unwrap_or_default(),
+        misfit: None,
+        textures: &mut textures,
+    };
+    for argument in given {
+        add(argument, &mut list)?;
+    }
+    if let Some(expected) = expected
+        && (list.parameter_count != expected.len() || list.misfit.is_some())
+    {
+        return Err(describe_mismatch(list.parameter_count, list.misfit, expected));
+    }
+    launch(&CheckedArguments {
+        // SAFETY: this many have been written.
+        uses: unsafe { std::slice::from_raw_parts(list.uses.as_ptr().cast(), list.use_count) },
+        parameters: list.parameters.as_mut_ptr().cast(),
+        textures: list.textures.as_deref().unwrap_or_default(),
+    })
+}
+
+impl<'a> Arguments<'_, 'a> {
+    #[inline(always)]
+    pub(crate) fn add(&mut self, Arg(kind): Arg<'a>) -> Result<()> {
+        match kind {
+            ArgKind::Pointer(declared) => {
+                declared.check_reachable(self.core)?;
+                self.declare(declared);
+                let address = self.addresses[self.parameter_count].write(declared.address());
+                let address: *const CUdeviceptr = address;
+                self.pass(address.cast(), size_of::<CUdeviceptr>());
+            }
+            ArgKind::Value(bytes) => self.pass(bytes.as_ptr().cast(), bytes.len()),
+            ArgKind::Rare(RareArg::Indirect(declared)) => self.declare(declared),
+            ArgKind::Rare(RareArg::Texture(object, access)) => {
+                self.core.accept("the texture or surface", object.buffer.context().core())?;
+                self.declare(object.buffer.all(access));
+                self.pass((&raw const object.raw).cast(), size_of_val(&object.raw));
+                self.textures.get_or_insert_default().push(object);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn declare(&mut self, declared: Use<'a>) {
+        self.uses[self.use_count].write(declared);
+        self.use_count += 1;
+    }
+
+    #[inline(always)]
+    fn pass(&mut self, value: *const c_void, size: usize) {
+        let index = self.parameter_count;
+        self.parameters[index].write(value);
+        if self.expected.get(index).is_some_and(|&expected| expected != size) {
+            self.misfit.get_or_insert((index, size));
+        }
+        self.parameter_count += 1;
+    }
+}
+
+#[cold]
+fn describe_mismatch(count: usize, misfit: Option<(usize, usize)>, expected: &[usize]) -> Error {
+    Error::invalid(match misfit.filter(|_| count == expected.len()) {
+        Some((index, size)) => format!(
+            "argument {index} has {size} bytes, but the kernel's parameter has {}",
+            expected[index]
+        ),
+        None => format!("{count} arguments are given, but the kernel takes {}", expected.len()),
+    })
+}
