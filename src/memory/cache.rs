@@ -56,6 +56,9 @@ pub(crate) struct Cache {
     available: BTreeMap<SlabRank, usize>,
     /// The slabs that have nothing else, by when that came about.
     unused: BTreeMap<u64, usize>,
+    /// The block that came back last, at the present time of the clock. It is often wanted again at
+    /// once, and so is not yet in the lists.
+    latest: Option<Block>,
     pub(crate) clock: u64,
     pub(crate) free_bytes: usize,
 }
@@ -63,6 +66,7 @@ pub(crate) struct Cache {
 impl Cache {
     /// Cuts a new slab into up to 32 blocks, and returns the first.
     pub(crate) fn add(&mut self, slab: Slab, block_size: usize) -> Block {
+        self.list_latest();
         self.clock += 1;
         self.free_bytes += slab.size;
         let free = u32::MAX >> (32 - slab.size / block_size);
@@ -78,32 +82,45 @@ impl Cache {
     }
 
     pub(crate) fn take(&mut self, size: usize) -> Option<Block> {
+        if let Some(block) = self.latest.take_if(|block| block.size == size) {
+            self.free_bytes -= size;
+            return Some(block);
+        }
         let (_, &id) = self.available.range((size, 0, Reverse(u64::MAX))..).next()?;
         (self.slabs[id].block_size == size).then(|| self.take_from(id))
     }
 
     /// The smallest free block that is large enough, however much it wastes.
     pub(crate) fn take_any(&mut self, size: usize) -> Option<Block> {
+        self.list_latest();
         let (_, &id) = self.available.range((size, 0, Reverse(u64::MAX))..).next()?;
         Some(self.take_from(id))
     }
 
     pub(crate) fn give_back(&mut self, block: Block) {
-        self.unlist(block.slab);
+        self.list_latest();
         self.clock += 1;
         self.free_bytes += block.size;
+        self.latest = Some(block);
+    }
+
+    fn list_latest(&mut self) {
+        let Some(block) = self.latest.take() else { return };
+        self.unlist(block.slab);
         let entry = &mut self.slabs[block.slab];
         entry.free |= 1 << block.index;
         (entry.given_back, entry.history) = (self.clock, block.history);
         self.list(block.slab);
     }
 
-    pub(crate) fn has_unused_slab(&self) -> bool {
+    pub(crate) fn has_unused_slab(&mut self) -> bool {
+        self.list_latest();
         !self.unused.is_empty()
     }
 
     /// Takes out the slab that has been unused the longest, if it has been since `time`.
     pub(crate) fn evict(&mut self, time: u64) -> Option<Slab> {
+        self.list_latest();
         let (_, &id) = self.unused.range(..=time).next()?;
         self.unlist(id);
         let slab = self.slabs.remove(id).slab;
