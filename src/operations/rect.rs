@@ -205,6 +205,6 @@ impl Extent {
         }
         let (size, pattern) = (self.one_slice().span(end), pattern.as_ref());
         let slice = |index| Use { pattern, ..side.part(index * end.slice_pitch, size) };
-        (0..self.slices).map(slice).collect()
+        if self.slices == 1 { smallvec![slice(0)] } else { (0..self.slices).map(slice).collect() }
     }
 }

@@ -155,10 +155,10 @@ pub(super) fn run<'u, U: Deref<Target = [Use<'u>]>>(
 impl<'a, P: Plan> Transfer<'a, P> {
     /// One of several transfers that a call moves along in turn. Each of its chunks is an operation of
     /// its own, so nothing else may use its bytes meanwhile.
+    #[inline(always)]
     pub(super) fn new(stream: &'a Stream, call: Call, plan: P, counters: &'a Counters) -> Self {
-        let place = |counter| InFlight { job: CopyJob::new(counter), lease: None, fence: None };
-        Self {
-            window: counters.iter().take(plan.chunks()).map(place).collect(),
+        let mut transfer = Self {
+            window: SmallVec::new(),
             plan,
             stream,
             call,
@@ -170,7 +170,11 @@ impl<'a, P: Plan> Transfer<'a, P> {
             last: None,
             starved_since: None,
             is_printf_flushed: false,
+        };
+        for counter in counters.iter().take(transfer.plan.chunks()) {
+            transfer.window.push(InFlight { job: CopyJob::new(counter), lease: None, fence: None });
         }
+        transfer
     }
 
     /// Gets staging for the first chunks, if there is some to spare, and starts to fill them. `moving`

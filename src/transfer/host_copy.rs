@@ -8,8 +8,8 @@ const WORTH_STREAMING: usize = 1 << 10;
 /// A shorter copy with plain stores is left to the C library.
 const WORTH_PREFETCHING: usize = 32 << 10;
 const LINE: usize = 64;
-/// The CPU's own prefetcher stops at each page's end, so the loops look a page ahead.
-const AHEAD: usize = 4096;
+/// The CPU's own prefetcher stops at each page's end, so a loop that goes in order looks this far ahead.
+pub(super) const PAGE: usize = 4096;
 
 /// Copies `size` bytes. After streaming copies, call [`fence`] before telling anyone.
 ///
@@ -39,9 +39,9 @@ pub(super) unsafe fn copy(target: *mut u8, source: *const u8, size: usize, strea
 /// As for `copy`; `size` must be a multiple of a line.
 unsafe fn store_lines(target: *mut u8, source: *const u8, size: usize) {
     for at in (0..size).step_by(LINE) {
-        arch::prefetch(source.wrapping_add(at + AHEAD));
+        arch::prefetch(source.wrapping_add(at + PAGE));
         // The lines past the end are another thread's.
-        arch::prefetch_to_write(target.wrapping_add((at + AHEAD / 4).min(size - LINE)));
+        arch::prefetch_to_write(target.wrapping_add((at + PAGE / 4).min(size - LINE)));
         // SAFETY: the line is within the caller's bytes.
         unsafe { std::ptr::copy_nonoverlapping(source.add(at), target.add(at), LINE) };
     }
@@ -53,14 +53,18 @@ pub(super) fn prefetch(start: *const u8, size: usize) {
     (0..size.div_ceil(LINE)).for_each(|line| arch::prefetch(start.wrapping_add(line * LINE)));
 }
 
-pub(super) use arch::fence;
+pub(super) use arch::{fence, prefetch_to_write};
 
 #[cfg(target_arch = "x86_64")]
 mod arch {
     use std::arch::asm;
     use std::arch::x86_64::*;
 
-    use super::{AHEAD, LINE};
+    use super::{LINE, PAGE};
+
+    /// The CPU fetches ahead in each page by itself, so a copy through this many pages side by side has
+    /// more misses under way. On one kind of server that saves a quarter of its time.
+    const SIDE_BY_SIDE: usize = 8;
 
     pub(in super::super) fn fence() {
         // SAFETY: every x86-64 CPU has SSE.
@@ -74,7 +78,7 @@ mod arch {
     }
 
     #[inline]
-    pub(super) fn prefetch_to_write(address: *const u8) {
+    pub(in super::super) fn prefetch_to_write(address: *const u8) {
         // SAFETY: a prefetch takes any address, and a CPU that lacks this one ignores it.
         unsafe {
             asm!("prefetchw [{0}]", in(reg) address, options(nostack, readonly, preserves_flags))
@@ -107,10 +111,22 @@ mod arch {
         size: usize,
         line: CopyLine,
     ) {
-        for at in (0..size).step_by(LINE) {
-            prefetch(source.wrapping_add(at + AHEAD));
-            // SAFETY: the line is within the bytes that the caller of `stream_lines` vouches for.
-            unsafe { line(target.add(at), source.add(at)) };
+        // SAFETY: each line is within the bytes that the caller of `stream_lines` vouches for.
+        let copy = |at| unsafe { line(target.add(at), source.add(at)) };
+        let mut done = 0;
+        while size - done >= SIDE_BY_SIDE / 2 * PAGE {
+            let end = done + SIDE_BY_SIDE.min((size - done) / PAGE) * PAGE;
+            for column in (0..PAGE).step_by(2 * LINE) {
+                for at in (done + column..end).step_by(PAGE) {
+                    copy(at);
+                    copy(at + LINE);
+                }
+            }
+            done = end;
+        }
+        for at in (done..size).step_by(LINE) {
+            prefetch(source.wrapping_add(at + PAGE));
+            copy(at);
         }
     }
 
@@ -168,7 +184,7 @@ mod arch {
     }
 
     #[inline]
-    pub(super) fn prefetch_to_write(address: *const u8) {
+    pub(in super::super) fn prefetch_to_write(address: *const u8) {
         // SAFETY: a prefetch takes any address.
         unsafe {
             asm!("prfm pstl1keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags))
@@ -198,7 +214,7 @@ mod arch {
 
     pub(in super::super) fn prefetch(_address: *const u8) {}
 
-    pub(super) fn prefetch_to_write(_address: *const u8) {}
+    pub(in super::super) fn prefetch_to_write(_address: *const u8) {}
 
     pub(super) unsafe fn stream_lines(target: *mut u8, source: *const u8, size: usize) {
         // SAFETY: the caller's promise.
@@ -216,8 +232,10 @@ mod tests {
 
     #[test]
     fn both_kinds_of_store_copy_exactly_their_bytes_at_every_alignment() {
-        let source = pattern(WORTH_PREFETCHING + 4000);
-        for (streaming, least) in [(true, WORTH_STREAMING), (false, WORTH_PREFETCHING)] {
+        let source = pattern(21 * PAGE);
+        let streamed = [WORTH_STREAMING, 4 * PAGE, 7 * PAGE, 8 * PAGE, 11 * PAGE, 20 * PAGE];
+        let cases = streamed.map(|least| (true, least)).into_iter();
+        for (streaming, least) in cases.chain([(false, WORTH_PREFETCHING)]) {
             for step in 0..130 {
                 let (to, from, size) = (step % 65, step % 7, least - 24 + 17 * step);
                 let mut target = vec![0; source.len()];

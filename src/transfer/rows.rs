@@ -1,11 +1,14 @@
 //! Uploads and downloads of one line, rectangle or volume of pageable memory.
 
+use std::ops::Range;
+
 use bytemuck::Pod;
 use curail_order::Holder;
 
 use super::copy_job::{ChunkJob, CopyMethod};
 use super::copy_task::Rows;
 use super::engine::{Plan, chunk_size};
+use super::host_copy::PAGE;
 use super::host_memory::locate_on_host;
 use super::prefault::Prefault;
 use super::workers::Lane;
@@ -42,15 +45,25 @@ pub(super) struct RowPlan<'a> {
     extent: Extent,
     /// The extent of a whole chunk.
     chunk: Extent,
-    /// How many chunks lie side by side, and how many one above another.
-    counts: [usize; 2],
+    /// How many chunks lie side by side, one above another, and one behind another.
+    counts: [usize; 3],
     method: CopyMethod,
     prefault: Option<Prefault>,
+}
+
+/// The extent of a chunk of up to `size` bytes, and how many of them it takes in each direction.
+fn cut(extent: Extent, size: usize) -> (Extent, [usize; 3]) {
+    let rows = (size / extent.width).max(1);
+    let slices = (rows / extent.rows).max(1);
+    let counts =
+        [extent.width.div_ceil(size), extent.rows.div_ceil(rows), extent.slices.div_ceil(slices)];
+    (Extent { width: extent.width.min(size), rows, slices }, counts)
 }
 
 impl<'a> RowPlan<'a> {
     /// # Safety
     /// As for [`Stream::transfer`], for as long as the plan lives. `shape` must not be empty.
+    #[inline(always)]
     pub(super) unsafe fn new(
         context: &'a Context,
         direction: Direction,
@@ -65,10 +78,8 @@ impl<'a> RowPlan<'a> {
             if direction == Direction::Up { (target, source) } else { (source, target) };
         let device = buffer.endpoint().spaced(device_pitches);
         device.check_texels(extent)?;
-        let rows = (size / extent.width).max(1);
-        let chunk =
-            Extent { width: extent.width.min(size), rows, slices: (rows / extent.rows).max(1) };
-        let counts = [extent.width.div_ceil(size), extent.rows.div_ceil(rows)];
+        let (chunk, counts) =
+            if extent.bytes() <= size { (extent, [1; 3]) } else { cut(extent, size) };
         let prefault = None;
         Ok(Self {
             context,
@@ -85,13 +96,13 @@ impl<'a> RowPlan<'a> {
     }
 
     /// The chunk's first slice, row and column, and its extent.
+    #[inline]
     fn locate(&self, chunk: usize) -> ([usize; 3], Extent) {
-        // Most transfers are one short line, and need no division.
-        let split = |index: usize, count| {
-            if index < count { (0, index) } else { (index / count, index % count) }
-        };
-        let (rest, across) = split(chunk, self.counts[0]);
-        let (deep, down) = split(rest, self.counts[1]);
+        if self.chunks() == 1 {
+            return ([0; 3], self.extent);
+        }
+        let (rest, across) = (chunk / self.counts[0], chunk % self.counts[0]);
+        let (deep, down) = (rest / self.counts[1], rest % self.counts[1]);
         let Extent { width, rows, slices } = self.chunk;
         let (slice, row, column) = (deep * slices, down * rows, across * width);
         let extent = Extent {
@@ -123,7 +134,7 @@ impl Plan for RowPlan<'_> {
     }
 
     fn chunks(&self) -> usize {
-        self.counts[0] * self.counts[1] * self.extent.slices.div_ceil(self.chunk.slices)
+        self.counts.iter().product()
     }
 
     fn staging_size(&self, chunk: usize) -> usize {
@@ -312,14 +323,21 @@ impl Stream {
         host: *mut u8,
         shape: CopyShape,
     ) -> Result<()> {
-        // The first misses, and their page walk, pass while the transfer is planned.
-        host_copy::prefetch(host, shape.extent.width.min(1 << 10));
+        // The first misses, and the walks of two pages, pass while the transfer is planned. More at once
+        // would make the CPU wait for them.
+        let prefetch = |bytes: Range<usize>| {
+            let size = bytes.end.min(shape.extent.width).saturating_sub(bytes.start);
+            host_copy::prefetch(host.wrapping_add(bytes.start), size);
+        };
+        prefetch(0..PAGE / 4);
+        prefetch(PAGE - 1..PAGE);
         buffer.check_memory(self.core())?;
         let total = shape.extent.bytes();
         if total == 0 {
             return Ok(());
         }
         let (found, chunk) = (locate_on_host(host)?, chunk_size(total));
+        prefetch(PAGE / 4..PAGE);
         let method = CopyMethod::of(total, chunk)?;
         // SAFETY: the caller's promise, and the plan ends with this call.
         let mut plan =

@@ -35,6 +35,8 @@ const SMALLEST_CHUNK: usize = 1 << 20;
 const VECTOR: usize = 16;
 /// An item that does not fit in its chunk is cut at a multiple of this.
 const PAGE: usize = 4 << 10;
+/// How many items ahead a list's memory is fetched while the list grows.
+const AHEAD: usize = 64;
 /// With less at a time, threads that read one file get in each other's way.
 const FILE_PIECE: usize = 512 << 10;
 
@@ -156,6 +158,9 @@ impl<'a> BatchPlan<'a> {
                             let (host, offset) = (host + done + at, offset + at);
                             plan.packed.push(PackedItem { host, offset, size });
                         });
+                        // The allocator has probably given memory that the workers' caches still hold.
+                        let later = plan.packed.as_ptr_range().end.wrapping_add(AHEAD);
+                        host_copy::prefetch_to_write(later.cast());
                         chunk.packed.end = plan.packed.len();
                         done += part;
                     }
