@@ -75,6 +75,9 @@ fn ptx(bytes: &[u8]) -> Result<Cow<'static, [u8]>> {
             "the image is not PTX text, a cubin or a fatbin; compile with nvcc -ptx, -cubin or -fatbin",
         ));
     }
+    if text.is_ascii() && !text.contains(&b'\r') {
+        return Ok(text.into());
+    }
     let followed_by_newline = |at: usize| text.get(at + 1) == Some(&b'\n');
     // Other bytes can only be in comments and file names, yet the compiler refuses them there too.
     let plain = text.iter().enumerate().filter_map(|(at, &byte)| match byte {

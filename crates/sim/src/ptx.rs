@@ -58,15 +58,15 @@ const DECLARATIONS: [&str; 13] = [
 pub fn parse(text: &[u8], newest: (u32, u32), capability: u32) -> Result<Code, Rejection> {
     let text = String::from_utf8_lossy(text);
     // The driver tells PTX from other formats by how it begins.
-    if tokens(&text).first().is_none_or(|&(_, first)| first != ".version") {
+    if Tokens::of(&text).next().is_none_or(|(_, first)| first != ".version") {
         let log = "error   : Binary format is not recognized".into();
         return Err(Rejection { code: CUDA_ERROR_INVALID_IMAGE, log });
     }
-    if let Some(at) = text.find(|c: char| !c.is_ascii()) {
+    if let Some(at) = text.bytes().position(|byte| !byte.is_ascii()) {
         let line = 1 + text[..at].matches('\n').count();
         return Err(rejection(line, "Unexpected non-ASCII character encountered"));
     }
-    let mut parser = Parser { tokens: tokens(&text).into_iter().peekable(), line: 1 };
+    let mut parser = Parser { tokens: Tokens::of(&text).peekable(), line: 1 };
     parser.header(newest, capability)?;
     let mut code = Code::default();
     while let Some(token) = parser.next() {
@@ -112,33 +112,48 @@ fn rejection(line: usize, what: &str) -> Rejection {
     Rejection { code: CUDA_ERROR_INVALID_PTX, log }
 }
 
-/// The words, strings and punctuation of `text`, with their lines.
-fn tokens(text: &str) -> Vec<(usize, &str)> {
-    let is_in_word = |c: char| c.is_ascii_alphanumeric() || "_$%.".contains(c);
-    let (mut tokens, mut line, mut rest) = (Vec::new(), 1, text);
-    while let Some(first) = rest.chars().next() {
-        let through = |start: usize, end: &str| {
-            rest[start..].find(end).map_or(rest.len(), |at| start + at + end.len())
-        };
-        let (length, is_token) = match first {
-            '/' if rest.starts_with("//") => (through(2, "\n"), false),
-            '/' if rest.starts_with("/*") => (through(2, "*/"), false),
-            '"' => (through(1, "\""), true),
-            _ if is_in_word(first) => (rest.find(|c| !is_in_word(c)).unwrap_or(rest.len()), true),
-            _ => (first.len_utf8(), !first.is_ascii_whitespace()),
-        };
-        let (token, after) = rest.split_at(length);
-        if is_token {
-            tokens.push((line, token));
-        }
-        line += token.matches('\n').count();
-        rest = after;
+/// The words, strings and punctuation of a text, with their lines.
+struct Tokens<'a> {
+    rest: &'a str,
+    line: usize,
+}
+
+impl<'a> Tokens<'a> {
+    fn of(text: &'a str) -> Self {
+        Self { rest: text, line: 1 }
     }
-    tokens
+}
+
+impl<'a> Iterator for Tokens<'a> {
+    type Item = (usize, &'a str);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let is_in_word = |byte: &u8| byte.is_ascii_alphanumeric() || b"_$%.".contains(byte);
+        loop {
+            let Self { rest, line } = *self;
+            let through = |start: usize, end: &str| {
+                rest[start..].find(end).map_or(rest.len(), |at| start + at + end.len())
+            };
+            let (length, is_token) = match rest.as_bytes() {
+                [b'/', b'/', ..] => (through(2, "\n"), false),
+                [b'/', b'*', ..] => (through(2, "*/"), false),
+                [b'"', ..] => (through(1, "\""), true),
+                bytes @ [first, ..] if is_in_word(first) => {
+                    (bytes.iter().take_while(|byte| is_in_word(byte)).count(), true)
+                }
+                _ => rest.chars().next().map(|c| (c.len_utf8(), !c.is_ascii_whitespace()))?,
+            };
+            let (token, rest) = rest.split_at(length);
+            *self = Self { rest, line: line + token.bytes().filter(|&byte| byte == b'\n').count() };
+            if is_token {
+                return Some((line, token));
+            }
+        }
+    }
 }
 
 struct Parser<'a> {
-    tokens: Peekable<std::vec::IntoIter<(usize, &'a str)>>,
+    tokens: Peekable<Tokens<'a>>,
     line: usize,
 }
 
