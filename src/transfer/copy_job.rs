@@ -18,6 +18,8 @@ const SMALLEST_PIECE: usize = 16 << 10;
 const LARGEST_PIECE: usize = 128 << 10;
 /// Waking a thread costs about as much as copying this.
 const WORTH_WAKING_FOR: usize = 1 << 20;
+/// A transfer of this size has that much for every thread.
+const SUSTAINED: usize = 16 << 20;
 
 /// How a transfer's copies are cut up and made.
 #[derive(Clone, Copy)]
@@ -31,29 +33,37 @@ pub(super) struct CopyMethod {
     pub(super) total: usize,
     /// How many pieces must be waiting for each worker that is awake.
     pieces_each: usize,
+    /// Whether the transfer is long, or follows others closely.
+    is_sustained: bool,
 }
 
 impl CopyMethod {
     /// For a transfer of `total` bytes, in chunks of `chunk`. Starts the threads if it needs them.
     pub(super) fn of(total: usize, chunk: usize) -> Result<Self> {
         upload_method::check(total)?;
-        let (streaming, lane, workload) =
-            (total >= WORTH_STREAMING, Lane::Memory, Workload::Memory);
+        let alone = Self {
+            piece: None,
+            streaming: total >= WORTH_STREAMING,
+            lane: Lane::Memory,
+            workload: Workload::Memory,
+            total,
+            pieces_each: 1,
+            is_sustained: false,
+        };
         let threads = if total >= WORTH_SHARING { workers::start()? } else { 0 };
         if threads == 0 {
-            return Ok(Self { piece: None, streaming, lane, workload, total, pieces_each: 1 });
+            return Ok(alone);
         }
         // Two for each thread, so that a late one holds the chunk up less.
         let piece =
             (chunk / (2 * threads + 2)).next_power_of_two().clamp(SMALLEST_PIECE, LARGEST_PIECE);
         // Workers that go from one transfer to the next need no waking, so less keeps them awake.
-        let share = if workers::are_in_demand() {
-            WORTH_WAKING_FOR.min(chunk / 8)
-        } else {
-            WORTH_WAKING_FOR
-        };
-        let pieces_each = (share / piece).max(1);
-        Ok(Self { piece: Some(piece), streaming, lane, workload, total, pieces_each })
+        let follows_closely = workers::are_in_demand();
+        let share =
+            if follows_closely { WORTH_WAKING_FOR.min(chunk / 8) } else { WORTH_WAKING_FOR };
+        let (pieces_each, is_sustained) =
+            ((share / piece).max(1), follows_closely || total >= SUSTAINED);
+        Ok(Self { piece: Some(piece), pieces_each, is_sustained, ..alone })
     }
 
     /// The same, for tasks that call the system, in pieces of `size`.
@@ -69,6 +79,12 @@ impl CopyMethod {
     /// cache, and only more work pushes them out of that, so no worker may sleep.
     pub(super) fn through_the_cache(self) -> Self {
         Self { streaming: false, pieces_each: 1, ..self }
+    }
+
+    /// The same, for copies out of staging. They too leave it in the cores' own caches, and a long
+    /// download runs at half of its rate if workers sleep in turns.
+    pub(super) fn out_of_staging(self) -> Self {
+        if self.is_sustained { Self { pieces_each: 1, ..self } } else { self }
     }
 
     /// Has workers join in, after a chunk's pieces have been posted.
@@ -175,14 +191,15 @@ impl<C: AsRef<PieceCounter>> Drop for CopyJob<C> {
     }
 }
 
-/// Copies `size` bytes with the workers' help, and returns when that is done.
+/// Copies `size` bytes of pinned memory with the workers' help, and returns when that is done.
 ///
 /// # Safety
 /// As for [`std::ptr::copy_nonoverlapping`].
 pub(super) unsafe fn copy(target: *mut u8, source: *const u8, size: usize) -> Result<()> {
     let rows =
         Rows { target, target_pitch: size, source, source_pitch: size, width: size, count: 1 };
-    let (counter, method) = (PieceCounter::default(), CopyMethod::of(size, size / 2)?);
+    let (counter, method) =
+        (PieceCounter::default(), CopyMethod::of(size, size / 2)?.out_of_staging());
     let job = CopyJob::new(&counter);
     // SAFETY: the caller's promise, and dropping the job waits for it.
     unsafe { job.post_rows(rows, method) };

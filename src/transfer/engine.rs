@@ -338,16 +338,14 @@ impl<'a, P: Plan> Transfer<'a, P> {
     /// Starts the CPU's step of a chunk.
     fn post(&self, chunk: usize) {
         if let InFlight { job, lease: Some(lease), .. } = &self.window[chunk % WINDOW] {
-            let mut method = self.plan.method();
-            if self.plan.direction() == Direction::Up
-                && !upload_method::streams(
-                    method.workload,
-                    method.total,
-                    self.plan.staging_size(chunk),
-                )
-            {
-                method = method.through_the_cache();
-            }
+            let (method, size) = (self.plan.method(), self.plan.staging_size(chunk));
+            let method = match self.plan.direction() {
+                Direction::Down => method.out_of_staging(),
+                Direction::Up if upload_method::streams(method.workload, method.total, size) => {
+                    method
+                }
+                Direction::Up => method.through_the_cache(),
+            };
             // SAFETY: a chunk keeps its lease until its job is done, and the plan is dropped later.
             unsafe { self.plan.post(chunk, lease, job, method) };
             method.wake_workers();
