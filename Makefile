@@ -69,11 +69,11 @@ example-libraries: all
 	@install '$(LIB_DIR)/libcurail.so' '$(EXAMPLES_DIR)/$(SONAME)'
 	@install '$(LIB_DIR)/libcurail_sim.so' '$(EXAMPLES_DIR)'
 
-# kernels/NAME.ptx becomes the string NAME_ptx, in NAME_ptx.h.
+# kernels/NAME.ptx becomes the string NAME_ptx, in NAME_ptx.h. Another make may be reading that.
 $(PTX_DIR)/%_ptx.h: kernels/%.ptx
 	@mkdir -p '$(@D)'
 	@{ echo 'static const char $*_ptx[] ='; \
-		sed 's/\r$$//; s/[\\"]/\\&/g; s/.*/"&\\n"/' $<; echo ';'; } > '$@'
+		sed 's/\r$$//; s/[\\"]/\\&/g; s/.*/"&\\n"/' $<; echo ';'; } > '$@'.$$$$ && mv '$@'.$$$$ '$@'
 
 $(EXAMPLES_DIR)/%: c-examples/%.c $(wildcard c-examples/*.h include/*.h) $(PTX_HEADERS) \
 		| example-libraries

@@ -17,11 +17,6 @@ fail() {
     exit 1
 }
 
-# Steps run side by side, and take turns to install.
-installing() {
-    flock "$tools/lock" "$@"
-}
-
 # need_apt PACKAGE...
 need_apt() {
     local package missing=()
@@ -30,20 +25,23 @@ need_apt() {
             missing+=("$package")
     done
     [ ${#missing[@]} -gt 0 ] || return 0
-    installing apt-get -qq update
-    DEBIAN_FRONTEND=noninteractive installing \
+    # Steps run side by side, and take turns to install.
+    flock "$tools/lock" apt-get -qq update
+    DEBIAN_FRONTEND=noninteractive flock "$tools/lock" \
         apt-get -qq install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
 # install_once FOLDER COMMAND...: runs the command, unless that very one has filled the folder.
-install_once() {
-    local folder=$1
+install_once() (
+    folder=$1
     shift
+    exec 9>"$folder.lock"
+    flock 9
     [ "$(cat "$folder/.installed" 2>/dev/null)" != "$*" ] || return 0
     rm -rf "$folder"
-    installing "$@"
+    "$@"
     echo "$*" >"$folder/.installed"
-}
+)
 
 # need_pip NAME REQUIREMENT...: fills $tools/NAME.
 need_pip() {

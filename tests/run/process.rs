@@ -196,7 +196,7 @@ fn what_cannot_be_run_is_refused_before_it_starts() {
 }
 
 #[test]
-#[ignore = "it is slow without optimisation"]
+#[ignore = "it takes a minute"]
 fn memory_stays_flat_over_ten_million_calls() {
     let resident = || {
         let status = std::fs::read_to_string("/proc/self/status").unwrap();
