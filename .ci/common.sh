@@ -59,6 +59,14 @@ need_conda() {
     install_once "$folder" micromamba create --quiet --yes --prefix "$folder" -c conda-forge "$@"
 }
 
+# seed FOLDER: starts a new build folder with the dependencies that target/debug has, if there are any.
+seed() {
+    [ ! -d "$1" ] && [ -d target/debug/deps ] || return 0
+    mkdir -p "$1/debug"
+    cp -a target/debug/{.fingerprint,build,deps} "$1/debug"
+    rm -rf "$1"/debug/.fingerprint/curail-*
+}
+
 # Sets cuda_includes to the folders with cuda.h of CUDA 11.8, 12.9 and 13.0.
 need_cuda_headers() {
     need_pip cuda-11 nvidia-cuda-runtime-cu11==11.8.89
