@@ -9,15 +9,20 @@ use crate::base::sync::Mutex;
 
 /// A shorter upload is over before staging could settle in the cache, and always streams.
 const LONG: usize = 64 << 20;
+/// A cached upload ends slowly, with its last chunks still in the cores' own caches. The chooser cannot see
+/// that, since the call has returned by then, so it decides only for uploads that are long enough to bear it.
+const WORTH_TIMING: usize = 512 << 20;
 /// The time is taken after each span of this many bytes, and the choice made after each trial of this
 /// many spans.
 const SPAN: usize = 16 << 20;
 const SPANS: usize = 9;
 /// A trial's first spans go twice round staging, which the method before may have left elsewhere.
 const SETTLING: usize = 4;
-/// After each trial the other method is credited with this much more. So it is tried again in time, and
-/// the sooner the closer it came.
-const BENEFIT_OF_THE_DOUBT: f64 = 1.01;
+/// Each change of method costs time, so the slower one is tried ever more seldom, down to once in this many
+/// trials.
+const LONGEST_RUN: u64 = 64;
+/// Cached stores take more CPU time, so they must be this much faster.
+const MARGIN: f64 = 1.02;
 
 /// How uploads of 64 MiB and more write their staging. Which is faster depends on the machine.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,6 +46,8 @@ pub(super) enum Workload {
 struct Chooser {
     current: UploadMethod,
     is_fixed: bool,
+    /// The number of this trial, from 1.
+    trial: u64,
     /// What each method achieved at its last trial, in bytes a second.
     rates: [f64; 2],
     /// The rate of the last trial, or zero if that was the other method's.
@@ -70,7 +77,8 @@ impl Chooser {
         Self {
             current: fixed.unwrap_or(UploadMethod::Streaming),
             is_fixed: fixed.is_some(),
-            rates: [f64::INFINITY; 2],
+            trial: 1,
+            rates: [0.0; 2],
             last_rate: 0.0,
             spans: [0.0; SPANS],
             count: 0,
@@ -78,7 +86,17 @@ impl Chooser {
         }
     }
 
-    /// Notes that a chunk of `size` bytes is about to be written.
+    /// The method for the next chunk, of `size` bytes out of `total`.
+    fn choose(&mut self, total: usize, size: usize, now: Instant) -> UploadMethod {
+        if !self.is_fixed {
+            if total < WORTH_TIMING {
+                return UploadMethod::Streaming;
+            }
+            self.note(size, now);
+        }
+        self.current
+    }
+
     fn note(&mut self, size: usize, now: Instant) {
         let (start, bytes) = self.span.unwrap_or((now, 0));
         if bytes < SPAN {
@@ -97,13 +115,15 @@ impl Chooser {
         // The median leaves out the spans with a pause between two uploads, or a stream that was stuck.
         let settled = &mut self.spans[SETTLING..];
         settled.sort_by(f64::total_cmp);
-        self.rates = self.rates.map(|rate| rate * BENEFIT_OF_THE_DOUBT);
         let (rate, tried) = (settled[settled.len() / 2], self.current);
         // One slow trial may be a neighbour's doing, and must not retire the better method for long.
         self.rates[tried as usize] = rate.max(self.last_rate);
         let [streaming, cached] = self.rates;
-        self.current =
-            if cached > streaming { UploadMethod::Cached } else { UploadMethod::Streaming };
+        self.trial += 1;
+        let tries_the_slower =
+            self.trial.is_power_of_two() || self.trial.is_multiple_of(LONGEST_RUN);
+        let is_cached = (cached > streaming * MARGIN) != tries_the_slower;
+        self.current = if is_cached { UploadMethod::Cached } else { UploadMethod::Streaming };
         self.last_rate = if self.current == tried { rate } else { 0.0 };
     }
 }
@@ -128,8 +148,8 @@ fn from_environment() -> Result<Option<UploadMethod>> {
     }
 }
 
-/// Fixes the method of the process's long uploads. With `None`, the default, they time both methods now
-/// and then, and use the faster. `CURAIL_UPLOAD_METHOD` sets it too.
+/// Fixes the method of the process's long uploads. With `None`, the default, those of 512 MiB and more time
+/// both methods now and then and use the faster, and the others stream. `CURAIL_UPLOAD_METHOD` sets it too.
 pub fn set_upload_method(method: Option<UploadMethod>) -> Result<()> {
     Call::new("set the upload method").run(|_| {
         *CHOOSERS.lock() = Some(Choosers::new(method));
@@ -156,11 +176,8 @@ pub(super) fn check(total: usize) -> Result<()> {
 pub(super) fn streams(workload: Workload, total: usize, size: usize) -> bool {
     let choose = |all: &mut Choosers| {
         all.latest = workload;
-        let chooser = &mut all.by_workload[workload as usize];
-        if !chooser.is_fixed {
-            chooser.note(size, Instant::now());
-        }
-        chooser.current == UploadMethod::Streaming
+        let method = all.by_workload[workload as usize].choose(total, size, Instant::now());
+        method == UploadMethod::Streaming
     };
     total < LONG || with_choosers(choose).unwrap_or(true)
 }
@@ -182,10 +199,10 @@ mod tests {
         pause: Duration,
     ) -> f64 {
         let is_cached = |chunk: &usize| {
-            chooser.note(CHUNK, *now);
-            *now += Duration::from_secs_f64(CHUNK as f64 / 1e9 / rates[chooser.current as usize]);
-            *now += if chunk.is_multiple_of(16) { pause } else { Duration::ZERO };
-            chooser.current == Cached
+            let method = chooser.choose(WORTH_TIMING, CHUNK, *now);
+            *now += Duration::from_secs_f64(CHUNK as f64 / 1e9 / rates[method as usize]);
+            *now += if chunk.is_multiple_of(WORTH_TIMING / CHUNK) { pause } else { Duration::ZERO };
+            method == Cached
         };
         (0..10_000).filter(is_cached).count() as f64 / 10_000.0
     }
@@ -196,19 +213,43 @@ mod tests {
             let share =
                 |rates| share_cached(&mut Chooser::new(None), &mut Instant::now(), rates, pause);
             assert!(share([41.0, 51.0]) > 0.94);
-            assert!(share([36.0, 17.0]) < 0.02);
+            assert!(share([36.0, 17.0]) < 0.04);
         }
     }
 
     #[test]
+    fn a_draw_goes_to_streaming_and_the_other_method_is_tried_ever_more_seldom() {
+        let (mut chooser, mut now) = (Chooser::new(None), Instant::now());
+        let mut share = |rates| share_cached(&mut chooser, &mut now, rates, Duration::ZERO);
+        assert!((0.03..0.04).contains(&share([50.0, 50.5])));
+        for rates in [[50.0, 50.5], [50.5, 50.0], [36.0, 17.0]] {
+            assert!((0.01..0.02).contains(&share(rates)), "{rates:?}");
+        }
+    }
+
+    #[test]
+    fn an_upload_too_short_to_time_streams_unless_the_method_is_fixed() {
+        let (mut chooser, mut now) = (Chooser::new(None), Instant::now());
+        share_cached(&mut chooser, &mut now, [41.0, 51.0], Duration::ZERO);
+        assert_eq!(chooser.choose(WORTH_TIMING, CHUNK, now), Cached);
+        assert_eq!(chooser.choose(WORTH_TIMING - 1, CHUNK, now), Streaming);
+        assert_eq!(Chooser::new(Some(Cached)).choose(LONG, CHUNK, now), Cached);
+    }
+
+    #[test]
     fn one_slow_trial_does_not_change_the_method_but_two_do() {
-        let (mut chooser, rates) = (Chooser::new(None), [30.0, 37.0, 37.0, 22.0, 37.0, 22.0, 22.0]);
-        let chosen = rates.map(|rate| {
+        let mut chooser = Chooser {
+            current: Cached,
+            trial: LONGEST_RUN,
+            rates: [30.0, 0.0],
+            ..Chooser::new(None)
+        };
+        let chosen = [37.0, 37.0, 22.0, 37.0, 22.0, 22.0].map(|rate| {
             chooser.spans = [rate; SPANS];
             chooser.end_trial();
             chooser.current
         });
-        assert_eq!(chosen, [Cached, Cached, Cached, Cached, Cached, Cached, Streaming]);
+        assert_eq!(chosen, [Cached, Cached, Cached, Cached, Cached, Streaming]);
     }
 
     #[test]

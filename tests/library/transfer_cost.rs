@@ -90,7 +90,27 @@ fn a_download_into_untouched_memory_brings_in_only_the_pages_that_it_writes() {
 }
 
 #[test]
-fn both_upload_methods_are_tried_unless_one_is_fixed() {
+fn both_upload_methods_are_tried_by_a_call_that_is_long_enough() {
+    in_own_process(|| {
+        let (stream, buffer) = (gpu().stream(), gpu().buffer::<u8>(Device, 64 * MIB));
+        let sent = pattern(MIB + 1, 1).repeat(512);
+        let (mut result, mut plain) = (vec![0; sent.len()], None);
+        curail::process(&gpu().context, &sent, &mut result, MIB + 1, |chunk| {
+            if plain.is_none() && curail::upload_method()? == UploadMethod::Cached {
+                stream.upload(&buffer, &sent[..buffer.len()])?;
+                plain = Some(curail::upload_method()?);
+            }
+            chunk.stream.copy(&chunk.output, &chunk.input)
+        })
+        .unwrap();
+        assert!(result == sent);
+        // A pipeline's rates say nothing of a plain upload's, which has a choice of its own.
+        assert_eq!(plain, Some(UploadMethod::Streaming));
+    });
+}
+
+#[test]
+fn shorter_uploads_stream_unless_the_method_is_fixed() {
     in_own_process(|| {
         let (stream, buffer) = (gpu().stream(), gpu().buffer::<u8>(Device, 64 * MIB));
         let method_after = |sent: &Vec<u8>| {
@@ -99,19 +119,8 @@ fn both_upload_methods_are_tried_unless_one_is_fixed() {
             curail::upload_method().unwrap()
         };
         let sources = [1, 2, 3].map(|seed| pattern(64 * MIB, seed));
-        assert_eq!(method_after(&sources[0]), UploadMethod::Streaming);
-        assert_eq!(method_after(&sources[1]), UploadMethod::Streaming);
-        assert_eq!(method_after(&sources[2]), UploadMethod::Cached);
-        // A pipeline's rates say nothing of a plain upload's, so it makes trials of its own.
-        let mut result = vec![0; 64 * MIB];
-        curail::process(&gpu().context, &sources[0], &mut result, 64, |chunk| {
-            chunk.stream.copy(&chunk.output, &chunk.input)
-        })
-        .unwrap();
-        assert!(result == sources[0]);
-        assert_eq!(curail::upload_method().unwrap(), UploadMethod::Streaming);
-        assert_eq!(method_after(&sources[0]), UploadMethod::Cached);
-        for method in [UploadMethod::Streaming, UploadMethod::Cached] {
+        assert_eq!(sources.each_ref().map(method_after), [UploadMethod::Streaming; 3]);
+        for method in [UploadMethod::Cached, UploadMethod::Streaming] {
             curail::set_upload_method(Some(method)).unwrap();
             assert_eq!(sources.each_ref().map(method_after), [method; 3]);
         }
