@@ -76,9 +76,10 @@ impl CopyMethod {
     }
 
     /// The same, with plain stores. The copy engine is slow to read lines that are still in a core's own
-    /// cache, and only more work pushes them out of that, so no worker may sleep.
-    pub(super) fn through_the_cache(self) -> Self {
-        Self { streaming: false, pieces_each: 1, ..self }
+    /// cache, and only more work pushes them out of that, so no worker may sleep. Near the end no more work
+    /// will come, and the stores stream.
+    pub(super) fn through_the_cache(self, is_near_the_end: bool) -> Self {
+        Self { streaming: is_near_the_end, pieces_each: 1, ..self }
     }
 
     /// The same, for copies out of staging. They too leave it in the cores' own caches, and a long

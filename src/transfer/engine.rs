@@ -344,7 +344,8 @@ impl<'a, P: Plan> Transfer<'a, P> {
                 Direction::Up if upload_method::streams(method.workload, method.total, size) => {
                     method
                 }
-                Direction::Up => method.through_the_cache(),
+                Direction::Up => method
+                    .through_the_cache(self.is_whole_call && chunk + WINDOW >= self.plan.chunks()),
             };
             // SAFETY: a chunk keeps its lease until its job is done, and the plan is dropped later.
             unsafe { self.plan.post(chunk, lease, job, method) };
