@@ -9,9 +9,9 @@ use crate::base::sync::Mutex;
 
 /// A shorter upload is over before staging could settle in the cache, and always streams.
 const LONG: usize = 64 << 20;
-/// A cached upload ends slowly, with its last chunks still in the cores' own caches. The chooser cannot see
-/// that, since the call has returned by then, so it decides only for uploads that are long enough to bear it.
-const WORTH_TIMING: usize = 512 << 20;
+/// The spans show neither how slowly a cached upload starts nor how it ends, after its call has returned.
+/// In a shorter upload that outweighs the gain, unless downloads overlap it.
+const WORTH_TIMING: usize = 256 << 20;
 /// The time is taken after each span of this many bytes, and the choice made after each trial of this
 /// many spans.
 const SPAN: usize = 16 << 20;
@@ -43,6 +43,12 @@ pub(super) enum Workload {
     BothWays,
 }
 
+impl Workload {
+    fn is_worth_timing(self, total: usize) -> bool {
+        self == Self::BothWays || total >= WORTH_TIMING
+    }
+}
+
 struct Chooser {
     current: UploadMethod,
     is_fixed: bool,
@@ -70,6 +76,19 @@ impl Choosers {
     fn new(fixed: Option<UploadMethod>) -> Self {
         Self { by_workload: [fixed; 3].map(Chooser::new), latest: Workload::Memory }
     }
+
+    /// The method for the next chunk, of `size` bytes out of `total`.
+    fn choose(&mut self, workload: Workload, total: usize, size: usize) -> UploadMethod {
+        self.latest = workload;
+        let chooser = &mut self.by_workload[workload as usize];
+        if !chooser.is_fixed {
+            if !workload.is_worth_timing(total) {
+                return UploadMethod::Streaming;
+            }
+            chooser.note(size, Instant::now());
+        }
+        chooser.current
+    }
 }
 
 impl Chooser {
@@ -86,17 +105,7 @@ impl Chooser {
         }
     }
 
-    /// The method for the next chunk, of `size` bytes out of `total`.
-    fn choose(&mut self, total: usize, size: usize, now: Instant) -> UploadMethod {
-        if !self.is_fixed {
-            if total < WORTH_TIMING {
-                return UploadMethod::Streaming;
-            }
-            self.note(size, now);
-        }
-        self.current
-    }
-
+    /// Notes that a chunk of `size` bytes is about to be written.
     fn note(&mut self, size: usize, now: Instant) {
         let (start, bytes) = self.span.unwrap_or((now, 0));
         if bytes < SPAN {
@@ -148,8 +157,8 @@ fn from_environment() -> Result<Option<UploadMethod>> {
     }
 }
 
-/// Fixes the method of the process's long uploads. With `None`, the default, those of 512 MiB and more time
-/// both methods now and then and use the faster, and the others stream. `CURAIL_UPLOAD_METHOD` sets it too.
+/// Fixes the method of the process's long uploads. With `None`, the default, those that can gain time both
+/// methods now and then and use the faster, and the others stream. `CURAIL_UPLOAD_METHOD` sets it too.
 pub fn set_upload_method(method: Option<UploadMethod>) -> Result<()> {
     Call::new("set the upload method").run(|_| {
         *CHOOSERS.lock() = Some(Choosers::new(method));
@@ -174,11 +183,7 @@ pub(super) fn check(total: usize) -> Result<()> {
 
 /// Whether to write the next chunk, of `size` bytes out of `total`, with streaming stores.
 pub(super) fn streams(workload: Workload, total: usize, size: usize) -> bool {
-    let choose = |all: &mut Choosers| {
-        all.latest = workload;
-        let method = all.by_workload[workload as usize].choose(total, size, Instant::now());
-        method == UploadMethod::Streaming
-    };
+    let choose = |all: &mut Choosers| all.choose(workload, total, size) == UploadMethod::Streaming;
     total < LONG || with_choosers(choose).unwrap_or(true)
 }
 
@@ -199,9 +204,10 @@ mod tests {
         pause: Duration,
     ) -> f64 {
         let is_cached = |chunk: &usize| {
-            let method = chooser.choose(WORTH_TIMING, CHUNK, *now);
+            chooser.note(CHUNK, *now);
+            let method = chooser.current;
             *now += Duration::from_secs_f64(CHUNK as f64 / 1e9 / rates[method as usize]);
-            *now += if chunk.is_multiple_of(WORTH_TIMING / CHUNK) { pause } else { Duration::ZERO };
+            *now += if chunk.is_multiple_of(LONG / CHUNK) { pause } else { Duration::ZERO };
             method == Cached
         };
         (0..10_000).filter(is_cached).count() as f64 / 10_000.0
@@ -229,11 +235,14 @@ mod tests {
 
     #[test]
     fn an_upload_too_short_to_time_streams_unless_the_method_is_fixed() {
-        let (mut chooser, mut now) = (Chooser::new(None), Instant::now());
-        share_cached(&mut chooser, &mut now, [41.0, 51.0], Duration::ZERO);
-        assert_eq!(chooser.choose(WORTH_TIMING, CHUNK, now), Cached);
-        assert_eq!(chooser.choose(WORTH_TIMING - 1, CHUNK, now), Streaming);
-        assert_eq!(Chooser::new(Some(Cached)).choose(LONG, CHUNK, now), Cached);
+        let mut all = Choosers::new(None);
+        all.by_workload.iter_mut().for_each(|chooser| chooser.current = Cached);
+        for workload in [Workload::Memory, Workload::File] {
+            assert_eq!(all.choose(workload, WORTH_TIMING, CHUNK), Cached);
+            assert_eq!(all.choose(workload, WORTH_TIMING - 1, CHUNK), Streaming);
+        }
+        assert_eq!(all.choose(Workload::BothWays, LONG, CHUNK), Cached);
+        assert_eq!(Choosers::new(Some(Cached)).choose(Workload::Memory, LONG, CHUNK), Cached);
     }
 
     #[test]

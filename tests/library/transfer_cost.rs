@@ -90,10 +90,10 @@ fn a_download_into_untouched_memory_brings_in_only_the_pages_that_it_writes() {
 }
 
 #[test]
-fn both_upload_methods_are_tried_by_a_call_that_is_long_enough() {
+fn both_upload_methods_are_tried_and_each_kind_of_call_has_its_own_choice() {
     in_own_process(|| {
         let (stream, buffer) = (gpu().stream(), gpu().buffer::<u8>(Device, 64 * MIB));
-        let sent = pattern(MIB + 1, 1).repeat(512);
+        let sent = pattern(MIB + 1, 1).repeat(200);
         let (mut result, mut plain) = (vec![0; sent.len()], None);
         curail::process(&gpu().context, &sent, &mut result, MIB + 1, |chunk| {
             if plain.is_none() && curail::upload_method()? == UploadMethod::Cached {
@@ -104,7 +104,6 @@ fn both_upload_methods_are_tried_by_a_call_that_is_long_enough() {
         })
         .unwrap();
         assert!(result == sent);
-        // A pipeline's rates say nothing of a plain upload's, which has a choice of its own.
         assert_eq!(plain, Some(UploadMethod::Streaming));
     });
 }
