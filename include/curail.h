@@ -314,14 +314,17 @@ enum curail_upload_method
   : uint32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
-    /** They time both methods now and then, and use the faster. */
+    /** Those that can gain time both methods now and then and use the faster. The rest stream. */
     CURAIL_UPLOAD_AUTOMATIC = 0,
     /**
      * With stores that go past the CPU's cache. It takes the least CPU time, but each byte crosses the
      * memory bus three times.
      */
     CURAIL_UPLOAD_STREAMING = 1,
-    /** With plain stores, so that the GPU can read staging out of a large cache. */
+    /**
+     * With plain stores, so that the GPU can read staging out of a large cache. A plain upload or a file
+     * still streams its last 32 MiB.
+     */
     CURAIL_UPLOAD_CACHED = 2,
 };
 #ifndef __cplusplus

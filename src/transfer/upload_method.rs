@@ -9,8 +9,8 @@ use crate::base::sync::Mutex;
 
 /// A shorter upload is over before staging could settle in the cache, and always streams.
 const LONG: usize = 64 << 20;
-/// The spans show neither how slowly a cached upload starts nor how it ends, after its call has returned.
-/// In a shorter upload that outweighs the gain, unless downloads overlap it.
+/// A cached upload starts slowly, and a trial does not show that. A shorter one would lose more than it
+/// gains, unless downloads overlap it.
 const WORTH_TIMING: usize = 256 << 20;
 /// The time is taken after each span of this many bytes, and the choice made after each trial of this
 /// many spans.
@@ -31,7 +31,8 @@ pub enum UploadMethod {
     /// With stores that go past the CPU's cache. It takes the least CPU time, but each byte crosses the
     /// memory bus three times.
     Streaming,
-    /// With plain stores, so that the GPU can read staging out of a large cache.
+    /// With plain stores, so that the GPU can read staging out of a large cache. A plain upload or a file
+    /// still streams its last 32 MiB.
     Cached,
 }
 
@@ -54,10 +55,8 @@ struct Chooser {
     is_fixed: bool,
     /// The number of this trial, from 1.
     trial: u64,
-    /// What each method achieved at its last trial, in bytes a second.
-    rates: [f64; 2],
-    /// The rate of the last trial, or zero if that was the other method's.
-    last_rate: f64,
+    /// What each method achieved at its last two trials, in bytes a second.
+    rates: [[f64; 2]; 2],
     /// The rates of this trial's spans so far.
     spans: [f64; SPANS],
     count: usize,
@@ -67,27 +66,29 @@ struct Chooser {
 
 struct Choosers {
     by_workload: [Chooser; 3],
-    latest: Workload,
+    latest: UploadMethod,
 }
 
 static CHOOSERS: Mutex<Option<Choosers>> = Mutex::new(None);
 
 impl Choosers {
     fn new(fixed: Option<UploadMethod>) -> Self {
-        Self { by_workload: [fixed; 3].map(Chooser::new), latest: Workload::Memory }
+        let by_workload = [fixed; 3].map(Chooser::new);
+        Self { latest: by_workload[0].current, by_workload }
     }
 
     /// The method for the next chunk, of `size` bytes out of `total`.
     fn choose(&mut self, workload: Workload, total: usize, size: usize) -> UploadMethod {
-        self.latest = workload;
         let chooser = &mut self.by_workload[workload as usize];
-        if !chooser.is_fixed {
-            if !workload.is_worth_timing(total) {
-                return UploadMethod::Streaming;
-            }
+        self.latest = if chooser.is_fixed {
+            chooser.current
+        } else if workload.is_worth_timing(total) {
             chooser.note(size, Instant::now());
-        }
-        chooser.current
+            chooser.current
+        } else {
+            UploadMethod::Streaming
+        };
+        self.latest
     }
 }
 
@@ -97,8 +98,7 @@ impl Chooser {
             current: fixed.unwrap_or(UploadMethod::Streaming),
             is_fixed: fixed.is_some(),
             trial: 1,
-            rates: [0.0; 2],
-            last_rate: 0.0,
+            rates: [[0.0; 2]; 2],
             spans: [0.0; SPANS],
             count: 0,
             span: None,
@@ -124,16 +124,15 @@ impl Chooser {
         // The median leaves out the spans with a pause between two uploads, or a stream that was stuck.
         let settled = &mut self.spans[SETTLING..];
         settled.sort_by(f64::total_cmp);
-        let (rate, tried) = (settled[settled.len() / 2], self.current);
+        let rates = &mut self.rates[self.current as usize];
+        *rates = [rates[1], settled[settled.len() / 2]];
         // One slow trial may be a neighbour's doing, and must not retire the better method for long.
-        self.rates[tried as usize] = rate.max(self.last_rate);
-        let [streaming, cached] = self.rates;
+        let [streaming, cached] = self.rates.map(|[older, newer]| older.max(newer));
         self.trial += 1;
         let tries_the_slower =
             self.trial.is_power_of_two() || self.trial.is_multiple_of(LONGEST_RUN);
         let is_cached = (cached > streaming * MARGIN) != tries_the_slower;
         self.current = if is_cached { UploadMethod::Cached } else { UploadMethod::Streaming };
-        self.last_rate = if self.current == tried { rate } else { 0.0 };
     }
 }
 
@@ -167,13 +166,12 @@ pub fn set_upload_method(method: Option<UploadMethod>) -> Result<()> {
 }
 
 /// The method that long uploads are using now. Files and [`process`](crate::process) each have a choice of
-/// their own, and this is that of the latest kind.
+/// their own, and this is the method of whichever ran last.
 ///
 /// # Errors
 /// If `CURAIL_UPLOAD_METHOD` is not `automatic`, `streaming` or `cached`.
 pub fn upload_method() -> Result<UploadMethod> {
-    Call::new("ask for the upload method")
-        .run(|_| with_choosers(|all| all.by_workload[all.latest as usize].current))
+    Call::new("ask for the upload method").run(|_| with_choosers(|all| all.latest))
 }
 
 /// Fails if an upload of `total` bytes would need a setting that is wrong.
@@ -228,9 +226,12 @@ mod tests {
         let (mut chooser, mut now) = (Chooser::new(None), Instant::now());
         let mut share = |rates| share_cached(&mut chooser, &mut now, rates, Duration::ZERO);
         assert!((0.03..0.04).contains(&share([50.0, 50.5])));
-        for rates in [[50.0, 50.5], [50.5, 50.0], [36.0, 17.0]] {
+        for rates in [[50.0, 50.5], [50.5, 50.0]] {
             assert!((0.01..0.02).contains(&share(rates)), "{rates:?}");
         }
+        // When both slow down, it takes two more trials to forget how fast the other was.
+        assert!((0.02..0.03).contains(&share([36.0, 17.0])));
+        assert!((0.01..0.02).contains(&share([36.0, 17.0])));
     }
 
     #[test]
@@ -240,9 +241,19 @@ mod tests {
         for workload in [Workload::Memory, Workload::File] {
             assert_eq!(all.choose(workload, WORTH_TIMING, CHUNK), Cached);
             assert_eq!(all.choose(workload, WORTH_TIMING - 1, CHUNK), Streaming);
+            assert_eq!(all.latest, Streaming);
         }
-        assert_eq!(all.choose(Workload::BothWays, LONG, CHUNK), Cached);
         assert_eq!(Choosers::new(Some(Cached)).choose(Workload::Memory, LONG, CHUNK), Cached);
+    }
+
+    #[test]
+    fn each_workload_makes_trials_of_its_own() {
+        use Workload::*;
+        let mut all = Choosers::new(None);
+        for (workload, total) in [(Memory, WORTH_TIMING), (File, WORTH_TIMING), (BothWays, LONG)] {
+            let first_cached = (0..100).position(|_| all.choose(workload, total, CHUNK) == Cached);
+            assert_eq!(first_cached, Some(SPANS * SPAN / CHUNK));
+        }
     }
 
     #[test]
@@ -250,10 +261,10 @@ mod tests {
         let mut chooser = Chooser {
             current: Cached,
             trial: LONGEST_RUN,
-            rates: [30.0, 0.0],
+            rates: [[30.0; 2], [37.0; 2]],
             ..Chooser::new(None)
         };
-        let chosen = [37.0, 37.0, 22.0, 37.0, 22.0, 22.0].map(|rate| {
+        let chosen = [22.0, 37.0, 22.0, 37.0, 22.0, 22.0].map(|rate| {
             chooser.spans = [rate; SPANS];
             chooser.end_trial();
             chooser.current

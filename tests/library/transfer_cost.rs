@@ -90,21 +90,18 @@ fn a_download_into_untouched_memory_brings_in_only_the_pages_that_it_writes() {
 }
 
 #[test]
-fn both_upload_methods_are_tried_and_each_kind_of_call_has_its_own_choice() {
+fn a_long_call_tries_both_upload_methods() {
     in_own_process(|| {
-        let (stream, buffer) = (gpu().stream(), gpu().buffer::<u8>(Device, 64 * MIB));
         let sent = pattern(MIB + 1, 1).repeat(200);
-        let (mut result, mut plain) = (vec![0; sent.len()], None);
+        let (mut result, mut methods) = (vec![0; sent.len()], Vec::new());
         curail::process(&gpu().context, &sent, &mut result, MIB + 1, |chunk| {
-            if plain.is_none() && curail::upload_method()? == UploadMethod::Cached {
-                stream.upload(&buffer, &sent[..buffer.len()])?;
-                plain = Some(curail::upload_method()?);
-            }
+            methods.push(curail::upload_method()?);
             chunk.stream.copy(&chunk.output, &chunk.input)
         })
         .unwrap();
         assert!(result == sent);
-        assert_eq!(plain, Some(UploadMethod::Streaming));
+        methods.dedup();
+        assert_eq!(methods, [UploadMethod::Streaming, UploadMethod::Cached]);
     });
 }
 
