@@ -314,7 +314,10 @@ enum curail_upload_method
   : uint32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
-    /** Those that can gain time both methods now and then and use the faster. The rest stream. */
+    /**
+     * Those of 256 MiB and more, and `curail_process`, use whichever they measure to be faster. Shorter
+     * ones stream.
+     */
     CURAIL_UPLOAD_AUTOMATIC = 0,
     /**
      * With stores that go past the CPU's cache. It takes the least CPU time, but each byte crosses the

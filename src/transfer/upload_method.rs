@@ -156,8 +156,9 @@ fn from_environment() -> Result<Option<UploadMethod>> {
     }
 }
 
-/// Fixes the method of the process's long uploads. With `None`, the default, those that can gain time both
-/// methods now and then and use the faster, and the others stream. `CURAIL_UPLOAD_METHOD` sets it too.
+/// Fixes the method of the process's long uploads. With `None`, the default, those of 256 MiB and more use
+/// whichever they measure to be faster, as [`process`](crate::process) does, and shorter ones stream.
+/// `CURAIL_UPLOAD_METHOD` sets it too.
 pub fn set_upload_method(method: Option<UploadMethod>) -> Result<()> {
     Call::new("set the upload method").run(|_| {
         *CHOOSERS.lock() = Some(Choosers::new(method));
