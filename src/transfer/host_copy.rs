@@ -5,11 +5,17 @@
 
 /// Below this, setting up the streaming loop costs more than it saves.
 const WORTH_STREAMING: usize = 1 << 10;
-/// A shorter copy with plain stores is left to the C library.
+/// A shorter copy with plain stores has its target in the cache already.
 const WORTH_PREFETCHING: usize = 32 << 10;
 const LINE: usize = 64;
 /// The CPU's own prefetcher stops at each page's end, so a loop that goes in order looks this far ahead.
 pub(super) const PAGE: usize = 4096;
+/// The CPU fetches ahead in each page by itself, so a copy through this many pages side by side has
+/// more misses under way. On one kind of server that saves a quarter of its time.
+const SIDE_BY_SIDE: usize = 8;
+const WORTH_INTERLEAVING: usize = SIDE_BY_SIDE / 2 * PAGE;
+
+type CopyLine = unsafe fn(*mut u8, *const u8);
 
 /// Copies `size` bytes. After streaming copies, call [`fence`] before telling anyone.
 ///
@@ -17,7 +23,7 @@ pub(super) const PAGE: usize = 4096;
 /// As for [`std::ptr::copy_nonoverlapping`].
 #[inline]
 pub(super) unsafe fn copy(target: *mut u8, source: *const u8, size: usize, streaming: bool) {
-    if size < if streaming { WORTH_STREAMING } else { WORTH_PREFETCHING } {
+    if size < if streaming { WORTH_STREAMING } else { WORTH_INTERLEAVING } {
         // SAFETY: the caller's promise.
         return unsafe { std::ptr::copy_nonoverlapping(source, target, size) };
     }
@@ -32,18 +38,57 @@ pub(super) unsafe fn copy(target: *mut u8, source: *const u8, size: usize, strea
     }
 }
 
-/// Plain stores, to lines that were asked for ahead. With the C library's copy, a pipeline loses a sixth
-/// of its rate.
+/// Plain stores. In a long copy their lines are asked for ahead; with the C library's copy, a pipeline
+/// loses a sixth of its rate.
 ///
 /// # Safety
 /// As for `copy`; `size` must be a multiple of a line.
 unsafe fn store_lines(target: *mut u8, source: *const u8, size: usize) {
+    if size < WORTH_PREFETCHING {
+        // SAFETY: the caller's promise.
+        return unsafe { each_line::<4>(target, source, size, store_line) };
+    }
     for at in (0..size).step_by(LINE) {
         arch::prefetch(source.wrapping_add(at + PAGE));
         // The lines past the end are another thread's.
         arch::prefetch_to_write(target.wrapping_add((at + PAGE / 4).min(size - LINE)));
         // SAFETY: the line is within the caller's bytes.
-        unsafe { std::ptr::copy_nonoverlapping(source.add(at), target.add(at), LINE) };
+        unsafe { store_line(target.add(at), source.add(at)) };
+    }
+}
+
+#[inline(always)]
+unsafe fn store_line(target: *mut u8, source: *const u8) {
+    // SAFETY: the caller vouches for one line.
+    unsafe { std::ptr::copy_nonoverlapping(source, target, LINE) }
+}
+
+/// Goes through several pages side by side, and has `line` copy `RUN` lines of each at a time.
+///
+/// # Safety
+/// As for `copy`, and for `line`; `size` must be a multiple of a line.
+#[inline(always)]
+unsafe fn each_line<const RUN: usize>(
+    target: *mut u8,
+    source: *const u8,
+    size: usize,
+    line: CopyLine,
+) {
+    // SAFETY: each line is within the caller's bytes.
+    let copy = |at| unsafe { line(target.add(at), source.add(at)) };
+    let mut done = 0;
+    while size - done >= WORTH_INTERLEAVING {
+        let end = done + SIDE_BY_SIDE.min((size - done) / PAGE) * PAGE;
+        for column in (0..PAGE).step_by(RUN * LINE) {
+            for at in (done + column..end).step_by(PAGE) {
+                (0..RUN).for_each(|index| copy(at + index * LINE));
+            }
+        }
+        done = end;
+    }
+    for at in (done..size).step_by(LINE) {
+        arch::prefetch(source.wrapping_add(at + PAGE));
+        copy(at);
     }
 }
 
@@ -60,11 +105,7 @@ mod arch {
     use std::arch::asm;
     use std::arch::x86_64::*;
 
-    use super::{LINE, PAGE};
-
-    /// The CPU fetches ahead in each page by itself, so a copy through this many pages side by side has
-    /// more misses under way. On one kind of server that saves a quarter of its time.
-    const SIDE_BY_SIDE: usize = 8;
+    use super::{LINE, each_line};
 
     pub(in super::super) fn fence() {
         // SAFETY: every x86-64 CPU has SSE.
@@ -91,42 +132,14 @@ mod arch {
         // SAFETY: the caller's promise, and the CPU has what the chosen loop needs.
         unsafe {
             if is_x86_feature_detected!("avx512f") {
-                each_line(target, source, size, line_avx512);
+                each_line::<2>(target, source, size, line_avx512);
                 asm!("vzeroupper", clobber_abi("C"), options(nomem, nostack));
             } else if is_x86_feature_detected!("avx") {
-                each_line(target, source, size, line_avx);
+                each_line::<2>(target, source, size, line_avx);
                 asm!("vzeroupper", clobber_abi("C"), options(nomem, nostack));
             } else {
-                each_line(target, source, size, line_sse2);
+                each_line::<2>(target, source, size, line_sse2);
             }
-        }
-    }
-
-    pub(super) type CopyLine = unsafe fn(*mut u8, *const u8);
-
-    #[inline(always)]
-    pub(super) unsafe fn each_line(
-        target: *mut u8,
-        source: *const u8,
-        size: usize,
-        line: CopyLine,
-    ) {
-        // SAFETY: each line is within the bytes that the caller of `stream_lines` vouches for.
-        let copy = |at| unsafe { line(target.add(at), source.add(at)) };
-        let mut done = 0;
-        while size - done >= SIDE_BY_SIDE / 2 * PAGE {
-            let end = done + SIDE_BY_SIDE.min((size - done) / PAGE) * PAGE;
-            for column in (0..PAGE).step_by(2 * LINE) {
-                for at in (done + column..end).step_by(PAGE) {
-                    copy(at);
-                    copy(at + LINE);
-                }
-            }
-            done = end;
-        }
-        for at in (done..size).step_by(LINE) {
-            prefetch(source.wrapping_add(at + PAGE));
-            copy(at);
         }
     }
 
@@ -235,7 +248,8 @@ mod tests {
         let source = pattern(21 * PAGE);
         let streamed = [WORTH_STREAMING, 4 * PAGE, 7 * PAGE, 8 * PAGE, 11 * PAGE, 20 * PAGE];
         let cases = streamed.map(|least| (true, least)).into_iter();
-        for (streaming, least) in cases.chain([(false, WORTH_PREFETCHING)]) {
+        let plain = [WORTH_INTERLEAVING, 6 * PAGE, WORTH_PREFETCHING].map(|least| (false, least));
+        for (streaming, least) in cases.chain(plain) {
             for step in 0..130 {
                 let (to, from, size) = (step % 65, step % 7, least - 24 + 17 * step);
                 let mut target = vec![0; source.len()];
@@ -253,7 +267,7 @@ mod tests {
     #[cfg(target_arch = "x86_64")]
     #[test]
     fn every_vector_width_that_this_cpu_has_copies_lines() {
-        let loops: [(bool, arch::CopyLine); 3] = [
+        let loops: [(bool, CopyLine); 3] = [
             (true, arch::line_sse2),
             (is_x86_feature_detected!("avx"), arch::line_avx),
             (is_x86_feature_detected!("avx512f"), arch::line_avx512),
@@ -264,7 +278,7 @@ mod tests {
             let start = target.as_ptr().align_offset(LINE);
             // SAFETY: four aligned lines fit in the target, and the CPU has the instructions.
             unsafe {
-                arch::each_line(target[start..].as_mut_ptr(), source[1..].as_ptr(), 4 * LINE, line)
+                each_line::<2>(target[start..].as_mut_ptr(), source[1..].as_ptr(), 4 * LINE, line)
             };
             fence();
             assert_eq!(target[start..start + 4 * LINE], source[1..]);

@@ -324,9 +324,10 @@ impl Stream {
         shape: CopyShape,
     ) -> Result<()> {
         // The first misses, and the walks of two pages, pass while the transfer is planned. More at once
-        // would make the CPU wait for them.
+        // would make the CPU wait for them. A download has time for its own while the GPU copies.
+        let urgent = if direction == Direction::Up { shape.extent.width } else { 0 };
         let prefetch = |bytes: Range<usize>| {
-            let size = bytes.end.min(shape.extent.width).saturating_sub(bytes.start);
+            let size = bytes.end.min(urgent).saturating_sub(bytes.start);
             host_copy::prefetch(host.wrapping_add(bytes.start), size);
         };
         prefetch(0..PAGE / 4);

@@ -82,13 +82,18 @@ pub fn measure(
 
 pub fn sweep(rig: &mut Rig, report: &mut Report) -> Result<()> {
     let stream = rig.stream()?;
+    let movers = [Mover::Curail, Mover::Driver, Mover::Pinned];
+    // A stream's first few MiB of small uploads are slow. The baselines share one, and would get past them
+    // sooner.
+    for mover in movers {
+        measure(rig, &stream, mover, Way::Up, 16 << 10, 2048)?;
+    }
     for size in (6..=30)
         .filter(|&bits| bits % 2 == 0 || (14..=25).contains(&bits))
         .map(|bits| 1usize << bits)
     {
         let (rounds, runs) =
             if size <= 32 * MIB { (5, (64 * MIB / size).clamp(7, 41)) } else { (1, 7) };
-        let movers = [Mover::Curail, Mover::Driver, Mover::Pinned];
         let mut rates = |way| -> Result<[f64; 3]> {
             let seconds =
                 in_turns(rounds, |which| measure(rig, &stream, movers[which], way, size, runs))?;
