@@ -28,25 +28,26 @@ WARNINGS := -Wall -Wextra -Werror
 all: library simulator
 
 # The library's threads outlive a dlclose, hence nodelete.
-BUILD_LIBRARY = $(CARGO) rustc --profile $(PROFILE) --lib --features capi \
-	--crate-type cdylib,staticlib $1 -- -C link-arg=-Wl,-soname,$(SONAME),-z,nodelete
-
 library:
-	$(BUILD_LIBRARY)
+	$(CARGO) rustc --profile $(PROFILE) --lib --features capi --crate-type cdylib,staticlib \
+		-- -C link-arg=-Wl,-soname,$(SONAME),-z,nodelete
 	@CROSS_COMPILE='$(CROSS_COMPILE)' packaging/localize-archive '$(LIB_DIR)/libcurail.a'
 	@ln -sf libcurail.so '$(LIB_DIR)/$(SONAME)'
 
 simulator:
 	$(CARGO) build --profile $(PROFILE) -p curail-sim
 
+GENERATE_HEADER = $(CARGO) check --lib --features header
 # Only cargo knows the folder that build.rs wrote the header to.
-GENERATED_HEADER = "$$($(call BUILD_LIBRARY,--quiet --message-format json) | sed -n \
+GENERATED_HEADER = "$$($(GENERATE_HEADER) --quiet --message-format json | sed -n \
 	'/"package_id":"path[^"]*\(curail@\|curail\#\)/s/.*"out_dir":"\([^"]*\)".*/\1/p')/curail.h"
 
-header: library
+header:
+	$(GENERATE_HEADER)
 	@cp $(GENERATED_HEADER) include/curail.h
 
-check-header: library
+check-header:
+	$(GENERATE_HEADER)
 	@diff -u include/curail.h $(GENERATED_HEADER) || \
 		{ echo 'include/curail.h does not match src/capi: run `make header`' >&2; exit 1; }
 
@@ -89,7 +90,7 @@ demo: $(addprefix $(EXAMPLES_DIR)/,devices frames frames_reference)
 TEST_BIN_DIR := $(call profile_dir,dev)/c-examples
 
 # The tests load the simulator and the interposer, which `cargo test` alone would not build.
-TESTED := --workspace --exclude curail-bench --all-features
+TESTED := --workspace --exclude curail-bench --features capi,cli,cuda-driver-sys
 
 test:
 	$(CARGO) build $(TESTED) --lib --tests

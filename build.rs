@@ -1,13 +1,13 @@
-//! Generates `curail.h` in `OUT_DIR`, under the `capi` feature. `make header` copies it from there.
+//! Generates `curail.h` in `OUT_DIR`, under the `header` feature. `make header` copies it from there.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=build.rs");
-    #[cfg(feature = "capi")]
+    #[cfg(feature = "header")]
     header::generate()?;
     Ok(())
 }
 
-#[cfg(feature = "capi")]
+#[cfg(feature = "header")]
 mod header {
     use std::error::Error;
     use std::fmt::Write;

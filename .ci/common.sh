@@ -9,6 +9,11 @@ mkdir -p "$tools"
 unset CARGO_TARGET_DIR
 export CURAIL_DRIVER=sim PYTHONDONTWRITEBYTECODE=1
 
+features=capi,cli,cuda-driver-sys
+# These choose what `make test` has built. With other packages or features, cargo would build afresh.
+# shellcheck disable=SC2034
+tested=(--locked --workspace --exclude curail-bench --features "$features")
+
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 

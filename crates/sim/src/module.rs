@@ -107,7 +107,7 @@ impl Sim {
         Ok(handle)
     }
 
-    fn compile(&self, image: &[u8]) -> std::result::Result<Code, Rejection> {
+    fn compile(&mut self, image: &[u8]) -> std::result::Result<Code, Rejection> {
         if image.starts_with(CUBIN_MAGIC) || image.starts_with(FATBIN_MAGIC) {
             let log = "the simulator loads PTX only, not a cubin or fatbin".into();
             return Err(Rejection { code: CUDA_ERROR_NO_BINARY_FOR_GPU, log });
@@ -118,13 +118,19 @@ impl Sim {
                 log: String::new(),
             });
         }
+        if let Some(code) = self.compiled.get(image) {
+            return Ok(code.clone());
+        }
         let profile = &self.settings.profile;
         let newest = match profile.driver_version {
             ..11000 => (6, 5),
             11000..13000 => (8, 5),
             _ => (9, 0),
         };
-        ptx::parse(image, newest, (profile.capability.0 * 10 + profile.capability.1) as u32)
+        let capability = (profile.capability.0 * 10 + profile.capability.1) as u32;
+        let code = ptx::parse(image, newest, capability)?;
+        self.compiled.insert(image.into(), code.clone());
+        Ok(code)
     }
 }
 

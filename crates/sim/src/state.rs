@@ -3,6 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use parking_lot::{Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
 
 use crate::array::{Array, Texture};
 use crate::capture::Capture;
@@ -14,6 +15,7 @@ use crate::graph::{Executable, Graph};
 use crate::memory::Memory;
 use crate::module::{Function, Library, Module};
 use crate::pool::Pool;
+use crate::ptx::Code;
 use crate::scheduler::Scheduler;
 use crate::settings::Settings;
 use crate::shared_memory::SharedMemory;
@@ -40,6 +42,8 @@ pub struct Sim {
     pub streams: Table<Stream, 2>,
     pub events: Table<Event, 3>,
     pub modules: Table<Module, 4>,
+    /// The texts that have been read. Like the driver's cache, it spares each new context the work.
+    pub compiled: FxHashMap<Box<[u8]>, Code>,
     pub functions: Table<Function, 5>,
     pub pools: Table<Pool, 6>,
     pub graphs: Table<Graph, 7>,

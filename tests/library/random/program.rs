@@ -69,12 +69,12 @@ impl Twin {
     }
 
     fn compare(&self, range: Range<usize>, seen: &[u8]) -> Outcome {
-        match self.replay[range.clone()].iter().zip(seen).position(|(a, b)| a != b) {
-            Some(at) => {
-                Err(format!("byte {} of {:?} memory", range.start + at, self.buffer.kind()))
-            }
-            None => Ok(()),
+        let expected = &self.replay[range.clone()];
+        if expected == seen {
+            return Ok(());
         }
+        let at = expected.iter().zip(seen).take_while(|(a, b)| a == b).count();
+        Err(format!("byte {} of {:?} memory", range.start + at, self.buffer.kind()))
     }
 
     fn download(&self, stream: &Stream, range: Range<usize>) -> Outcome {
