@@ -326,7 +326,7 @@ enum curail_upload_method
     CURAIL_UPLOAD_STREAMING = 1,
     /**
      * With plain stores, so that the GPU can read staging out of a large cache. A plain upload or a file
-     * still streams its last 32 MiB.
+     * still streams its last chunks, up to 32 MiB.
      */
     CURAIL_UPLOAD_CACHED = 2,
 };

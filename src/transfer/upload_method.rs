@@ -32,7 +32,7 @@ pub enum UploadMethod {
     /// memory bus three times.
     Streaming,
     /// With plain stores, so that the GPU can read staging out of a large cache. A plain upload or a file
-    /// still streams its last 32 MiB.
+    /// still streams its last chunks, up to 32 MiB.
     Cached,
 }
 
