@@ -16,14 +16,12 @@ mod header {
 
     type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
-    /// The functions whose call sites a race report or a trace can name.
-    const SITED: &str = "stream_create stream_synchronize host_function event_synchronize \
-        buffer_create buffer_create_pitched buffer_create_array range_synchronize upload download \
-        copy snapshot fill upload_2d download_2d copy_2d upload_3d download_3d copy_3d upload_batch \
-        download_batch copy_batch map attach prefetch launch launch_raw scope_begin scope_end \
-        pipeline_create pipeline_acquire slot_upload slot_upload_planes slot_map slot_upload_mapped \
-        slot_submit pipeline_receive pipeline_receive_mapped process replay context_synchronize \
-        upload_file download_file upload_async download_async";
+    /// Every function that returns a status notes its call site, unless its name has one of these words.
+    /// Such a function does no work, so no race report or trace can name it.
+    const UNSITED: [&str; 12] = [
+        "get", "set", "destroy", "borrow", "inspect", "driver", "device", "module", "kernel",
+        "check", "trace", "count",
+    ];
 
     pub fn generate() -> Result<()> {
         println!("cargo::rerun-if-changed=src/capi");
@@ -65,10 +63,12 @@ mod header {
 
     fn site_macros(declarations: &str) -> Result<String> {
         let mut macros = String::new();
-        for name in SITED.split_whitespace().map(|name| format!("curail_{name}")) {
-            let start = format!("\ncurail_status {name}(");
-            let list = declarations.split_once(&start).and_then(|(_, rest)| rest.split_once(");"));
-            let (list, _) = list.ok_or(format!("{name} is not declared"))?;
+        for declaration in declarations.split("\ncurail_status ").skip(1) {
+            let parts = declaration.split_once(");").and_then(|(start, _)| start.split_once('('));
+            let (name, list) = parts.ok_or("a declaration has no parameter list")?;
+            if name.split('_').any(|word| UNSITED.contains(&word)) {
+                continue;
+            }
             let parameters: Vec<&str> = list.split(',').map(str::trim).collect();
             let names: Vec<&str> =
                 parameters.iter().filter_map(|text| text.rsplit([' ', '*']).next()).collect();

@@ -16,8 +16,11 @@
 //     cudaSurfaceObject_t      a Surface, or in(surface)       writes its array, or only reads it
 //     any other type           a value that converts to it     copies it
 //
-// After the arguments may come reads(), writes() and lists of them, for what the kernel reaches in
-// another way: a variable, or a pointer inside a struct.
+// If a value holds an address within a live buffer, as a struct with a pointer does, the launch counts as
+// writing all of that buffer.
+//
+// After the arguments may come reads(), writes() and lists of them. Use them for a variable that the
+// kernel touches, or to declare less than a write of a whole buffer for a pointer inside a struct.
 
 #ifndef CURAIL_CUH
 #define CURAIL_CUH
@@ -140,6 +143,10 @@ template <class Parameter>
 curail_arg part_of(const Value<Parameter> &kept) noexcept {
     return curail_value(std::addressof(kept.value), sizeof kept.value);
 }
+template <class Pointee>
+curail_arg part_of(const Unordered<Pointee> &kept) noexcept {
+    return curail_unordered(&kept.pointer, sizeof kept.pointer);
+}
 
 /// How a kernel uses memory that it knows by a pointer to Pointee.
 template <class Pointee, class T>
@@ -170,7 +177,7 @@ std::vector<curail_arg> pointer_to(const PointerTable<T> &table) {
 }
 
 template <class Pointee, class T>
-Value<Pointee *> pointer_to(const Unordered<T> &bare) noexcept {
+Unordered<Pointee> pointer_to(const Unordered<T> &bare) noexcept {
     static_assert(std::is_convertible_v<T *, Pointee *>, "the pointer is not of the parameter's type");
     return {bare.pointer};
 }

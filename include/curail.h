@@ -23,10 +23,13 @@
  *   a pointer to its arguments, except to borrowed memory and a callback's user_data.
  *
  * Blocking
- *   A call waits for the GPU only if its doc says that it blocks. Destroying never does. The first
- *   call that needs the driver loads it, and calls that queue work can be held up by a full driver
- *   queue, by another thread's upload or download of the same bytes, or under a busy timeout by its
- *   scope or map. A timeout_ns that runs out gives CURAIL_ERROR_TIMEOUT, or CURAIL_ERROR_BUSY if it
+ *   A call waits for the GPU only if its comment says that it blocks. Destroying does not block,
+ *   except for memory that was registered without a release hook. The first call that needs the
+ *   driver loads it. Any call that queues work can be held up by a full driver queue, or by another
+ *   thread's upload or download of the same bytes. If a buffer has a busy timeout, the call can also
+ *   be held up by another thread's scope or map of that buffer.
+ *
+ *   A timeout_ns that runs out gives CURAIL_ERROR_TIMEOUT, or CURAIL_ERROR_BUSY if it
  *   was CURAIL_TRY; the work goes on.
  *
  * Threads
@@ -394,7 +397,11 @@ enum curail_arg_kind
  {
     /** The address of `memory`. */
     CURAIL_ARG_POINTER = 1,
-    /** The `size` bytes at `value`, which are copied at the launch. */
+    /**
+     * The `size` bytes at `value`, which are copied at the launch. If they hold an address within a
+     * live buffer, as a struct with a pointer does, the launch counts as writing all of that buffer.
+     * To declare less, add a `CURAIL_ARG_INDIRECT` for the buffer, which then counts instead.
+     */
     CURAIL_ARG_VALUE = 2,
     /**
      * No parameter, but `memory` that the kernel reaches in another way: through a table of
@@ -405,6 +412,11 @@ enum curail_arg_kind
     CURAIL_ARG_TEXTURE = 4,
     /** The surface object of the `curail_surface` in `value`. Of `memory`, only the access counts. */
     CURAIL_ARG_SURFACE = 5,
+    /**
+     * The `size` bytes at `value`, which are copied but not searched for addresses. You order the
+     * memory that they point to, and keep it alive.
+     */
+    CURAIL_ARG_UNORDERED = 6,
 };
 #ifndef __cplusplus
 #if __STDC_VERSION__ >= 202311L
@@ -876,8 +888,8 @@ typedef struct {
 } curail_view;
 
 /**
- * Gets a map, which is its to unmap. After a failure the view is all zero, and `curail_error_message`
- * has the text.
+ * The callback of `curail_map_async`. It receives the view, and must call `curail_unmap` on it. After a
+ * failure the view is all zero, and `curail_error_message` has the text.
  */
 typedef void (*curail_view_callback)(curail_status status, curail_view view, void *user_data);
 
@@ -1017,14 +1029,16 @@ typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
     /**
-     * From 2 to 64; 4 by default. Those who take the latest frame hold at most all but two between
-     * them, or one of two, so add a slot for each frame that they keep at once.
+     * From 2 to 64; 4 by default. The subscribers that take the latest frame can together hold all but
+     * two of the slots, or one slot if there are only two. So add a slot for each frame that they keep
+     * at once.
      */
     size_t slots;
     /**
      * The permissions of the socket. By default only this user is admitted; 0660 admits the socket's
-     * group too, and 0666 every user. Whoever is admitted can read all of the slots, and could map them
-     * for writing.
+     * group too, and 0666 every user. Another user's subscriber must name this user, with
+     * `curail_subscriber_connect_to_user`. Whoever is admitted can read all of the slots, and could map
+     * them for writing.
      */
     uint32_t permissions;
     /** Zero. */
@@ -1426,10 +1440,13 @@ curail_status curail_buffer_create_opaque(curail_context *context,
  * Wraps `size` bytes of someone else's device, pinned or managed memory, such as a decoder's
  * surface or a PyTorch tensor. With no bytes, the pointer may be anything, even NULL.
  *
- * The memory must stay valid until `release` is called. Until then, declare all access to it
- * through this buffer: two buffers over the same memory are not ordered against each other.
- * Without concurrent managed access, managed memory must be borrowed as a whole allocation, and
- * comes back attached globally.
+ * The memory must stay valid until `release` is called. Until then, declare all access to it through some
+ * buffer. All buffers over the same bytes are ordered against each other, even after some have been
+ * destroyed, so a plug-in can borrow its arguments afresh in every call. If `pointer` is within one of
+ * curail's own buffers, the new buffer keeps that memory alive.
+ *
+ * On a device without concurrent managed access, such as a Jetson, someone else's managed memory must be
+ * borrowed as a whole allocation. It is attached globally again when curail has finished with it.
  */
 curail_status curail_buffer_borrow(curail_context *context,
                                    void *pointer,
@@ -1440,9 +1457,9 @@ curail_status curail_buffer_borrow(curail_context *context,
 
 /**
  * Wraps a `__device__` or `__constant__` variable of `size` bytes, at an address from
- * `cudaGetSymbolAddress`. Its module must stay loaded meanwhile.
+ * `cudaGetSymbolAddress`. Its module must stay loaded while the buffer is in use.
  *
- * Unlike with `curail_buffer_borrow`, all buffers over one variable are ordered against each other.
+ * All buffers over one variable are ordered against each other.
  */
 curail_status curail_buffer_borrow_variable(curail_context *context,
                                             void *pointer,
@@ -1453,11 +1470,15 @@ curail_status curail_buffer_borrow_variable(curail_context *context,
  * Pins `size` bytes of pageable memory, and wraps them as `curail_buffer_borrow` does. If the
  * pages are read-only, so is the buffer.
  *
- * Blocks while the driver pins the pages. It waits for running kernels only if it must unpin
- * released memory first: some of these bytes, or so much that more would be too much.
+ * Blocks while the driver pins the pages. It also waits for running kernels if it must first unpin
+ * memory whose buffer has been destroyed: either because that memory overlaps these bytes, or because too
+ * much is waiting to be unpinned. Needs the device's `host_registration`.
  *
- * `release` follows the unpinning, which stalls every thread while kernels run, and so is put off
- * until the device is quiet or the context is trimmed. Needs the device's `host_registration`.
+ * Do not free the memory until it has been unpinned. Unpinning waits for running kernels, and stalls every
+ * thread meanwhile. With a `release` hook, curail puts that off until the device is quiet or the context
+ * is trimmed, and then calls the hook. With NULL, destroying the buffer blocks until the memory is
+ * unpinned. Give a hook if a graph, a texture, a map or another borrow may outlive the handle, since each
+ * of those keeps the memory pinned.
  */
 curail_status curail_buffer_register(curail_context *context,
                                      void *pointer,
@@ -1466,7 +1487,11 @@ curail_status curail_buffer_register(curail_context *context,
                                      void *user_data,
                                      curail_buffer **buffer);
 
-/** Releases the handle, even in flight. The memory is reused only when its work and maps are over. */
+/**
+ * Releases the handle, even in flight. The memory is reused only when its work and maps are over.
+ *
+ * Does not block, unless the buffer is from `curail_buffer_register` and has no release hook.
+ */
 curail_status curail_buffer_destroy(curail_buffer *buffer);
 
 /** The buffer's size, kind, pitch and addresses. */
@@ -1741,13 +1766,17 @@ curail_status curail_map(curail_range range,
 curail_status curail_unmap(curail_view view);
 
 /**
- * Starts an upload, and never waits for GPU work. `function` is called, as by
- * `curail_event_on_complete`, when `curail_upload` would have returned: `source` has been read, and all
- * of the copy is queued. Until then `source` must stay as it is, and a borrowed stream alive.
+ * Starts an upload, and does not wait for GPU work. `function` is called when `curail_upload` would have
+ * returned: `source` has been read, and all of the copy is queued. Until then you must not change or free
+ * `source`, and must keep a borrowed stream alive. The rules for `function` are those of
+ * `curail_event_on_complete`.
  *
  * The upload has its place in the order from this call. Until the callback, a call that conflicts with
- * it waits for the bytes to cross the link, and a wait for the stream does not cover it. It takes as
- * much device memory again while it is under way.
+ * the upload waits for the bytes to reach the GPU, and a wait for the stream does not cover the upload.
+ *
+ * The bytes rest in temporary device memory until the stream copies them to `target`. If device memory
+ * runs out, or the stream has several hundred unfinished operations, the upload pauses until the stream
+ * has caught up.
  */
 curail_status curail_upload_async(curail_stream *stream,
                                   curail_range target,
@@ -1757,11 +1786,12 @@ curail_status curail_upload_async(curail_stream *stream,
                                   void *user_data);
 
 /**
- * Starts a download, and never waits for GPU work. `function` is called, as by
- * `curail_event_on_complete`, once the bytes have landed. Until then `target` is curail's.
+ * Starts a download, and does not wait for GPU work. `function` is called once the bytes are in `target`,
+ * which you must not touch until then. The rules for `function` are those of `curail_event_on_complete`.
  *
  * The download stands in the order exactly as a `curail_copy` made now would, so later work may
- * overwrite `source` at once. It takes as much device memory again while it is under way.
+ * overwrite `source` at once. That takes temporary device memory of the same size. If there is none, the
+ * call blocks until earlier transfers have released theirs.
  */
 curail_status curail_download_async(curail_stream *stream,
                                     void *target,
@@ -1771,12 +1801,12 @@ curail_status curail_download_async(curail_stream *stream,
                                     void *user_data);
 
 /**
- * Starts a `curail_map`, and does not block. `function` gets the view, and is called as by
+ * Starts a `curail_map`, and does not block. `function` receives the view, under the rules of
  * `curail_event_on_complete`.
  *
- * The map has its place in the order from this call, or if a transfer is still queuing the bytes, from
- * when it finds that done. Work that conflicts gets `CURAIL_ERROR_BUSY` from then on. So does this
- * call if another map or an open scope conflicts, even under a busy timeout.
+ * The map has its place in the order from this call: it sees all earlier work, and later work that
+ * conflicts with it gets `CURAIL_ERROR_BUSY`. This call gives `CURAIL_ERROR_BUSY` itself if another map
+ * or an open scope conflicts, even if the buffer has a busy timeout.
  */
 curail_status curail_map_async(curail_range range,
                                curail_access access,
@@ -2066,8 +2096,12 @@ curail_status curail_capture_end(curail_capture *capture, curail_graph **graph);
  *
  * If the same kinds of call were made in the same order and wait for the same ones, the graph is
  * updated in place, at a fraction of the cost of making one. Values, buffers, sizes and launch shapes
- * may all differ. Otherwise it is rebuilt. `in_place`, which may be NULL, says which. The graph must
- * be of the same context, and not borrowed. After a failure it is as it was.
+ * may all differ. Otherwise the graph is rebuilt. It may also be rebuilt if a copy or a fill of an array
+ * changes, if a buffer is of another kind of memory, if a copy changes between one row and several, or if
+ * a scope makes a raw 2D or 3D copy.
+ *
+ * `in_place`, which may be NULL, is set to whether the update was in place. The graph must be of the same
+ * context, and not borrowed. After a failure the graph is unchanged.
  */
 curail_status curail_capture_update(curail_capture *capture,
                                     curail_graph *graph,
@@ -2128,8 +2162,8 @@ curail_status curail_buffer_import(curail_context *context,
  * Gives the legacy IPC handle of a range of device memory that is not shareable, for PyTorch, CuPy or
  * Triton. Blocks only until a new buffer has been zeroed.
  *
- * Keep the buffer until every other process has closed the handle. Their work is yours to order, and
- * they can reach other buffers beside this one.
+ * Keep the buffer until every other process has closed the handle. You must order their work yourself, and
+ * they can reach other buffers that lie beside this one. curail never reuses the memory for another buffer.
  */
 curail_status curail_buffer_export_ipc(curail_range range,
                                        curail_ipc_handle *handle);
@@ -2159,15 +2193,19 @@ curail_status curail_publisher_create(curail_context *context,
 
 /**
  * Takes no more frames, and blocks until the work on those that were published is over. It does not
- * wait for the subscribers, who can drain the channel even after this process has ended. Without this
- * call, an exit may look like a crash to them. The handle is still yours to destroy.
+ * wait for the subscribers, who can drain the channel even after this process has ended. You must still
+ * destroy the handle.
  */
 curail_status curail_publisher_close(curail_publisher *publisher,
                                      uint64_t timeout_ns);
 
 /**
- * Releases the handle, cancels the slots that are acquired, frees the path, and closes the channel in the
- * background.
+ * Releases the handle, cancels the slots that are acquired, frees the path and closes the channel, without
+ * blocking. The frames that have been published are still delivered: if the process exits, the exit waits
+ * up to five seconds for their work.
+ *
+ * A process that exits without closing or destroying its publisher looks to the subscribers as if it had
+ * crashed.
  */
 curail_status curail_publisher_destroy(curail_publisher *publisher);
 
@@ -2218,14 +2256,26 @@ curail_status curail_publisher_cancel(curail_publisher *publisher, curail_buffer
  * Joins the channel at `path`, and gets the frames that are published from then on. Blocks until a
  * publisher is there and has answered. `CURAIL_TRY` still gives one that is there a tenth of a second.
  *
- * Gives `CURAIL_ERROR_IO` if this user is not admitted, `CURAIL_ERROR_UNSUPPORTED` if the publisher has
- * another version of the protocol, and `CURAIL_ERROR_WRONG_CONTEXT` if it is on another GPU.
+ * The publisher must run as this process's user or as root. Otherwise, anyone who could create the path
+ * could feed this process frames.
+ *
+ * Gives `CURAIL_ERROR_IO` if the publisher is another user's or does not admit this one,
+ * `CURAIL_ERROR_UNSUPPORTED` if it has another version of the protocol, and `CURAIL_ERROR_WRONG_CONTEXT`
+ * if it is on another GPU.
  */
 curail_status curail_subscriber_connect(curail_context *context,
                                         const char *path,
                                         curail_delivery delivery,
                                         uint64_t timeout_ns,
                                         curail_subscriber **subscriber);
+
+/** As `curail_subscriber_connect`, but the publisher must run as the user with the id `user`, or as root. */
+curail_status curail_subscriber_connect_to_user(curail_context *context,
+                                                const char *path,
+                                                uint32_t user,
+                                                curail_delivery delivery,
+                                                uint64_t timeout_ns,
+                                                curail_subscriber **subscriber);
 
 /** Leaves the channel. The frames that have been received stay valid. */
 curail_status curail_subscriber_destroy(curail_subscriber *subscriber);
@@ -2396,6 +2446,12 @@ static inline curail_arg curail_value(const void *value, size_t size) {
 /* An argument: a variable of the parameter's type, as it is at the launch. */
 #define CURAIL_VALUE(variable) curail_value(&(variable), sizeof(variable))
 
+/* An argument: a value that is not searched for addresses, so the launch orders nothing by it. */
+static inline curail_arg curail_unordered(const void *value, size_t size) {
+    curail_arg arg = {CURAIL_ARG_UNORDERED, 0, {{NULL, 0, 0, 0}, CURAIL_READ, 0}, value, size};
+    return arg;
+}
+
 /* A row of blocks of 256, with a thread for each of `threads` items as far as a grid goes. */
 static inline curail_launch_config curail_linear(size_t threads) {
     curail_launch_config config = {sizeof config, {INT32_MAX, 1, 1}, {256, 1, 1}, 0, 0, {0}, 0};
@@ -2415,9 +2471,52 @@ static inline curail_launch_config curail_linear(size_t threads) {
         return name arguments;                                                                \
     }
 
+CURAIL_SITED_(curail_context_primary, (device, options, context), int device,
+              const curail_context_options *options, curail_context **context)
+#define curail_context_primary(...) curail_context_primary_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_context_separate, (device, options, context), int device,
+              const curail_context_options *options, curail_context **context)
+#define curail_context_separate(...) curail_context_separate_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_context_close, (context, timeout_ns), curail_context *context,
+              uint64_t timeout_ns)
+#define curail_context_close(...) curail_context_close_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_context_enable_peer_access, (context, peer), curail_context *context,
+              curail_context *peer)
+#define curail_context_enable_peer_access(...) \
+    curail_context_enable_peer_access_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_context_synchronize, (context, timeout_ns, mode), curail_context *context,
+              uint64_t timeout_ns, curail_wait_mode mode)
+#define curail_context_synchronize(...) \
+    curail_context_synchronize_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_context_take_error, (context, error), curail_context *context,
+              curail_status *error)
+#define curail_context_take_error(...) \
+    curail_context_take_error_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_context_trim, (context), curail_context *context)
+#define curail_context_trim(...) curail_context_trim_at_(__FILE__, __LINE__, __VA_ARGS__)
+
 CURAIL_SITED_(curail_stream_create, (context, options, stream), curail_context *context,
               const curail_stream_options *options, curail_stream **stream)
 #define curail_stream_create(...) curail_stream_create_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_stream_wait_event, (stream, event), curail_stream *stream,
+              curail_event *event)
+#define curail_stream_wait_event(...) \
+    curail_stream_wait_event_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_stream_wait_stream, (stream, other), curail_stream *stream,
+              curail_stream *other)
+#define curail_stream_wait_stream(...) \
+    curail_stream_wait_stream_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_stream_query, (stream, done), curail_stream *stream, bool *done)
+#define curail_stream_query(...) curail_stream_query_at_(__FILE__, __LINE__, __VA_ARGS__)
 
 CURAIL_SITED_(curail_stream_synchronize, (stream, timeout_ns, mode), curail_stream *stream,
               uint64_t timeout_ns, curail_wait_mode mode)
@@ -2429,10 +2528,40 @@ CURAIL_SITED_(curail_host_function, (stream, uses, count, function, user_data),
               curail_callback function, void *user_data)
 #define curail_host_function(...) curail_host_function_at_(__FILE__, __LINE__, __VA_ARGS__)
 
+CURAIL_SITED_(curail_event_record, (stream, event), curail_stream *stream, curail_event **event)
+#define curail_event_record(...) curail_event_record_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_event_record_timed, (stream, event), curail_stream *stream,
+              curail_event **event)
+#define curail_event_record_timed(...) \
+    curail_event_record_timed_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_event_create_unrecorded, (context, event), curail_context *context,
+              curail_event **event)
+#define curail_event_create_unrecorded(...) \
+    curail_event_create_unrecorded_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_event_query, (event, done), curail_event *event, bool *done)
+#define curail_event_query(...) curail_event_query_at_(__FILE__, __LINE__, __VA_ARGS__)
+
 CURAIL_SITED_(curail_event_synchronize, (event, timeout_ns, mode), curail_event *event,
               uint64_t timeout_ns, curail_wait_mode mode)
 #define curail_event_synchronize(...) \
     curail_event_synchronize_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_event_elapsed, (start, end, elapsed_ns), curail_event *start,
+              curail_event *end, uint64_t *elapsed_ns)
+#define curail_event_elapsed(...) curail_event_elapsed_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_event_on_complete, (event, function, user_data), curail_event *event,
+              curail_callback function, void *user_data)
+#define curail_event_on_complete(...) \
+    curail_event_on_complete_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_event_create_descriptor, (event, descriptor), curail_event *event,
+              int *descriptor)
+#define curail_event_create_descriptor(...) \
+    curail_event_create_descriptor_at_(__FILE__, __LINE__, __VA_ARGS__)
 
 CURAIL_SITED_(curail_buffer_create, (context, size, options, buffer), curail_context *context,
               size_t size, const curail_buffer_options *options, curail_buffer **buffer)
@@ -2444,15 +2573,33 @@ CURAIL_SITED_(curail_buffer_create_pitched, (context, width, rows, options, pitc
 #define curail_buffer_create_pitched(...) \
     curail_buffer_create_pitched_at_(__FILE__, __LINE__, __VA_ARGS__)
 
-CURAIL_SITED_(curail_buffer_create_array, (context, shape, buffer), curail_context *context,
-              const curail_array_options *shape, curail_buffer **buffer)
-#define curail_buffer_create_array(...) \
-    curail_buffer_create_array_at_(__FILE__, __LINE__, __VA_ARGS__)
+CURAIL_SITED_(curail_buffer_create_opaque, (context, parts, release, user_data, buffer),
+              curail_context *context, size_t parts, curail_release_hook release, void *user_data,
+              curail_buffer **buffer)
+#define curail_buffer_create_opaque(...) \
+    curail_buffer_create_opaque_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_buffer_register, (context, pointer, size, release, user_data, buffer),
+              curail_context *context, void *pointer, size_t size, curail_release_hook release,
+              void *user_data, curail_buffer **buffer)
+#define curail_buffer_register(...) curail_buffer_register_at_(__FILE__, __LINE__, __VA_ARGS__)
 
 CURAIL_SITED_(curail_range_synchronize, (range, access, timeout_ns, mode), curail_range range,
               curail_access access, uint64_t timeout_ns, curail_wait_mode mode)
 #define curail_range_synchronize(...) \
     curail_range_synchronize_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_buffer_create_array, (context, shape, buffer), curail_context *context,
+              const curail_array_options *shape, curail_buffer **buffer)
+#define curail_buffer_create_array(...) \
+    curail_buffer_create_array_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_texture_create, (over, options, texture), curail_range over,
+              const curail_texture_options *options, curail_texture **texture)
+#define curail_texture_create(...) curail_texture_create_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_surface_create, (over, surface), curail_range over, curail_surface **surface)
+#define curail_surface_create(...) curail_surface_create_at_(__FILE__, __LINE__, __VA_ARGS__)
 
 CURAIL_SITED_(curail_upload, (stream, target, source, size), curail_stream *stream,
               curail_range target, const void *source, size_t size)
@@ -2510,9 +2657,34 @@ CURAIL_SITED_(curail_copy_batch, (stream, items, count), curail_stream *stream,
               const curail_copy_item *items, size_t count)
 #define curail_copy_batch(...) curail_copy_batch_at_(__FILE__, __LINE__, __VA_ARGS__)
 
+CURAIL_SITED_(curail_upload_file, (stream, path, items, count), curail_stream *stream,
+              const char *path, const curail_file_item *items, size_t count)
+#define curail_upload_file(...) curail_upload_file_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_download_file, (stream, path, items, count), curail_stream *stream,
+              const char *path, const curail_file_item *items, size_t count)
+#define curail_download_file(...) curail_download_file_at_(__FILE__, __LINE__, __VA_ARGS__)
+
 CURAIL_SITED_(curail_map, (range, access, timeout_ns, view), curail_range range,
               curail_access access, uint64_t timeout_ns, curail_view *view)
 #define curail_map(...) curail_map_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_unmap, (view), curail_view view)
+#define curail_unmap(...) curail_unmap_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_upload_async, (stream, target, source, size, function, user_data),
+              curail_stream *stream, curail_range target, const void *source, size_t size,
+              curail_callback function, void *user_data)
+#define curail_upload_async(...) curail_upload_async_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_download_async, (stream, target, size, source, function, user_data),
+              curail_stream *stream, void *target, size_t size, curail_range source,
+              curail_callback function, void *user_data)
+#define curail_download_async(...) curail_download_async_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_map_async, (range, access, function, user_data), curail_range range,
+              curail_access access, curail_view_callback function, void *user_data)
+#define curail_map_async(...) curail_map_async_at_(__FILE__, __LINE__, __VA_ARGS__)
 
 CURAIL_SITED_(curail_attach, (stream, buffer, to), curail_stream *stream, curail_buffer *buffer,
               curail_attachment to)
@@ -2521,6 +2693,10 @@ CURAIL_SITED_(curail_attach, (stream, buffer, to), curail_stream *stream, curail
 CURAIL_SITED_(curail_prefetch, (stream, range, location, applied), curail_stream *stream,
               curail_range range, int location, bool *applied)
 #define curail_prefetch(...) curail_prefetch_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_advise, (range, advice, location, applied), curail_range range,
+              curail_advice advice, int location, bool *applied)
+#define curail_advise(...) curail_advise_at_(__FILE__, __LINE__, __VA_ARGS__)
 
 CURAIL_SITED_(curail_launch, (stream, kernel, config, args, count), curail_stream *stream,
               curail_kernel *kernel, const curail_launch_config *config, const curail_arg *args,
@@ -2535,6 +2711,10 @@ CURAIL_SITED_(curail_launch_raw, (stream, raw, config, args, count), curail_stre
 CURAIL_SITED_(curail_scope_begin, (stream, uses, count, scope), curail_stream *stream,
               const curail_use *uses, size_t count, curail_scope **scope)
 #define curail_scope_begin(...) curail_scope_begin_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_context_enter, (context, scope), curail_context *context,
+              curail_scope **scope)
+#define curail_context_enter(...) curail_context_enter_at_(__FILE__, __LINE__, __VA_ARGS__)
 
 CURAIL_SITED_(curail_scope_end, (scope), curail_scope *scope)
 #define curail_scope_end(...) curail_scope_end_at_(__FILE__, __LINE__, __VA_ARGS__)
@@ -2568,6 +2748,9 @@ CURAIL_SITED_(curail_slot_upload_mapped, (slot, size), curail_slot slot, size_t 
 CURAIL_SITED_(curail_slot_submit, (slot, size), curail_slot slot, size_t size)
 #define curail_slot_submit(...) curail_slot_submit_at_(__FILE__, __LINE__, __VA_ARGS__)
 
+CURAIL_SITED_(curail_slot_cancel, (slot), curail_slot slot)
+#define curail_slot_cancel(...) curail_slot_cancel_at_(__FILE__, __LINE__, __VA_ARGS__)
+
 CURAIL_SITED_(curail_pipeline_receive, (pipeline, target, size, timeout_ns, received),
               curail_pipeline *pipeline, void *target, size_t size, uint64_t timeout_ns,
               size_t *received)
@@ -2578,36 +2761,96 @@ CURAIL_SITED_(curail_pipeline_receive_mapped, (pipeline, timeout_ns, view),
 #define curail_pipeline_receive_mapped(...) \
     curail_pipeline_receive_mapped_at_(__FILE__, __LINE__, __VA_ARGS__)
 
+CURAIL_SITED_(curail_pipeline_close, (pipeline), curail_pipeline *pipeline)
+#define curail_pipeline_close(...) curail_pipeline_close_at_(__FILE__, __LINE__, __VA_ARGS__)
+
 CURAIL_SITED_(curail_process, (context, input, input_size, output, output_size, items, work, user_data),
               curail_context *context, const void *input, size_t input_size, void *output,
               size_t output_size, size_t items, curail_chunk_function work, void *user_data)
 #define curail_process(...) curail_process_at_(__FILE__, __LINE__, __VA_ARGS__)
 
+CURAIL_SITED_(curail_capture_begin, (streams, count, capture), curail_stream *const *streams,
+              size_t count, curail_capture **capture)
+#define curail_capture_begin(...) curail_capture_begin_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_capture_end, (capture, graph), curail_capture *capture, curail_graph **graph)
+#define curail_capture_end(...) curail_capture_end_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_capture_update, (capture, graph, in_place), curail_capture *capture,
+              curail_graph *graph, bool *in_place)
+#define curail_capture_update(...) curail_capture_update_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_capture_cancel, (capture), curail_capture *capture)
+#define curail_capture_cancel(...) curail_capture_cancel_at_(__FILE__, __LINE__, __VA_ARGS__)
+
 CURAIL_SITED_(curail_replay, (stream, graph), curail_stream *stream, curail_graph *graph)
 #define curail_replay(...) curail_replay_at_(__FILE__, __LINE__, __VA_ARGS__)
 
-CURAIL_SITED_(curail_context_synchronize, (context, timeout_ns, mode), curail_context *context,
-              uint64_t timeout_ns, curail_wait_mode mode)
-#define curail_context_synchronize(...) \
-    curail_context_synchronize_at_(__FILE__, __LINE__, __VA_ARGS__)
+CURAIL_SITED_(curail_buffer_export, (buffer, descriptor), curail_buffer *buffer, int *descriptor)
+#define curail_buffer_export(...) curail_buffer_export_at_(__FILE__, __LINE__, __VA_ARGS__)
 
-CURAIL_SITED_(curail_upload_file, (stream, path, items, count), curail_stream *stream,
-              const char *path, const curail_file_item *items, size_t count)
-#define curail_upload_file(...) curail_upload_file_at_(__FILE__, __LINE__, __VA_ARGS__)
+CURAIL_SITED_(curail_buffer_import, (context, descriptor, size, buffer), curail_context *context,
+              int descriptor, size_t size, curail_buffer **buffer)
+#define curail_buffer_import(...) curail_buffer_import_at_(__FILE__, __LINE__, __VA_ARGS__)
 
-CURAIL_SITED_(curail_download_file, (stream, path, items, count), curail_stream *stream,
-              const char *path, const curail_file_item *items, size_t count)
-#define curail_download_file(...) curail_download_file_at_(__FILE__, __LINE__, __VA_ARGS__)
+CURAIL_SITED_(curail_buffer_export_ipc, (range, handle), curail_range range,
+              curail_ipc_handle *handle)
+#define curail_buffer_export_ipc(...) \
+    curail_buffer_export_ipc_at_(__FILE__, __LINE__, __VA_ARGS__)
 
-CURAIL_SITED_(curail_upload_async, (stream, target, source, size, function, user_data),
-              curail_stream *stream, curail_range target, const void *source, size_t size,
-              curail_callback function, void *user_data)
-#define curail_upload_async(...) curail_upload_async_at_(__FILE__, __LINE__, __VA_ARGS__)
+CURAIL_SITED_(curail_buffer_import_ipc, (context, handle, buffer), curail_context *context,
+              const curail_ipc_handle *handle, curail_buffer **buffer)
+#define curail_buffer_import_ipc(...) \
+    curail_buffer_import_ipc_at_(__FILE__, __LINE__, __VA_ARGS__)
 
-CURAIL_SITED_(curail_download_async, (stream, target, size, source, function, user_data),
-              curail_stream *stream, void *target, size_t size, curail_range source,
-              curail_callback function, void *user_data)
-#define curail_download_async(...) curail_download_async_at_(__FILE__, __LINE__, __VA_ARGS__)
+CURAIL_SITED_(curail_publisher_create, (context, path, slot_size, options, publisher),
+              curail_context *context, const char *path, size_t slot_size,
+              const curail_publisher_options *options, curail_publisher **publisher)
+#define curail_publisher_create(...) curail_publisher_create_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_publisher_close, (publisher, timeout_ns), curail_publisher *publisher,
+              uint64_t timeout_ns)
+#define curail_publisher_close(...) curail_publisher_close_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_publisher_wait_for_subscribers, (publisher, count, timeout_ns),
+              curail_publisher *publisher, size_t count, uint64_t timeout_ns)
+#define curail_publisher_wait_for_subscribers(...) \
+    curail_publisher_wait_for_subscribers_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_publisher_acquire, (publisher, timeout_ns, slot), curail_publisher *publisher,
+              uint64_t timeout_ns, curail_buffer **slot)
+#define curail_publisher_acquire(...) \
+    curail_publisher_acquire_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_publisher_publish, (publisher, slot, size, timestamp, metadata, metadata_size),
+              curail_publisher *publisher, curail_buffer *slot, size_t size, uint64_t timestamp,
+              const void *metadata, size_t metadata_size)
+#define curail_publisher_publish(...) \
+    curail_publisher_publish_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_publisher_cancel, (publisher, slot), curail_publisher *publisher,
+              curail_buffer *slot)
+#define curail_publisher_cancel(...) curail_publisher_cancel_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_subscriber_connect, (context, path, delivery, timeout_ns, subscriber),
+              curail_context *context, const char *path, curail_delivery delivery,
+              uint64_t timeout_ns, curail_subscriber **subscriber)
+#define curail_subscriber_connect(...) \
+    curail_subscriber_connect_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_subscriber_connect_to_user, (context, path, user, delivery, timeout_ns, subscriber),
+              curail_context *context, const char *path, uint32_t user, curail_delivery delivery,
+              uint64_t timeout_ns, curail_subscriber **subscriber)
+#define curail_subscriber_connect_to_user(...) \
+    curail_subscriber_connect_to_user_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_subscriber_receive, (subscriber, timeout_ns, frame),
+              curail_subscriber *subscriber, uint64_t timeout_ns, curail_frame *frame)
+#define curail_subscriber_receive(...) \
+    curail_subscriber_receive_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_context_of, (object, context), const void *object, curail_context **context)
+#define curail_context_of(...) curail_context_of_at_(__FILE__, __LINE__, __VA_ARGS__)
 
 #undef CURAIL_SITED_
 #endif /* CURAIL_NO_CALL_SITES */

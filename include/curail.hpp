@@ -554,7 +554,8 @@ public:
                                                     &options));
     }
 
-    /// These four call release() when curail has finished with what it was lent.
+    /// These four call release() when curail has finished with what it was lent. If register_memory() is
+    /// given no release(), destroying its buffer blocks until the memory is unpinned.
     template <class Release = detail::Nothing>
     static Buffer opaque(const Context &context, size_t parts = 1, Release release = {}) {
         return lent(std::move(release), curail_buffer_create_opaque, context, detail::bytes<T>(parts));
@@ -618,11 +619,15 @@ private:
     }
 
     template <class Release, class Function, class... Args>
-    static Buffer lent(Release release, Function function, const Context &context, Args... args) {
+    static Buffer lent([[maybe_unused]] Release release, Function function, const Context &context, Args... args) {
         curail_buffer *buffer = nullptr;
-        detail::hand_over(std::move(release), [&](void *kept) {
-            return function(context.get(), args..., detail::release_hook<Release>, kept, &buffer);
-        });
+        if constexpr (std::is_same_v<Release, detail::Nothing>) {
+            check(function(context.get(), args..., nullptr, nullptr, &buffer));
+        } else {
+            detail::hand_over(std::move(release), [&](void *kept) {
+                return function(context.get(), args..., detail::release_hook<Release>, kept, &buffer);
+            });
+        }
         return Buffer(buffer);
     }
 };
@@ -1331,6 +1336,12 @@ public:
     Subscriber(const Context &context, const char *path, curail_delivery delivery,
                Timeout timeout = forever) {
         check(curail_subscriber_connect(context.get(), path, delivery, detail::ns(timeout), &handle_));
+    }
+    /// Connects to a publisher that runs as another user, whose id is `user`.
+    static Subscriber to_user(const Context &context, const char *path, uint32_t user,
+                              curail_delivery delivery, Timeout timeout = forever) {
+        return Subscriber(detail::make<curail_subscriber *>(
+            {}, curail_subscriber_connect_to_user, context.get(), path, user, delivery, detail::ns(timeout)));
     }
 
     /// Gives the next frame, or closed() once a closed channel is drained. It throws if the publisher

@@ -3,6 +3,7 @@
 #include "portable.h"
 
 typedef u32 u32x4 __attribute__((vector_size(16)));
+typedef u64 u64x2 __attribute__((vector_size(16)));
 
 typedef struct {
     u64 target, source, size;
@@ -58,10 +59,12 @@ HELPER void copy_span(u8 *target, const u8 *source, u64 size, u64 lane, u64 lane
     }
 }
 
-/* Copies `rows` rows of `width` bytes. Each row goes to a team of threads sized to its width. */
+/* Copies `slices` slices of `rows` rows of `width` bytes. Each row goes to a team of threads that is
+ * sized to the width. */
 KERNEL curail_copy_rows(u8 *target, u64 target_pitch, const u8 *source, u64 source_pitch,
-                        u64 width, u64 rows) {
-    TAKES(width * rows / 25);
+                        u64 width, u64 rows, u64 slices, u64 target_slice_pitch,
+                        u64 source_slice_pitch) {
+    TAKES(width * rows * slices / 25);
     u64 skew = ((u64)target ^ (u64)source) | (rows > 1 ? target_pitch ^ source_pitch : 0);
     u64 accesses = width >> __builtin_ctz(access_size(skew));
     u64 lanes = 1;
@@ -70,9 +73,25 @@ KERNEL curail_copy_rows(u8 *target, u64 target_pitch, const u8 *source, u64 sour
 
     u64 team = thread_index() / lanes, teams = thread_count() / lanes;
     if (team >= teams) return;
-    for (u64 row = team; row < rows; row += teams) {
-        copy_span(target + row * target_pitch, source + row * source_pitch, width,
+    for (u64 index = team; index < rows * slices; index += teams) {
+        u64 slice = index < rows ? 0 : index / rows;
+        u64 row = index - slice * rows;
+        copy_span(target + slice * target_slice_pitch + row * target_pitch,
+                  source + slice * source_slice_pitch + row * source_pitch, width,
                   thread_index() - team * lanes, lanes);
+    }
+}
+
+/* Fills `size` bytes with a pattern of 16, which starts at every address that is a multiple of 16. */
+KERNEL curail_fill(u8 *target, u64 size, u64 low, u64 high) {
+    TAKES(size / 25);
+    u64 head = smaller(-(u64)target & 15, size);
+    u64 body = (size - head) & ~(u64)15;
+    u64x2 pattern = {low, high};
+    FOR_EACH(i, body / 16) ((u64x2 *)(target + head))[i] = pattern;
+    FOR_EACH(i, size - body) {
+        u8 *byte = target + (i < head ? i : i + body);
+        *byte = (u8)(((u64)byte & 8 ? high : low) >> 8 * ((u64)byte & 7));
     }
 }
 

@@ -16,4 +16,3 @@ gpu-bundle:
 
 abi-baseline: library
 	tests/abi/abi.py refresh '$(LIB_DIR)/libcurail.so'
-	.ci/steps/rust-api refresh

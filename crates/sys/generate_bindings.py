@@ -44,11 +44,6 @@ PRIMITIVES = {
 }
 KEYWORDS = {"fn", "mod", "type"}
 
-# curail 1.0 released these fields with other types than the header's, and programs rely on them.
-RELEASED_FIELD_TYPES = {("CUlaunchConfig", "attrs"): "*mut c_void"}
-# It also released this structure, in its shape of CUDA 11.2. The header's keeps its `_v1` name.
-WRITTEN_BY_HAND = {"CUmemPoolProps"}
-
 
 def parse(include: Path, source: str) -> list[Cursor]:
     """The declarations and macros of `source`, and of what it includes from `include`."""
@@ -93,7 +88,7 @@ class Types:
         for typedef in sorted(self.typedefs, key=lambda t: t.spelling != unversioned(t.spelling)):
             canonical = typedef.underlying_typedef_type.get_canonical()
             is_tagged = canonical.kind in (TypeKind.RECORD, TypeKind.ENUM)
-            if is_tagged and typedef.spelling not in WRITTEN_BY_HAND:
+            if is_tagged:
                 self.names.setdefault(place(canonical.get_declaration()), typedef.spelling)
 
     def rust(self, c_type: Type) -> str:
@@ -123,7 +118,7 @@ class Types:
         for typedef in self.typedefs:
             name, underlying = typedef.spelling, typedef.underlying_typedef_type
             canonical = underlying.get_canonical()
-            if name in WRITTEN_BY_HAND or name in self.declared:
+            if name in self.declared:
                 continue
             self.declared.add(name)
             if canonical.kind not in (TypeKind.RECORD, TypeKind.ENUM):
@@ -156,8 +151,7 @@ class Types:
             ):
                 self.names[place(inner)] = f"{name}_{field_name}"
                 yield from self.record(self.names[place(inner)], inner.type)
-            rust = RELEASED_FIELD_TYPES.get((name, field_name)) or self.rust(field.type)
-            fields.append(f"pub {identifier(field_name)}: {rust},")
+            fields.append(f"pub {identifier(field_name)}: {self.rust(field.type)},")
             alignment = max(alignment, field.type.get_align())
 
         is_union = c_type.get_declaration().kind == CursorKind.UNION_DECL

@@ -44,11 +44,6 @@ impl Label {
         Self { text: std::mem::take(&mut self.text), ..*self }
     }
 
-    /// A label for another object that stands for the same thing.
-    pub(crate) fn duplicate(&self) -> Self {
-        Self { text: Mutex::new(self.text.lock().clone()), ..*self }
-    }
-
     pub(crate) fn set(&self, text: &str) {
         if !os::is_forked() {
             *self.text.lock() = Some(text.into());

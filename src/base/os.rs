@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 use super::error::{Error, ErrorKind, Result};
 use super::mode::Mode;
 
-/// A blocking free behind a long kernel must not hold up the process's exit for ever.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+/// A wait behind a long kernel must not hold up the process's exit for ever.
+pub(crate) const EXIT_PATIENCE: Duration = Duration::from_secs(5);
 
 static EXITING: AtomicBool = AtomicBool::new(false);
 static BACKGROUND_JOBS: AtomicUsize = AtomicUsize::new(0);

@@ -20,8 +20,8 @@ use crate::operations::map_async::PendingMap;
 use crate::schedule::monitor;
 use crate::transfer::host_memory::refuse_device_memory;
 
-/// Gets a map, which is its to unmap. After a failure the view is all zero, and `curail_error_message`
-/// has the text.
+/// The callback of `curail_map_async`. It receives the view, and must call `curail_unmap` on it. After a
+/// failure the view is all zero, and `curail_error_message` has the text.
 pub type curail_view_callback =
     Option<unsafe extern "C" fn(status: curail_status, view: curail_view, user_data: *mut c_void)>;
 
@@ -51,13 +51,17 @@ fn on_the_monitor(
     })
 }
 
-/// Starts an upload, and never waits for GPU work. `function` is called, as by
-/// `curail_event_on_complete`, when `curail_upload` would have returned: `source` has been read, and all
-/// of the copy is queued. Until then `source` must stay as it is, and a borrowed stream alive.
+/// Starts an upload, and does not wait for GPU work. `function` is called when `curail_upload` would have
+/// returned: `source` has been read, and all of the copy is queued. Until then you must not change or free
+/// `source`, and must keep a borrowed stream alive. The rules for `function` are those of
+/// `curail_event_on_complete`.
 ///
 /// The upload has its place in the order from this call. Until the callback, a call that conflicts with
-/// it waits for the bytes to cross the link, and a wait for the stream does not cover it. It takes as
-/// much device memory again while it is under way.
+/// the upload waits for the bytes to reach the GPU, and a wait for the stream does not cover the upload.
+///
+/// The bytes rest in temporary device memory until the stream copies them to `target`. If device memory
+/// runs out, or the stream has several hundred unfinished operations, the upload pauses until the stream
+/// has caught up.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_upload_async(
     stream: *mut curail_stream,
@@ -77,11 +81,12 @@ pub unsafe extern "C" fn curail_upload_async(
     })
 }
 
-/// Starts a download, and never waits for GPU work. `function` is called, as by
-/// `curail_event_on_complete`, once the bytes have landed. Until then `target` is curail's.
+/// Starts a download, and does not wait for GPU work. `function` is called once the bytes are in `target`,
+/// which you must not touch until then. The rules for `function` are those of `curail_event_on_complete`.
 ///
 /// The download stands in the order exactly as a `curail_copy` made now would, so later work may
-/// overwrite `source` at once. It takes as much device memory again while it is under way.
+/// overwrite `source` at once. That takes temporary device memory of the same size. If there is none, the
+/// call blocks until earlier transfers have released theirs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_download_async(
     stream: *mut curail_stream,
@@ -101,12 +106,12 @@ pub unsafe extern "C" fn curail_download_async(
     })
 }
 
-/// Starts a `curail_map`, and does not block. `function` gets the view, and is called as by
+/// Starts a `curail_map`, and does not block. `function` receives the view, under the rules of
 /// `curail_event_on_complete`.
 ///
-/// The map has its place in the order from this call, or if a transfer is still queuing the bytes, from
-/// when it finds that done. Work that conflicts gets `CURAIL_ERROR_BUSY` from then on. So does this
-/// call if another map or an open scope conflicts, even under a busy timeout.
+/// The map has its place in the order from this call: it sees all earlier work, and later work that
+/// conflicts with it gets `CURAIL_ERROR_BUSY`. This call gives `CURAIL_ERROR_BUSY` itself if another map
+/// or an open scope conflicts, even if the buffer has a busy timeout.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_map_async(
     range: curail_range,

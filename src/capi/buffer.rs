@@ -13,6 +13,7 @@ use super::status::curail_status;
 use super::table::{Kind, Table};
 use super::wait::timeout;
 use crate::memory::place::RowLayout;
+use crate::objects::give_back::ReleaseHook;
 use crate::sys::CUarray_st;
 use crate::{Buffer, BufferOptions, Context, Error, MemoryKind, Policy, Purpose, Result};
 
@@ -184,6 +185,16 @@ pub(super) unsafe fn hook(
     }
 }
 
+/// # Safety
+/// As for [`hook`].
+unsafe fn optional_hook(
+    release: curail_release_hook,
+    user_data: *mut c_void,
+) -> Option<ReleaseHook> {
+    // SAFETY: the caller's promise.
+    release.map(|_| Box::new(unsafe { hook(release, user_data) }) as ReleaseHook)
+}
+
 /// Allocates `size` bytes, from the context's pool if it can. They are not zeroed by default.
 ///
 /// Blocks only if memory has run out: it then waits for the work on destroyed buffers, and frees
@@ -247,10 +258,13 @@ pub unsafe extern "C" fn curail_buffer_create_opaque(
 /// Wraps `size` bytes of someone else's device, pinned or managed memory, such as a decoder's
 /// surface or a PyTorch tensor. With no bytes, the pointer may be anything, even NULL.
 ///
-/// The memory must stay valid until `release` is called. Until then, declare all access to it
-/// through this buffer: two buffers over the same memory are not ordered against each other.
-/// Without concurrent managed access, managed memory must be borrowed as a whole allocation, and
-/// comes back attached globally.
+/// The memory must stay valid until `release` is called. Until then, declare all access to it through some
+/// buffer. All buffers over the same bytes are ordered against each other, even after some have been
+/// destroyed, so a plug-in can borrow its arguments afresh in every call. If `pointer` is within one of
+/// curail's own buffers, the new buffer keeps that memory alive.
+///
+/// On a device without concurrent managed access, such as a Jetson, someone else's managed memory must be
+/// borrowed as a whole allocation. It is attached globally again when curail has finished with it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_borrow(
     context: *mut curail_context,
@@ -263,16 +277,17 @@ pub unsafe extern "C" fn curail_buffer_borrow(
     guard("borrow memory", |_| {
         let (context, address) = (CONTEXTS.get(context)?, pointer.expose_provenance() as u64);
         // SAFETY: the caller's promises.
-        let borrow =
-            || unsafe { Buffer::borrow(&context, address, size, hook(release, user_data)) };
+        let borrow = || unsafe {
+            Buffer::borrow_with(&context, address, size, optional_hook(release, user_data))
+        };
         give(buffer, || Ok(BUFFERS.insert(borrow()?)))
     })
 }
 
 /// Wraps a `__device__` or `__constant__` variable of `size` bytes, at an address from
-/// `cudaGetSymbolAddress`. Its module must stay loaded meanwhile.
+/// `cudaGetSymbolAddress`. Its module must stay loaded while the buffer is in use.
 ///
-/// Unlike with `curail_buffer_borrow`, all buffers over one variable are ordered against each other.
+/// All buffers over one variable are ordered against each other.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_borrow_variable(
     context: *mut curail_context,
@@ -292,11 +307,15 @@ pub unsafe extern "C" fn curail_buffer_borrow_variable(
 /// Pins `size` bytes of pageable memory, and wraps them as `curail_buffer_borrow` does. If the
 /// pages are read-only, so is the buffer.
 ///
-/// Blocks while the driver pins the pages. It waits for running kernels only if it must unpin
-/// released memory first: some of these bytes, or so much that more would be too much.
+/// Blocks while the driver pins the pages. It also waits for running kernels if it must first unpin
+/// memory whose buffer has been destroyed: either because that memory overlaps these bytes, or because too
+/// much is waiting to be unpinned. Needs the device's `host_registration`.
 ///
-/// `release` follows the unpinning, which stalls every thread while kernels run, and so is put off
-/// until the device is quiet or the context is trimmed. Needs the device's `host_registration`.
+/// Do not free the memory until it has been unpinned. Unpinning waits for running kernels, and stalls every
+/// thread meanwhile. With a `release` hook, curail puts that off until the device is quiet or the context
+/// is trimmed, and then calls the hook. With NULL, destroying the buffer blocks until the memory is
+/// unpinned. Give a hook if a graph, a texture, a map or another borrow may outlive the handle, since each
+/// of those keeps the memory pinned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_register(
     context: *mut curail_context,
@@ -309,12 +328,16 @@ pub unsafe extern "C" fn curail_buffer_register(
     guard("register memory", |_| {
         let (context, start) = (CONTEXTS.get(context)?, pointer.cast());
         // SAFETY: the caller's promises.
-        let pin = || unsafe { Buffer::register(&context, start, size, hook(release, user_data)) };
+        let pin = || unsafe {
+            Buffer::register_with(&context, start, size, optional_hook(release, user_data))
+        };
         give(buffer, || Ok(BUFFERS.insert(pin()?)))
     })
 }
 
 /// Releases the handle, even in flight. The memory is reused only when its work and maps are over.
+///
+/// Does not block, unless the buffer is from `curail_buffer_register` and has no release hook.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_buffer_destroy(buffer: *mut curail_buffer) -> curail_status {
     destroy("destroy the buffer", &BUFFERS, buffer)

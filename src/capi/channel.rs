@@ -41,12 +41,14 @@ pub(super) static SUBSCRIBERS: Table<curail_subscriber, Subscriber> = Table::new
 pub struct curail_publisher_options {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// From 2 to 64; 4 by default. Those who take the latest frame hold at most all but two between
-    /// them, or one of two, so add a slot for each frame that they keep at once.
+    /// From 2 to 64; 4 by default. The subscribers that take the latest frame can together hold all but
+    /// two of the slots, or one slot if there are only two. So add a slot for each frame that they keep
+    /// at once.
     pub slots: usize,
     /// The permissions of the socket. By default only this user is admitted; 0660 admits the socket's
-    /// group too, and 0666 every user. Whoever is admitted can read all of the slots, and could map them
-    /// for writing.
+    /// group too, and 0666 every user. Another user's subscriber must name this user, with
+    /// `curail_subscriber_connect_to_user`. Whoever is admitted can read all of the slots, and could map
+    /// them for writing.
     pub permissions: u32,
     /// Zero.
     pub reserved: u32,
@@ -115,8 +117,8 @@ pub unsafe extern "C" fn curail_publisher_create(
 }
 
 /// Takes no more frames, and blocks until the work on those that were published is over. It does not
-/// wait for the subscribers, who can drain the channel even after this process has ended. Without this
-/// call, an exit may look like a crash to them. The handle is still yours to destroy.
+/// wait for the subscribers, who can drain the channel even after this process has ended. You must still
+/// destroy the handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_publisher_close(
     publisher: *mut curail_publisher,
@@ -125,8 +127,12 @@ pub extern "C" fn curail_publisher_close(
     guard("close the publisher", |_| PUBLISHERS.get(publisher)?.0.close(timeout(timeout_ns)))
 }
 
-/// Releases the handle, cancels the slots that are acquired, frees the path, and closes the channel in the
-/// background.
+/// Releases the handle, cancels the slots that are acquired, frees the path and closes the channel, without
+/// blocking. The frames that have been published are still delivered: if the process exits, the exit waits
+/// up to five seconds for their work.
+///
+/// A process that exits without closing or destroying its publisher looks to the subscribers as if it had
+/// crashed.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_publisher_destroy(publisher: *mut curail_publisher) -> curail_status {
     destroy("destroy the publisher", &PUBLISHERS, publisher)
@@ -233,12 +239,33 @@ pub extern "C" fn curail_publisher_cancel(
 /// Joins the channel at `path`, and gets the frames that are published from then on. Blocks until a
 /// publisher is there and has answered. `CURAIL_TRY` still gives one that is there a tenth of a second.
 ///
-/// Gives `CURAIL_ERROR_IO` if this user is not admitted, `CURAIL_ERROR_UNSUPPORTED` if the publisher has
-/// another version of the protocol, and `CURAIL_ERROR_WRONG_CONTEXT` if it is on another GPU.
+/// The publisher must run as this process's user or as root. Otherwise, anyone who could create the path
+/// could feed this process frames.
+///
+/// Gives `CURAIL_ERROR_IO` if the publisher is another user's or does not admit this one,
+/// `CURAIL_ERROR_UNSUPPORTED` if it has another version of the protocol, and `CURAIL_ERROR_WRONG_CONTEXT`
+/// if it is on another GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_subscriber_connect(
     context: *mut curail_context,
     path: *const c_char,
+    delivery: MaybeUninit<curail_delivery>,
+    timeout_ns: u64,
+    subscriber: Option<&mut MaybeUninit<*mut curail_subscriber>>,
+) -> curail_status {
+    let user = rustix::process::geteuid().as_raw();
+    // SAFETY: the caller's promise.
+    unsafe {
+        curail_subscriber_connect_to_user(context, path, user, delivery, timeout_ns, subscriber)
+    }
+}
+
+/// As `curail_subscriber_connect`, but the publisher must run as the user with the id `user`, or as root.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_subscriber_connect_to_user(
+    context: *mut curail_context,
+    path: *const c_char,
+    user: u32,
     delivery: MaybeUninit<curail_delivery>,
     timeout_ns: u64,
     subscriber: Option<&mut MaybeUninit<*mut curail_subscriber>>,
@@ -251,9 +278,10 @@ pub unsafe extern "C" fn curail_subscriber_connect(
         // SAFETY: the caller passes a C string.
         let path = unsafe { arguments::path(path) }?;
         give(subscriber, || {
-            Ok(SUBSCRIBERS.insert(Subscriber::connect(
+            Ok(SUBSCRIBERS.insert(Subscriber::connect_to_user(
                 &context,
                 path,
+                user,
                 delivery,
                 timeout(timeout_ns),
             )?))

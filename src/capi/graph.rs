@@ -66,8 +66,12 @@ pub extern "C" fn curail_capture_end(
 ///
 /// If the same kinds of call were made in the same order and wait for the same ones, the graph is
 /// updated in place, at a fraction of the cost of making one. Values, buffers, sizes and launch shapes
-/// may all differ. Otherwise it is rebuilt. `in_place`, which may be NULL, says which. The graph must
-/// be of the same context, and not borrowed. After a failure it is as it was.
+/// may all differ. Otherwise the graph is rebuilt. It may also be rebuilt if a copy or a fill of an array
+/// changes, if a buffer is of another kind of memory, if a copy changes between one row and several, or if
+/// a scope makes a raw 2D or 3D copy.
+///
+/// `in_place`, which may be NULL, is set to whether the update was in place. The graph must be of the same
+/// context, and not borrowed. After a failure the graph is unchanged.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_capture_update(
     capture: *mut curail_capture,

@@ -75,7 +75,9 @@ unsafe fn shape(config: *const curail_launch_config) -> Result<LaunchConfig> {
 pub enum curail_arg_kind {
     /// The address of `memory`.
     CURAIL_ARG_POINTER = 1,
-    /// The `size` bytes at `value`, which are copied at the launch.
+    /// The `size` bytes at `value`, which are copied at the launch. If they hold an address within a
+    /// live buffer, as a struct with a pointer does, the launch counts as writing all of that buffer.
+    /// To declare less, add a `CURAIL_ARG_INDIRECT` for the buffer, which then counts instead.
     CURAIL_ARG_VALUE = 2,
     /// No parameter, but `memory` that the kernel reaches in another way: through a table of
     /// pointers or a structure, or as a variable of its module.
@@ -84,6 +86,9 @@ pub enum curail_arg_kind {
     CURAIL_ARG_TEXTURE = 4,
     /// The surface object of the `curail_surface` in `value`. Of `memory`, only the access counts.
     CURAIL_ARG_SURFACE = 5,
+    /// The `size` bytes at `value`, which are copied but not searched for addresses. You order the
+    /// memory that they point to, and keep it alive.
+    CURAIL_ARG_UNORDERED = 6,
 }
 
 /// One argument of a launch, from `curail_in`, `curail_out`, `CURAIL_VALUE` or their like.
@@ -113,22 +118,35 @@ unsafe fn add_argument<'a>(
     if is(arg.kind, CURAIL_ARG_POINTER) {
         list.add(Arg::pointer(buffers.declared(&arg.memory)?))
     } else if is(arg.kind, CURAIL_ARG_VALUE) && (1..=LARGEST_VALUE).contains(&arg.size) {
-        // SAFETY: the caller's promise. Only the driver reads the bytes.
+        // SAFETY: the caller's promise.
         list.add(Arg::bytes(unsafe { array(arg.value.cast(), arg.size, "a value") }?))
     } else {
-        list.add(rare_argument(buffers, arg)?)
+        // SAFETY: the caller's promise.
+        list.add(unsafe { rare_argument(buffers, arg) }?)
     }
 }
 
+/// # Safety
+/// As for [`add_argument`].
 #[inline(never)]
-fn rare_argument<'a>(buffers: &'a Buffers, arg: &curail_arg) -> Result<Arg<'a>> {
-    let kinds = [CURAIL_ARG_VALUE, CURAIL_ARG_INDIRECT, CURAIL_ARG_TEXTURE, CURAIL_ARG_SURFACE];
+unsafe fn rare_argument<'a>(buffers: &'a Buffers, arg: &curail_arg) -> Result<Arg<'a>> {
+    let kinds = [
+        CURAIL_ARG_VALUE,
+        CURAIL_ARG_INDIRECT,
+        CURAIL_ARG_TEXTURE,
+        CURAIL_ARG_SURFACE,
+        CURAIL_ARG_UNORDERED,
+    ];
     match decode(arg.kind, &kinds.map(|kind| (kind, kind)), "curail_arg_kind")? {
         CURAIL_ARG_INDIRECT => buffers.declared(&arg.memory).map(Arg::indirect),
         CURAIL_ARG_TEXTURE => buffers.other(&TEXTURES, arg.value.cast()).map(Arg::texture),
         CURAIL_ARG_SURFACE => {
             let surface = buffers.other(&SURFACES, arg.value.cast())?;
             Ok(Arg::surface(surface, range::access(arg.memory.access)?))
+        }
+        CURAIL_ARG_UNORDERED if (1..=LARGEST_VALUE).contains(&arg.size) => {
+            // SAFETY: the caller's promise.
+            unsafe { array(arg.value.cast(), arg.size, "a value") }.map(Arg::unordered_bytes)
         }
         _ => Err(Error::invalid(format!("no value can have {} bytes", arg.size))),
     }

@@ -64,8 +64,8 @@ pub unsafe extern "C" fn curail_buffer_import(
 /// Gives the legacy IPC handle of a range of device memory that is not shareable, for PyTorch, CuPy or
 /// Triton. Blocks only until a new buffer has been zeroed.
 ///
-/// Keep the buffer until every other process has closed the handle. Their work is yours to order, and
-/// they can reach other buffers beside this one.
+/// Keep the buffer until every other process has closed the handle. You must order their work yourself, and
+/// they can reach other buffers that lie beside this one. curail never reuses the memory for another buffer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_export_ipc(
     range: curail_range,

@@ -129,11 +129,20 @@ pub(crate) fn observe(fence: &Fence) {
     PROCESS.with(|check| check.observe(fence.progress.backend.lasting_id(fence.seq)));
 }
 
-/// Forgets a buffer that has been released.
-pub(crate) fn forget_buffer(buffer: &Label) {
-    let id = buffer.serial() as usize;
-    if PROCESS.with(|check| check.remove_buffer(id)).is_some() {
-        FOUND.lock().iter_mut().for_each(|found| found.log.remove_buffer(id));
+/// Forgets the work on some memory that no buffer will use again.
+pub(crate) fn forget_memory(memory: u64) {
+    PROCESS.with(|check| check.remove_buffer(memory as usize));
+}
+
+/// Forgets the work on a part of some memory.
+pub(crate) fn forget_bytes(memory: u64, bytes: Range<usize>) {
+    PROCESS.with(|check| check.forget_bytes(memory as usize, bytes));
+}
+
+/// Forgets which races have been reported on a buffer that has been released.
+pub(crate) fn forget_races_on(buffer: &Label) {
+    if Mode::Check.is_on() {
+        FOUND.lock().iter_mut().for_each(|found| found.log.remove_buffer(buffer.serial() as usize));
     }
 }
 

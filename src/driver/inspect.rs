@@ -167,7 +167,7 @@ fn explain_mismatch(thing: &str, theirs: &str, relation: &str, ours: &str) -> Er
 pub(crate) struct Located {
     pub(crate) kind: Option<MemoryKind>,
     context: CUcontext,
-    ordinal: usize,
+    pub(crate) ordinal: usize,
     pub(crate) device_address: CUdeviceptr,
     pub(crate) host_address: usize,
     pub(crate) start: CUdeviceptr,

@@ -13,6 +13,8 @@ pub(crate) enum BlockHistory {
     Used,
     /// Managed memory that has had advice, or an attachment of the user's.
     Advised,
+    /// Another process has been given its IPC handle, so no other buffer may ever have it.
+    Exported,
 }
 
 /// A buffer's part of a slab. It must be given back to the cache that it came from.
@@ -31,6 +33,8 @@ struct SlabEntry {
     block_size: usize,
     /// A bit for each free block.
     free: u32,
+    /// A bit for each exported block that has been given back. It waits until its slab is freed.
+    retired: u32,
     /// When it was last given a block back, by the cache's clock.
     given_back: u64,
     history: BlockHistory,
@@ -45,7 +49,7 @@ impl SlabEntry {
     }
 
     fn is_unused(&self) -> bool {
-        self.free.count_ones() as usize * self.block_size == self.slab.size
+        (self.free | self.retired).count_ones() as usize * self.block_size == self.slab.size
     }
 }
 
@@ -74,6 +78,7 @@ impl Cache {
             slab,
             block_size,
             free,
+            retired: 0,
             given_back: self.clock,
             history: BlockHistory::Fresh,
         };
@@ -82,7 +87,9 @@ impl Cache {
     }
 
     pub(crate) fn take(&mut self, size: usize) -> Option<Block> {
-        if let Some(block) = self.latest.take_if(|block| block.size == size) {
+        let fits =
+            |block: &mut Block| block.size == size && block.history != BlockHistory::Exported;
+        if let Some(block) = self.latest.take_if(fits) {
             self.free_bytes -= size;
             return Some(block);
         }
@@ -108,8 +115,13 @@ impl Cache {
         let Some(block) = self.latest.take() else { return };
         self.unlist(block.slab);
         let entry = &mut self.slabs[block.slab];
-        entry.free |= 1 << block.index;
-        (entry.given_back, entry.history) = (self.clock, block.history);
+        entry.given_back = self.clock;
+        if block.history == BlockHistory::Exported {
+            entry.retired |= 1 << block.index;
+        } else {
+            entry.free |= 1 << block.index;
+            entry.history = block.history;
+        }
         self.list(block.slab);
     }
 

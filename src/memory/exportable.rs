@@ -3,6 +3,7 @@
 #![cfg_attr(not(target_os = "linux"), allow(dead_code))]
 
 use std::ffi::c_int;
+use std::hash::{BuildHasher, RandomState};
 #[cfg(target_os = "linux")]
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
@@ -33,6 +34,11 @@ pub(crate) struct ExportableMemory {
     size: usize,
     /// The work that must end before it is unmapped.
     pub(crate) work: Fences,
+}
+
+/// A random number for some shareable memory, which is also valid as an offset in a file.
+pub(crate) fn new_identity() -> u64 {
+    RandomState::new().hash_one(std::process::id()) >> 2
 }
 
 impl ExportableMemory {

@@ -40,7 +40,8 @@ pub struct PoolStats {
     /// Released, and waiting for its work or for a quiet device. For pinned memory, that includes
     /// staging and registered memory.
     pub pending: usize,
-    /// Ready for reuse. What is over the cap is waiting to be freed.
+    /// Kept for reuse. What is over the cap is waiting to be freed. Memory whose IPC handle was given
+    /// out is counted too, although it is never reused.
     pub cached: usize,
     /// How much may stay cached.
     pub cap: usize,

@@ -11,7 +11,7 @@ use super::recovery::{out_of_memory, with_recovery};
 use super::slab;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::sync::Mutex;
-use crate::base::wait::Wait;
+use crate::base::wait::{Wait, poll_until};
 use crate::driver::backlog::DeferredFree;
 use crate::driver::context::ContextCore;
 use crate::driver::memory_kind::MemoryKind;
@@ -20,6 +20,7 @@ use crate::driver::sys;
 use crate::schedule::backend::Fences;
 use crate::schedule::deferred::keep_backlog_bounded;
 use crate::schedule::poll::PolledWork;
+use crate::schedule::stall::Stall;
 use crate::schedule::{deferred, monitor};
 
 /// No system's pages are larger. Some drivers will not pin one page for two ranges.
@@ -95,9 +96,8 @@ pub(crate) fn unpin_later(
     let (Place { host, size, .. }, owner) = (place, core.job_owner());
     let counted = DeferredFree::new(&core, MemoryKind::Pinned, size);
     let unpin = move || {
-        let pointer = std::ptr::with_exposed_provenance_mut(host);
         // SAFETY: we registered the memory, and its work is over.
-        core.release("unregister memory", |gpu| unsafe { gpu.cuMemHostUnregister(pointer) });
+        unsafe { unregister(&core, host) };
         let gone = RELEASED.lock().remove(&host);
         drop((gone, counted));
         // A trim runs this job on its caller's thread, which may hold the hook's locks.
@@ -109,6 +109,22 @@ pub(crate) fn unpin_later(
         Released { end: host + size, owner, work: work.clone(), queue_unpinning: queue.clone() };
     RELEASED.lock().insert(host, released);
     if work.is_empty() { run_once(&queue) } else { monitor::after(work, move |_| run_once(&queue)) }
+}
+
+/// Waits for `work`, and unpins the memory. The driver makes that wait for running kernels too.
+pub(crate) fn unpin_now(core: &ContextCore, place: Place, work: Fences) {
+    poll_until(|| PolledWork::of(work.clone()).is_idle());
+    let _stall = Stall::begin();
+    // SAFETY: we registered the memory, and its work is over.
+    unsafe { unregister(core, place.host) };
+}
+
+/// # Safety
+/// `host` must be the start of memory that we have registered, and that no work is using.
+unsafe fn unregister(core: &ContextCore, host: usize) {
+    let pointer = std::ptr::with_exposed_provenance_mut(host);
+    // SAFETY: the caller's promise.
+    core.release("unregister memory", |gpu| unsafe { gpu.cuMemHostUnregister(pointer) });
 }
 
 fn run_once(step: &Mutex<Option<CleanUp>>) {

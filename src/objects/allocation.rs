@@ -1,15 +1,17 @@
 //! What a buffer and all its sub-ranges share, and what happens when the last of them goes.
 
-use std::any::Any;
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use curail_order::{AttachState, Policy, ResourceId};
+use curail_order::{Policy, ResourceId};
 
+use super::address_index::{self, Listing};
+use super::alias::{Sharing, Space};
 use super::array;
-use super::borrow::BorrowedMemory;
 use super::busy::BusyQueue;
 use super::context::Context;
+use super::give_back::BorrowedMemory;
 use super::residence::ManagedState;
 use crate::base::label::Label;
 use crate::base::os;
@@ -17,6 +19,7 @@ use crate::base::sync::Mutex;
 use crate::diagnostics::check;
 use crate::driver::context::ContextCore;
 use crate::driver::memory_kind::MemoryKind;
+use crate::driver::sys::CUdeviceptr;
 use crate::memory::cache::{Block, BlockHistory};
 use crate::memory::exportable::ExportableMemory;
 use crate::memory::place::Place;
@@ -30,10 +33,15 @@ pub(crate) enum Backing {
     Exportable(ExportableMemory),
     /// An array of ours.
     Array,
-    /// A variable, whose context keeps its resource. It may keep its module loaded.
-    Variable {
-        module: Option<Box<dyn Any + Send>>,
-    },
+}
+
+/// Where a buffer's bytes are, in terms that all the buffers over them share.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    /// A number for the memory, which no other memory has had.
+    pub(crate) memory: u64,
+    /// Where in that memory the buffer starts.
+    pub(crate) offset: usize,
 }
 
 pub(crate) struct Allocation {
@@ -49,64 +57,107 @@ pub(crate) struct Allocation {
     /// The fill that zeroes new memory. Even unordered work waits for it.
     pub(crate) zeroing: OnceLock<Fence>,
     pub(crate) busy: BusyQueue,
+    pub(crate) position: Position,
+    sharing: Sharing,
     // The lock only makes the release hook, which is `Send`, shareable.
     backing: Mutex<Option<Backing>>,
 }
 
 impl Allocation {
-    /// `attachment` is given for managed memory that needs attaching.
     pub(crate) fn new(
         context: &Context,
         place: Place,
-        attachment: Option<AttachState>,
+        sharing: Sharing,
         backing: Backing,
-    ) -> Self {
-        let (resource, label) = (TRACKER.lock().add_resource(attachment), Label::new("buffer"));
-        let mut allocation = Self::with_resource(context, place, resource, label, backing);
-        if let Some(managed) = &mut allocation.managed {
-            managed.needs_attaching = attachment.is_some();
-        }
-        allocation
-    }
-
-    pub(super) fn with_resource(
-        context: &Context,
-        place: Place,
-        resource: ResourceId,
-        label: Label,
-        backing: Backing,
-    ) -> Self {
+    ) -> Arc<Self> {
         use MemoryKind::*;
-        let core = context.core();
+        let (core, label) = (context.core(), Label::new("buffer"));
+        let alias = |of, start: usize| TRACKER.lock().add_alias(of, start..start + place.size);
+        let (resource, position, needs_attaching) = match &sharing {
+            Sharing::Exclusive(attachment) => {
+                let position = Position { memory: label.serial(), offset: 0 };
+                (TRACKER.lock().add_resource(*attachment), position, attachment.is_some())
+            }
+            Sharing::Within(owner) => {
+                let start = (place.address - owner.place.address) as usize;
+                let position = Position { offset: owner.position.offset + start, ..owner.position };
+                (alias(owner.resource, start), position, owner.needs_attaching())
+            }
+            Sharing::InSpace(root) => {
+                let offset = if root.space.is_addressed() { place.address as usize } else { 0 };
+                let position = Position { memory: root.serial, offset };
+                (alias(root.resource, offset), position, matches!(root.space, Space::Attached(_)))
+            }
+        };
         let is_plain = matches!(place.kind, Device | Pinned | WriteCombined)
             && !place.read_only
             && [0, core.parent.addr()].contains(&place.home);
-        Self {
+        let allocation = Arc::new(Self {
             context: context.clone(),
             plain_in: if is_plain { Arc::as_ptr(core).addr() } else { 0 },
             resource,
             place,
             label,
             is_manual: AtomicBool::new(false),
-            managed: (place.kind == Managed).then(ManagedState::default),
-            zeroing: OnceLock::new(),
+            managed: (place.kind == Managed)
+                .then(|| ManagedState { needs_attaching, ..ManagedState::default() }),
+            zeroing: match &sharing {
+                Sharing::Within(owner) => owner.zeroing.clone(),
+                _ => OnceLock::new(),
+            },
             busy: BusyQueue::default(),
+            position,
+            sharing,
             backing: Mutex::new(Some(backing)),
+        });
+        if let Some(listing) = allocation.listing() {
+            address_index::add(&allocation, listing);
+        }
+        allocation
+    }
+
+    /// The buffer of curail's that this one is borrowed from, or else itself.
+    pub(crate) fn owner(&self) -> &Self {
+        match &self.sharing {
+            Sharing::Within(owner) => owner,
+            _ => self,
         }
     }
 
-    /// Has a variable keep its module loaded, unless it does already.
-    pub(super) fn keep_module(&self, loaded: Box<dyn Any + Send>) {
-        if let Some(Backing::Variable { module: module @ None }) = &mut *self.backing.lock() {
-            *module = Some(loaded);
+    /// Its addresses for the GPU. An array and an opaque buffer have none.
+    pub(crate) fn addresses(&self) -> Range<CUdeviceptr> {
+        match self.place {
+            Place { kind: MemoryKind::Opaque | MemoryKind::Array, .. } => 0..0,
+            Place { address, size, .. } => address..address + size as u64,
         }
     }
 
-    /// A new descriptor of the memory, if it is shareable.
+    /// A buffer within another is not listed, because a search finds that one.
+    fn listing(&self) -> Option<Listing> {
+        match &self.sharing {
+            _ if self.addresses().is_empty() => None,
+            Sharing::Within(_) => None,
+            Sharing::InSpace(root) if root.space.is_addressed() => Some(Listing::Borrower),
+            _ => Some(Listing::Owner),
+        }
+    }
+
+    /// Notes that another process may reach the memory for as long as that exists.
     #[cfg(target_os = "linux")]
-    pub(crate) fn export(&self) -> Option<crate::base::error::Result<std::ffi::c_int>> {
-        match &*self.backing.lock() {
-            Some(Backing::Exportable(memory)) => Some(memory.export()),
+    pub(crate) fn note_ipc_export(&self) {
+        if let Some(Backing::Pooled(block)) = &mut *self.owner().backing.lock() {
+            block.history = BlockHistory::Exported;
+        }
+    }
+
+    /// A new descriptor of the memory, and the memory's identity, if it is shareable.
+    #[cfg(target_os = "linux")]
+    pub(crate) fn export(&self) -> Option<(crate::base::error::Result<std::ffi::c_int>, u64)> {
+        let Sharing::InSpace(root) = &self.sharing else { return None };
+        match (&*self.backing.lock(), root.space) {
+            (Some(Backing::Exportable(memory)), Space::Physical(identity)) => {
+                Some((memory.export(), identity))
+            }
             _ => None,
         }
     }
@@ -130,6 +181,19 @@ impl Allocation {
     pub(crate) fn needs_attaching(&self) -> bool {
         self.managed.as_ref().is_some_and(|managed| managed.needs_attaching)
     }
+
+    fn leave_race_check(&self) {
+        let Position { memory, offset } = self.position;
+        check::forget_races_on(&self.label);
+        match self.sharing {
+            Sharing::Exclusive(_) => check::forget_memory(memory),
+            // The lender may wait for this buffer's work by its release hook, which the check cannot see.
+            Sharing::InSpace(_) if self.policy() == Policy::Manual => {
+                check::forget_bytes(memory, offset..offset + self.place.size);
+            }
+            _ => {}
+        }
+    }
 }
 
 impl Drop for Allocation {
@@ -138,28 +202,36 @@ impl Drop for Allocation {
         if os::is_forked() {
             return std::mem::forget(backing);
         }
-        if let Backing::Variable { module } = backing {
-            // The module waits for its own context's work, but this may be another's.
-            if let Some(module) = module {
-                let work = TRACKER.lock().work_on(self.resource);
-                monitor::after(work, move |_| drop(module));
-            }
-            return;
+        if let Some(listing) = self.listing() {
+            address_index::remove(self, listing);
         }
         let uses = TRACKER.lock().remove_resource(self.resource);
-        check::forget_buffer(&self.label);
-        let label = self.label.take();
+        let is_advised = self.managed.as_ref().is_some_and(|it| it.is_advised.load(Relaxed));
+        if is_advised {
+            self.owner().note_advice();
+        }
+        self.leave_race_check();
+
+        // A buffer that is made over the same bytes must still find this one's unfinished work.
+        let mut space = match std::mem::replace(&mut self.sharing, Sharing::Exclusive(None)) {
+            Sharing::InSpace(root) => Some(root),
+            _ => None,
+        };
+        if !matches!(backing, Backing::Borrowed(_))
+            && let Some(root) = space.take().filter(|_| !uses.is_empty())
+        {
+            monitor::after(uses.clone(), move |_| drop(root));
+        }
+        let (core, label) = (self.context.core(), self.label.take());
         match backing {
-            Backing::Variable { .. } => {}
             Backing::Exportable(mut memory) => memory.work = uses,
-            Backing::Array => array::destroy_later(self.context.core(), self.place, uses),
-            Backing::Borrowed(borrowed) => {
-                borrowed.end(self.context.core(), self.place, uses, label)
-            }
+            Backing::Array => array::destroy_later(core, self.place, uses),
+            Backing::Borrowed(borrowed) => borrowed.end(core, self.place, uses, label, space),
             Backing::Pooled(mut block) => {
-                let advised =
-                    self.managed.as_ref().is_some_and(|managed| managed.is_advised.load(Relaxed));
-                block.history = if advised { BlockHistory::Advised } else { BlockHistory::Used };
+                if block.history != BlockHistory::Exported {
+                    block.history =
+                        if is_advised { BlockHistory::Advised } else { BlockHistory::Used };
+                }
                 if let Ok(pool) = self.context.pools().of(self.place.kind) {
                     pool.release(block, uses, label);
                 }

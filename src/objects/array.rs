@@ -3,11 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::alias::{Sharing, Space};
 use super::allocation::{Allocation, Backing};
-use super::borrow::BorrowedMemory;
 use super::buffer::Buffer;
 use super::context::Context;
 use super::format::{Format, Texel};
+use super::give_back::BorrowedMemory;
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::wait::poll_until;
@@ -143,7 +144,12 @@ impl<T> Buffer<T> {
             // SAFETY: the caller's promise.
             let (descriptor, format) = unsafe { examine(&context.core().enter()?, raw, expected) }?;
             let place = place_of(context.core(), raw, &descriptor, format);
-            Self::over_borrowed(context, place, BorrowedMemory::until(release))
+            Self::over_borrowed(
+                context,
+                place,
+                sharing(context, raw),
+                BorrowedMemory::until(release),
+            )
         })
     }
 
@@ -177,7 +183,7 @@ impl<T> Buffer<T> {
             created => created?,
         }
         let place = place_of(core, raw, &plain, format);
-        Ok(Self::whole(Allocation::new(context, place, None, Backing::Array)))
+        Ok(Self::whole(Allocation::new(context, place, sharing(context, raw), Backing::Array)))
     }
 }
 
@@ -200,6 +206,10 @@ pub(super) unsafe fn examine(
         }
         None => Ok((descriptor, format)),
     }
+}
+
+fn sharing(context: &Context, raw: CUarray) -> Sharing {
+    Sharing::InSpace(Space::Array(raw.addr()).join(context.core()))
 }
 
 fn place_of(

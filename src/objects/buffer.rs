@@ -51,11 +51,7 @@ impl<T> Clone for Buffer<T> {
 }
 
 impl<T> Buffer<T> {
-    pub(crate) fn whole(allocation: Allocation) -> Self {
-        Self::all_of(Arc::new(allocation))
-    }
-
-    pub(super) fn all_of(allocation: Arc<Allocation>) -> Self {
+    pub(crate) fn whole(allocation: Arc<Allocation>) -> Self {
         Self { offset: 0, size: allocation.place.size, allocation, elements: PhantomData }
     }
 
@@ -165,7 +161,7 @@ impl<T: Pod> Buffer<T> {
         })
     }
 
-    /// Chooses who orders the work on this buffer and on all that share its memory. Blocks until
+    /// Chooses who orders the work on this buffer, its clones and its slices. Blocks until
     /// a new buffer has been zeroed.
     ///
     /// # Safety

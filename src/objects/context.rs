@@ -9,7 +9,6 @@ use super::copy_kernels::CopyKernels;
 use super::registry;
 use super::stream::Stream;
 use super::stream_state::StreamState;
-use super::variable::Variables;
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::label::labelled;
@@ -48,7 +47,6 @@ pub(crate) struct SharedContext {
     staging: Arc<Staging>,
     /// `None` if the driver could not load them.
     copy_kernels: Option<CopyKernels>,
-    variables: Variables,
     /// The stream that zeroes new buffers, and prefetches to the host.
     internal_stream: OnceCell<Arc<StreamState>>,
     /// The stream that attaches memory to the host. It has no other work, so waiting for it never
@@ -210,7 +208,6 @@ impl Context {
             pools: Pools::new(&core)?,
             staging: Staging::new(&core),
             copy_kernels,
-            variables: Variables::default(),
             internal_stream: OnceCell::new(),
             attach_stream: OnceCell::new(),
             core,
@@ -236,10 +233,6 @@ impl Context {
 
     pub(crate) fn copy_kernels(&self) -> Option<&CopyKernels> {
         self.0.copy_kernels.as_ref()
-    }
-
-    pub(super) fn variables(&self) -> &Variables {
-        &self.0.variables
     }
 
     pub(crate) fn internal_stream(&self) -> Result<Stream> {

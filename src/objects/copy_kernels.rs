@@ -1,4 +1,4 @@
-//! curail's own copy kernels, from `kernels/builtin.cu`.
+//! curail's own kernels for copies and fills, from `kernels/builtin.cu`.
 
 use std::sync::Arc;
 
@@ -13,6 +13,8 @@ const BLOCK: u32 = 256;
 const WARP: u32 = 32;
 /// Enough blocks for each multiprocessor to hide the link's latency.
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 8;
+/// This many threads keep the link busy, and leave most of the GPU to the kernels beside them.
+const THREADS_FOR_THE_LINK: usize = 64 * BLOCK as usize;
 
 /// One entry in the table of `curail_copy_items`.
 #[repr(C)]
@@ -32,6 +34,7 @@ pub(crate) struct CopyKernels {
     _module: LoadedModule,
     copy_rows: FunctionHandle,
     copy_items: FunctionHandle,
+    fill: FunctionHandle,
 }
 
 impl CopyKernels {
@@ -39,7 +42,8 @@ impl CopyKernels {
         let module = LoadedModule::load(core, include_bytes!("../../kernels/builtin.ptx"))?;
         let copy_rows = module.function("curail_copy_rows")?;
         let copy_items = module.function("curail_copy_items")?;
-        Ok(Self { _module: module, copy_rows, copy_items })
+        let fill = module.function("curail_fill")?;
+        Ok(Self { _module: module, copy_rows, copy_items, fill })
     }
 
     /// # Safety
@@ -52,11 +56,44 @@ impl CopyKernels {
         source: Endpoint,
         shape: Extent,
     ) -> Result<()> {
-        let [target_pitch, source_pitch, width, rows] =
-            [target.pitch, source.pitch, shape.width, shape.rows].map(|size| size as u64);
-        let values = [target.address, target_pitch, source.address, source_pitch, width, rows];
+        let values = [
+            target.address,
+            target.pitch as u64,
+            source.address,
+            source.pitch as u64,
+            shape.width as u64,
+            shape.rows as u64,
+            shape.slices as u64,
+            target.slice_pitch as u64,
+            source.slice_pitch as u64,
+        ];
+        let mut threads = shape.bytes().div_ceil(64);
+        if target.is_on_host() != source.is_on_host() {
+            threads = threads.min(THREADS_FOR_THE_LINK);
+        }
         // SAFETY: the caller's promise.
-        unsafe { launch(gpu, stream, self.copy_rows, shape.bytes().div_ceil(64), values) }
+        unsafe { launch(gpu, stream, self.copy_rows, threads, values) }
+    }
+
+    /// Repeats `value`, whose size must divide 16.
+    ///
+    /// # Safety
+    /// `size` bytes at `target` must be live memory that the context's kernels reach.
+    pub(crate) unsafe fn fill(
+        &self,
+        gpu: &Entered,
+        stream: CUstream,
+        target: CUdeviceptr,
+        size: usize,
+        value: &[u8],
+    ) -> Result<()> {
+        let mut pattern: [u8; 16] = std::array::from_fn(|index| value[index % value.len()]);
+        pattern.rotate_right(target as usize % 16);
+        let [low, high] = bytemuck::cast(pattern);
+        // SAFETY: the caller's promise.
+        unsafe {
+            launch(gpu, stream, self.fill, size.div_ceil(64), [target, size as u64, low, high])
+        }
     }
 
     /// # Safety

@@ -1,5 +1,7 @@
 //! The handles that a program holds, and what they own. Nothing here queues work.
 
+pub(crate) mod address_index;
+pub(crate) mod alias;
 pub(crate) mod allocation;
 pub(crate) mod array;
 pub(crate) mod borrow;
@@ -11,6 +13,7 @@ pub(crate) mod context_memory;
 pub(crate) mod copy_kernels;
 pub(crate) mod event;
 pub(crate) mod format;
+pub(crate) mod give_back;
 mod image;
 pub(crate) mod kernel;
 pub(crate) mod module;

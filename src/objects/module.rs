@@ -221,8 +221,9 @@ impl Module {
                 ErrorKind::NotFound | ErrorKind::InvalidArgument => not_found(error),
                 _ => error,
             })?;
-            let buffer =
-                Buffer::over_variable(context, address, size, Some(Box::new(self.clone())));
+            let module = self.clone();
+            let unload = Box::new(move || drop(module));
+            let buffer = Buffer::over_variable(context, address, size, Some(unload));
             buffer.inspect(|buffer| buffer.set_label(name))
         })
     }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use curail_order::{Claim, ResourceId, ToClaim, Tracker};
 
+use super::allocation::Position;
 use super::event::Event;
 use super::usage::{OwnedUse, Use};
 use crate::base::label::Label;
@@ -25,6 +26,8 @@ pub(crate) struct GraphContents {
     kept: Vec<Arc<dyn Any + Send + Sync>>,
     /// Each buffer's resource in the capture's tracker, by its resource in the process's.
     resources: HashMap<ResourceId, ResourceId>,
+    /// What those are aliases of, by the number of their memory.
+    roots: HashMap<u64, ResourceId>,
 }
 
 /// Captured work is ordered by a tracker of its own, whose waits become the graph's edges. The
@@ -56,12 +59,15 @@ impl Recording {
 
     /// Adds `uses` to the graph's, and returns their claims in the capture's tracker.
     pub(crate) fn add_uses(&self, uses: &[Use]) -> Vec<Claim> {
-        let GraphContents { uses: all, resources, .. } = &mut *self.contents.lock();
+        let GraphContents { uses: all, resources, roots, .. } = &mut *self.contents.lock();
         all.extend(uses.iter().map(Use::owned));
         let translate = |declared: &Use| {
             let resource = *resources.entry(declared.resource()).or_insert_with(|| {
+                let Position { memory, offset } = declared.allocation.position;
                 let mut tracker = self.tracker.lock();
-                let resource = tracker.add_resource(None);
+                let root = *roots.entry(memory).or_insert_with(|| tracker.add_resource(None));
+                let resource =
+                    tracker.add_alias(root, offset..offset + declared.allocation.place.size);
                 tracker.set_policy(resource, declared.allocation.policy());
                 resource
             });

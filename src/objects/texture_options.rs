@@ -105,7 +105,7 @@ impl TextureOptions {
     }
 
     fn line_of(self, gpu: &Entered, source: Use, format: Format) -> Result<CUDA_RESOURCE_DESC> {
-        let most = limit(gpu, sys::CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_LINEAR_WIDTH)?;
+        let most = longest_line(gpu, format)?;
         let (size, texel) = (source.size, format.size());
         if !size.is_multiple_of(texel) || !(1..=most).contains(&(size / texel)) {
             return Err(Error::invalid(format!(
@@ -230,6 +230,24 @@ pub(super) fn whole_array(
         CUDA_RESOURCE_DESC { resType: sys::CU_RESOURCE_TYPE_ARRAY, ..Default::default() };
     resource.res.array.hArray = array.handle();
     Ok((resource, descriptor.Flags, format))
+}
+
+/// How many texels a texture without rows may have. Since CUDA 11.1 that depends on their format.
+fn longest_line(gpu: &Entered, format: Format) -> Result<usize> {
+    if !gpu.supports(sys::FunctionId::cuDeviceGetTexture1DLinearMaxWidth) {
+        return limit(gpu, sys::CU_DEVICE_ATTRIBUTE_MAXIMUM_TEXTURE1D_LINEAR_WIDTH);
+    }
+    let (mut most, device) = (0, gpu.core.device.as_raw());
+    // SAFETY: the pointer is to a live local.
+    gpu.check(unsafe {
+        gpu.cuDeviceGetTexture1DLinearMaxWidth(
+            &mut most,
+            format.channel.raw(),
+            format.channels,
+            device,
+        )
+    })?;
+    Ok(most)
 }
 
 fn limit(gpu: &Entered, attribute: u32) -> Result<usize> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use curail_order::{Access, Claim, Pattern, ResourceId, ToClaim, Tracking};
 
-use super::allocation::Allocation;
+use super::allocation::{Allocation, Position};
 use super::buffer::Buffer;
 use crate::base::error::{Error, Result};
 use crate::driver::context::ContextCore;
@@ -84,6 +84,13 @@ impl<'a> Use<'a> {
             MemoryKind::Opaque | MemoryKind::Array => 0,
             _ => self.allocation.place.address + self.offset as u64,
         }
+    }
+
+    /// Where its first byte is, in terms that all the buffers over that byte share.
+    #[inline]
+    pub(crate) fn position(&self) -> Position {
+        let Position { memory, offset } = self.allocation.position;
+        Position { memory, offset: offset + self.offset }
     }
 
     /// Grows to cover `next`, which starts no earlier, if that is the same access and touches it.

@@ -17,9 +17,10 @@ use crate::driver::memory_kind::{MemoryKind, Purpose};
 use crate::driver::raw_context::ContextOwnership;
 use crate::driver::sys;
 use crate::memory::cache::BlockHistory;
-use crate::memory::exportable::ExportableMemory;
+use crate::memory::exportable::{ExportableMemory, new_identity};
 use crate::memory::managed::undo_advice;
 use crate::memory::place::{Place, RowLayout};
+use crate::objects::alias::{Sharing, Space};
 use crate::objects::allocation::{Allocation, Backing};
 use crate::objects::array::ArrayShape;
 use crate::objects::buffer::Buffer;
@@ -191,8 +192,8 @@ impl<T: Pod> Buffer<T> {
         let home = if kind == MemoryKind::Device { core.parent.expose_provenance() } else { 0 };
         let (host, layout) = (block.host, options.layout);
         let place = Place { host, home, layout, ..Place::new(kind, block.address, size) };
-        let attachment = needs_attaching.then_some(attachment);
-        let allocation = Allocation::new(context, place, attachment, Backing::Pooled(block));
+        let sharing = Sharing::Exclusive(needs_attaching.then_some(attachment));
+        let allocation = Allocation::new(context, place, sharing, Backing::Pooled(block));
         if history == BlockHistory::Advised {
             // If this fails, the block must go back to its pool as advised.
             // SAFETY: the block has just been taken from its pool.
@@ -214,10 +215,27 @@ impl<T: Pod> Buffer<T> {
                 "only device memory is shareable, and not {kind:?}"
             )));
         }
-        let memory = ExportableMemory::new(context.core(), size)?;
+        Self::over_exportable(
+            context,
+            ExportableMemory::new(context.core(), size)?,
+            new_identity(),
+            size,
+            layout,
+        )
+    }
+
+    /// A buffer of the first `size` bytes of `memory`. Buffers with the same `identity` share their bytes.
+    pub(crate) fn over_exportable(
+        context: &Context,
+        memory: ExportableMemory,
+        identity: u64,
+        size: usize,
+        layout: RowLayout,
+    ) -> Result<Self> {
         let place = Place { layout, ..memory.place(size) };
         Self::check_layout(place.address, size)?;
-        Ok(Self::whole(Allocation::new(context, place, None, Backing::Exportable(memory))))
+        let sharing = Sharing::InSpace(Space::Physical(identity).join(context.core()));
+        Ok(Self::whole(Allocation::new(context, place, sharing, Backing::Exportable(memory))))
     }
 
     fn zero(&self, call: Call) -> Result<()> {

@@ -168,7 +168,9 @@ impl Capture {
     ///
     /// If the same kinds of call were made in the same order and wait for the same ones, the graph is
     /// updated in place, at a fraction of the cost of [`end`](Self::end), and this returns true.
-    /// Values, buffers, sizes and launch shapes may all differ. Otherwise the graph is rebuilt.
+    /// Values, buffers, sizes and launch shapes may all differ. Otherwise the graph is rebuilt. It may also
+    /// be rebuilt if a copy or a fill of an array changes, if a buffer is of another kind of memory, if a
+    /// copy changes between one row and several, or if a scope makes a raw 2D or 3D copy.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Capture, Graph, Stream};

@@ -1,7 +1,5 @@
 //! Copies between buffers. None of them blocks.
 
-use std::sync::Arc;
-
 use bytemuck::Pod;
 use curail_order::{ByteSet, Pattern, Tracking};
 
@@ -10,6 +8,7 @@ use super::rect::{CopyShape, Rect, Room, Volume};
 use super::submit::{OperationKind, Request};
 use crate::base::call::Call;
 use crate::base::error::{Error, Result};
+use crate::driver::memory_kind::MemoryKind;
 use crate::memory::place::{Endpoint, Extent};
 use crate::objects::buffer::Buffer;
 use crate::objects::stream::Stream;
@@ -93,10 +92,21 @@ impl Stream {
         let (to, from) =
             (target.endpoint().spaced(shape.target), source.endpoint().spaced(shape.source));
         to.check_texels(extent).and(from.check_texels(extent))?;
-        if Arc::ptr_eq(target.allocation, source.allocation) && rows_overlap(to, from, extent) {
+        let [to_place, from_place] = [(target, to), (source, from)]
+            .map(|(side, end)| Endpoint { address: side.position().offset as u64, ..end });
+        if target.position().memory == source.position().memory
+            && rows_overlap(to_place, from_place, extent)
+        {
             return Err(target.blame(Error::invalid(
                 "the source and the target overlap; copy through another buffer",
             )));
+        }
+        // Only the driver copies arrays, and it cannot capture a copy of memory that is not attached.
+        if (to.array().is_some() || from.array().is_some())
+            && (target.allocation.needs_attaching() || source.allocation.needs_attaching())
+            && self.is_recording()
+        {
+            return self.copy_through_scratch(call, target, source, shape);
         }
         let patterns = [from.pitch, to.pitch].map(|pitch| extent.pattern(pitch));
         let mut uses = extent.declare(source, from, &patterns[0]);
@@ -112,6 +122,21 @@ impl Stream {
         };
         // SAFETY: the shape fits in both buffers, which the uses keep alive.
         self.submit(request, |on| unsafe { enqueue_copy(self.context(), on, to, from, extent) })
+    }
+
+    fn copy_through_scratch(
+        &self,
+        call: Call,
+        target: Use,
+        source: Use,
+        shape: CopyShape,
+    ) -> Result<()> {
+        let Extent { width, rows, .. } = shape.extent;
+        let scratch =
+            Buffer::<u8>::scratch(self.context(), MemoryKind::Device, shape.extent.bytes())?;
+        let packed = [width, width * rows];
+        self.copy_shape(call, Use::write(&scratch), source, CopyShape { target: packed, ..shape })?;
+        self.copy_shape(call, target, Use::read(&scratch), CopyShape { source: packed, ..shape })
     }
 }
 

@@ -57,13 +57,25 @@ pub(crate) unsafe fn enqueue_copy(
     let stays_on_host = |end: &Endpoint| {
         end.memory == EndpointKind::Managed && prefers_host(on.gpu, end.address, extent.span(*end))
     };
+    // The driver cannot update a graph that has a 2D or 3D copy. It also takes managed memory that is not
+    // attached during the capture for the host's, and then refuses the copy.
+    let is_unfit_for_a_graph = || {
+        extent.rows * extent.slices > 1
+            || ends.iter().any(|end| end.memory == EndpointKind::Managed)
+    };
     let copy_kernels = context.copy_kernels().filter(|_| {
         !is_foreign
             && ends.iter().all(|end| end.memory != EndpointKind::Pageable)
-            && (ends.iter().all(|end| end.is_on_host()) || ends.iter().any(stays_on_host))
+            && (ends.iter().all(|end| end.is_on_host())
+                || on.capture.is_some() && is_unfit_for_a_graph()
+                || ends.iter().any(stays_on_host))
     });
+    if let Some(copy_kernels) = copy_kernels {
+        // SAFETY: the caller's promise, and the context's kernels reach both ends.
+        return unsafe { copy_kernels.copy_rows(on.gpu, on.stream, target, source, extent) };
+    }
     if extent.slices > 1 {
-        if copy_kernels.is_none() && !is_foreign && ends.iter().all(|end| end.is_box(extent)) {
+        if !is_foreign && ends.iter().all(|end| end.is_box(extent)) {
             // SAFETY: the caller's promise.
             return unsafe { enqueue_box(on, target, source, extent) };
         }
@@ -71,10 +83,6 @@ pub(crate) unsafe fn enqueue_copy(
         return (0..extent.slices).try_for_each(|z| unsafe {
             enqueue_copy(context, on, target.slice(z), source.slice(z), extent.one_slice())
         });
-    }
-    if let Some(copy_kernels) = copy_kernels {
-        // SAFETY: the caller's promise, and the context's kernels reach both ends.
-        return unsafe { copy_kernels.copy_rows(on.gpu, on.stream, target, source, extent) };
     }
     if extent.rows > 1 && !ends.iter().all(|end| end.has_usable_pitch()) {
         let row = Extent { rows: 1, ..extent };

@@ -8,8 +8,7 @@ use super::submit::{OperationKind, Submission};
 use crate::base::call::Call;
 use crate::base::error::{Error, Result};
 use crate::driver::memory_kind::MemoryKind;
-use crate::driver::sys::CUdeviceptr;
-use crate::memory::place::{Endpoint, Extent};
+use crate::memory::place::{Endpoint, EndpointKind, Extent};
 use crate::objects::buffer::Buffer;
 use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
@@ -80,18 +79,25 @@ impl Stream {
         if size == 0 {
             return Ok(());
         }
+        // A graph can be updated only if its nodes stay the same, whatever the value is.
+        if matches!(value.len(), 8 | 16)
+            && let Some(kernels) = self.context().copy_kernels().filter(|_| on.capture.is_some())
+        {
+            // SAFETY: the caller's promise.
+            return unsafe { kernels.fill(on.gpu, on.stream, first.address, size, value) };
+        }
         let words = [1, 2, 4].into_iter().filter(|&word| {
             value.len().is_multiple_of(word) && first.address.is_multiple_of(word as u64)
         });
         let repeats = |&word: &usize| value.chunks(word).all(|part| part == &value[..word]);
         if let Some(word) = words.clone().find(repeats) {
             // SAFETY: the caller's promise, and the bytes are aligned to the word.
-            return unsafe { repeat(on, first.address, &value[..word], size / word) };
+            return unsafe { self.repeat(on, first, &value[..word], size / word) };
         }
         let word = words.max().unwrap_or(1);
         for (index, part) in value.chunks(word).enumerate() {
             // SAFETY: as above, within the first element.
-            unsafe { repeat(on, first.at(0, index * word).address, part, 1) }?;
+            unsafe { self.repeat(on, first.at(0, index * word), part, 1) }?;
         }
         if size == value.len() {
             return Ok(());
@@ -110,20 +116,35 @@ impl Stream {
         // SAFETY: each other element is a row, copied from the first as its pitch is zero.
         unsafe { copy_kernels.copy_rows(on.gpu, on.stream, second, first.pitched(0), rest) }
     }
-}
 
-/// # Safety
-/// `word` must have 1, 2 or 4 bytes, and `count` of them be live and aligned at `address`.
-unsafe fn repeat(on: &Submission, address: CUdeviceptr, word: &[u8], count: usize) -> Result<()> {
-    let Submission { gpu, stream, .. } = *on;
-    // SAFETY: the caller's promise.
-    gpu.check(unsafe {
-        match *word {
-            [a, b] => gpu.cuMemsetD16Async(address, u16::from_ne_bytes([a, b]), count, stream),
-            [a, b, c, d] => {
-                gpu.cuMemsetD32Async(address, u32::from_ne_bytes([a, b, c, d]), count, stream)
-            }
-            _ => gpu.cuMemsetD8Async(address, word[0], count, stream),
+    /// # Safety
+    /// `word` must have 1, 2 or 4 bytes, and `count` of them be live and aligned at `first`.
+    unsafe fn repeat(
+        &self,
+        on: &Submission,
+        first: Endpoint,
+        word: &[u8],
+        count: usize,
+    ) -> Result<()> {
+        let Submission { gpu, stream, .. } = *on;
+        let address = first.address;
+        // The driver refuses to capture a fill of managed memory that is not attached just then.
+        if on.capture.is_some()
+            && first.memory == EndpointKind::Managed
+            && let Some(kernels) = self.context().copy_kernels()
+        {
+            // SAFETY: the caller's promise.
+            return unsafe { kernels.fill(gpu, stream, address, count * word.len(), word) };
         }
-    })
+        // SAFETY: the caller's promise.
+        gpu.check(unsafe {
+            match *word {
+                [a, b] => gpu.cuMemsetD16Async(address, u16::from_ne_bytes([a, b]), count, stream),
+                [a, b, c, d] => {
+                    gpu.cuMemsetD32Async(address, u32::from_ne_bytes([a, b, c, d]), count, stream)
+                }
+                _ => gpu.cuMemsetD8Async(address, word[0], count, stream),
+            }
+        })
+    }
 }

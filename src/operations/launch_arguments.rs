@@ -7,6 +7,7 @@ use std::sync::Arc;
 use bytemuck::NoUninit;
 use curail_order::Access;
 
+use super::launch_values::{PointersInValues, possible_addresses};
 use crate::base::error::{Error, Result};
 use crate::driver::context::ContextCore;
 use crate::driver::sys::CUdeviceptr;
@@ -34,6 +35,7 @@ enum ArgKind<'a> {
 #[derive(Clone, Copy, Debug)]
 enum RareArg<'a> {
     Indirect(Use<'a>),
+    Unordered(&'a [u8]),
     Texture(&'a Arc<TextureObject>, Access),
 }
 
@@ -51,9 +53,20 @@ impl<'a> Arg<'a> {
     }
 
     /// A value, which is copied at the launch.
+    ///
+    /// The value may hold addresses, as a struct of a pointer and a length does. If one of them is within
+    /// a live buffer, the launch counts as writing all of that buffer. To declare less, add an
+    /// [`indirect`](Self::indirect) use of the buffer, which then counts instead.
     #[inline]
     pub fn value<T: NoUninit>(value: &'a T) -> Self {
         Self::bytes(bytemuck::bytes_of(value))
+    }
+
+    /// A value that is not searched for addresses. The caller orders the memory that it points to, and
+    /// keeps that alive.
+    #[inline]
+    pub fn unordered<T: NoUninit>(value: &'a T) -> Self {
+        Self::unordered_bytes(bytemuck::bytes_of(value))
     }
 
     /// A texture object, whose buffer the kernel reads.
@@ -83,6 +96,11 @@ impl<'a> Arg<'a> {
     #[inline]
     pub(crate) fn bytes(bytes: &'a [u8]) -> Self {
         Self(ArgKind::Value(bytes))
+    }
+
+    #[inline]
+    pub(crate) fn unordered_bytes(bytes: &'a [u8]) -> Self {
+        Self(ArgKind::Rare(RareArg::Unordered(bytes)))
     }
 }
 
@@ -124,7 +142,14 @@ pub(crate) struct Arguments<'s, 'a> {
     /// The sizes of the kernel's parameters, and the index and size of the first argument that differs.
     expected: &'s [usize],
     misfit: Option<(usize, usize)>,
-    textures: &'s mut Option<Vec<&'a Arc<TextureObject>>>,
+    rare: &'s mut Option<RareArguments<'a>>,
+}
+
+/// What most launches have none of.
+#[derive(Default)]
+struct RareArguments<'a> {
+    textures: Vec<&'a Arc<TextureObject>>,
+    pointers: PointersInValues,
 }
 
 /// Arguments that have passed their checks.
@@ -147,7 +172,7 @@ pub(super) fn check<'a, T>(
     let mut uses = ListSpace::new();
     let mut parameters = ListSpace::new();
     let mut addresses = ListSpace::new();
-    let mut textures = None;
+    let mut rare = None;
     let mut list = Arguments {
         core,
         uses: uses.take(given.len())?,
@@ -157,7 +182,7 @@ pub(super) fn check<'a, T>(
         parameter_count: 0,
         expected: expected.unwrap_or_default(),
         misfit: None,
-        textures: &mut textures,
+        rare: &mut rare,
     };
     for argument in given {
         add(argument, &mut list)?;
@@ -167,12 +192,14 @@ pub(super) fn check<'a, T>(
     {
         return Err(describe_mismatch(list.parameter_count, list.misfit, expected));
     }
-    launch(&CheckedArguments {
-        // SAFETY: this many have been written.
-        uses: unsafe { std::slice::from_raw_parts(list.uses.as_ptr().cast(), list.use_count) },
-        parameters: list.parameters.as_mut_ptr().cast(),
-        textures: list.textures.as_deref().unwrap_or_default(),
-    })
+    // SAFETY: this many have been written.
+    let uses = unsafe { std::slice::from_raw_parts(list.uses.as_ptr().cast(), list.use_count) };
+    let parameters = list.parameters.as_mut_ptr().cast();
+    match list.rare {
+        None => launch(&CheckedArguments { uses, parameters, textures: &[] }),
+        Some(RareArguments { textures, pointers }) => pointers
+            .with_all_uses(uses, |uses| launch(&CheckedArguments { uses, parameters, textures })),
+    }
 }
 
 impl<'a> Arguments<'_, 'a> {
@@ -186,13 +213,24 @@ impl<'a> Arguments<'_, 'a> {
                 let address: *const CUdeviceptr = address;
                 self.pass(address.cast(), size_of::<CUdeviceptr>());
             }
-            ArgKind::Value(bytes) => self.pass(bytes.as_ptr().cast(), bytes.len()),
-            ArgKind::Rare(RareArg::Indirect(declared)) => self.declare(declared),
+            ArgKind::Value(bytes) => {
+                if possible_addresses(bytes).next().is_some() {
+                    self.rare.get_or_insert_default().pointers.search(bytes);
+                }
+                self.pass(bytes.as_ptr().cast(), bytes.len());
+            }
+            ArgKind::Rare(RareArg::Unordered(bytes)) => {
+                self.pass(bytes.as_ptr().cast(), bytes.len())
+            }
+            ArgKind::Rare(RareArg::Indirect(declared)) => {
+                self.declare(declared);
+                self.rare.get_or_insert_default().pointers.note_indirect(declared);
+            }
             ArgKind::Rare(RareArg::Texture(object, access)) => {
                 self.core.accept("the texture or surface", object.buffer.context().core())?;
                 self.declare(object.buffer.all(access));
                 self.pass((&raw const object.raw).cast(), size_of_val(&object.raw));
-                self.textures.get_or_insert_default().push(object);
+                self.rare.get_or_insert_default().textures.push(object);
             }
         }
         Ok(())

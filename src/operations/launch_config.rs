@@ -100,7 +100,7 @@ impl LaunchConfig {
             attrs: if attributes.is_empty() {
                 std::ptr::null_mut()
             } else {
-                attributes.as_mut_ptr().cast()
+                attributes.as_mut_ptr()
             },
             numAttrs: attributes.len() as u32,
         }

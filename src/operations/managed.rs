@@ -257,7 +257,7 @@ impl Stream {
         let all = [Use::keep_alive(allocation)];
         let request = (call.to(OperationKind::Order).using(&all))
             .uncapturable("a graph's memory is attached at each replay, by the library");
-        let mut decided = false;
+        let (start, mut decided) = (allocation.owner().place.address, false);
         let attached =
             self.submit_for_fence(Request { attaches: Some(mode), holding, ..request }, |on| {
                 decided = true;
@@ -267,9 +267,7 @@ impl Stream {
                     _ => sys::CU_MEM_ATTACH_GLOBAL,
                 };
                 // SAFETY: the address starts a live managed allocation, and zero means all of it.
-                on.gpu.check(unsafe {
-                    on.gpu.cuStreamAttachMemAsync(on.stream, allocation.place.address, 0, flags)
-                })
+                on.gpu.check(unsafe { on.gpu.cuStreamAttachMemAsync(on.stream, start, 0, flags) })
             });
         attached.inspect_err(|error| {
             if decided || error.driver_code().is_some() {

@@ -89,9 +89,8 @@ fn when_worth_trying(work: Fences, wanted: OwnedUse, retry: impl FnOnce() + Send
 impl<T: Pod + Send> Buffer<T> {
     /// Starts a [`map`](Self::map), and does not block. The future works on any executor.
     ///
-    /// The map has its place in the order from this call, or if a transfer is still queuing the bytes,
-    /// from when it finds that done. Work that conflicts gets [`Busy`](crate::ErrorKind::Busy) from then
-    /// on. Dropping the future ends the map.
+    /// The map has its place in the order from this call: it sees all earlier work, and later work that
+    /// conflicts with it gets [`Busy`](crate::ErrorKind::Busy). Dropping the future ends the map.
     ///
     /// # Errors
     /// `Busy` if another map or an open scope conflicts, even under a busy timeout.

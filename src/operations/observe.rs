@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use curail_analysis::races::{MemoryAccess, Origin, QueuedOperation, Unordered};
 use curail_analysis::trace::{Title, WaitRecord};
-use curail_order::{Access, Claim, Holder, Holding, OpId, Policy, ToClaim};
+use curail_order::{Access, Holder, Holding, OpId, Policy, ToClaim};
 use smallvec::SmallVec;
 
 use super::launch_config::{LaunchConfig, product};
@@ -20,6 +20,7 @@ use crate::diagnostics::trace::inbox::PendingOperation;
 use crate::diagnostics::trace::timing;
 use crate::diagnostics::{check, nvtx};
 use crate::driver::context::Entered;
+use crate::objects::allocation::Position;
 use crate::objects::kernel::KernelRef;
 use crate::objects::usage::Use;
 use crate::schedule::backend::Fence;
@@ -139,7 +140,8 @@ fn queued(fence: &Fence) -> QueuedOperation<'static, CallOrigin> {
 
 fn access(declared: Use) -> MemoryAccess {
     let allocation = declared.allocation;
-    let claim = Claim { resource: allocation.label.serial() as usize, ..declared.claim() };
+    let Position { memory, offset } = allocation.position;
+    let claim = declared.claim().moved(memory as usize, offset);
     MemoryAccess { claim, is_synchronized: allocation.policy() == Policy::Automatic }
 }
 
@@ -150,8 +152,10 @@ fn origin(call: Call, kernel: Option<Arc<str>>, stream: Option<Arc<str>>) -> Cal
 }
 
 fn report(races: Vec<Unordered<CallOrigin>>, uses: &[Use], origin: &CallOrigin) {
-    for race in races {
+    for mut race in races {
         let declared = uses[race.access];
+        let start = declared.allocation.position.offset;
+        race.range = race.range.start - start..race.range.end - start;
         check::report(&declared.allocation.label, race, (origin.clone(), declared.access));
     }
 }

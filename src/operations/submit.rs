@@ -307,32 +307,46 @@ impl Stream {
         Ok(())
     }
 
-    /// The driver decides how to make a fill or a copy when it is captured, and takes memory that is
-    /// not attached then for the host's. So this attaches it globally, from outside the capture,
-    /// and keeps it so for as long as the result lives.
-    fn attach_for_capture(&self, request: &Request) -> Result<Option<HoldGuard>> {
-        let needs_attaching = |declared: &&Use| declared.allocation.needs_attaching();
-        let copies =
-            matches!(request.kind, OperationKind::Copy { .. } | OperationKind::Fill { .. })
-                || matches!(request.holding, Holding::Opens(Holder::Scope));
-        if !copies
+    /// The driver decides how to make a fill or a copy when it is captured, and takes managed memory that
+    /// is not attached then for the host's. curail's own are therefore captured as kernels. For those of
+    /// a scope, this attaches the memory globally from outside the capture, for as long as the result
+    /// lives. Memory that is mapped stays as it is, since a scope that only launches needs nothing.
+    fn attach_for_capture(&self, request: &Request) -> Result<Vec<HoldGuard>> {
+        let is_copy =
+            matches!(request.kind, OperationKind::Copy { .. } | OperationKind::Fill { .. });
+        let may_use_driver = matches!(request.holding, Holding::Opens(Holder::Scope))
+            || is_copy && self.context().copy_kernels().is_none();
+        let mut managed =
+            request.uses.iter().filter(|declared| declared.allocation.needs_attaching()).peekable();
+        if !may_use_driver
             || request.uncapturable.is_some()
-            || !request.uses.iter().any(|declared| needs_attaching(&declared))
-            || self.state.submit.lock().capture.is_none()
+            || managed.peek().is_none()
+            || !self.is_recording()
         {
-            return Ok(None);
+            return Ok(Vec::new());
         }
-        let managed = request.uses.iter().filter(needs_attaching);
-        let uses: Vec<Use> =
-            managed.map(|declared| Use::keep_alive(declared.allocation).part(0, 0)).collect();
         let outside = Self::new(self.context())?;
-        let attaching = request.call.to(OperationKind::Attach).using(&uses);
-        outside.open_hold(attaching, Holder::Transfer).map(|(hold, _)| Some(hold))
+        let attach = |declared: &Use| {
+            let uses = [Use::keep_alive(declared.allocation).part(0, 0)];
+            let attaching = request.call.to(OperationKind::Attach).using(&uses);
+            match outside
+                .open_hold(Request { waits_for_holds: false, ..attaching }, Holder::Transfer)
+            {
+                Err(error) if error.kind() == ErrorKind::Busy => None,
+                opened => Some(opened.map(|(hold, _)| hold)),
+            }
+        };
+        managed.filter_map(attach).collect()
+    }
+
+    /// Whether the stream is in a capture of curail's.
+    pub(super) fn is_recording(&self) -> bool {
+        self.state.submit.lock().capture.is_some()
     }
 
     /// Removes the reason for a refusal, or fails if that is for the user to do.
     #[cold]
-    fn overcome<'a>(
+    pub(super) fn overcome<'a>(
         &self,
         refusal: Refusal,
         request: &Request<'a>,
@@ -352,10 +366,18 @@ impl Stream {
             Refusal::Held(held) => Err(request.uses[held.claim].held(&held)),
             Refusal::Unattached { claim } => {
                 let allocation = request.uses[claim].allocation;
-                self.attach_allocation(request.call, allocation, required, Holding::No).map(drop)
+                let holding = match request.holding {
+                    within @ Holding::Within(_) => within,
+                    _ => Holding::No,
+                };
+                self.attach_allocation(request.call, allocation, required, holding).map(drop)
             }
         }
     }
+}
+
+pub(super) fn cannot_be_captured(why: &str) -> Error {
+    Error::new(ErrorKind::Capture, format!("it cannot be captured: {why}. The capture goes on"))
 }
 
 /// Submits an operation to a capture's own tracker, and notes what each replay will need for it.
@@ -369,8 +391,7 @@ fn enqueue_captured(
     work: &mut Enqueue,
 ) -> Result<(), SubmitError<Error>> {
     if let Some(why) = request.uncapturable {
-        let detail = format!("it cannot be captured: {why}. The capture goes on");
-        return Err(Error::new(ErrorKind::Capture, detail).into());
+        return Err(cannot_be_captured(why).into());
     }
     let mut request = *request;
     match request.after.map(|fence| fence.progress.backend.capture) {

@@ -1,9 +1,9 @@
 //! The byte by which one end of a channel tells the other to look at their mailbox.
 
-use std::os::fd::OwnedFd;
-
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags, recv, send};
+
+use super::socket::Socket;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Bell {
@@ -14,12 +14,12 @@ pub(super) enum Bell {
 }
 
 /// Never blocks. If the socket is full the other end has bells enough, and if it has gone it needs none.
-pub(super) fn ring(socket: &OwnedFd) {
+pub(super) fn ring(socket: &Socket) {
     _ = send(socket, &[1], SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
 }
 
 /// Takes one bell, if there is any. Never blocks.
-pub(super) fn answer(socket: &OwnedFd) -> Bell {
+pub(super) fn answer(socket: &Socket) -> Bell {
     match recv(socket, &mut [0], RecvFlags::DONTWAIT) {
         Ok((1.., _)) => Bell::Rang,
         Err(Errno::AGAIN | Errno::INTR) => Bell::Silent,

@@ -15,6 +15,7 @@ use rustix::net::{
 
 use super::mailbox::MOST_SLOTS;
 use super::shareable::system;
+use super::socket::Socket;
 use super::subscriber::Delivery;
 use crate::base::error::{Error, ErrorKind, Result};
 
@@ -45,12 +46,12 @@ pub(super) fn broken(how: &str) -> Error {
     Error::new(ErrorKind::Io, format!("the other end does not keep to curail's protocol: {how}"))
 }
 
-pub(super) fn say_hello(socket: &OwnedFd, delivery: Delivery) -> Result<()> {
+pub(super) fn say_hello(socket: &Socket, delivery: Delivery) -> Result<()> {
     send(socket, &[MAGIC, VERSION, delivery as u64], &[])
 }
 
 /// Gives `None` if nothing has come yet.
-pub(super) fn hear_hello(socket: &OwnedFd) -> Result<Option<Delivery>> {
+pub(super) fn hear_hello(socket: &Socket) -> Result<Option<Delivery>> {
     let Some((words, _)) = receive(socket)? else { return Ok(None) };
     match words[..] {
         [MAGIC, VERSION, 0] => Ok(Some(Delivery::Every)),
@@ -59,18 +60,18 @@ pub(super) fn hear_hello(socket: &OwnedFd) -> Result<Option<Delivery>> {
     }
 }
 
-pub(super) fn refuse(socket: &OwnedFd, verdict: Verdict) {
+pub(super) fn refuse(socket: &Socket, verdict: Verdict) {
     drop(send(socket, &[MAGIC, VERSION, verdict as u64], &[]));
 }
 
-pub(super) fn say_welcome(socket: &OwnedFd, welcome: Welcome<BorrowedFd>) -> Result<()> {
+pub(super) fn say_welcome(socket: &Socket, welcome: Welcome<BorrowedFd>) -> Result<()> {
     let Welcome { slot_size, first, mailbox, slots } = welcome;
     let words = [MAGIC, VERSION, Verdict::Admitted as u64, slot_size as u64, first];
     send(socket, &words, &[&[mailbox], &slots[..]].concat())
 }
 
 /// Gives `None` if nothing has come yet, and [`Closed`](ErrorKind::Closed) if nothing will.
-pub(super) fn hear_welcome(socket: &OwnedFd) -> Result<Option<Welcome<OwnedFd>>> {
+pub(super) fn hear_welcome(socket: &Socket) -> Result<Option<Welcome<OwnedFd>>> {
     const ADMITTED: u64 = Verdict::Admitted as u64;
     const OTHER_USER: u64 = Verdict::OtherUser as u64;
     const OUT_OF_RESOURCES: u64 = Verdict::OutOfResources as u64;
@@ -97,7 +98,7 @@ pub(super) fn hear_welcome(socket: &OwnedFd) -> Result<Option<Welcome<OwnedFd>>>
     }
 }
 
-fn send(socket: &OwnedFd, words: &[u64], descriptors: &[BorrowedFd]) -> Result<()> {
+fn send(socket: &Socket, words: &[u64], descriptors: &[BorrowedFd]) -> Result<()> {
     let mut room = [MaybeUninit::uninit(); ROOM_FOR_DESCRIPTORS];
     let mut control = SendAncillaryBuffer::new(&mut room);
     if !descriptors.is_empty() {
@@ -108,7 +109,7 @@ fn send(socket: &OwnedFd, words: &[u64], descriptors: &[BorrowedFd]) -> Result<(
     sendmsg(socket, &[bytes], &mut control, flags).map(drop).map_err(failure)
 }
 
-fn receive(socket: &OwnedFd) -> Result<Option<(Vec<u64>, Vec<OwnedFd>)>> {
+fn receive(socket: &Socket) -> Result<Option<(Vec<u64>, Vec<OwnedFd>)>> {
     let (mut words, mut room) =
         (vec![0u64; MOST_WORDS], [MaybeUninit::uninit(); ROOM_FOR_DESCRIPTORS]);
     let mut control = RecvAncillaryBuffer::new(&mut room);

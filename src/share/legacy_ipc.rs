@@ -8,9 +8,9 @@ use crate::driver::memory_kind::MemoryKind;
 use crate::driver::sys::{CUipcMemHandle, FunctionId};
 use crate::driver::{inspect, sys};
 use crate::memory::exportable::refusal;
-use crate::objects::borrow::BorrowedMemory;
 use crate::objects::buffer::Buffer;
 use crate::objects::context::Context;
+use crate::objects::give_back::BorrowedMemory;
 use crate::schedule::deferred;
 
 /// Some bytes of another process's device memory. It is plain data, to be sent in any way.
@@ -27,6 +27,8 @@ pub struct IpcHandle {
 impl<T: Pod> Buffer<T> {
     /// The legacy IPC handle of a device buffer that is not shareable. Blocks only until a new buffer has
     /// been zeroed. Prefer [`export`](Self::export) where the other process can use that.
+    ///
+    /// The pool never gives this buffer's memory to another buffer.
     ///
     /// # Safety
     /// The buffer must live until every other process has closed the handle, and their work is yours to
@@ -45,6 +47,7 @@ impl<T: Pod> Buffer<T> {
             let start = inspect::locate(address)?.start;
             // SAFETY: the pointer is to a live local, and the buffer keeps its allocation alive.
             gpu.check(unsafe { gpu.cuIpcGetMemHandle(&mut handle, start) }).map_err(explain)?;
+            self.allocation.note_ipc_export();
             let offset = (address - start) as usize;
             Ok(IpcHandle { bytes: bytemuck::cast(handle.reserved), offset, size: self.size })
         })
@@ -88,8 +91,8 @@ impl<T: Pod> Buffer<T> {
                         "{size} bytes at offset {offset} are not whole elements within the allocation's {mapped}"
                     )));
                 }
-                let place = Self::locate(context, start + offset as u64, size)?;
-                Self::over_borrowed(context, place, BorrowedMemory::until(close.clone()))
+                let (place, sharing) = Self::locate(context, start + offset as u64, size)?;
+                Self::over_borrowed(context, place, sharing, BorrowedMemory::until(close.clone()))
             };
             wrap().inspect_err(|_| close.clone()())
         })

@@ -1,8 +1,9 @@
 //! A channel's path: how a publisher takes it and leaves it, and how a subscriber reaches it.
 
 use std::fs::{self, File, Permissions};
+use std::hash::{BuildHasher, RandomState};
 use std::io;
-use std::os::fd::OwnedFd;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Once;
@@ -10,19 +11,19 @@ use std::time::Duration;
 
 use rustix::fs::{FlockOperation, flock};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+use rustix::net::{self, SocketAddrUnix};
 
+use super::socket::Socket;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::wait::Wait;
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 /// Another publisher has the folder's lock only for a few calls, unless it is stopped.
 const LONGEST_LOCK: Duration = Duration::from_secs(1);
 const BACKLOG: i32 = 128;
 
 /// Listens at a path, and removes that when it is dropped.
 pub(super) struct Listener {
-    pub(super) socket: OwnedFd,
+    pub(super) socket: Socket,
     path: PathBuf,
     /// The device and the inode, which tell this socket from one that has been put in its place.
     identity: (u64, u64),
@@ -58,21 +59,24 @@ impl Listener {
             },
             Err(_) => {}
         }
+        // A subscriber that found the socket before it had its permissions would be refused. So it is made
+        // under another name first. The folder's own path may leave no room for that in an address.
+        let random = RandomState::new().hash_one(&path);
+        let draft =
+            PathBuf::from(format!("/proc/self/fd/{}/.curail-{random:x}", folder.as_raw_fd()));
         let listen = || {
-            let socket = new_socket()?;
-            net::bind(&socket, &address)?;
-            let listener =
-                Self { socket, identity: identity_of(&path)?, path, leaving: Once::new() };
-            // Nobody can connect before the listen, so the permissions hold from the start.
-            fs::set_permissions(&listener.path, Permissions::from_mode(permissions))?;
-            net::listen(&listener.socket, BACKLOG)?;
-            Ok(listener)
+            let socket = Socket::new()?;
+            net::bind(&socket, &SocketAddrUnix::new(&draft)?)?;
+            fs::set_permissions(&draft, Permissions::from_mode(permissions))?;
+            net::listen(&socket, BACKLOG)?;
+            let identity = identity_of(&draft)?;
+            fs::rename(&draft, &path)?;
+            Ok(Self { socket, identity, path, leaving: Once::new() })
         };
-        listen().map_err(failed)
-    }
-
-    pub(super) fn accept(&self) -> Result<OwnedFd, Errno> {
-        net::accept_with(&self.socket, FLAGS)
+        let listener = listen().inspect_err(|_| drop(fs::remove_file(&draft))).map_err(failed);
+        // Closing the folder would not unlock it, if another thread has forked meanwhile.
+        _ = flock(&folder, FlockOperation::Unlock);
+        listener
     }
 
     /// The socket is still open here, so no other publisher can be taking the path over.
@@ -92,7 +96,7 @@ impl Drop for Listener {
 }
 
 /// Gives `None` if no publisher is there just now, or it has not yet got round to earlier subscribers.
-pub(super) fn connect(path: &Path) -> Result<Option<OwnedFd>> {
+pub(super) fn connect(path: &Path) -> Result<Option<Socket>> {
     match connect_to(&address_of(path)?) {
         Ok(socket) => Ok(Some(socket)),
         Err(Errno::NOENT | Errno::CONNREFUSED | Errno::AGAIN) => Ok(None),
@@ -104,12 +108,8 @@ pub(super) fn connect(path: &Path) -> Result<Option<OwnedFd>> {
     }
 }
 
-fn new_socket() -> Result<OwnedFd, Errno> {
-    net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
-}
-
-fn connect_to(address: &SocketAddrUnix) -> Result<OwnedFd, Errno> {
-    new_socket().and_then(|socket| net::connect(&socket, address).map(|()| socket))
+fn connect_to(address: &SocketAddrUnix) -> Result<Socket, Errno> {
+    Socket::new().and_then(|socket| net::connect(&socket, address).map(|()| socket))
 }
 
 fn address_of(path: &Path) -> Result<SocketAddrUnix> {

@@ -10,7 +10,9 @@
 //! carries a byte as a *bell* after each change, and tells each side when the other has gone.
 
 mod bell;
+mod exit;
 mod handshake;
+mod identity;
 pub(crate) mod legacy_ipc;
 mod listener;
 pub(crate) mod mailbox;
@@ -18,4 +20,5 @@ pub(crate) mod publisher;
 mod ring;
 mod server;
 mod shareable;
+mod socket;
 pub(crate) mod subscriber;

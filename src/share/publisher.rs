@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use curail_order::{HoldId, Holder, Refusal, ToClaim};
 
+use super::exit;
 use super::listener::Listener;
 use super::mailbox::{FrameHeader, MOST_METADATA, MOST_SLOTS};
 use super::server::{ChannelState, QueuedFrame, Server, SharedChannel};
@@ -42,13 +43,14 @@ impl PublisherOptions {
         Self { slot_size, slots: 4, permissions: 0o600 }
     }
 
-    /// From 2 to 64. Those who take the latest frame hold at most all but two between them, or one of
-    /// two, so add a slot for each frame that they keep at once.
+    /// From 2 to 64. The subscribers that take the latest frame can together hold all but two of the
+    /// slots, or one slot if there are only two. So add a slot for each frame that they keep at once.
     pub fn slots(self, slots: usize) -> Self {
         Self { slots, ..self }
     }
 
-    /// The permissions of the socket: `0o660` admits its group too, and `0o666` every user. Whoever is
+    /// The permissions of the socket: `0o660` admits its group too, and `0o666` every user. Another
+    /// user's subscriber must also [name this user](crate::Subscriber::connect_to_user). Whoever is
     /// admitted can read all of the slots, and could map them for writing.
     pub fn permissions(self, permissions: u32) -> Self {
         Self { permissions, ..self }
@@ -58,8 +60,9 @@ impl PublisherOptions {
 /// Gives frames in device memory to [`Subscriber`](crate::Subscriber)s in other processes, with no copy
 /// and no event to place.
 ///
-/// Clones share it, and any thread may use it. Dropping the last frees its path, and closes it in the
-/// background.
+/// Clones share it, and any thread may use it. Dropping the last clone frees the path and closes the
+/// channel, without blocking. The frames that have been published are still delivered: if the process
+/// exits, the exit waits up to five seconds for their work.
 ///
 /// ```no_run
 /// # use curail::{Publisher, PublisherOptions, Stream, Wait};
@@ -118,7 +121,7 @@ impl Publisher {
             let slots = buffers.iter().map(Buffer::export).collect::<Result<_>>()?;
 
             let (channel, admits_other_users) =
-                (SharedChannel::new(count)?, permissions & 0o077 != 0);
+                (exit::watch(SharedChannel::new(count)?), permissions & 0o077 != 0);
             let server =
                 Server { channel: channel.clone(), listener, slots, slot_size, admits_other_users };
             let listener = Arc::downgrade(&server.listener);
@@ -169,7 +172,8 @@ impl Publisher {
 
     /// Takes no more frames, and blocks until the work on those that were published is over, for as long
     /// as `wait` allows. It does not wait for the subscribers, who can drain the channel even after this
-    /// process has ended. Without this call, an exit may look like a crash to them.
+    /// process has ended. A process that exits without closing or dropping its publisher looks to them as
+    /// if it had crashed.
     pub fn close(&self, wait: impl Into<Wait>) -> Result<()> {
         Call::new("close the publisher").on(&self.0.label, |_| {
             self.0.begin_closing();
@@ -229,6 +233,7 @@ impl Drop for SharedPublisher {
     fn drop(&mut self) {
         if !os::is_forked() {
             self.begin_closing();
+            exit::flush(std::slice::from_ref(&self.channel));
         }
     }
 }

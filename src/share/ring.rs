@@ -3,11 +3,11 @@
 //! A mailbox is believed only about the slots that its subscriber has been lent. So the worst that a
 //! subscriber can do is to keep those.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::bell;
 use super::mailbox::{Ending, FrameHeader, Mailbox};
+use super::socket::Socket;
 use super::subscriber::Delivery;
 
 /// A bit for each slot.
@@ -20,7 +20,7 @@ fn slots_in(set: SlotSet) -> impl Iterator<Item = usize> {
 }
 
 struct Member {
-    socket: Arc<OwnedFd>,
+    socket: Arc<Socket>,
     mailbox: Mailbox,
     delivery: Delivery,
     /// The slots that it has been offered, and has not given back.
@@ -77,17 +77,17 @@ impl SlotRing {
         self.members.iter().filter(|member| !member.has_left).count()
     }
 
-    pub(super) fn sockets(&self) -> impl Iterator<Item = Arc<OwnedFd>> {
+    pub(super) fn sockets(&self) -> impl Iterator<Item = Arc<Socket>> {
         self.members.iter().map(|member| member.socket.clone())
     }
 
-    pub(super) fn admit(&mut self, socket: OwnedFd, mailbox: Mailbox, delivery: Delivery) {
+    pub(super) fn admit(&mut self, socket: Socket, mailbox: Mailbox, delivery: Delivery) {
         let (socket, next) = (Arc::new(socket), self.announced);
         self.members.push(Member { socket, mailbox, delivery, lent: 0, next, has_left: false });
     }
 
     /// Takes back all that a subscriber had, as its process is gone.
-    pub(super) fn remove(&mut self, socket: &Arc<OwnedFd>) {
+    pub(super) fn remove(&mut self, socket: &Arc<Socket>) {
         self.members.retain(|member| !Arc::ptr_eq(&member.socket, socket));
     }
 
@@ -148,7 +148,7 @@ impl SlotRing {
         self.offer_newest(self.count);
         for member in self.members.drain(..) {
             member.mailbox.end(ending);
-            // A forked child may have a copy of the descriptor, which would keep it open.
+            // The channel's thread may still have the socket open.
             _ = rustix::net::shutdown(&member.socket, rustix::net::Shutdown::Both);
         }
     }

@@ -15,6 +15,7 @@ use super::listener::Listener;
 use super::mailbox::{Ending, FrameHeader, Mailbox};
 use super::ring::SlotRing;
 use super::shareable::system;
+use super::socket::Socket;
 use super::subscriber::Delivery;
 use crate::base::error::{Error, Result};
 use crate::base::os;
@@ -45,6 +46,12 @@ pub(super) struct ChannelState {
     is_ready: bool,
 }
 
+impl ChannelState {
+    fn hang_up(&mut self) {
+        self.ring.end(if self.failure.is_some() { Ending::Failed } else { Ending::Closed });
+    }
+}
+
 /// What a publisher's callers share with its thread.
 pub(super) struct SharedChannel {
     pub(super) state: Mutex<ChannelState>,
@@ -56,7 +63,7 @@ pub(super) struct SharedChannel {
 }
 
 impl SharedChannel {
-    pub(super) fn new(slots: usize) -> Result<Arc<Self>> {
+    pub(super) fn new(slots: usize) -> Result<Self> {
         let flags = EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK;
         let counter = |start| eventfd(start, flags).map_err(system("make a descriptor"));
         let state = ChannelState {
@@ -68,7 +75,7 @@ impl SharedChannel {
             is_ready: true,
         };
         let (state, changed, announcing) = (Mutex::new(state), Condvar::new(), Mutex::new(()));
-        Ok(Arc::new(Self { state, changed, ready: counter(1)?, wake_up: counter(0)?, announcing }))
+        Ok(Self { state, changed, ready: counter(1)?, wake_up: counter(0)?, announcing })
     }
 
     /// Makes a change, and tells whoever waits.
@@ -89,6 +96,21 @@ impl SharedChannel {
 
     pub(super) fn wake_server(&self) {
         set(&self.wake_up, true);
+    }
+
+    /// Does at once what the channel's thread would do soon, as the process may end before that. It
+    /// announces the finished frames, and hangs up if they were a closing channel's last. Returns whether
+    /// no frame is left.
+    pub(super) fn flush(&self) -> bool {
+        self.announce_finished();
+        let is_drained = self.update(|state| {
+            if state.is_closing && state.queued.is_empty() {
+                state.hang_up();
+            }
+            state.queued.is_empty()
+        });
+        self.wake_server();
+        is_drained
     }
 
     /// Announces the oldest frames, as far as their work is over. Returns whether there were any.
@@ -157,10 +179,9 @@ impl Server {
 
             let listens = if shortage.is_some() { PollFlags::empty() } else { PollFlags::IN };
             let mut watched = vec![PollFd::new(&self.listener.socket, listens)];
-            let others =
-                [&self.channel.wake_up].into_iter().chain(members.iter().map(|socket| &**socket));
-            watched
-                .extend(others.chain(&strangers).map(|socket| PollFd::new(socket, PollFlags::IN)));
+            watched.push(PollFd::new(&self.channel.wake_up, PollFlags::IN));
+            let peers = members.iter().map(|socket| &**socket).chain(&strangers);
+            watched.extend(peers.map(|socket| PollFd::new(socket, PollFlags::IN)));
             let timeout =
                 pause.or(shortage.map(|_| AFTER_SHORTAGE)).and_then(|time| time.try_into().ok());
             if !matches!(poll(&mut watched, timeout.as_ref()), Ok(1..)) {
@@ -185,7 +206,7 @@ impl Server {
                 |(socket, &has_news)| if has_news { self.greet(socket) } else { Some(socket) };
             strangers = strangers.into_iter().zip(of_strangers).filter_map(greet).collect();
             if has_news[0] {
-                match self.listener.accept() {
+                match self.listener.socket.accept() {
                     Ok(socket) => strangers.push_back(socket),
                     Err(Errno::AGAIN | Errno::CONNABORTED) => {}
                     Err(_) => shortage = Some(Instant::now()),
@@ -195,7 +216,7 @@ impl Server {
         }
     }
 
-    fn hear<'a>(&self, sockets: impl Iterator<Item = &'a Arc<OwnedFd>>) {
+    fn hear<'a>(&self, sockets: impl Iterator<Item = &'a Arc<Socket>>) {
         let gone: Vec<_> = sockets.filter(|socket| bell::answer(socket) == Bell::HungUp).collect();
         self.channel.update(|state| {
             gone.into_iter().for_each(|socket| state.ring.remove(socket));
@@ -204,9 +225,8 @@ impl Server {
     }
 
     /// Gives the socket back if it has not said hello yet.
-    fn greet(&self, socket: OwnedFd) -> Option<OwnedFd> {
-        let is_own_user = rustix::net::sockopt::socket_peercred(&socket)
-            .is_ok_and(|peer| peer.uid == rustix::process::geteuid());
+    fn greet(&self, socket: Socket) -> Option<Socket> {
+        let is_own_user = socket.peer_user() == Ok(rustix::process::geteuid().as_raw());
         match handshake::hear_hello(&socket) {
             Ok(None) => return Some(socket),
             Ok(Some(delivery)) if is_own_user || self.admits_other_users => {
@@ -219,7 +239,7 @@ impl Server {
     }
 
     /// The subscriber is counted under the lock that it is welcomed under, so by when it has connected.
-    fn admit(&self, socket: OwnedFd, delivery: Delivery) {
+    fn admit(&self, socket: Socket, delivery: Delivery) {
         self.channel.update(|state| {
             let welcomed = Mailbox::new().and_then(|(mailbox, file)| {
                 let (slot_size, first) = (self.slot_size, state.ring.announced());
@@ -238,7 +258,7 @@ impl Server {
     fn end(self) {
         drop((self.listener, self.slots));
         self.channel.update(|state| {
-            state.ring.end(if state.failure.is_some() { Ending::Failed } else { Ending::Closed });
+            state.hang_up();
             state.has_ended = true;
         });
     }

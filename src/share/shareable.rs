@@ -5,11 +5,12 @@ use std::os::fd::{AsFd, FromRawFd, OwnedFd};
 use bytemuck::Pod;
 use rustix::io::{FdFlags, fcntl_setfd};
 
+use super::identity;
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::wait::Wait;
 use crate::memory::exportable::ExportableMemory;
-use crate::objects::allocation::{Allocation, Backing};
+use crate::memory::place::RowLayout;
 use crate::objects::buffer::Buffer;
 use crate::objects::context::Context;
 
@@ -27,10 +28,12 @@ impl<T: Pod> Buffer<T> {
             self.wait_until_zeroed()?;
             let unshareable =
                 || Error::invalid("it was not made shareable; ask for that in its options");
-            let raw = self.allocation.export().ok_or_else(unshareable)??;
+            let (raw, identity) = self.allocation.export().ok_or_else(unshareable)?;
+            let raw = raw?;
             // SAFETY: the driver has just made the descriptor, and it is ours to close.
             let descriptor = unsafe { OwnedFd::from_raw_fd(raw) };
             fcntl_setfd(&descriptor, FdFlags::CLOEXEC).map_err(system("set up the descriptor"))?;
+            identity::mark(descriptor.as_fd(), identity);
             Ok(descriptor)
         })
     }
@@ -38,14 +41,20 @@ impl<T: Pod> Buffer<T> {
     /// A buffer over the memory that another process has [exported](Self::export) from the same GPU.
     /// `len` must give the size that it was made with. The descriptor may be closed afterwards.
     ///
-    /// Two buffers over the same memory are not ordered against each other, even in one process.
+    /// Within one process, all buffers over the same memory are ordered against each other. The exception
+    /// is memory that another library has exported twice, since the driver does not say that the two
+    /// descriptors are related.
     pub fn import(context: &Context, descriptor: impl AsFd, len: usize) -> Result<Self> {
         Call::new("import a buffer").run(|_| {
             let (descriptor, size) = (descriptor.as_fd(), Self::size_of(len)?);
             let memory = ExportableMemory::import(context.core(), descriptor, size, false)?;
-            let place = memory.place(size);
-            Self::check_layout(place.address, size)?;
-            Ok(Self::whole(Allocation::new(context, place, None, Backing::Exportable(memory))))
+            Self::over_exportable(
+                context,
+                memory,
+                identity::identify(descriptor),
+                size,
+                RowLayout::default(),
+            )
         })
     }
 

@@ -6,11 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::process::geteuid;
 
 use super::bell::{self, Bell};
 use super::handshake::{self, Welcome, broken};
 use super::listener;
 use super::mailbox::{Ending, FrameHeader, Mailbox};
+use super::shareable::system;
+use super::socket::Socket;
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::label::{Label, labelled};
@@ -19,9 +22,10 @@ use crate::base::sync::Mutex;
 use crate::base::wait::{Wait, Waiter};
 use crate::memory::exportable::ExportableMemory;
 use crate::memory::place::Place;
-use crate::objects::borrow::BorrowedMemory;
+use crate::objects::alias::Sharing;
 use crate::objects::buffer::Buffer;
 use crate::objects::context::Context;
+use crate::objects::give_back::BorrowedMemory;
 
 /// How often a subscriber looks for a publisher that is not there yet.
 const BETWEEN_TRIES: Duration = Duration::from_millis(10);
@@ -85,7 +89,7 @@ struct SharedSubscriber {
 
 /// The publisher takes every slot back when the socket closes, so each frame keeps this alive.
 struct Connection {
-    socket: OwnedFd,
+    socket: Socket,
     mailbox: Mailbox,
     slots: Vec<ExportableMemory>,
 }
@@ -97,8 +101,11 @@ impl Subscriber {
     /// publisher is there and has answered, for as long as `wait` allows. [`Wait::TRY`] still gives one
     /// that is there a tenth of a second.
     ///
+    /// The publisher must run as this process's user or as root. Otherwise, anyone who could create the
+    /// path could feed this process frames.
+    ///
     /// # Errors
-    /// [`Io`](ErrorKind::Io) if this user is not admitted, [`Unsupported`](ErrorKind::Unsupported) if
+    /// [`Io`](ErrorKind::Io) if the publisher is another user's or does not admit this one, [`Unsupported`](ErrorKind::Unsupported) if
     /// the publisher has another version of the protocol, and
     /// [`WrongContext`](ErrorKind::WrongContext) if it is on another GPU.
     pub fn connect(
@@ -107,11 +114,22 @@ impl Subscriber {
         delivery: Delivery,
         wait: impl Into<Wait>,
     ) -> Result<Self> {
+        Self::connect_to_user(context, path, geteuid().as_raw(), delivery, wait)
+    }
+
+    /// As [`connect`](Self::connect), but the publisher must run as the user with the id `user`, or as root.
+    pub fn connect_to_user(
+        context: &Context,
+        path: impl AsRef<Path>,
+        user: u32,
+        delivery: Delivery,
+        wait: impl Into<Wait>,
+    ) -> Result<Self> {
         let label = Label::new("subscriber");
         label.set(&path.as_ref().to_string_lossy());
         let joined = Call::new("subscribe").on(&label, |_| {
             let (socket, welcome) =
-                join(path.as_ref(), delivery, &mut wait.into().sleeping().start())?;
+                join(path.as_ref(), user, delivery, &mut wait.into().sleeping().start())?;
             let Welcome { slot_size, first, mailbox, slots } = welcome;
             let mailbox = Mailbox::open(&mailbox)?;
             let import = |slot: &OwnedFd| {
@@ -214,8 +232,9 @@ impl SharedSubscriber {
             connection.mailbox.give_back(slot);
             bell::ring(&connection.socket);
         };
+        let borrowed = BorrowedMemory::until(give_back.clone());
         let buffer =
-            Buffer::over_borrowed(&self.context, place, BorrowedMemory::until(give_back.clone()));
+            Buffer::over_borrowed(&self.context, place, Sharing::Exclusive(None), borrowed);
         let buffer = buffer.inspect_err(|_| give_back())?;
         Ok(Frame { buffer, number, missed, timestamp, metadata: metadata.into_vec() })
     }
@@ -233,11 +252,13 @@ impl Drop for SharedSubscriber {
 /// A publisher that goes before it has answered counts as none, since another may take its place.
 fn join(
     path: &Path,
+    user: u32,
     delivery: Delivery,
     waiter: &mut Waiter,
-) -> Result<(OwnedFd, Welcome<OwnedFd>)> {
+) -> Result<(Socket, Welcome<OwnedFd>)> {
     loop {
         if let Some(socket) = listener::connect(path)? {
+            check_publisher(&socket, user)?;
             match be_admitted(&socket, delivery, waiter) {
                 Err(error) if error.kind() == ErrorKind::Closed => {}
                 welcome => return Ok((socket, welcome?)),
@@ -250,8 +271,20 @@ fn join(
     }
 }
 
+fn check_publisher(socket: &Socket, expected: u32) -> Result<()> {
+    let user = socket.peer_user().map_err(system("name the publisher's user"))?;
+    if user == expected || user == 0 {
+        return Ok(());
+    }
+    let detail = format!(
+        "the publisher runs as user {user}, and not as user {expected} or root; if you trust that user, \
+         connect with curail_subscriber_connect_to_user"
+    );
+    Err(Error::new(ErrorKind::Io, detail))
+}
+
 fn be_admitted(
-    socket: &OwnedFd,
+    socket: &Socket,
     delivery: Delivery,
     waiter: &mut Waiter,
 ) -> Result<Welcome<OwnedFd>> {
@@ -269,7 +302,7 @@ fn be_admitted(
 }
 
 /// Spins for as long as the wait says, and then sleeps with no timer but the wait's own.
-fn pause_until_readable(socket: &OwnedFd, waiter: &mut Waiter) -> Result<()> {
+fn pause_until_readable(socket: &Socket, waiter: &mut Waiter) -> Result<()> {
     if waiter.is_spinning() {
         return waiter.pause();
     }

@@ -5,16 +5,16 @@
 //! a background thread moves it over the link on a stream that has nothing else to do.
 
 use bytemuck::Pod;
-use curail_order::Holder;
+use curail_order::Holding;
 use futures_channel::oneshot;
 use smallvec::smallvec;
 
-use super::background::Background;
+use super::background::{Background, TransferJob};
 use super::engine::PAGEABLE;
+use super::temporary::Temporary;
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::os;
-use crate::driver::memory_kind::MemoryKind;
 use crate::memory::place::Extent;
 use crate::memory::staging::Direction;
 use crate::objects::buffer::Buffer;
@@ -22,21 +22,31 @@ use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 use crate::operations::enqueue_copy::enqueue_copy;
 use crate::operations::rect::CopyShape;
-use crate::operations::submit::OperationKind;
+use crate::operations::reservation::Reservation;
+use crate::operations::submit::{OperationKind, Request};
 use crate::schedule::backend::Fence;
 use crate::schedule::monitor;
+
+/// An upload goes in pieces of this size, so that it needs little memory and lets other streams take turns.
+const PIECE: usize = 16 << 20;
+/// The driver's queue for a stream holds about 1,020 kernels and copies. A thread that adds another blocks,
+/// and meanwhile no thread of the process can create an event. So an upload holds back well before that.
+const MOST_QUEUED: u64 = 768;
 
 /// Gives the start and the size of the pageable memory that an `H` stands for.
 pub(crate) type Locate<H> = fn(&mut H) -> (*mut u8, usize);
 
 impl Stream {
-    /// Starts to upload `source`, and never waits for GPU work. The future gives `source` back when an
-    /// [`upload`](Self::upload) would have returned: it has been read, and all of the copy is queued.
+    /// Starts to upload `source`, and does not wait for GPU work. The future gives `source` back when an
+    /// [`upload`](Self::upload) would have returned: `source` has been read, and all of the copy is queued.
     ///
     /// The upload has its place in the order from this call. Until the future is ready, a call that
-    /// conflicts with it waits for the bytes to cross the link, and a wait for the stream does not cover
-    /// it. Its last step is queued behind whatever the stream has been given by then. It takes as much
-    /// device memory again while it is under way.
+    /// conflicts with the upload waits for the bytes to reach the GPU, and a wait for the stream does not
+    /// cover the upload.
+    ///
+    /// The bytes rest in temporary device memory until the stream copies them to `target`. That copy is
+    /// queued behind whatever the stream has been given by then. If device memory runs out, or the stream
+    /// has several hundred unfinished operations, the upload pauses until the stream has caught up.
     ///
     /// The future works on any executor. Dropping it cancels nothing: the upload goes on, and a failure
     /// goes to [`Context::take_error`](crate::Context::take_error).
@@ -63,11 +73,12 @@ impl Stream {
         })
     }
 
-    /// Starts to download into `target`, and never waits for GPU work. The future gives `target` back
+    /// Starts to download into `target`, and does not wait for GPU work. The future gives `target` back
     /// once the bytes have landed.
     ///
     /// The download stands in the order exactly as a [`copy`](Self::copy) made now would, so later work
-    /// may overwrite `source` at once. Otherwise as [`upload_async`](Self::upload_async).
+    /// may overwrite `source` at once. That takes temporary device memory of the same size. If there is
+    /// none, the call blocks until earlier transfers have released theirs. Otherwise as [`upload_async`](Self::upload_async).
     #[track_caller]
     pub fn download_async<T: Pod, H: AsMut<[T]> + Send + 'static>(
         &self,
@@ -122,23 +133,10 @@ impl Stream {
             return Err(Error::new(ErrorKind::WrongThread, detail));
         }
         CopyShape::whole(target.size, locate(&mut source).1)?;
-        let (temporary, background) =
-            (self.temporary_for(call, target)?, Background::for_direction(Direction::Up)?);
-        let request = call.to(OperationKind::Order).uncapturable(PAGEABLE);
-        let (hold, _) = self.open_hold(request.using(&[target]), Holder::Transfer)?;
-        let (stream, target) = (self.clone(), target.owned());
-        background.run(move || {
-            let uploaded = stream.call(call, |call| {
-                let rested = Use::read(&temporary);
-                // SAFETY: the caller's promise.
-                unsafe { cross_the_link(call, Direction::Up, &temporary, locate(&mut source)) }?;
-                // SAFETY: the hold keeps the target alive, and stands for its use.
-                unsafe { stream.copy_line(call, target.borrowed(), rested, &[rested]) }?;
-                hold.close()
-            });
-            drop((stream, target, temporary));
-            done(uploaded.map(|_| source));
-        });
+        self.check_line(target)?;
+        let background = Background::new(self, Direction::Up)?;
+        let reservation = self.reserve(call, target, PAGEABLE)?;
+        background.run(PiecewiseUpload { call, reservation, source, locate, queued: 0, done });
         Ok(())
     }
 
@@ -156,20 +154,20 @@ impl Stream {
         done: impl FnOnce(Result<H>) + Send + 'static,
     ) -> Result<()> {
         CopyShape::whole(locate(&mut target).1, source.size)?;
-        let (temporary, background) =
-            (self.temporary_for(call, source)?, Background::for_direction(Direction::Down)?);
+        self.check_line(source)?;
+        let temporary = Temporary::new(call, self.context(), source.size)?;
+        let background = Background::new(self, Direction::Down)?;
         monitor::start()?;
-        let (resting, label) = (Use::write(&temporary), self.backend().label.clone());
-        // SAFETY: both ends are declared.
-        let copied = unsafe { self.copy_line(call, resting, source, &[source, resting]) }?;
+        let label = self.backend().label.clone();
+        let copied = self.copy_line(call, Use::write(&temporary.buffer), source, Holding::No)?;
         monitor::after(smallvec![copied], move |copied| {
             background.run(move || {
                 let landed = call.on(&label, |call| {
                     copied?;
+                    let (host, size) = locate(&mut target);
+                    CopyShape::whole(size, temporary.buffer.size)?;
                     // SAFETY: the caller's promise.
-                    unsafe {
-                        cross_the_link(call, Direction::Down, &temporary, locate(&mut target))
-                    }
+                    unsafe { temporary.cross_the_link(call, Direction::Down, host) }
                 });
                 drop(temporary);
                 done(landed.map(|()| target));
@@ -178,45 +176,81 @@ impl Stream {
         Ok(())
     }
 
-    fn temporary_for(&self, call: Call, buffer: Use) -> Result<Buffer> {
+    /// Fails unless this stream can copy all of `buffer`.
+    fn check_line(&self, buffer: Use) -> Result<()> {
         buffer.check_memory(self.core())?;
-        buffer.endpoint().spaced([buffer.size, 0]).check_texels(Extent::line(buffer.size))?;
-        let temporary =
-            Buffer::allocate(call, self.context(), MemoryKind::Device.into(), buffer.size)?;
-        temporary.set_label("an asynchronous transfer's temporary");
-        Ok(temporary)
+        buffer.endpoint().spaced([buffer.size, 0]).check_texels(Extent::line(buffer.size))
     }
 
-    /// # Safety
-    /// Both ends must have the same size, and live until the copy is done.
-    unsafe fn copy_line(
-        &self,
-        call: Call,
-        target: Use,
-        source: Use,
-        uses: &[Use],
-    ) -> Result<Fence> {
+    fn copy_line(&self, call: Call, target: Use, source: Use, holding: Holding) -> Result<Fence> {
+        let CopyShape { extent, .. } = CopyShape::whole(target.size, source.size)?;
         let [to, from] = [target, source].map(|end| end.endpoint().spaced([end.size, 0]));
-        let request = call.to(OperationKind::copy(self.core(), to, from, target.size));
-        // SAFETY: the caller's promise.
-        self.submit_for_fence(request.using(uses).uncapturable(PAGEABLE), |on| unsafe {
-            enqueue_copy(self.context(), on, to, from, Extent::line(target.size))
+        let uses = [source, target];
+        let request = call.to(OperationKind::copy(self.core(), to, from, target.size)).using(&uses);
+        // SAFETY: both ends have this size, and the uses keep them alive.
+        self.submit_for_fence(Request { holding, ..request }.uncapturable(PAGEABLE), |on| unsafe {
+            enqueue_copy(self.context(), on, to, from, extent)
         })
     }
 }
 
-/// # Safety
-/// As for [`Stream::transfer`], with `size` bytes at `host`.
-unsafe fn cross_the_link(
+/// An asynchronous upload that is under way. `locate` must give memory that can be read.
+struct PiecewiseUpload<H, Done> {
     call: Call,
-    direction: Direction,
-    temporary: &Buffer,
-    (host, size): (*mut u8, usize),
-) -> Result<()> {
-    let (idle, shape) =
-        (Stream::new(temporary.context())?, CopyShape::whole(temporary.size, size)?);
-    let on_gpu =
-        if direction == Direction::Up { Use::write(temporary) } else { Use::read(temporary) };
-    // SAFETY: the caller's promise.
-    unsafe { idle.transfer(call, direction, on_gpu, host, shape) }
+    reservation: Reservation,
+    source: H,
+    locate: Locate<H>,
+    /// How many bytes have been queued on the stream.
+    queued: usize,
+    done: Done,
+}
+
+impl<H, Done> PiecewiseUpload<H, Done> {
+    /// Returns whether there are more pieces.
+    fn queue_piece(&mut self) -> Result<bool> {
+        let Reservation { stream, reserved, .. } = &self.reservation;
+        let target = reserved.borrowed();
+        stream.call(self.call, |call| {
+            let (host, size) = (self.locate)(&mut self.source);
+            CopyShape::whole(target.size, size)?;
+            let piece = target.part(self.queued, PIECE.min(size - self.queued));
+            let temporary = Temporary::new(call, stream.context(), piece.size)?;
+            // SAFETY: the piece is within the source, which can be read.
+            unsafe {
+                temporary.cross_the_link(call, Direction::Up, host.wrapping_add(self.queued))
+            }?;
+            stream.copy_line(
+                call,
+                piece,
+                Use::read(&temporary.buffer),
+                self.reservation.holding(),
+            )?;
+            self.queued += piece.size;
+            Ok(self.queued < size)
+        })
+    }
+}
+
+impl<H, Done> TransferJob for PiecewiseUpload<H, Done>
+where
+    H: Send + 'static,
+    Done: FnOnce(Result<H>) + Send + 'static,
+{
+    fn is_ready(&self) -> bool {
+        let progress = &self.reservation.stream.state.progress;
+        let last_needed = progress.published().saturating_sub(MOST_QUEUED);
+        // After a failure the step goes ahead, and reports it.
+        progress.fence(last_needed).poll().unwrap_or(true)
+    }
+
+    fn step(mut self: Box<Self>) -> Option<Box<dyn TransferJob>> {
+        let outcome = match self.queue_piece() {
+            Ok(true) => return Some(self),
+            outcome => outcome,
+        };
+        let Self { reservation, source, done, .. } = *self;
+        drop(reservation);
+        done(outcome.map(|_| source));
+        None
+    }
 }

@@ -14,5 +14,6 @@ pub(crate) mod pipeline;
 mod prefault;
 pub(crate) mod process;
 mod rows;
+mod temporary;
 pub(crate) mod upload_method;
 pub(crate) mod workers;

@@ -50,6 +50,16 @@ impl OpenFile {
         self.failure.get().cloned().map_or(Ok(()), Err)
     }
 
+    /// Fails as [`check`](Self::check) does, or if closing does. That is when NFS reports a full disk.
+    pub(super) fn close(self) -> Result<()> {
+        self.check()?;
+        native::close(self.file).map_err(|why| {
+            let detail =
+                format!("{} cannot be closed, so bytes may be lost: {why}", self.path.display());
+            Error::new(ErrorKind::Io, detail)
+        })
+    }
+
     pub(super) fn read(&self, target: &mut [u8], offset: usize, streaming: bool) {
         self.attempt("read", offset, target.len(), || {
             if !streaming || target.len() < BOUNCE {
@@ -88,6 +98,7 @@ impl OpenFile {
 
 #[cfg(unix)]
 mod native {
+    use std::os::fd::IntoRawFd;
     use std::os::unix::fs::FileExt;
 
     use super::*;
@@ -98,6 +109,12 @@ mod native {
 
     pub(super) fn write(file: &File, source: &[u8], offset: u64) -> io::Result<()> {
         file.write_all_at(source, offset)
+    }
+
+    pub(super) fn close(file: File) -> io::Result<()> {
+        // SAFETY: the descriptor has just been taken from its owner.
+        let result = unsafe { libc::close(file.into_raw_fd()) };
+        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     }
 }
 
@@ -116,5 +133,11 @@ mod native {
     pub(super) fn write(file: &File, source: &[u8], offset: u64) -> io::Result<()> {
         let is_whole = file.seek_write(source, offset)? == source.len();
         if is_whole { Ok(()) } else { Err(io::ErrorKind::WriteZero.into()) }
+    }
+
+    /// Closing a handle reports no delayed write error on Windows.
+    pub(super) fn close(file: File) -> io::Result<()> {
+        drop(file);
+        Ok(())
     }
 }

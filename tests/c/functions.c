@@ -620,8 +620,12 @@ static void test_a_channel(const char *path) {
     struct pollfd both[2] = {{.events = POLLIN}, {.events = POLLIN}};
     CHECK(curail_publisher_create(context, path, SIZE, &options, &publisher));
     CHECK(curail_subscriber_connect(context, path, CURAIL_DELIVER_LATEST, CURAIL_FOREVER, &subscriber));
+    CHECK(curail_subscriber_destroy(subscriber));
+    CHECK(curail_subscriber_connect_to_user(context, path, geteuid(), CURAIL_DELIVER_LATEST, CURAIL_FOREVER,
+                                            &subscriber));
     CHECK(curail_publisher_wait_for_subscribers(publisher, 1, CURAIL_TRY));
-    CHECK(curail_publisher_count_subscribers(publisher, &count));
+    do CHECK(curail_publisher_count_subscribers(publisher, &count));
+    while (count > 1);
     CHECK(curail_publisher_get_descriptor(publisher, &both[0].fd));
     CHECK(curail_subscriber_get_descriptor(subscriber, &both[1].fd));
     EXPECT(count == 1 && poll(both, 2, 0) == 1 && both[0].revents);

@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# For tests/c/run and tests/interop/run: runs tests side by side, and counts their outcomes.
+# For the scripts that run tests: runs tests side by side, and counts their outcomes.
 
 # A test that exits with this is skipped, for the reason on its last line.
 SKIP=77
@@ -10,6 +10,25 @@ names=()
 skip() {
     echo "$*"
     return $SKIP
+}
+
+# within SECONDS COMMAND...: as timeout does, but first shows where the command's threads are stuck.
+within() {
+    local seconds=$1 command watchdog status=0
+    shift
+    "$@" <&0 &
+    command=$!
+    (
+        # This ends early if the command does.
+        timeout "$seconds" tail --pid=$command --sleep-interval=0.05 -f /dev/null && exit
+        echo "out of time after $seconds s" >&2
+        "$(dirname "${BASH_SOURCE[0]}")/stacks" $command >&2
+        kill -KILL $command
+    ) >/dev/null &
+    watchdog=$!
+    wait $command || status=$?
+    wait $watchdog
+    return $status
 }
 
 # start NAME COMMAND...: runs a test in the background, once fewer than $at_once are running.
@@ -36,7 +55,7 @@ finish() {
         else
             failed=$((failed + 1))
             echo "FAILED ${names[index]}, with exit status $status"
-            tail -n 80 "$scratch/$index" | sed 's/^/    /'
+            tail -n 200 "$scratch/$index" | sed 's/^/    /'
         fi
     done
     echo "$passed passed, $failed failed$([ $skipped = 0 ] || echo ", $skipped skipped")"

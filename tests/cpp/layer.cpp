@@ -6,6 +6,7 @@
 #include <fstream>
 #include <future>
 #include <numeric>
+#include <thread>
 
 #include "expect.hpp"
 
@@ -310,6 +311,8 @@ struct Tests {
         }
 
         const Publisher publisher(context, path.c_str(), 8);
+        Subscriber::to_user(context, path.c_str(), geteuid(), CURAIL_DELIVER_LATEST, 30s);
+        while (publisher.subscribers() > 0) std::this_thread::yield();
         const Subscriber subscriber(context, path.c_str(), CURAIL_DELIVER_EVERY, 30s);
         publisher.wait_for_subscribers(1, 0s);
         for (int i = 0; i < 9; i++) EXPECT(bool(publisher.acquire(0s)));

@@ -3,6 +3,7 @@
 #include <thrust/sort.h>
 
 #include <cub/device/device_reduce.cuh>
+#include <cuda/std/chrono>
 #include <curail.cuh>
 #include <numeric>
 
@@ -44,7 +45,9 @@ void sum(const Stream &stream, const Range<int> &terms, const Range<int> &total)
 
 // Takes its time, and then writes the numbers from `count` down to 1.
 __global__ void count_down(int *numbers, int count) {
-    for (long long start = clock64(); clock64() - start < 300'000'000;) {}
+    // Unlike clock64(), this clock is the same on every multiprocessor that a preempted block may move to.
+    using Clock = cuda::std::chrono::system_clock;
+    for (auto start = Clock::now(); Clock::now() - start < cuda::std::chrono::milliseconds(200);) {}
     for (int i = threadIdx.x; i < count; i += blockDim.x) numbers[i] = count - i;
 }
 

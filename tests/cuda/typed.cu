@@ -37,6 +37,14 @@ __global__ void transform(const T *__restrict__ x, T *y, Affine by, long long de
     wait_for(delay_ns);
     y[threadIdx.x] = x[threadIdx.x] * by.scale + by.offset;
 }
+struct Span {
+    int length;
+    float *data;
+};
+__global__ void set_late(Span span, float value) {
+    wait_for(A_WHILE_NS);
+    span.data[span.length - 1] = value;
+}
 __global__ void nothing() {}
 __global__ void first_or(const void *maybe, volatile float *y, float otherwise) {
     *y = maybe ? *static_cast<const float *>(maybe) : otherwise;
@@ -118,6 +126,17 @@ struct Tests {
         x = {};
         EXPECT(throws(CURAIL_ERROR_INVALID_HANDLE, "sum_into",
                       [&] { other.launch(sum_into, {1, 1}, inputs, outputs, 2); }));
+    }
+
+    void a_pointer_inside_a_struct_is_ordered_and_kept_alive() const {
+        auto x = holding({1});
+        one.launch(set_late, {1, 1}, Span{1, x.raw()}, 2);
+        EXPECT(read(other, x) == Floats({2}));
+        one.launch(set_late, {1, 1}, Span{1, x.raw()}, 3);
+        x = {};
+        auto unrelated = holding({777});
+        one.synchronize();
+        EXPECT(read(other, unrelated) == Floats({777}));
     }
 
     void variables_are_buffers() const {
@@ -227,6 +246,7 @@ int main() {
         const Tests tests{context};
         tests.the_signature_says_what_is_read_and_what_is_written();
         tests.pointers_come_as_buffers_tables_null_or_unordered();
+        tests.a_pointer_inside_a_struct_is_ordered_and_kept_alive();
         tests.variables_are_buffers();
         tests.textures_filter_normalize_and_repeat();
         tests.blocks_cooperate_in_a_grid_and_in_clusters();

@@ -80,7 +80,7 @@ fn copy_rows_is_exact_at_any_alignment_and_shape() {
         SHAPES.into_iter().flat_map(|shape| cases.map(|case| (shape, case)))
     {
         ok!(cuMemsetD8Async(target, 0, bytes.len(), stream));
-        let arguments = [target + to, to_pitch, source + from, from_pitch, width, rows];
+        let arguments = [target + to, to_pitch, source + from, from_pitch, width, rows, 1, 0, 0];
         assert_eq!(launch_as(kernel, shape, stream, &arguments), CUDA_SUCCESS);
         let mut expected = vec![0; bytes.len()];
         for (row, x) in (0..rows).flat_map(|row| (0..width).map(move |x| (row, x))) {

@@ -226,3 +226,66 @@ fn a_map_behind_a_slow_transfer_is_not_woken_until_that_is_over() {
         assert!(polls <= 4, "it was polled {polls} times");
     });
 }
+
+#[test]
+fn a_map_behind_an_upload_is_not_overtaken() {
+    everywhere(|| {
+        for kind in [Pinned, Managed] {
+            let (stream, buffer) = (gpu().stream(), gpu().buffer::<u32>(kind, 1 << 18));
+            for round in 0..30 {
+                drop(stream.upload_async(&buffer, vec![round; 1 << 18]));
+                let map = buffer.map_async();
+                assert_fails(stream.fill(&buffer, 99), Busy, &["mapped"]);
+                assert_eq!(block_on(map).unwrap()[0], round);
+            }
+        }
+    });
+}
+
+#[test]
+fn uploads_that_are_stuck_behind_a_kernel_hold_up_no_other_stream() {
+    in_own_process(|| {
+        const STUCK: usize = 3000;
+        let (stuck, free) = (gpu().stream(), gpu().stream());
+        let (many, one) = (gpu().buffer::<u32>(Device, STUCK), gpu().buffer::<u32>(Device, 1));
+        let gate = gpu().gate(&stuck);
+        let upload =
+            |index| stuck.upload_async(&many.slice(index..index + 1).unwrap(), [index as u32]);
+        let mut uploads: Vec<_> = (0..STUCK).map(upload).collect();
+        uploads.drain(..700).for_each(|upload| _ = block_on(upload).unwrap());
+        std::thread::sleep(10 * A_WHILE);
+        block_on(free.upload_async(&one, [7])).unwrap();
+        assert_eq!(download(&gpu().stream(), &one), [7]);
+        assert_held_up(&stuck);
+        drop(gate);
+        uploads.into_iter().for_each(|upload| _ = block_on(upload).unwrap());
+        assert!(download(&free, &many).into_iter().eq(0..STUCK as u32));
+    });
+}
+
+#[test]
+fn transfers_of_a_buffer_that_nearly_fills_the_device_do_not_run_out_of_memory() {
+    on_simulator("discrete", || {
+        const PART: usize = 1 << 20;
+        let (stream, buffer) = (gpu().stream(), gpu().buffer::<u8>(Device, LARGE));
+        sim::limit("device_bytes", sim::count("device_bytes", 0) + (20 << 20));
+        let parts: Vec<_> =
+            (0..LARGE).step_by(PART).map(|at| buffer.slice(at..at + PART).unwrap()).collect();
+        let assert_holds = |expected: &[u8]| {
+            let downloads: Vec<_> =
+                parts.iter().map(|part| stream.download_async(vec![0; PART], part)).collect();
+            for (download, expected) in downloads.into_iter().zip(expected.chunks(PART)) {
+                assert!(block_on(download).unwrap() == expected);
+            }
+        };
+        assert_holds(&block_on(stream.upload_async(&buffer, pattern(LARGE, 1))).unwrap());
+
+        let sent = pattern(LARGE, 2);
+        let uploads = parts
+            .iter()
+            .zip(sent.chunks(PART))
+            .map(|(part, bytes)| stream.upload_async(part, bytes.to_vec()));
+        uploads.collect::<Vec<_>>().into_iter().for_each(|upload| _ = block_on(upload).unwrap());
+        assert_holds(&sent);
+    });
+}

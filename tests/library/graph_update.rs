@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use curail::ErrorKind::{InvalidArgument, OutOfMemory, WrongContext};
 use curail::MemoryKind::{Device, Managed, Pinned};
-use curail::{Buffer, Capture, Context, Graph, Stream, Use};
+use curail::{Buffer, Capture, Context, Graph, Rect, Stream, Use, Volume};
 use curail_testing::order::assert_held_up;
 use curail_testing::raw::*;
 use curail_testing::sim::on_simulator;
@@ -45,6 +45,81 @@ fn new_values_buffers_and_sizes_are_taken_in_place() {
             assert!(*c.map(PATIENCE).unwrap() == vec![2 * value + (1 << 24); len]);
         }
     });
+}
+
+#[test]
+fn copies_of_rows_and_slices_and_wide_fills_are_updated_in_place() {
+    everywhere(|| {
+        for kinds in [[Device, Device], [Device, Pinned], [Pinned, Device], [Managed, Device]] {
+            let (stream, mut graph) = (gpu().stream(), None::<Graph>);
+            for (value, width, rows, slices) in
+                [(0u64, 5, 16, 1), (1, 5, 16, 1), (u64::MAX, 99, 3, 4)]
+            {
+                let [target, source] = kinds.map(|kind| gpu().buffer::<u64>(kind, 8192));
+                let rect = Rect { width, rows, target_pitch: 100, source_pitch: 128 };
+                let volume =
+                    Volume { rect, slices, target_slice_pitch: 2000, source_slice_pitch: 2048 };
+                let capture = captured(&stream, || {
+                    stream.fill(&source, value).unwrap();
+                    stream.copy_3d(&target, &source, volume).unwrap();
+                });
+                match &graph {
+                    None => graph = Some(capture.end().unwrap()),
+                    Some(graph) => assert!(capture.update(graph).unwrap(), "{kinds:?} {volume:?}"),
+                }
+                stream.replay(graph.as_ref().unwrap()).unwrap();
+                let is_copied =
+                    |at: usize| at / 2000 < slices && at % 2000 / 100 < rows && at % 100 < width;
+                let expected = (0..8192).map(|at| if is_copied(at) { value } else { 0 });
+                assert!(download(&stream, &target).into_iter().eq(expected));
+            }
+        }
+    });
+}
+
+#[test]
+fn a_copy_with_an_array_is_updated_in_place_only_if_it_stays_the_same() {
+    let (stream, array) = (gpu().stream(), Buffer::<u32>::array(&gpu().context, [4, 4]).unwrap());
+    let sources = [1, 2].map(|value| holding(&stream, Device, &[value; 16]));
+    let copying = |source| captured(&stream, || stream.copy(&array, source).unwrap());
+    let graph = copying(&sources[0]).end().unwrap();
+    assert!(copying(&sources[0]).update(&graph).unwrap());
+    assert!(!copying(&sources[1]).update(&graph).unwrap());
+    stream.replay(&graph).unwrap();
+    assert_eq!(download(&stream, &array), [2; 16]);
+}
+
+#[test]
+fn a_graph_is_recorded_while_its_managed_memory_is_mapped() {
+    let record = || {
+        let (stream, frame) = (gpu().stream(), gpu().buffer::<u32>(Managed, 16));
+        let (plain, array) =
+            (gpu().buffer(Device, 16), Buffer::array(&gpu().context, [4, 4]).unwrap());
+        let view = frame.map_mut(PATIENCE).unwrap();
+        let capture = captured(&stream, || {
+            stream.fill(&frame, 0x0102_0304).unwrap();
+            stream.copy(&array, &frame).unwrap();
+            stream
+                .fill(&frame.cast::<[u8; 32]>().unwrap(), std::array::from_fn(|at| at as u8))
+                .unwrap();
+            stream.copy(&plain, &frame).unwrap();
+            stream.copy(&frame, &array).unwrap();
+            // SAFETY: the scope queues nothing.
+            unsafe { stream.scope(&[Use::write(&frame)], drop) }.unwrap();
+        });
+        let graph = capture.end().unwrap();
+        assert_eq!(*view, [0; 16]);
+        drop(view);
+        stream.replay(&graph).unwrap();
+        assert_eq!(*frame.map(PATIENCE).unwrap(), [0x0102_0304; 16]);
+        assert!(
+            download(&stream, &plain.cast::<u8>().unwrap())
+                .into_iter()
+                .eq((0..64).map(|at| at % 32))
+        );
+    };
+    everywhere(record);
+    in_own_process_with(&[("CURAIL_FORCE_ATTACH", "1")], record);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 #[macro_use]
 mod guest;
 
+mod aliases;
 mod array;
 mod asynchronous;
 mod batch;
@@ -22,6 +23,7 @@ mod graph_update;
 mod host_process;
 mod inspect;
 mod launch;
+mod launch_values;
 mod loader;
 mod managed;
 mod memory;

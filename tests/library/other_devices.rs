@@ -82,8 +82,7 @@ fn pool_memory(context: &Context, size: usize) -> Buffer {
             r#type: sys::CU_MEM_LOCATION_TYPE_DEVICE,
             id: context.device().as_raw(),
         },
-        win32SecurityAttributes: null_mut(),
-        reserved: [0; 64],
+        ..Default::default()
     };
     let (mut pool, mut address) = (null_mut(), 0);
     // SAFETY: the pointers are to live locals. The pool and its memory are never freed.

@@ -155,3 +155,14 @@ fn a_texture_is_refused_in_another_context() {
         assert_fails(launched, WrongContext, &["texture", "device 0", "device 1"]);
     });
 }
+
+#[test]
+fn a_line_may_be_as_long_as_the_driver_allows_for_its_format() {
+    in_own_process(|| {
+        // The device attribute, which is deprecated, allows only 2^28 texels of any format.
+        let line = gpu().buffer::<u32>(Device, (1 << 28) + 1);
+        assert!(Texture::new(&line, TextureOptions::new()).is_ok());
+        let bytes = line.cast::<u8>().unwrap();
+        assert_fails(Texture::new(&bytes, TextureOptions::new()), InvalidArgument, &["1073741824"]);
+    });
+}

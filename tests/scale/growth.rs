@@ -166,3 +166,45 @@ fn the_race_checks_memory_is_flat_though_the_host_never_waits() {
         assert!(heap < 4 << 20);
     });
 }
+
+#[test]
+#[ignore = "needs a release build"]
+fn a_borrow_and_a_pointer_in_a_value_cost_little_more_among_many_live_buffers() {
+    in_own_process(|| {
+        const MOST: usize = 100_000;
+        let memory = gpu().context.with_current(|| raw::device_memory(16 * MOST)).unwrap();
+        // SAFETY: the memory is never freed.
+        let borrow = |address, len| {
+            unsafe { Buffer::<u8>::borrow(&gpu().context, address, len, || ()) }.unwrap()
+        };
+        let stream = gpu().stream();
+        for (shape, step) in [("side by side", 16), ("all at one address", 0)] {
+            let [among_few, among_many] = [100, MOST].map(|count| {
+                let _live: Vec<_> =
+                    (0..count as u64).map(|index| borrow(memory + step * index, 16)).collect();
+                let call = |index: u64| {
+                    let address = memory + step * (index % 100);
+                    let (_borrowed, null) = (borrow(address, 8), Arg::value(&0u64));
+                    // SAFETY: the kernel touches no memory.
+                    unsafe {
+                        stream.launch(
+                            gpu().kernel("nothing"),
+                            one_thread(),
+                            &[Arg::value(&address), null, null],
+                        )
+                    }
+                    .unwrap();
+                };
+                let round = |_| {
+                    stream.synchronize(PATIENCE).unwrap();
+                    measure(|| (0..500).for_each(call)).0
+                };
+                (0..5).map(round).min().unwrap()
+            });
+            println!(
+                "measured: 500 calls, {shape}: {among_few:?} among 100 buffers, {among_many:?} among {MOST}"
+            );
+            assert!(among_many < 4 * among_few);
+        }
+    });
+}

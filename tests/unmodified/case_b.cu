@@ -5,7 +5,7 @@
 
 __global__ void render(volatile int *image, int rows) {
     for (int row = 0; row < rows; row++) {
-        pause_for(1000000);
+        pause_for(500000);
         image[row * BLOCK + threadIdx.x] = row + 1;
         __threadfence_system();
     }

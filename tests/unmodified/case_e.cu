@@ -3,7 +3,7 @@
 #include "common.cuh"
 
 __global__ void work(int *numbers) {
-    pause_for(6000000);
+    pause_for(3000000);
     numbers[threadIdx.x] += 1;
 }
 

@@ -64,8 +64,15 @@ inline int *managed(size_t bytes = BYTES, unsigned flags = cudaMemAttachGlobal) 
 
 __device__ inline int position() { return blockIdx.x * blockDim.x + threadIdx.x; }
 
-__device__ inline void pause_for(long long cycles) {
-    for (long long start = clock64(); clock64() - start < cycles;) {
+// Unlike clock64(), this clock is the same on every multiprocessor that a preempted block may move to.
+__device__ inline long long now_ns() {
+    long long time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
+__device__ inline void pause_for(long long ns) {
+    for (long long start = now_ns(); now_ns() - start < ns;) {
     }
 }
 

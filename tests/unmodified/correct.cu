@@ -12,7 +12,7 @@
 #include "common.cuh"
 
 constexpr int STREAMS = 4;
-constexpr long long A_FEW_SECONDS = 8000000000;
+constexpr long long A_FEW_SECONDS = 4000000000;
 static cudaStream_t streams[STREAMS];
 
 __global__ void add_at(int *all, int first) { all[first + position()] += 1; }
@@ -30,7 +30,7 @@ __global__ void answer(int *result, volatile int *flag) {
     *flag = 1;
 }
 __global__ void await(const volatile int *flag) {
-    for (long long start = clock64(); !*flag && clock64() - start < A_FEW_SECONDS;) {
+    for (long long start = now_ns(); !*flag && now_ns() - start < A_FEW_SECONDS;) {
     }
 }
 

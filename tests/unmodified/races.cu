@@ -22,7 +22,7 @@ __device__ int table[N];
 __global__ void run_job(Job job) { job.out[position()] = job.in[position()] + job.count; }
 __global__ void produce_at(int *out, int first) { out[first + position()] = first + 1; }
 __global__ void produce_slowly(int *out) {
-    pause_for(2000000);
+    pause_for(1000000);
     out[position()] = 7;
 }
 

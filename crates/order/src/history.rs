@@ -143,6 +143,12 @@ impl<T: Clone> History<T> {
         }
     }
 
+    /// Forgets all that is known of the bytes in `range`.
+    pub fn forget(&mut self, range: Range<usize>) {
+        self.forget_overwritten(&Claim::new(0, range.clone(), Access::Write));
+        self.remove_segments(range);
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.segments.len() + self.sparse.iter().count()
     }
@@ -283,12 +289,11 @@ impl<T: Clone> History<T> {
         if start == end {
             return;
         }
-        self.split_at(start);
-        self.split_at(end);
         if claim.access == Access::Write {
-            while let Some((&inner, _)) = self.segments.range(start..end).next() {
-                self.segments.remove(&inner);
-            }
+            self.remove_segments(start..end);
+        } else {
+            self.split_at(start);
+            self.split_at(end);
         }
         let mut at = start;
         while at < end {
@@ -296,6 +301,14 @@ impl<T: Clone> History<T> {
             let segment = self.segments.entry(at).or_insert_with(|| Segment::untouched(gap_end));
             segment.touch(claim.access, record);
             at = segment.end;
+        }
+    }
+
+    fn remove_segments(&mut self, range: Range<usize>) {
+        self.split_at(range.start);
+        self.split_at(range.end);
+        while let Some((&inner, _)) = self.segments.range(range.clone()).next() {
+            self.segments.remove(&inner);
         }
     }
 

@@ -61,6 +61,12 @@
 //! assert_eq!(waits_of(2, Access::Read, 50..100), []);
 //! ```
 //!
+//! # Several names for the same bytes
+//!
+//! A program can make several buffers over the same memory. Each is then an *alias* of a part of one
+//! *root* resource. The tracker records every claim on the root, so the aliases are ordered against each
+//! other, and an operation costs the same however many aliases there are.
+//!
 //! # Work that has no end yet
 //!
 //! A map, a scope or a long transfer stays open after its first call, so there is no event to wait
@@ -86,6 +92,7 @@ mod operation;
 mod pattern;
 mod progress;
 mod recent;
+mod resource;
 mod streams;
 mod submitter;
 mod tracker;

@@ -68,6 +68,17 @@ impl Claim {
         Self { resource, range, pattern: None, access, tracking: Tracking::Ordered }
     }
 
+    /// The same bytes as a claim on `resource`, where this claim's own resource starts at `offset`.
+    #[inline]
+    #[must_use]
+    pub fn moved(mut self, resource: ResourceId, offset: usize) -> Self {
+        let shift = |range: &Range<usize>| range.start + offset..range.end + offset;
+        if let Some(Pattern::Ranges(ranges)) = self.pattern.as_deref().filter(|_| offset != 0) {
+            self.pattern = Some(Arc::new(Pattern::Ranges(ranges.iter().map(shift).collect())));
+        }
+        Self { resource, range: shift(&self.range), ..self }
+    }
+
     /// Whether two claims on one resource share a byte.
     pub(crate) fn overlaps(&self, other: &Self) -> bool {
         self.bytes().overlaps(other.bytes())
@@ -124,7 +135,8 @@ pub enum Holding {
     Opens(Holder),
     /// It stands for all the work since the hold was opened, and ends the hold.
     Closes(HoldId),
-    /// It is made by the owner of this hold, which therefore does not keep it out.
+    /// It is made by the owner of this hold, and on the held bytes. Neither that hold nor a map that waits
+    /// behind it keeps the operation out.
     Within(HoldId),
 }
 

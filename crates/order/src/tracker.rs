@@ -1,104 +1,21 @@
 //! Decides, for each operation, what it must wait for.
 
+use std::ops::Range;
+
 use slab::Slab;
+use smallvec::SmallVec;
 
 use crate::attachment::{AttachMode, AttachState};
-use crate::clock::{OpId, StreamId, Users};
-use crate::history::{History, Record};
-use crate::holds::Holds;
+use crate::clock::{OpId, StreamId};
+use crate::history::Record;
 use crate::operation::*;
 use crate::progress::{Fences, StreamBackend};
-use crate::recent::RecentClaims;
+use crate::resource::{Alias, Resource, Target};
 use crate::streams::{Predecessors, StreamTable};
 use crate::submitter::Submitter;
 
-/// No stream has this id.
-const NOBODY: StreamId = StreamId::MAX;
 /// More claims than this are quicker to record a resource at a time.
 const FEW_CLAIMS: usize = 16;
-
-struct Resource {
-    /// What [`find_sole_user`](Self::find_sole_user) gives, kept ready for the usual case.
-    sole_user: StreamId,
-    recent: RecentClaims,
-    /// When these operations are over, all work on the resource is.
-    users: Users,
-    /// Most resources never need a history or holds, and are quicker to make without.
-    history: Option<Box<History<()>>>,
-    holds: Option<Box<Holds>>,
-    policy: Policy,
-    /// Given for managed memory that needs attaching.
-    attachment: Option<AttachState>,
-    /// The operation that made the attachment, or the last host function that relies on it.
-    attached_by: Option<OpId>,
-}
-
-impl Resource {
-    /// The attachment, unless the user has taken charge of it.
-    fn automatic_attachment(&self) -> Option<AttachState> {
-        self.attachment.filter(|_| self.policy == Policy::Automatic)
-    }
-
-    fn open_holds(&self) -> Option<&Holds> {
-        self.holds.as_deref().filter(|holds| !holds.is_empty())
-    }
-
-    /// The stream that has all of the unfinished work, if no hold or attachment could get in its way.
-    fn find_sole_user(&self) -> StreamId {
-        let is_free = self.open_holds().is_none() && self.attachment.is_none();
-        self.users.only_stream().filter(|_| is_free).unwrap_or(NOBODY)
-    }
-
-    /// Fails if a hold other than `own` conflicts with a claim, of which `asker` has the number and the
-    /// thread. If the claim needs the `whole` resource, every hold conflicts with it.
-    fn check_holds(
-        &self,
-        asker: (usize, u64),
-        claim: &Claim,
-        own: HoldId,
-        whole: bool,
-    ) -> Result<(), Refusal> {
-        let Some(holds) = self.open_holds() else { return Ok(()) };
-        // Memory is attached as a whole, so a map of any part gives the host all of it.
-        if whole || holds.has_map() && self.automatic_attachment().is_some() {
-            holds.refuse_any(asker, |id, by| id != own && (whole || by == Holder::Map))?;
-        }
-        holds.refuse_conflict(asker, claim, |id, _| id != own)
-    }
-
-    fn hold(&mut self, id: HoldId, by: Holder, thread: u64, claims: &[impl ToClaim]) {
-        self.holds.get_or_insert_with(|| Box::new(Holds::new())).add(id, by, thread, claims);
-        self.sole_user = NOBODY;
-    }
-
-    fn release(&mut self, id: HoldId) {
-        self.holds.iter_mut().for_each(|holds| holds.remove(id));
-        self.sole_user = self.find_sole_user();
-    }
-
-    /// The history, with the recent claims moved into it.
-    #[inline]
-    fn full_history<S: StreamBackend>(
-        &mut self,
-        is_over: impl Fn(OpId) -> bool,
-    ) -> &mut History<()> {
-        let history = self.history.get_or_insert_with(|| Box::new(History::new(S::FIRST_PRUNING)));
-        self.recent.move_to(history, is_over);
-        history
-    }
-
-    /// Adds the unfinished operations that conflict with an access by the host.
-    fn add_conflicts<S: StreamBackend>(
-        &mut self,
-        claim: &Claim,
-        streams: &StreamTable<S>,
-        to: &mut Predecessors,
-    ) {
-        let history = self.full_history::<S>(|op| streams.is_finished(op));
-        let matters = |op| !streams.is_finished(op);
-        history.conflicts(claim, matters, |earlier| to.add(earlier.record.op, None));
-    }
-}
 
 /// Knows who touched which bytes last, and so who must wait for whom.
 pub struct Tracker<S: StreamBackend> {
@@ -145,23 +62,31 @@ impl<S: StreamBackend> Tracker<S> {
 
     /// Adds a resource. `attachment` is given for managed memory that needs attaching.
     pub fn add_resource(&mut self, attachment: Option<AttachState>) -> ResourceId {
-        self.resources.insert(Resource {
-            sole_user: NOBODY,
-            recent: RecentClaims::default(),
-            users: Users::new(),
-            history: None,
-            holds: None,
-            policy: Policy::Automatic,
-            attachment,
-            attached_by: None,
-        })
+        self.resources.insert(Resource::new(attachment, None))
     }
 
-    /// Removes a resource, and returns the work that may still be using it.
+    /// Adds a resource that is another name for `range` of the resource `of`. Work through either name
+    /// is ordered by the bytes that it touches, and each name has its own policy. The alias must be
+    /// removed before the resource whose bytes it names.
+    pub fn add_alias(&mut self, of: ResourceId, range: Range<usize>) -> ResourceId {
+        let Target { root, offset, .. } = self.target(of);
+        let range = offset + range.start..offset + range.end;
+        self.resources.insert(Resource::new(None, Some(Alias { root, range })))
+    }
+
+    /// Removes a resource, and returns the work that may still be using its bytes, under any name.
     pub fn remove_resource(&mut self, id: ResourceId) -> Fences<S> {
-        let work = self.work_on(id);
-        self.resources.remove(id);
-        work
+        let Some(Alias { root, range }) = self.resources[id].alias.clone() else {
+            let work = self.work_on(id);
+            self.resources.remove(id);
+            return work;
+        };
+        let mut work = Predecessors::default();
+        self.resources.remove(id).users.ops().for_each(|op| work.add(op, None));
+        let all = Claim::new(root, range, Access::Write);
+        self.resources[root].add_conflicts(&all, &self.streams, &mut work);
+        self.resources[root].add_snapshots(&all, &mut work);
+        self.streams.fences(work)
     }
 
     /// The work that may still be using a resource.
@@ -176,7 +101,8 @@ impl<S: StreamBackend> Tracker<S> {
 
     /// Notes that the resource's last attachment may not have been made.
     pub fn forget_attachment(&mut self, id: ResourceId) {
-        if let Some(attachment) = &mut self.resources[id].attachment {
+        let root = self.target(id).root;
+        if let Some(attachment) = &mut self.resources[root].attachment {
             *attachment = AttachState::Unknown;
         }
     }
@@ -187,10 +113,24 @@ impl<S: StreamBackend> Tracker<S> {
         self.last_hold
     }
 
+    /// Takes a transfer's hold on `claim` without an operation. The transfer has its place in the order
+    /// from now on, and makes its operations later, each [`Within`](Holding::Within) the hold.
+    pub fn reserve(&mut self, claim: &Claim) -> Result<HoldId, Refusal> {
+        let target = self.target(claim.resource);
+        let claim = target.resolve(claim);
+        self.resources[target.root]
+            .check_holds((0, S::thread()), &claim, target.policy, false, |_, _| true)
+            .map_err(|refusal| target.localize(refusal))?;
+        let hold = self.new_hold();
+        self.resources[target.root].hold(hold, Holder::Transfer, S::thread(), &[claim]);
+        Ok(hold)
+    }
+
     /// Ends a hold on the resources of `claims`.
     pub fn release_hold(&mut self, id: HoldId, claims: &[impl ToClaim]) {
         for run in by_resource(claims) {
-            self.resources[run[0].resource()].release(id);
+            let root = self.target(run[0].resource()).root;
+            self.resources[root].release(id);
         }
     }
 
@@ -252,7 +192,8 @@ impl<S: StreamBackend> Tracker<S> {
         self.record(op, operation, &mut earlier);
         let hold = if let Holding::Opens(_) = operation.holding { self.new_hold() } else { 0 };
         for run in by_resource(operation.claims) {
-            let resource = &mut self.resources[run[0].resource()];
+            let target = self.target(run[0].resource());
+            let resource = &mut self.resources[target.root];
             if let Some(mode) = attaches {
                 let serial = self.streams.serial(stream);
                 resource.attachment = resource.attachment.map(|was| was.changed(mode, serial));
@@ -264,7 +205,9 @@ impl<S: StreamBackend> Tracker<S> {
                 resource.attached_by = Some(op);
             }
             if let Holding::Opens(by) = operation.holding {
-                resource.hold(hold, by, S::thread(), run);
+                let claims: SmallVec<[Claim; 2]> =
+                    run.iter().map(|claim| target.resolve(claim)).collect();
+                resource.hold(hold, by, S::thread(), &claims);
             }
         }
         (decision.seq, decision.hold, decision.attaches) = (op.seq, hold, attaches);
@@ -272,32 +215,42 @@ impl<S: StreamBackend> Tracker<S> {
         Ok(())
     }
 
-    /// Asks for the host to have `claim` under `hold`. With `reserve`, the hold is taken even if
-    /// there is work to wait for, so that newer work cannot starve the caller.
+    /// Asks for the host to have `claim` under `hold`. With `reserve`, the hold is taken even if there
+    /// is work or a transfer to wait for, so that no later call can overtake the caller.
     pub fn map(
         &mut self,
         claim: &Claim,
         hold: HoldId,
         reserve: bool,
     ) -> Result<HostAccess<S>, Refusal> {
-        let resource = &mut self.resources[claim.resource];
-        let attachment = resource.automatic_attachment();
-        resource.check_holds((0, S::thread()), claim, hold, attachment.is_some())?;
+        let target = self.target(claim.resource);
+        let claim = &target.resolve(claim);
+        let resource = &mut self.resources[target.root];
+        let attachment = resource.attachment_under(target.policy);
+        let check = |transfers: bool| {
+            let counts = |id, by| id != hold && (by == Holder::Transfer) == transfers;
+            let whole = attachment.is_some();
+            let checked =
+                resource.check_holds((0, S::thread()), claim, target.policy, whole, counts);
+            checked.map_err(|refusal| target.localize(refusal))
+        };
+        check(false)?;
+        let transfers = check(true);
 
         let mut earlier = Predecessors::default();
         if attachment.is_some() {
             resource.users.ops().for_each(|op| earlier.add(op, None));
-        } else if resource.policy == Policy::Automatic {
+        } else if target.policy == Policy::Automatic {
             resource.add_conflicts(claim, &self.streams, &mut earlier);
-            let snapshots = resource.history.iter().flat_map(|history| history.snapshots(claim));
-            snapshots.for_each(|op| earlier.add(op, None));
+            resource.add_snapshots(claim, &mut earlier);
         }
         let pending = self.streams.fences(earlier);
-        if reserve || pending.is_empty() {
+        if reserve || pending.is_empty() && transfers.is_ok() {
             // An earlier request may have reserved it.
             resource.release(hold);
             resource.hold(hold, Holder::Map, S::thread(), std::slice::from_ref(claim));
         }
+        transfers?;
         let must_attach = attachment.is_some_and(|attachment| attachment != AttachState::Host);
         Ok(if pending.is_empty() {
             HostAccess::Granted { must_attach }
@@ -308,14 +261,24 @@ impl<S: StreamBackend> Tracker<S> {
 
     /// The unfinished operations that `claim` conflicts with, under either policy.
     pub fn conflicts(&mut self, claim: &Claim) -> Result<Fences<S>, Refusal> {
-        let resource = &mut self.resources[claim.resource];
+        let target = self.target(claim.resource);
+        let claim = &target.resolve(claim);
+        let resource = &mut self.resources[target.root];
         // A map has no work to wait for. A scope or a transfer has, but has not queued all of it yet.
         if let Some(holds) = resource.open_holds() {
-            holds.refuse_conflict((0, S::thread()), claim, |_, by| by != Holder::Map)?;
+            let checked = holds.refuse_conflict((0, S::thread()), claim, |_, by| by != Holder::Map);
+            checked.map_err(|refusal| target.localize(refusal))?;
         }
         let mut earlier = Predecessors::default();
         resource.add_conflicts(claim, &self.streams, &mut earlier);
         Ok(self.streams.fences(earlier))
+    }
+
+    #[inline]
+    fn target(&self, id: ResourceId) -> Target {
+        let Resource { alias, policy, .. } = &self.resources[id];
+        let (root, offset) = alias.as_ref().map_or((id, 0), |it| (it.root, it.range.start));
+        Target { root, offset, policy: *policy }
     }
 
     /// Turns [`AttachMode::Suitable`] into the mode that suits.
@@ -325,7 +288,7 @@ impl<S: StreamBackend> Tracker<S> {
         stream: StreamId,
         operation: &Operation<impl ToClaim>,
     ) -> AttachMode {
-        let resource = &self.resources[operation.claims[0].resource()];
+        let resource = &self.resources[self.target(operation.claims[0].resource()).root];
         let is_elsewhere = |op: OpId| op.stream != stream && !self.streams.is_finished(op);
         let is_shared = operation.requires == AttachMode::Global
             || resource.open_holds().is_some()
@@ -348,11 +311,15 @@ impl<S: StreamBackend> Tracker<S> {
         let own = if let Holding::Within(hold) = operation.holding { hold } else { 0 };
         let narrows = attaches.is_some_and(|mode| mode != AttachMode::Global);
         for (index, claim) in operation.claims.iter().enumerate() {
-            let resource = &self.resources[claim.resource()];
-            if resource.open_holds().is_some() {
-                resource.check_holds((index, S::thread()), &claim.claim(), own, narrows)?;
+            let target = self.target(claim.resource());
+            let resource = &self.resources[target.root];
+            if resource.open_holds().is_some() && (own == 0 || narrows) {
+                let (asker, claim) = ((index, S::thread()), &target.resolve(claim));
+                resource
+                    .check_holds(asker, claim, target.policy, narrows, |id, _| id != own)
+                    .map_err(|refusal| target.localize(refusal))?;
             }
-            let Some(attachment) = resource.automatic_attachment() else { continue };
+            let Some(attachment) = resource.attachment_under(target.policy) else { continue };
             let serial = self.streams.serial(stream);
             if attaches.is_none() && !attachment.satisfies(operation.requires, serial) {
                 return Err(Refusal::Unattached { claim: index });
@@ -380,24 +347,36 @@ impl<S: StreamBackend> Tracker<S> {
         let matters = |other| !closes && !streams.precedes(other, op);
         let mut first = 0;
         for claims in by_resource(operation.claims) {
-            let resource = &mut self.resources[claims[0].resource()];
-            let (users, policy) = (&mut resource.users, resource.policy);
+            let id = claims[0].resource();
+            let target = self.target(id);
+            let is_alias = target.root != id;
+            if is_alias {
+                self.resources[id].users.add(op, is_over);
+            }
+            let resource = &mut self.resources[target.root];
+            let users = &mut resource.users;
             // Earlier operations are kept even if `op` waits for them: a fault in the context of `op`
             // could end it while they still run.
             users.add(op, is_over);
-            if users.are_few() && users.ops().all(|other| streams.precedes(other, op)) {
+            if !is_alias && users.are_few() && users.ops().all(|other| streams.precedes(other, op))
+            {
                 resource.recent.add(claims, op, is_over);
             } else {
                 let history = resource.full_history::<S>(is_over);
                 for (index, claim) in (first..).zip(claims) {
-                    history.record(&claim.claim(), &Record { op, note: () }, matters, |conflict| {
-                        if !closes && policy == Policy::Automatic {
-                            earlier.add(conflict.record.op, Some(index));
-                        }
-                    });
+                    history.record(
+                        &target.resolve(claim),
+                        &Record { op, note: () },
+                        matters,
+                        |conflict| {
+                            if !closes && target.policy == Policy::Automatic {
+                                earlier.add(conflict.record.op, Some(index));
+                            }
+                        },
+                    );
                 }
             }
-            resource.sole_user = resource.find_sole_user();
+            resource.update_sole_user();
             first += claims.len();
         }
     }

@@ -137,6 +137,12 @@ pub extern "C" fn curail_sim_private_texel(object: u64, x: i32, y: i32, z: i32) 
 }
 
 entry_points! {
+    fn cuDeviceGetTexture1DLinearMaxWidth(sim, most: Out<usize>, format: u32, channels: u32, device: CUdevice) {
+        sim.device(device)?;
+        // These are the limits of an H200.
+        put(most, ((1 << 32) / texel_size(format, channels)?).min(1 << 30))
+    }
+
     fn cuArray3DCreate_v2(sim, array: Out<Handle>, descriptor: Option<&CUDA_ARRAY3D_DESCRIPTOR>) {
         let (context, &descriptor) = (sim.current()?, descriptor.ok_or(CUDA_ERROR_INVALID_VALUE)?);
         let texel = texel_size(descriptor.Format, descriptor.NumChannels)?;

@@ -60,6 +60,7 @@ pub struct Transfer {
     slice: Option<(usize, [usize; 2])>,
     /// The source, if it had to be read during the call.
     snapshot: Option<Arc<[u8]>>,
+    has_array: bool,
 }
 
 #[derive(Clone)]
@@ -137,7 +138,7 @@ impl Sim {
         let (target, source) =
             (self.locate(stream, target, width, rows)?, self.locate(stream, source, width, rows)?);
         valid(!target.is_read_only)?;
-        Ok(Transfer { target, source, width, rows, slice: None, snapshot: None })
+        Ok(Transfer { target, source, width, rows, slice: None, snapshot: None, has_array: false })
     }
 
     /// Checks what both peer copies need, and returns the stream.
@@ -167,6 +168,20 @@ impl Sim {
 }
 
 impl Transfer {
+    /// Whether an executable graph can take `new` in its place. The driver updates only copies of one row.
+    /// A copy with an array may stay as it is, but any other 2D or 3D copy is refused even then.
+    pub fn can_be_updated_to(&self, new: &Self) -> bool {
+        let shape = |copy: &Self| {
+            let ends = [copy.target, copy.source].map(|end| (end.address, end.pitch));
+            (ends, copy.width, copy.rows, copy.slice, copy.has_array)
+        };
+        if self.has_array || new.has_array {
+            shape(self) == shape(new)
+        } else {
+            (self.rows, new.rows) == (1, 1)
+        }
+    }
+
     pub fn bytes(&self) -> usize {
         self.width * self.rows
     }
@@ -218,7 +233,7 @@ impl Transfer {
     }
 
     pub fn run(&self, sim: &mut Guard, stream: Handle) -> Result {
-        let Self { target, source, width, rows, slice, ref snapshot } = *self;
+        let Self { target, source, width, rows, slice, ref snapshot, .. } = *self;
         sim.check_end(target, stream)?;
         let from = match snapshot {
             Some(bytes) => bytes.as_ptr() as usize,
@@ -371,6 +386,7 @@ fn plan_box(sim: &Sim, copy: &CUDA_MEMCPY3D, stream: Handle) -> Result<Transfer>
         rows: rows * slices,
         slice,
         snapshot: None,
+        has_array: [copy.dstMemoryType, copy.srcMemoryType].contains(&CU_MEMORYTYPE_ARRAY),
     })
 }
 

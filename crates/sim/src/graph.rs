@@ -70,6 +70,10 @@ impl Sim {
             CU_GRAPH_EXEC_UPDATE_ERROR_TOPOLOGY_CHANGED
         } else if pairs().any(|(old, new)| discriminant(&old.work) != discriminant(&new.work)) {
             CU_GRAPH_EXEC_UPDATE_ERROR_NODE_TYPE_CHANGED
+        } else if pairs().any(|(old, new)| {
+            matches!((&old.work, &new.work), (Work::Transfer(old), Work::Transfer(new)) if !old.can_be_updated_to(new))
+        }) {
+            CU_GRAPH_EXEC_UPDATE_ERROR_PARAMETERS_CHANGED
         } else {
             CU_GRAPH_EXEC_UPDATE_SUCCESS
         };

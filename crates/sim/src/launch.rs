@@ -37,7 +37,7 @@ impl Grouping {
         for index in 0..config.numAttrs as usize {
             // SAFETY: the caller's promise, and every field of the value is plain data.
             let (id, size, cooperative) = unsafe {
-                let attribute = &*config.attrs.cast::<CUlaunchAttribute>().add(index);
+                let attribute = &*config.attrs.add(index);
                 (attribute.id, attribute.value.clusterDim, attribute.value.cooperative)
             };
             match id {

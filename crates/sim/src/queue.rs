@@ -1,5 +1,6 @@
 //! Putting work on a stream.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -18,8 +19,10 @@ use crate::thread;
 use crate::user_object::UserObject;
 use crate::value::Value;
 
-/// How many operations a stream holds before a submission blocks.
-const DEPTH: usize = 1024;
+/// How many kernels, copies and fills a stream holds before a submission blocks.
+const DEPTH: u64 = 1024;
+/// On a GPU, events and waits take no place in that queue. This bounds the memory that they take here.
+const MOST_OPERATIONS: usize = 4096;
 
 /// A place in a stream: it is reached when every operation there up to `seq` has run. Sequence numbers
 /// count all submissions of the process, so a point keeps its meaning when a handle is reused.
@@ -82,6 +85,8 @@ pub struct Operation {
     /// The stream whose managed memory it may use: its own, or the one that launched its graph.
     pub owner: Handle,
     pub stage: Stage,
+    /// How many kernels, copies and fills came before it, since the stream was last empty, and with it.
+    counted: Range<u64>,
 }
 
 impl Sim {
@@ -134,7 +139,15 @@ impl Sim {
             self.scheduler.busy_streams.push(stream);
         }
         own.tail = point;
-        own.queue.push_back(Operation { seq: point.seq, after, owner, stage: Stage::Queued(work) });
+        let before = own.queue.back().map_or(0, |last| last.counted.end);
+        let counted = before..before + u64::from(!matches!(demand, Demand::Nothing));
+        own.queue.push_back(Operation {
+            seq: point.seq,
+            after,
+            owner,
+            stage: Stage::Queued(work),
+            counted,
+        });
         point
     }
 
@@ -196,7 +209,11 @@ pub fn hold_back(sim: &mut Guard, stream: Handle) {
 /// As [`hold_back`], after a call that queued `count` operations: they count as one.
 pub fn hold_back_batch(sim: &mut Guard, stream: Handle, count: usize) {
     let Some(queue) = sim.streams.get(stream).map(|stream| &stream.queue) else { return };
-    if let Some(excess) = queue.len().checked_sub(DEPTH + count) {
+    let total = queue.back().map_or(0, |last| last.counted.end);
+    let too_deep =
+        queue.partition_point(|operation| total - operation.counted.start >= DEPTH + count as u64);
+    let too_many = (queue.len() + 1).saturating_sub(MOST_OPERATIONS + count);
+    if let Some(excess) = too_deep.max(too_many).checked_sub(1) {
         let seq = queue[excess].seq;
         sim.streams[stream].held_back += 1;
         scheduler::run_until(sim, Point { stream, seq, time: 0 });

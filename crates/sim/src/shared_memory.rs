@@ -32,6 +32,8 @@ pub struct SharedMemory {
     pub reserved: BTreeMap<usize, (usize, Option<usize>)>,
     /// The granules of the heap that files have been put under, by their first address.
     heap_files: BTreeMap<usize, File>,
+    /// The address of each open IPC handle, and how often it has been opened, by its context and its words.
+    opened: BTreeMap<(Handle, [u64; 3]), (usize, usize)>,
 }
 
 fn new_file(device: usize, size: usize) -> Result<File> {
@@ -113,6 +115,11 @@ fn open_ipc(sim: &mut Guard, address: Out<usize>, handle: CUipcMemHandle, flags:
         unsafe { std::mem::transmute(handle) };
     valid(magic == IPC_MAGIC && flags <= 1 && address.is_some())?;
     require(process != u64::from(std::process::id()), CUDA_ERROR_INVALID_CONTEXT)?;
+    let key = (context, [process, descriptor, offset]);
+    if let Some((start, count)) = sim.shared.opened.get_mut(&key) {
+        *count += 1;
+        return put(address, *start);
+    }
     let theirs =
         open(&format!("/proc/{process}/fd/{descriptor}")).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
     valid(offset.saturating_add(size) <= theirs.size as u64)?;
@@ -121,7 +128,9 @@ fn open_ipc(sim: &mut Guard, address: Out<usize>, handle: CUipcMemHandle, flags:
     let start = unsafe { map(reserve(theirs.size)?, theirs.size, Some(&theirs.file), rights) }?;
     let opened =
         sim.allocate(Kind::Opened, context, theirs.device, start + offset as usize, size as usize)?;
-    put(address, opened.address)
+    let start = opened.address;
+    sim.shared.opened.insert(key, (start, 1));
+    put(address, start)
 }
 
 entry_points! {
@@ -152,8 +161,10 @@ entry_points! {
 
     fn cuMemExportToShareableHandle(sim, descriptor: Out<c_int>, handle: Handle, kind: u32, flags: u64) {
         valid(descriptor.is_some() && kind == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && flags == 0)?;
-        let copy = sim.shared.physical.get(handle).ok_or(CUDA_ERROR_INVALID_VALUE)?.file.try_clone();
-        put(descriptor, copy.map_err(|_| CUDA_ERROR_OPERATING_SYSTEM)?.into_raw_fd())
+        let own = sim.shared.physical.get(handle).ok_or(CUDA_ERROR_INVALID_VALUE)?.file.as_raw_fd();
+        // As with the driver, each export is an open file of its own, and not a duplicate.
+        let opened = open(&format!("/proc/self/fd/{own}")).ok_or(CUDA_ERROR_OPERATING_SYSTEM)?;
+        put(descriptor, opened.file.into_raw_fd())
     }
 
     fn cuMemImportFromShareableHandle(sim, handle: Out<Handle>, descriptor: usize, kind: u32) {
@@ -236,6 +247,13 @@ entry_points! {
         sim.current_even_if_faulted()?;
         let found = sim.memory.allocations.get(&address).filter(|found| found.kind == Kind::Opened);
         let size = found.ok_or(CUDA_ERROR_INVALID_VALUE)?.size;
+        sim.shared.opened.retain(|_, (start, count)| {
+            *count -= usize::from(*start == address);
+            *count > 0
+        });
+        if sim.shared.opened.values().any(|&(start, _)| start == address) {
+            return Ok(());
+        }
         let id = sim.memory.allocations[&address].id;
         sim.finish_free(address, id);
         sim.forget_mapping(address - address % GRANULE, size.next_power_of_two().max(GRANULE))

@@ -31,10 +31,8 @@ mod driver;
 mod error;
 mod functions;
 mod generated;
-mod pool_props;
 
 pub use driver::Driver;
 pub use error::RawError;
 pub use functions::{ENTRY_POINTS, EntryPoint, FunctionId};
 pub use generated::*;
-pub use pool_props::CUmemPoolProps;

@@ -121,8 +121,7 @@ pub fn pool() -> CUmemoryPool {
         allocType: CU_MEM_ALLOCATION_TYPE_PINNED,
         handleTypes: 0,
         location: CUmemLocation { r#type: CU_MEM_LOCATION_TYPE_DEVICE, id: 0 },
-        win32SecurityAttributes: null_mut(),
-        reserved: [0; 64],
+        ..Default::default()
     }))
 }
 

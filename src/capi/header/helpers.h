@@ -69,6 +69,12 @@ static inline curail_arg curail_value(const void *value, size_t size) {
 /* An argument: a variable of the parameter's type, as it is at the launch. */
 #define CURAIL_VALUE(variable) curail_value(&(variable), sizeof(variable))
 
+/* An argument: a value that is not searched for addresses, so the launch orders nothing by it. */
+static inline curail_arg curail_unordered(const void *value, size_t size) {
+    curail_arg arg = {CURAIL_ARG_UNORDERED, 0, {{NULL, 0, 0, 0}, CURAIL_READ, 0}, value, size};
+    return arg;
+}
+
 /* A row of blocks of 256, with a thread for each of `threads` items as far as a grid goes. */
 static inline curail_launch_config curail_linear(size_t threads) {
     curail_launch_config config = {sizeof config, {INT32_MAX, 1, 1}, {256, 1, 1}, 0, 0, {0}, 0};

@@ -23,10 +23,13 @@
  *   a pointer to its arguments, except to borrowed memory and a callback's user_data.
  *
  * Blocking
- *   A call waits for the GPU only if its doc says that it blocks. Destroying never does. The first
- *   call that needs the driver loads it, and calls that queue work can be held up by a full driver
- *   queue, by another thread's upload or download of the same bytes, or under a busy timeout by its
- *   scope or map. A timeout_ns that runs out gives CURAIL_ERROR_TIMEOUT, or CURAIL_ERROR_BUSY if it
+ *   A call waits for the GPU only if its comment says that it blocks. Destroying does not block,
+ *   except for memory that was registered without a release hook. The first call that needs the
+ *   driver loads it. Any call that queues work can be held up by a full driver queue, or by another
+ *   thread's upload or download of the same bytes. If a buffer has a busy timeout, the call can also
+ *   be held up by another thread's scope or map of that buffer.
+ *
+ *   A timeout_ns that runs out gives CURAIL_ERROR_TIMEOUT, or CURAIL_ERROR_BUSY if it
  *   was CURAIL_TRY; the work goes on.
  *
  * Threads

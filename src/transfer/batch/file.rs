@@ -111,6 +111,6 @@ impl Stream {
         if plan.chunks() > 0 {
             engine::run(self, call, plan, || Ok(uses))?;
         }
-        file.check()
+        file.close()
     }
 }

@@ -38,6 +38,8 @@ GOOD = {
     "publisher_publish slot": "acquired_slot()",
     "publisher_cancel slot": "acquired_slot()",
     "subscriber_connect path": "live_channel_path()",
+    "subscriber_connect_to_user path": "live_channel_path()",
+    "subscriber_connect_to_user user": "geteuid()",
     "subscriber_receive subscriber": "subscriber_with_frame()",
     "uint64_t timestamp": "0",
     "trace_start path": "trace_path",

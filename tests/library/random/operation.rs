@@ -12,7 +12,9 @@ use curail_testing::*;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Route {
     Declared,
-    /// A mistake: the input is passed as a bare address.
+    /// The output is passed as a bare address, which curail must find.
+    OutputAsValue,
+    /// A mistake: the input is passed as an address that is not to be ordered.
     HiddenInput,
     Scope,
 }
@@ -63,7 +65,8 @@ impl Operation {
             0..12 => Kind::Launch {
                 salt: random.below(256) as u32,
                 delay_ns: [0, 0, 20_000, 300_000][random.below(4)],
-                route: if random.below(3) == 0 { Route::Scope } else { Route::Declared },
+                route: [Route::Scope, Route::OutputAsValue, Route::Declared, Route::Declared]
+                    [random.below(4)],
             },
             12..16 => {
                 let len = to.len().min(from.len());
@@ -173,9 +176,13 @@ fn launch(
         return launched.map(|result| assert_eq!(result, sys::CUDA_SUCCESS));
     }
     let args = [
-        if route == Route::Declared { Arg::input(input) } else { Arg::value(&from) },
+        if route == Route::HiddenInput { Arg::unordered(&from) } else { Arg::input(input) },
         Arg::value(&sizes[0]),
-        Arg::output(output),
+        if route == Route::OutputAsValue && !output.is_empty() {
+            Arg::value(&to)
+        } else {
+            Arg::output(output)
+        },
         Arg::value(&sizes[1]),
         Arg::value(&salt),
         Arg::value(&delay_ns),

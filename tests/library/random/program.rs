@@ -34,10 +34,35 @@ pub enum Mistake {
     ManualPolicy,
 }
 
+/// A buffer of zeros over device memory that curail has not allocated.
+fn foreign_buffer(size: usize) -> Buffer {
+    // Freeing would wait for other threads' kernels and break their captures, so the memory is reused.
+    static UNUSED: Mutex<Vec<(usize, u64)>> = Mutex::new(Vec::new());
+    let mut unused = UNUSED.lock().unwrap();
+    let address = match unused.iter().position(|&(length, _)| length == size) {
+        Some(index) => unused.swap_remove(index).1,
+        None => gpu().context.with_current(|| raw::device_memory(size)).unwrap(),
+    };
+    drop(unused);
+    let give_back = move || UNUSED.lock().unwrap().push((size, address));
+    // SAFETY: the memory is never freed, and is used again only after the hook.
+    let buffer = unsafe { Buffer::borrow(&gpu().context, address, size, give_back) }.unwrap();
+    gpu().stream().fill(&buffer, 0).unwrap();
+    buffer
+}
+
+/// Another buffer over the same bytes.
+fn alias(buffer: Buffer) -> Buffer {
+    let (address, len) = (buffer.as_raw(), buffer.len());
+    // SAFETY: the hook keeps the memory alive.
+    unsafe { Buffer::borrow(&gpu().context, address, len, move || drop(buffer)) }.unwrap()
+}
+
 /// A buffer, and what a sequential replay of the calls so far leaves in it.
 struct Twin {
     buffer: Buffer,
     replay: Vec<u8>,
+    mistake: Mistake,
 }
 
 impl Twin {
@@ -54,6 +79,8 @@ impl Twin {
             let start = memory.as_mut_ptr();
             // SAFETY: the hook keeps the memory alive.
             unsafe { Buffer::register(&gpu().context, start, size, move || drop(memory)) }.unwrap()
+        } else if kind == Device && mistake == Mistake::None && random.below(2) == 0 {
+            foreign_buffer(size)
         } else {
             gpu().buffer(kind, size)
         };
@@ -61,11 +88,16 @@ impl Twin {
             // SAFETY: the program races on device memory, which gives no more than wrong bytes.
             unsafe { buffer.set_policy(Policy::Manual) }.unwrap();
         }
-        Self { buffer, replay: vec![0; size] }
+        Self { buffer, replay: vec![0; size], mistake }
     }
 
+    /// Some ranges come as a slice, and the others are borrowed by their address.
     fn slice(&self, range: &Range<usize>) -> Buffer {
-        self.buffer.slice(range.clone()).unwrap()
+        let slice = self.buffer.slice(range.clone()).unwrap();
+        if (range.start + range.len()) % 3 == 1 && self.mistake == Mistake::None {
+            return alias(slice);
+        }
+        slice
     }
 
     fn compare(&self, range: Range<usize>, seen: &[u8]) -> Outcome {
@@ -132,7 +164,14 @@ impl Twin {
         let (part, bytes) = (self.slice(&range), pattern(range.len(), random.next_u64()));
         match random.below(5) {
             0 if part.host_pointer().is_some() => {
-                return self.compare(range, &block_on(part.map_async()).unwrap());
+                drop(stream.upload_async(&part, bytes.clone()));
+                let map = part.map_async();
+                assert!(
+                    range.is_empty() || stream.fill(&part, 9).is_err(),
+                    "a fill overtook a map"
+                );
+                self.replay[range.clone()].copy_from_slice(&bytes);
+                return self.compare(range, &block_on(map).unwrap());
             }
             0..2 => {
                 let (scratch, offset) = (Scratch::new(), random.below(9));
@@ -267,7 +306,11 @@ impl Program {
                     *route = Route::HiddenInput;
                 }
                 let stream = if operation.is_copy() { anywhere } else { stream };
-                operation.queue(stream, &target.buffer, &source.buffer);
+                let [to, from] = [&target, &source].map(|twin| match random.below(3) {
+                    0 if self.mistake == Mistake::None => alias(twin.buffer.clone()),
+                    _ => twin.buffer.clone(),
+                });
+                operation.queue(stream, &to, &from);
                 operation.apply(&mut target.replay, &source.replay);
             }
             24..28 => self.capture_and_replay([&mut target, &mut source], random),
@@ -302,7 +345,7 @@ impl Program {
                 let replay = std::mem::take(&mut target.replay);
                 // The old buffer goes first, in flight, so that the new one may get its memory.
                 target.buffer = buffer.clone();
-                self.witnesses.lock().unwrap().push(Twin { buffer, replay });
+                self.witnesses.lock().unwrap().push(Twin { buffer, replay, mistake: self.mistake });
                 *target = Twin::new(random, self.mistake);
             }
             _ => {}

@@ -11,6 +11,7 @@ use curail::{Buffer, BufferOptions, Context, IpcHandle};
 use curail_testing::sim::on_simulator;
 
 use super::*;
+use crate::aliases::assert_ordered;
 
 fn shareable<T: curail::Pod>(len: usize) -> curail::Result<Buffer<T>> {
     Buffer::new(&gpu().context, BufferOptions::from(Device).shareable(true), len)
@@ -118,6 +119,10 @@ fn a_legacy_handle_names_its_own_bytes_for_another_process() {
         let theirs = import(handle).unwrap();
         gpu().add(&stream, &theirs, &theirs, 10).unwrap();
         stream.synchronize(PATIENCE).unwrap();
+        let first = IpcHandle { size: 4, ..handle };
+        assert_ordered(import(first).unwrap(), || import(handle).unwrap());
+        stream.fill(&import(first).unwrap(), 12).unwrap();
+        stream.synchronize(PATIENCE).unwrap();
         assert_fails(import(IpcHandle { size: 1 << 40, ..handle }), InvalidArgument, &["within"]);
         return eprintln!("done");
     }
@@ -134,5 +139,44 @@ fn a_legacy_handle_names_its_own_bytes_for_another_process() {
             "done"
         );
         assert_eq!(download(&stream, &ours), [1, 12, 13, 4]);
+    });
+}
+
+#[test]
+fn memory_whose_legacy_handle_was_given_out_is_never_reused() {
+    in_own_process(|| {
+        for size in [256, 4 << 20] {
+            let (_neighbour, shared) =
+                (gpu().buffer::<u8>(Device, size), gpu().buffer::<u8>(Device, size));
+            let address = shared.as_raw();
+            // SAFETY: no other process gets the handle.
+            unsafe { shared.export_ipc() }.unwrap();
+            drop(shared);
+            gpu().context.synchronize(PATIENCE).unwrap();
+            let later: Vec<_> = (0..40).map(|_| gpu().buffer::<u8>(Device, size)).collect();
+            assert!(later.iter().all(|buffer| buffer.as_raw() != address));
+        }
+    });
+}
+
+#[test]
+fn imports_of_the_same_memory_are_ordered_and_those_of_other_memory_are_not() {
+    in_own_process(|| {
+        let [own, unrelated] = [(); 2].map(|()| shareable::<u32>(4).unwrap());
+        let import = |of: &Buffer<u32>| {
+            Buffer::<u32>::import(&gpu().context, of.export().unwrap(), 4).unwrap()
+        };
+        let [first, second, stranger] = [&own, &own, &unrelated].map(import);
+        let again = import(&first);
+        assert_ordered(own.clone(), || first.clone());
+        assert_ordered(first, || second.clone());
+        assert_ordered(again, || own.clone());
+
+        let (gated, free) = (gpu().stream(), gpu().stream());
+        assert_fails(free.copy(&own, &second), InvalidArgument, &["overlap"]);
+        let _gate = gpu().gate(&gated);
+        gated.fill(&own, 1).unwrap();
+        free.fill(&stranger, 2).unwrap();
+        order::assert_overtakes(&free, &gated);
     });
 }

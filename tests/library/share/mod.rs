@@ -3,6 +3,7 @@
 mod buffers;
 mod channel;
 mod disturbance;
+mod lifetime;
 mod protocol;
 
 use std::io::{BufRead, BufReader};

@@ -166,3 +166,57 @@ fn another_user_is_admitted_only_if_the_publisher_allows_it() {
     as_nobody(&|| is_refused(&["only its own user"]));
     as_nobody(&|| assert_eq!(hear(&greet(&open_path, &[MAGIC, 1, 0])).0[2], 0));
 }
+
+#[test]
+fn another_users_publisher_is_refused_unless_the_subscriber_names_that_user() {
+    const OTHER: u32 = 65533;
+    if !rustix::process::geteuid().is_root() {
+        return skip("only root can play another user");
+    }
+    let (scratch, context) = (Scratch::new(), &gpu().context);
+    let path = scratch.0.join("channel");
+    std::fs::set_permissions(&scratch.0, PermissionsExt::from_mode(0o777)).unwrap();
+    let mut publisher = None;
+    raw::on_another_thread(|| {
+        // SAFETY: the call takes integers. Unlike the C library's, it changes this thread alone.
+        assert_eq!(unsafe { libc::syscall(libc::SYS_setresuid, -1, OTHER, -1) }, 0);
+        let options = PublisherOptions::new(8).permissions(0o666);
+        publisher = Some(Publisher::new(context, &path, options).unwrap());
+    });
+    assert_fails(
+        Subscriber::connect(context, &path, Every, PATIENCE),
+        Io,
+        &["user 65533", "connect_to_user"],
+    );
+    assert_fails(
+        Subscriber::connect_to_user(context, &path, OTHER - 1, Every, PATIENCE),
+        Io,
+        &["user 65533"],
+    );
+    let _subscriber = Subscriber::connect_to_user(context, &path, OTHER, Every, PATIENCE).unwrap();
+    assert_eq!(publisher.unwrap().subscribers().unwrap(), 1);
+}
+
+#[test]
+fn the_socket_has_its_permissions_from_the_moment_that_it_appears() {
+    use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
+
+    let (scratch, watcher) = (Scratch::new(), inotify::init(CreateFlags::NONBLOCK).unwrap());
+    inotify::add_watch(
+        &watcher,
+        &scratch.0,
+        WatchFlags::CREATE | WatchFlags::ATTRIB | WatchFlags::MOVED_TO,
+    )
+    .unwrap();
+    let (path, options) = (scratch.0.join("channel"), PublisherOptions::new(8).permissions(0o666));
+    let _publisher = Publisher::new(&gpu().context, &path, options).unwrap();
+
+    let mut room = [MaybeUninit::uninit(); 1024];
+    let (mut reader, mut changes) = (inotify::Reader::new(&watcher, &mut room), Vec::new());
+    while let Ok(event) = reader.next() {
+        changes.extend((event.file_name() == Some(c"channel")).then(|| event.events()));
+    }
+    assert_eq!(changes, [ReadFlags::MOVED_TO]);
+    assert_eq!(std::fs::metadata(&path).unwrap().permissions().mode() & 0o777, 0o666);
+    assert_eq!(std::fs::read_dir(&scratch.0).unwrap().count(), 1);
+}

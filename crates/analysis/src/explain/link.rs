@@ -8,7 +8,7 @@ use super::model::*;
 use crate::text;
 use crate::trace::format::{ContextFacts, Facts, StreamFacts, TraceFile};
 
-/// The label of the stream on which curail zeroes new buffers, now and in traces of version 1.0.
+/// The label of the stream on which curail zeroes new buffers. Stored traces may have the second.
 const INTERNAL_STREAM: [&str; 2] = ["curail internal", "curail chores"];
 /// Three years, in microseconds.
 pub(super) const LATEST_TIME: f64 = 1e14;

@@ -206,6 +206,13 @@ impl<Note: Clone> RaceCheck<Note> {
         self.buffers.remove(&buffer);
     }
 
+    /// Forgets the work on some of a buffer's bytes.
+    pub fn forget_bytes(&mut self, buffer: ResourceId, bytes: std::ops::Range<usize>) {
+        if let Some(history) = self.buffers.get_mut(&buffer) {
+            history.forget(bytes);
+        }
+    }
+
     fn each_conflict(&mut self, claim: &Claim, mut found: impl FnMut(Conflict<Option<Note>>)) {
         let Some(history) = self.buffers.get_mut(&claim.resource) else { return };
         let matters = |op| !self.streams.is_observed(op);

@@ -75,6 +75,8 @@ struct Rig {
     tracker: SharedTracker<FakeStream>,
     submitters: Vec<Submitter<FakeStream>>,
     past: Vec<(Point, Footprint)>,
+    /// If this is given, some claims are made through a new alias of their bytes.
+    aliasing: Option<Rng>,
 }
 
 impl Rig {
@@ -83,7 +85,13 @@ impl Rig {
         (0..RESOURCES).for_each(|index| assert_eq!(tracker.add_resource(None), index));
         let open = |_| tracker.open_stream(FakeStream::new(&device));
         let submitters = (0..streams).map(open).collect();
-        Self { device, tracker: SharedTracker::new(tracker), submitters, past: Vec::new() }
+        Self {
+            device,
+            tracker: SharedTracker::new(tracker),
+            submitters,
+            past: Vec::new(),
+            aliasing: None,
+        }
     }
 
     fn latest(&self, stream: usize) -> Point {
@@ -119,13 +127,35 @@ impl Rig {
         conflicting.map(|&(point, _)| point).collect()
     }
 
+    fn through_an_alias(&mut self, claim: &Claim) -> Claim {
+        let Some(random) = self.aliasing.as_mut() else { return claim.clone() };
+        if random.bool() {
+            return claim.clone();
+        }
+        let start = random.usize(..=claim.range.start);
+        let shift = |range: &Range<usize>| range.start - start..range.end - start;
+        let pattern = match claim.pattern.as_deref() {
+            Some(Pattern::Ranges(ranges)) => {
+                Some(Pattern::Ranges(ranges.iter().map(shift).collect()).into())
+            }
+            _ => claim.pattern.clone(),
+        };
+        let resource = self.tracker.lock().add_alias(claim.resource, start..BYTES);
+        Claim { resource, range: shift(&claim.range), pattern, ..*claim }
+    }
+
     fn judge(&mut self, stream: usize, operation: &Operation) -> Result<(), Fault> {
         let (previous, footprint) = (self.latest(stream), Footprint::of(operation.claims));
         let (proven, polled) = {
             let device = self.device.borrow();
             (device.proven.clone(), device.polled.clone())
         };
-        let waits = self.submit(stream, operation);
+        let claims: Vec<_> =
+            operation.claims.iter().map(|claim| self.through_an_alias(claim)).collect();
+        let waits = self.submit(stream, &Operation { claims: &claims, ..*operation });
+        for alias in claims.iter().filter(|claim| claim.resource >= RESOURCES) {
+            self.tracker.lock().remove_resource(alias.resource);
+        }
         let (point, conflicting) = (self.latest(stream), self.conflicting(&footprint));
         self.past.push((point, footprint));
 
@@ -220,6 +250,15 @@ impl Rig {
 fn every_conflict_is_ordered_and_no_wait_is_unneeded() {
     for seed in 0..240 {
         let mut rig = Rig::new(1 + seed as usize / 2 % 8);
+        assert_eq!(rig.judge_program(seed, 400, seed % 7 != 0), Ok(()), "seed {seed}");
+    }
+}
+
+#[test]
+fn claims_through_aliases_are_ordered_just_as_exactly() {
+    for seed in 0..120 {
+        let mut rig =
+            Rig { aliasing: Some(Rng::with_seed(seed)), ..Rig::new(1 + seed as usize / 2 % 8) };
         assert_eq!(rig.judge_program(seed, 400, seed % 7 != 0), Ok(()), "seed {seed}");
     }
 }

@@ -1,5 +1,5 @@
 /* Plays each thread of a launch in turn, which the simulator itself does not, and checks that the
- * library's copy kernels write every byte that they should and no other. */
+ * library's kernels write every byte that they should and no other. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +11,15 @@ static unsigned long long thread, threads;
 
 enum { SIZE = 8192, ROWS = 5 };
 static _Alignas(16) u8 source[SIZE], expected[SIZE], by_rows[SIZE], by_items[SIZE];
+
+static int fills_exactly(void) {
+    u64 pattern[2], start = rand() % 32, size = rand() % 200;
+    memcpy(pattern, source, sizeof pattern);
+    memset(expected, 0, SIZE), memset(by_rows, 0, SIZE);
+    for (u64 i = start; i < start + size; i++) expected[i] = source[i % 16];
+    for (thread = 0; thread < threads; thread++) curail_fill(by_rows + start, size, pattern[0], pattern[1]);
+    return memcmp(by_rows, expected, SIZE) == 0;
+}
 
 int main(void) {
     for (int i = 0; i < SIZE; i++) source[i] = (u8)(rand() | 1);
@@ -27,10 +36,13 @@ int main(void) {
         }
         threads = rand() % 300 + 1;
         for (thread = 0; thread < threads; thread++) {
-            curail_copy_rows(by_rows + to, to_pitch, source + from, from_pitch, width, rows);
+            /* The same rows make one slice, two slices, or a slice each. */
+            u64 slices = rows == 4 ? 2 : round % 3 ? 1 : rows, each = rows / slices;
+            curail_copy_rows(by_rows + to, to_pitch, source + from, from_pitch, width, each, slices,
+                             each * to_pitch, each * from_pitch);
             curail_copy_items(items, (u32)rows);
         }
-        if (memcmp(by_rows, expected, SIZE) || memcmp(by_items, expected, SIZE)) {
+        if (memcmp(by_rows, expected, SIZE) || memcmp(by_items, expected, SIZE) || !fills_exactly()) {
             printf("wrong bytes in round %d, with %llu threads\n", round, threads);
             return 1;
         }

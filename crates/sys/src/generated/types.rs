@@ -518,7 +518,7 @@ pub struct CUlaunchConfig {
     pub blockDimZ: c_uint,
     pub sharedMemBytes: c_uint,
     pub hStream: CUstream,
-    pub attrs: *mut c_void,
+    pub attrs: *mut CUlaunchAttribute,
     pub numAttrs: c_uint,
 }
 plain_struct!(CUlaunchConfig, 56);
@@ -1258,10 +1258,11 @@ pub struct CUgraphExecUpdateResultInfo {
 plain_struct!(CUgraphExecUpdateResultInfo, 24);
 
 pub type CUmemPool_attribute = c_uint;
+pub type CUmemPoolProps_v1 = CUmemPoolProps;
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug)]
-pub struct CUmemPoolProps_v1 {
+pub struct CUmemPoolProps {
     pub allocType: CUmemAllocationType,
     pub handleTypes: CUmemAllocationHandleType,
     pub location: CUmemLocation,
@@ -1270,7 +1271,7 @@ pub struct CUmemPoolProps_v1 {
     pub usage: c_ushort,
     pub reserved: [c_uchar; 54],
 }
-plain_struct!(CUmemPoolProps_v1, 88);
+plain_struct!(CUmemPoolProps, 88);
 
 pub type CUmemPoolPtrExportData_v1 = CUmemPoolPtrExportData;
 

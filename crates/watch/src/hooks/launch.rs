@@ -56,7 +56,7 @@ hooks! {
         launch_of!(it, it.f, it.kernelParams, std::ptr::null_mut()).submit(call, it.hStream, &[], || it.forward(call))
     };
     cuLaunchKernelEx => |call, it| it.config.as_ref().map(|config| {
-        let attributes = if config.attrs.is_null() { &[] } else { std::slice::from_raw_parts(config.attrs.cast(), config.numAttrs as usize) };
+        let attributes = if config.attrs.is_null() { &[] } else { std::slice::from_raw_parts(config.attrs, config.numAttrs as usize) };
         launch_of!(config, it.f, it.kernelParams, it.extra).submit(call, config.hStream, attributes, || it.forward(call))
     });
 }
