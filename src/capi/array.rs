@@ -36,7 +36,8 @@ pub enum curail_channel {
     CURAIL_CHANNEL_F32 = 8,
 }
 
-/// What a texel is made of. Where an array knows its format, all zeros stand for that one.
+/// The format of a texel. All zeros mean "the CUDA array's own format", and are allowed only for an
+/// array that already exists.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct curail_format {
@@ -46,22 +47,24 @@ pub struct curail_format {
     pub channels: u32,
 }
 
-/// The array to allocate. Its sizes count texels, and are zero for a dimension that it lacks.
+/// The CUDA array to allocate. Its sizes are in texels. Leave the unused dimensions zero: a 2D
+/// array has a `depth` of zero, for example.
 #[repr(C)]
 pub struct curail_array_options {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// It must be given.
+    /// The format of the texels. It is required.
     pub format: curail_format,
-    /// It must be given.
+    /// The number of texels in a row. It is required.
     pub width: usize,
     /// The rows of a 2D or 3D array.
     pub height: usize,
     /// The slices of a 3D array.
     pub depth: usize,
-    /// Makes it a layered array of one or two dimensions. Copies take the layers for slices.
+    /// If nonzero, the array is a layered 1D or 2D array with this many layers. A 3D copy treats
+    /// each layer as a slice.
     pub layers: usize,
-    /// Not zero: the texels start as zero. Otherwise they hold anything.
+    /// If nonzero, the texels start as zero. Otherwise they are uninitialized.
     pub zeroed: u32,
     /// Zero.
     pub reserved: u32,
@@ -86,12 +89,13 @@ pub(super) fn format(given: curail_format) -> Result<Option<Format>> {
     }
 }
 
-/// Allocates a CUDA array, which kernels reach through a texture or a surface. Blocks as
+/// Allocates a CUDA array, which kernels access through a texture or a surface. Blocks as
 /// `curail_buffer_create` does.
 ///
-/// It is a buffer whose bytes are its texels, row by row and slice by slice. So its ranges are filled,
-/// copied, uploaded and downloaded like any others, in whole texels, except in batches. Arrays have no
-/// pool, and one that is destroyed is freed when the device is quiet.
+/// The array is a buffer whose bytes are its texels, row by row and slice by slice. You can fill,
+/// copy, upload and download its ranges like those of any other buffer, but only in whole texels,
+/// and not in the `_batch` calls. Arrays are not pooled. A destroyed array is freed when the device
+/// is quiet.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_create_array(
     context: *mut curail_context,
@@ -110,8 +114,9 @@ pub unsafe extern "C" fn curail_buffer_create_array(
     })
 }
 
-/// Wraps someone else's array of `context`, such as a mapped OpenGL texture's, on the terms of
-/// `curail_buffer_borrow`. A `cudaArray_t` is one too. Its format must be `expected`.
+/// Wraps a CUDA array that someone else owns in `context`, such as the array of a mapped OpenGL
+/// texture. `raw` may also be a `cudaArray_t`. The array's format must match `expected`. The rules
+/// of `curail_buffer_borrow` apply.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_borrow_array(
     context: *mut curail_context,

@@ -51,17 +51,18 @@ fn on_the_monitor(
     })
 }
 
-/// Starts an upload, and does not wait for GPU work. `function` is called when `curail_upload` would have
-/// returned: `source` has been read, and all of the copy is queued. Until then you must not change or free
-/// `source`, and must keep a borrowed stream alive. The rules for `function` are those of
-/// `curail_event_on_complete`.
+/// Starts an upload, and does not wait for GPU work. `function` is called at the point where
+/// `curail_upload` would have returned: `source` has been read, and the whole copy is queued. Until
+/// then you must not change or free `source`, and a borrowed stream must stay alive. `function`
+/// follows the same rules as a callback of `curail_event_on_complete`.
 ///
-/// The upload has its place in the order from this call. Until the callback, a call that conflicts with
-/// the upload waits for the bytes to reach the GPU, and a wait for the stream does not cover the upload.
+/// The upload is ordered against other work as of this call, and not as of the callback. Until the
+/// callback, a call that conflicts with the upload waits for the data to reach the GPU, and
+/// synchronizing the stream does not wait for the upload.
 ///
-/// The bytes rest in temporary device memory until the stream copies them to `target`. If device memory
-/// runs out, or the stream has several hundred unfinished operations, the upload pauses until the stream
-/// has caught up.
+/// The data is held in temporary device memory until the stream copies it to `target`. If device
+/// memory runs out, or the stream has several hundred unfinished operations, the upload pauses
+/// until the stream has caught up.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_upload_async(
     stream: *mut curail_stream,
@@ -81,12 +82,14 @@ pub unsafe extern "C" fn curail_upload_async(
     })
 }
 
-/// Starts a download, and does not wait for GPU work. `function` is called once the bytes are in `target`,
-/// which you must not touch until then. The rules for `function` are those of `curail_event_on_complete`.
+/// Starts a download, and does not wait for GPU work. `function` is called once the data is in
+/// `target`, which you must not touch until then. `function` follows the same rules as a callback
+/// of `curail_event_on_complete`.
 ///
-/// The download stands in the order exactly as a `curail_copy` made now would, so later work may
-/// overwrite `source` at once. That takes temporary device memory of the same size. If there is none, the
-/// call blocks until earlier transfers have released theirs.
+/// The download is ordered exactly like a `curail_copy` called at this point, so you can queue work
+/// that overwrites `source` right away. To allow that, curail first copies `source` to temporary
+/// device memory of the same size. If there is no room for that copy, the call blocks until earlier
+/// transfers have released their temporary memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_download_async(
     stream: *mut curail_stream,
@@ -106,12 +109,13 @@ pub unsafe extern "C" fn curail_download_async(
     })
 }
 
-/// Starts a `curail_map`, and does not block. `function` receives the view, under the rules of
-/// `curail_event_on_complete`.
+/// Starts a `curail_map`, and does not block. `function` receives the view, and follows the same
+/// rules as a callback of `curail_event_on_complete`.
 ///
-/// The map has its place in the order from this call: it sees all earlier work, and later work that
-/// conflicts with it gets `CURAIL_ERROR_BUSY`. This call gives `CURAIL_ERROR_BUSY` itself if another map
-/// or an open scope conflicts, even if the buffer has a busy timeout.
+/// The map is ordered against other work as of this call: the view shows the results of all earlier
+/// work, and later calls that conflict with the map get `CURAIL_ERROR_BUSY`. This call itself
+/// returns `CURAIL_ERROR_BUSY` if it conflicts with another map or an open scope, even if the
+/// buffer has a busy timeout.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_map_async(
     range: curail_range,

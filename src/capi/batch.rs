@@ -19,7 +19,7 @@ pub struct curail_upload_item {
     pub target: curail_range,
     /// Pageable memory.
     pub source: *const c_void,
-    /// The size of both.
+    /// The size of `source`, which must equal the size of `target`.
     pub size: usize,
     /// Zero.
     pub reserved: u64,
@@ -30,7 +30,7 @@ pub struct curail_upload_item {
 pub struct curail_download_item {
     /// Pageable memory.
     pub target: *mut c_void,
-    /// The size of both.
+    /// The size of `target`, which must equal the size of `source`.
     pub size: usize,
     /// Where the bytes come from.
     pub source: curail_range,
@@ -43,18 +43,18 @@ pub struct curail_download_item {
 pub struct curail_copy_item {
     /// Where the bytes go.
     pub target: curail_range,
-    /// Where they come from. It is as long.
+    /// Where the bytes come from. It must have the same size as `target`.
     pub source: curail_range,
     /// Zero.
     pub reserved: u64,
 }
 
-/// Some bytes of a buffer, and as many of a file.
+/// A range of a buffer, and the part of a file that it is read from or written to.
 #[repr(C)]
 pub struct curail_file_item {
     /// The buffer's bytes.
     pub range: curail_range,
-    /// Where the file's begin. Any offset will do.
+    /// The offset in the file of the range's first byte. It needs no alignment.
     pub offset: u64,
     /// Zero.
     pub reserved: u64,
@@ -99,7 +99,7 @@ pub unsafe extern "C" fn curail_upload_batch(
     })
 }
 
-/// Makes many downloads, much faster than one by one. Blocks until all the bytes have landed.
+/// Makes many downloads, much faster than one by one. Blocks until all the data is in the targets.
 ///
 /// If two targets overlap, nothing is copied.
 #[unsafe(no_mangle)]
@@ -119,7 +119,8 @@ pub unsafe extern "C" fn curail_download_batch(
     })
 }
 
-/// Makes many copies. Blocks only while staging, which holds the table of copies, is full.
+/// Queues many copies in one call. The list of copies goes to the GPU through staging memory, so
+/// the call blocks only while staging memory is full.
 ///
 /// If a target overlaps another target or any source, nothing is copied.
 #[unsafe(no_mangle)]
@@ -161,11 +162,11 @@ unsafe fn transfer_file(
     })
 }
 
-/// Fills each range from the file. Blocks until the file has been read, and as `curail_upload` does. It
-/// takes no memory but staging.
+/// Reads each item's range from the file at `path`. Blocks until the file has been read, and also
+/// whenever `curail_upload` would. The only extra memory that it uses is staging memory.
 ///
-/// If the file is too short, or two ranges overlap, nothing is copied. If reading fails on the way, the
-/// ranges are partly written. The message of a `CURAIL_ERROR_IO` names the file.
+/// If the file is too short, or two ranges overlap, nothing is copied. If a read fails midway, the
+/// ranges are left partly written. The message of a `CURAIL_ERROR_IO` names the file.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_upload_file(
     stream: *mut curail_stream,
@@ -177,11 +178,12 @@ pub unsafe extern "C" fn curail_upload_file(
     unsafe { transfer_file(Direction::Up, stream, path, (items, count)) }
 }
 
-/// Writes each range to the file, which is made if it is missing, and whose other bytes stay as they
-/// are. Blocks until the system has all the bytes, but not until they are on the disk.
+/// Writes each item's range to the file at `path`. The file is created if it is missing, and its
+/// other bytes stay as they are. Blocks until the operating system has all the data, but does not
+/// wait for the data to reach the disk.
 ///
-/// If two items overlap in the file, nothing is written. If writing fails on the way, as on a full disk,
-/// the file is partly written. The message of a `CURAIL_ERROR_IO` names the file.
+/// If two items overlap in the file, nothing is written. If a write fails midway, as on a full
+/// disk, the file is left partly written. The message of a `CURAIL_ERROR_IO` names the file.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_download_file(
     stream: *mut curail_stream,

@@ -17,12 +17,13 @@ use crate::objects::give_back::ReleaseHook;
 use crate::sys::CUarray_st;
 use crate::{Buffer, BufferOptions, Context, Error, MemoryKind, Policy, Purpose, Result};
 
-/// Memory whose work orders itself. Calls name its bytes with a `curail_range`.
+/// A block of memory. curail tracks the work that reads and writes it, and orders that work
+/// automatically. Calls refer to its bytes with a `curail_range`.
 pub struct curail_buffer;
 
 pub(super) static BUFFERS: Table<curail_buffer, Buffer> = Table::new(Kind::Buffer);
 
-/// Where bytes are.
+/// The kind of memory that a buffer or an address is in.
 #[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum curail_memory_kind {
@@ -30,30 +31,36 @@ pub enum curail_memory_kind {
     CURAIL_MEMORY_DEVICE = 0,
     /// Page-locked on the host, where copies and kernels reach it.
     CURAIL_MEMORY_PINNED = 1,
-    /// Pinned, and not cached by the CPU: quick to write in order, very slow to read.
+    /// Pinned memory that the CPU does not cache. It is fast to write sequentially, and very slow
+    /// to read.
     CURAIL_MEMORY_WRITE_COMBINED = 2,
-    /// At one address for the host and the GPU, and moved by the driver.
+    /// Unified memory: it has one address for the host and the GPU, and the driver migrates it.
     CURAIL_MEMORY_MANAGED = 3,
-    /// Nowhere: the buffer only orders work. See `curail_buffer_create_opaque`.
+    /// No memory at all: the buffer only orders work. See `curail_buffer_create_opaque`.
     CURAIL_MEMORY_OPAQUE = 4,
-    /// In pageable memory, or none that the driver knows. Only `curail_inspect_pointer` says so.
+    /// Pageable memory, or any address that the driver does not know. Only `curail_inspect_pointer`
+    /// reports this kind.
     CURAIL_MEMORY_ORDINARY = 5,
-    /// On the GPU, laid out for textures, and so without an address. See `curail_buffer_create_array`.
+    /// A CUDA array: device memory that is laid out for textures, and has no address. See
+    /// `curail_buffer_create_array`.
     CURAIL_MEMORY_ARRAY = 6,
 }
 
-/// What a buffer that the host maps is for. curail picks the kind of memory that suits the device,
-/// and `curail_buffer_get_info` tells which.
+/// How you will use a buffer that the host maps. curail picks the kind of memory that suits this
+/// use on the device, and `curail_buffer_get_info` reports which kind it picked.
 #[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum curail_purpose {
-    /// None is given: the kind decides.
+    /// No purpose is given, so the options' `kind` is used.
     CURAIL_PURPOSE_NONE = 0,
-    /// The host writes it, and it is copied to the GPU. Pinned where the CPU caches that.
+    /// The host writes the buffer, which is then copied to the GPU. curail picks pinned memory, or
+    /// managed memory if the CPU does not cache pinned memory.
     CURAIL_PURPOSE_UPLOAD = 1,
-    /// Results are copied into it, and the host reads them. Pinned where the CPU caches that.
+    /// Results are copied into the buffer, and the host reads them. curail picks the same memory as
+    /// for `CURAIL_PURPOSE_UPLOAD`.
     CURAIL_PURPOSE_READBACK = 2,
-    /// The host and kernels both work on it in place. Managed where there is such memory.
+    /// The host and kernels both work on the buffer in place. curail picks managed memory, or
+    /// pinned memory if the device has no managed memory.
     CURAIL_PURPOSE_SHARED = 3,
 }
 
@@ -61,10 +68,12 @@ pub enum curail_purpose {
 #[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum curail_policy {
-    /// curail inserts the waits and attachments that are needed, and no others.
+    /// curail inserts the stream waits and managed-memory attachments that are needed, and no
+    /// others.
     CURAIL_POLICY_AUTOMATIC = 0,
-    /// curail inserts nothing, and a map does not wait. The race check reports what is missing.
-    /// Destroying the buffer in flight is still safe.
+    /// You order the work. curail inserts no waits or attachments, and a map does not wait. The
+    /// race check (`curail_check_start`) reports missing waits. It is still safe to destroy the
+    /// buffer while work on it is in flight.
     CURAIL_POLICY_MANUAL = 1,
 }
 
@@ -77,13 +86,15 @@ pub struct curail_buffer_options {
     pub kind: MaybeUninit<curail_memory_kind>,
     /// Lets curail pick the kind.
     pub purpose: MaybeUninit<curail_purpose>,
-    /// Not zero: the bytes start as zero. Otherwise they hold anything.
+    /// If nonzero, the bytes start as zero. Otherwise they are uninitialized.
     pub zeroed: u32,
-    /// Not zero: treats managed memory as on a device without concurrent managed access, such as
-    /// a Jetson, to try that path on any GPU. `CURAIL_FORCE_ATTACH=1` does so for every buffer.
+    /// If nonzero, curail handles this managed memory as it would on a device without concurrent
+    /// managed access, such as a Jetson. Use it to test that case on any GPU. The environment
+    /// variable `CURAIL_FORCE_ATTACH=1` does the same for every buffer.
     pub force_attach: u32,
-    /// Not zero: makes device memory that `curail_buffer_export` can give to another process, on Linux.
-    /// It comes in whole granules, of 2 MiB on most devices, and has no pool.
+    /// If nonzero, the buffer is device memory that `curail_buffer_export` can share with another
+    /// process, on Linux. Such memory is not pooled, and is allocated in multiples of the
+    /// allocation granularity, which is 2 MiB on most devices.
     pub shareable: u32,
     /// Zero.
     pub reserved: u32,
@@ -96,10 +107,11 @@ pub struct curail_buffer_info {
     pub struct_size: usize,
     /// In bytes.
     pub size: usize,
-    /// Its address for the GPU. Declare the work that uses it with `curail_scope_begin`.
+    /// The buffer's device address. Declare any work that uses this address with
+    /// `curail_scope_begin`.
     pub device_pointer: *mut c_void,
-    /// Its address for the CPU, or NULL. Touch it only in a map, or in a host function that
-    /// declares it.
+    /// The buffer's host address, or NULL if it has none. Access the memory only while it is
+    /// mapped, or in a host function that declares it in its `uses`.
     pub host_pointer: *mut c_void,
     /// The kind of memory.
     pub kind: curail_memory_kind,
@@ -109,11 +121,11 @@ pub struct curail_buffer_info {
     pub array: *mut CUarray_st,
 }
 
-/// Hears that curail has finished with something borrowed: the handle is destroyed, and its last
-/// use is over. May be NULL.
+/// Called when curail has finished with something that it borrowed: the handle has been destroyed,
+/// and the last use has finished. The hook may be NULL.
 ///
-/// It runs on a thread of curail's, with the context current. It may call CUDA and curail, but not
-/// wait.
+/// The hook runs on one of curail's threads, with the context current. It may call CUDA and curail,
+/// but must not make a call that waits.
 pub type curail_release_hook = Option<unsafe extern "C" fn(user_data: *mut c_void)>;
 
 impl From<MemoryKind> for curail_memory_kind {
@@ -195,11 +207,11 @@ unsafe fn optional_hook(
     release.map(|_| Box::new(unsafe { hook(release, user_data) }) as ReleaseHook)
 }
 
-/// Allocates `size` bytes, from the context's pool if it can. They are not zeroed by default.
+/// Allocates `size` bytes, from the context's pool if possible. They are not zeroed by default.
 ///
-/// Blocks only if memory has run out: it then waits for the work on destroyed buffers, and frees
-/// what the pools have cached. A pool that is far over its cap, because the device is never quiet,
-/// also frees its excess before it grows.
+/// Blocks if memory has run out: the call then waits for the work on destroyed buffers, and frees
+/// the memory that the pools have cached. The only other case is a pool that is far over its cap
+/// because the device is never quiet. Such a pool frees its excess before it grows.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_create(
     context: *mut curail_context,
@@ -215,9 +227,10 @@ pub unsafe extern "C" fn curail_buffer_create(
     })
 }
 
-/// Allocates `rows` rows of `width` bytes, each aligned as textures and fast 2D copies want.
-/// `pitch` becomes the bytes from one row to the next, which 2D copies and textures need not be
-/// told. Otherwise as `curail_buffer_create`.
+/// Allocates `rows` rows of `width` bytes, and pads each row to the alignment that textures and
+/// fast 2D copies need. `pitch` receives the number of bytes from one row to the next. The buffer
+/// remembers its pitch, so you need not pass it to 2D copies or textures. In other respects this is
+/// like `curail_buffer_create`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_create_pitched(
     context: *mut curail_context,
@@ -237,8 +250,11 @@ pub unsafe extern "C" fn curail_buffer_create_pitched(
     })
 }
 
-/// Makes a buffer with no memory, which stands for something else in declarations, such as a
-/// TensorRT execution context. Its `parts` are ordered apart like bytes, so with none it orders
+/// Makes a buffer that has no memory, and stands for some other resource, such as a TensorRT
+/// execution context. Declare reads and writes of the buffer to order the work on that resource.
+///
+/// `parts` acts as the buffer's size, and each part is ordered separately, like a byte. For
+/// example, `curail_part(buffer, 1, 1)` is the second part. A buffer with zero parts orders
 /// nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_create_opaque(
@@ -255,16 +271,18 @@ pub unsafe extern "C" fn curail_buffer_create_opaque(
     })
 }
 
-/// Wraps `size` bytes of someone else's device, pinned or managed memory, such as a decoder's
-/// surface or a PyTorch tensor. With no bytes, the pointer may be anything, even NULL.
+/// Wraps `size` bytes of device, pinned or managed memory that someone else owns, such as a
+/// decoder's surface or a PyTorch tensor. If `size` is zero, `pointer` may be anything, even NULL.
 ///
-/// The memory must stay valid until `release` is called. Until then, declare all access to it through some
-/// buffer. All buffers over the same bytes are ordered against each other, even after some have been
-/// destroyed, so a plug-in can borrow its arguments afresh in every call. If `pointer` is within one of
-/// curail's own buffers, the new buffer keeps that memory alive.
+/// The memory must stay valid until `release` is called. Until then, declare every access to the
+/// memory, through this buffer or another buffer over it. Work on all buffers over the same bytes
+/// is ordered together, even after some of those buffers have been destroyed. So a plug-in can
+/// borrow its arguments again in every call. If `pointer` is within one of curail's own buffers,
+/// the new buffer keeps that memory alive.
 ///
-/// On a device without concurrent managed access, such as a Jetson, someone else's managed memory must be
-/// borrowed as a whole allocation. It is attached globally again when curail has finished with it.
+/// On a device without concurrent managed access, such as a Jetson, someone else's managed memory
+/// must be borrowed as a whole allocation. curail attaches the memory globally again when it has
+/// finished with it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_borrow(
     context: *mut curail_context,
@@ -304,18 +322,20 @@ pub unsafe extern "C" fn curail_buffer_borrow_variable(
     })
 }
 
-/// Pins `size` bytes of pageable memory, and wraps them as `curail_buffer_borrow` does. If the
-/// pages are read-only, so is the buffer.
+/// Pins `size` bytes of pageable memory, like `cudaHostRegister`, and wraps them as
+/// `curail_buffer_borrow` does. If the pages are read-only, so is the buffer. The device must have
+/// `host_registration` in its `curail_device_info`.
 ///
-/// Blocks while the driver pins the pages. It also waits for running kernels if it must first unpin
-/// memory whose buffer has been destroyed: either because that memory overlaps these bytes, or because too
-/// much is waiting to be unpinned. Needs the device's `host_registration`.
+/// Blocks while the driver pins the pages. The call may first have to unpin the memory of destroyed
+/// buffers, and then it also waits for running kernels. That happens if such memory overlaps these
+/// bytes, or if too much memory is waiting to be unpinned.
 ///
-/// Do not free the memory until it has been unpinned. Unpinning waits for running kernels, and stalls every
-/// thread meanwhile. With a `release` hook, curail puts that off until the device is quiet or the context
-/// is trimmed, and then calls the hook. With NULL, destroying the buffer blocks until the memory is
-/// unpinned. Give a hook if a graph, a texture, a map or another borrow may outlive the handle, since each
-/// of those keeps the memory pinned.
+/// Do not free the memory until it has been unpinned. Unpinning waits for running kernels, and
+/// stalls every thread meanwhile. If you pass a `release` hook, curail defers the unpinning until
+/// the device is quiet or `curail_context_trim` is called, and then calls the hook. If `release` is
+/// NULL, `curail_buffer_destroy` blocks until the memory is unpinned. Pass a hook if a graph, a
+/// texture, a map or another borrowed buffer may outlive this handle, since each of those keeps the
+/// memory pinned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_register(
     context: *mut curail_context,
@@ -335,7 +355,8 @@ pub unsafe extern "C" fn curail_buffer_register(
     })
 }
 
-/// Releases the handle, even in flight. The memory is reused only when its work and maps are over.
+/// Releases the handle, even if work on the buffer is still in flight. The memory is reused only
+/// after that work has finished and all maps of the buffer have ended.
 ///
 /// Does not block, unless the buffer is from `curail_buffer_register` and has no release hook.
 #[unsafe(no_mangle)]
@@ -365,9 +386,11 @@ pub unsafe extern "C" fn curail_buffer_get_info(
     guard("describe the buffer", |_| unsafe { give_info(info, describe) })
 }
 
-/// Chooses who orders the work on a buffer. Blocks until a zeroed buffer has been zeroed.
+/// Chooses whether you or curail order the work on a buffer. If the buffer was created with
+/// `zeroed`, the call blocks until the zeroing has finished.
 ///
-/// Work queued under the manual policy stays yours to order, even after a return to the automatic.
+/// curail never orders work that was queued under the manual policy, even after you switch back to
+/// the automatic policy.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_set_policy(
     buffer: *mut curail_buffer,
@@ -382,12 +405,14 @@ pub unsafe extern "C" fn curail_buffer_set_policy(
     })
 }
 
-/// Lets threads take turns. A call that meets another thread's scope or map on this buffer then waits
-/// for that to end. By default, and with `CURAIL_TRY`, it gets `CURAIL_ERROR_BUSY` at once.
+/// Sets how long a call waits when it conflicts with another thread's open scope or map on this
+/// buffer, so that threads can take turns. With the default, which is `CURAIL_TRY`, such a call
+/// returns `CURAIL_ERROR_BUSY` at once.
 ///
-/// A call whose time runs out gets `CURAIL_ERROR_TIMEOUT`, and has done nothing. One that meets a scope
-/// or map that its own thread began gets `CURAIL_ERROR_WRONG_THREAD`. A map keeps to its own timeout
-/// too.
+/// If the time runs out, the call returns `CURAIL_ERROR_TIMEOUT`, and has done nothing. If the
+/// scope or map was begun by the calling thread itself, the call returns
+/// `CURAIL_ERROR_WRONG_THREAD` instead of waiting. `curail_map` also stops waiting when its own
+/// `timeout_ns` runs out.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_buffer_set_busy_timeout(
     buffer: *mut curail_buffer,

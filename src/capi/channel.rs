@@ -23,7 +23,9 @@ use crate::{
 pub const CURAIL_MOST_METADATA: usize = 256;
 const _: () = assert!(CURAIL_MOST_METADATA == MOST_METADATA);
 
-/// Gives frames in device memory to subscribers in other processes, with no copy and no event to place.
+/// The sending end of a channel, which is a ring of slots in device memory. It passes frames to
+/// subscribers in other processes without copying them, and you need no events to synchronize the
+/// two sides.
 pub struct curail_publisher;
 
 /// Gets frames from a publisher in another process on the same GPU.
@@ -41,14 +43,14 @@ pub(super) static SUBSCRIBERS: Table<curail_subscriber, Subscriber> = Table::new
 pub struct curail_publisher_options {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// From 2 to 64; 4 by default. The subscribers that take the latest frame can together hold all but
-    /// two of the slots, or one slot if there are only two. So add a slot for each frame that they keep
-    /// at once.
+    /// The number of slots, from 2 to 64. The default is 4. Subscribers that use
+    /// `CURAIL_DELIVER_LATEST` can together hold all but two of the slots. If the channel has only
+    /// two slots, they can hold one. So add a slot for each frame that they keep at once.
     pub slots: usize,
-    /// The permissions of the socket. By default only this user is admitted; 0660 admits the socket's
-    /// group too, and 0666 every user. Another user's subscriber must name this user, with
-    /// `curail_subscriber_connect_to_user`. Whoever is admitted can read all of the slots, and could map
-    /// them for writing.
+    /// The file mode of the Unix socket. By default only the publisher's own user may connect. 0660
+    /// also admits the socket's group, and 0666 admits every user. A subscriber that runs as
+    /// another user must pass the publisher's user id to `curail_subscriber_connect_to_user`. Every
+    /// admitted process can read all of the slots, and could map them for writing.
     pub permissions: u32,
     /// Zero.
     pub reserved: u32,
@@ -58,9 +60,11 @@ pub struct curail_publisher_options {
 #[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum curail_delivery {
-    /// All of them, in order. When it falls behind by the whole ring, the publisher waits.
+    /// Every frame, in order. If the subscriber falls a whole ring of slots behind, the publisher
+    /// waits for it.
     CURAIL_DELIVER_EVERY = 0,
-    /// The newest. It never holds the publisher back, and is told how many it has missed.
+    /// Only the newest frame. The publisher never waits for this subscriber, and the frame's
+    /// `missed` says how many frames were skipped.
     CURAIL_DELIVER_LATEST = 1,
 }
 
@@ -69,28 +73,29 @@ pub enum curail_delivery {
 pub struct curail_frame {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// Its bytes, which are whole and can only be read. Destroy it at any time: the slot goes back when
-    /// the work on it is over. It stays valid after the subscriber or the publisher has gone.
+    /// A read-only buffer with the frame, which is completely written. You may destroy the buffer
+    /// at any time: its slot returns to the publisher once your work on the buffer has finished.
+    /// The buffer stays valid after the subscriber or the publisher has gone.
     pub buffer: *mut curail_buffer,
     /// The number of bytes.
     pub size: usize,
-    /// How many frames the publisher had published before it.
+    /// The frame's sequence number: how many frames the publisher had published before this one.
     pub number: u64,
-    /// How many of those came after the last that this subscriber got.
+    /// How many frames were skipped between the subscriber's previous frame and this one.
     pub missed: u64,
-    /// As the publisher gave it.
+    /// The timestamp that was passed to `curail_publisher_publish`.
     pub timestamp: u64,
     /// How many bytes of `metadata` the publisher gave.
     pub metadata_size: usize,
-    /// Those bytes, and then zeros.
+    /// The publisher's metadata, padded with zeros.
     pub metadata: [u8; CURAIL_MOST_METADATA],
 }
 
-/// Makes a ring of slots of `slot_size` bytes, and listens at the socket `path`. It takes the path over
-/// from a publisher that has died. Blocks as `curail_buffer_create` does.
+/// Makes a ring of slots of `slot_size` bytes each, and listens on a Unix socket at `path`. A
+/// socket that a dead publisher has left there is replaced. Blocks as `curail_buffer_create` does.
 ///
-/// Gives `CURAIL_ERROR_BUSY` if a live process has the path, and `CURAIL_ERROR_UNSUPPORTED` if the
-/// device cannot export its memory.
+/// Returns `CURAIL_ERROR_BUSY` if a live process is using the path, and `CURAIL_ERROR_UNSUPPORTED`
+/// if the device cannot export its memory.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_publisher_create(
     context: *mut curail_context,
@@ -116,9 +121,9 @@ pub unsafe extern "C" fn curail_publisher_create(
     })
 }
 
-/// Takes no more frames, and blocks until the work on those that were published is over. It does not
-/// wait for the subscribers, who can drain the channel even after this process has ended. You must still
-/// destroy the handle.
+/// Closes the channel to new frames, and blocks until the GPU work on the published frames has
+/// finished. The call does not wait for the subscribers, which can receive the remaining frames
+/// even after this process has ended. You must still destroy the handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_publisher_close(
     publisher: *mut curail_publisher,
@@ -127,12 +132,12 @@ pub extern "C" fn curail_publisher_close(
     guard("close the publisher", |_| PUBLISHERS.get(publisher)?.0.close(timeout(timeout_ns)))
 }
 
-/// Releases the handle, cancels the slots that are acquired, frees the path and closes the channel, without
-/// blocking. The frames that have been published are still delivered: if the process exits, the exit waits
-/// up to five seconds for their work.
+/// Releases the handle, cancels any acquired slots, frees the socket's path and closes the channel,
+/// without blocking. Frames that have been published are still delivered. If the process then
+/// exits, the exit waits up to five seconds for the GPU work on those frames.
 ///
-/// A process that exits without closing or destroying its publisher looks to the subscribers as if it had
-/// crashed.
+/// If a process exits without closing or destroying its publisher, the subscribers treat that as a
+/// crash.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_publisher_destroy(publisher: *mut curail_publisher) -> curail_status {
     destroy("destroy the publisher", &PUBLISHERS, publisher)
@@ -147,8 +152,8 @@ pub extern "C" fn curail_publisher_count_subscribers(
     guard("count the subscribers", |_| give(count, || PUBLISHERS.get(publisher)?.0.subscribers()))
 }
 
-/// Blocks until there are at least `count` subscribers. Each gets the frames that are published after it
-/// has come.
+/// Blocks until at least `count` subscribers are connected. A subscriber gets only the frames that
+/// are published after it has connected.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_publisher_wait_for_subscribers(
     publisher: *mut curail_publisher,
@@ -160,8 +165,8 @@ pub extern "C" fn curail_publisher_wait_for_subscribers(
     })
 }
 
-/// A file descriptor that is readable while `curail_publisher_acquire` would not have to wait. Only poll
-/// it: it stays the publisher's.
+/// Gets a file descriptor that is readable whenever `curail_publisher_acquire` would not have to
+/// wait. The publisher owns the descriptor: poll it, but do not read or close it.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_publisher_get_descriptor(
     publisher: *mut curail_publisher,
@@ -172,8 +177,9 @@ pub extern "C" fn curail_publisher_get_descriptor(
     })
 }
 
-/// Blocks until there is a slot that no subscriber has, and lends its buffer, with an earlier frame
-/// still in it. The handle lasts until the slot is published or cancelled, and is not yours to destroy.
+/// Blocks until there is a slot that no subscriber holds, and sets `slot` to that slot's buffer.
+/// The buffer is not cleared, so it may still hold an earlier frame. Do not destroy the handle. It
+/// is valid until you publish or cancel the slot.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_publisher_acquire(
     publisher: *mut curail_publisher,
@@ -203,11 +209,12 @@ fn take(acquired: &Mutex<Vec<AcquiredSlot>>, slot: *mut curail_buffer) -> Result
     Ok(acquired.swap_remove(index))
 }
 
-/// Publishes the first `size` bytes of a slot, with a timestamp of any meaning and up to
-/// `CURAIL_MOST_METADATA` bytes of `metadata`. After a failure the slot is still yours.
+/// Publishes the first `size` bytes of a slot, with a `timestamp` and up to `CURAIL_MOST_METADATA`
+/// bytes of `metadata`. curail passes the timestamp on without interpreting it. If the call fails,
+/// you still hold the slot.
 ///
-/// Does not block: subscribers get the frame when the work that has been queued on the buffer is over,
-/// and after the frames that were published before it.
+/// Does not block. Subscribers get the frame once the work that has been queued on the buffer has
+/// finished, and get frames in the order they were published.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_publisher_publish(
     publisher: *mut curail_publisher,
@@ -236,15 +243,16 @@ pub extern "C" fn curail_publisher_cancel(
     guard("cancel the slot", |_| take(&PUBLISHERS.get(publisher)?.1, slot).map(drop))
 }
 
-/// Joins the channel at `path`, and gets the frames that are published from then on. Blocks until a
-/// publisher is there and has answered. `CURAIL_TRY` still gives one that is there a tenth of a second.
+/// Connects to the channel at `path`. The subscriber gets the frames that are published from then
+/// on. Blocks until a publisher is listening and has answered. Even with `CURAIL_TRY`, the call
+/// waits up to a tenth of a second for the answer of a publisher that is already listening.
 ///
-/// The publisher must run as this process's user or as root. Otherwise, anyone who could create the path
-/// could feed this process frames.
+/// The publisher must run as this process's user or as root. Without that check, anyone who could
+/// create the path could feed frames to this process.
 ///
-/// Gives `CURAIL_ERROR_IO` if the publisher is another user's or does not admit this one,
-/// `CURAIL_ERROR_UNSUPPORTED` if it has another version of the protocol, and `CURAIL_ERROR_WRONG_CONTEXT`
-/// if it is on another GPU.
+/// Returns `CURAIL_ERROR_IO` if the publisher runs as another user, or does not admit this
+/// process's user. Returns `CURAIL_ERROR_UNSUPPORTED` if the publisher uses another version of the
+/// protocol, and `CURAIL_ERROR_WRONG_CONTEXT` if it is on another GPU.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_subscriber_connect(
     context: *mut curail_context,
@@ -295,8 +303,9 @@ pub extern "C" fn curail_subscriber_destroy(subscriber: *mut curail_subscriber) 
     destroy("destroy the subscriber", &SUBSCRIBERS, subscriber)
 }
 
-/// A file descriptor that is readable while there is a frame or the channel has ended, and now and then
-/// without cause. Only poll it, and then receive with `CURAIL_TRY`: it stays the subscriber's.
+/// Gets a file descriptor that is readable while a frame is waiting or the channel has ended. It
+/// can also become readable spuriously, so receive with `CURAIL_TRY` after polling. The subscriber
+/// owns the descriptor: poll it, but do not read or close it.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_subscriber_get_descriptor(
     subscriber: *mut curail_subscriber,
@@ -307,10 +316,11 @@ pub extern "C" fn curail_subscriber_get_descriptor(
     })
 }
 
-/// Blocks until there is a frame.
+/// Receives a frame, and blocks until there is one.
 ///
-/// Once the frames that were published have been drained, it gives `CURAIL_ERROR_CLOSED` if the publisher
-/// has closed the channel, and `CURAIL_ERROR_IO` if it has died or its GPU work failed.
+/// After all published frames have been received, the call returns `CURAIL_ERROR_CLOSED` if the
+/// publisher has closed the channel, and `CURAIL_ERROR_IO` if the publisher has died or its GPU
+/// work has failed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_subscriber_receive(
     subscriber: *mut curail_subscriber,

@@ -7,12 +7,14 @@ use super::guard::guard;
 use super::status::curail_status;
 use crate::check::{self, Race};
 
-/// Two conflicting accesses that nothing orders. Texts are cut short if need be.
+/// A data race: two conflicting accesses with nothing to order them. Strings that do not fit are
+/// truncated.
 #[repr(C)]
 pub struct curail_race {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// How often these two calls have raced so far; or zero, as all else is, if there is no race.
+    /// How often these two calls have raced so far. If there is no race to report, this field and
+    /// all of the fields below are zero.
     pub count: u64,
     /// The first byte that both touched.
     pub offset: usize,
@@ -24,12 +26,12 @@ pub struct curail_race {
     pub text: [c_char; 4096],
 }
 
-/// Turns the race check on, for work queued from now on. `CURAIL_CHECK=1` does so too, and prints
-/// each new race to standard error.
+/// Turns the race check on, for work queued from now on. The environment variable `CURAIL_CHECK=1`
+/// turns it on too, and also prints each new race to standard error.
 ///
-/// It reports conflicting accesses to buffers under the manual policy that nothing orders, whether
-/// or not this run's timing exposed them. It sees only calls made through curail, so no report
-/// does not mean no race.
+/// The check looks at buffers under the manual policy. It reports conflicting accesses that have
+/// nothing to order them, even if they did not overlap in this run. It sees only calls made through
+/// curail, so a program can have a race that the check does not report.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_check_start() -> curail_status {
     guard("start the race check", |_| {
@@ -38,7 +40,7 @@ pub extern "C" fn curail_check_start() -> curail_status {
     })
 }
 
-/// Turns the race check off. Races found so far can still be taken.
+/// Turns the race check off. `curail_check_take_race` still returns the races found so far.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_check_stop() -> curail_status {
     guard("stop the race check", |_| {
@@ -47,7 +49,8 @@ pub extern "C" fn curail_check_stop() -> curail_status {
     })
 }
 
-/// Takes the oldest race that has not been taken. If there is none, its `count` is zero.
+/// Removes the oldest race from the queue of races found, and writes it to `race`. If the queue is
+/// empty, `race->count` is zero.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_check_take_race(race: *mut curail_race) -> curail_status {
     let take = || {

@@ -14,9 +14,9 @@ use crate::base::os;
 use crate::sys::CUctx_st;
 use crate::{Context, PoolStats, StagingStats};
 
-/// A driver context, with the pools and staging memory that curail keeps in it.
+/// A driver context, with the memory pools and staging memory that curail keeps in it.
 ///
-/// Handles to the same driver context share all of that.
+/// All handles to the same driver context share those pools and that staging memory.
 pub struct curail_context;
 
 pub(super) static CONTEXTS: Table<curail_context, Context> = Table::new(Kind::Context);
@@ -26,11 +26,13 @@ pub(super) static CONTEXTS: Table<curail_context, Context> = Table::new(Kind::Co
 pub struct curail_context_options {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// `CU_CTX_*` flags. With zero, a primary context keeps those that it has. FFmpeg shares the
-    /// primary context only if they are exactly `CU_CTX_SCHED_BLOCKING_SYNC`.
+    /// `CU_CTX_*` flags. If this is zero, a primary context keeps the flags that it already has.
+    /// FFmpeg can share the primary context only if the flags are exactly
+    /// `CU_CTX_SCHED_BLOCKING_SYNC`.
     pub flags: u32,
-    /// Matters only to `curail_context_primary`, and only when `flags` is zero, since other flags
-    /// are always required. Not zero: the context must have no flags, instead of keeping its own.
+    /// If nonzero, `curail_context_primary` requires the context to have exactly `flags`, even if
+    /// `flags` is zero. Use it to ask for a primary context with no flags. Nonzero `flags` are
+    /// always required, and the other functions ignore this field.
     pub require_flags: u32,
 }
 
@@ -43,23 +45,26 @@ pub struct curail_context_info {
     pub device: c_int,
     /// Whether it is that device's primary context.
     pub is_primary: bool,
-    /// Not zero: curail's own copy kernels are loaded. They are not if the driver cannot compile
-    /// PTX. Everything works without them, but batches and wide fills are slower, and the driver
-    /// blocks in a copy between two pinned buffers, or of managed memory that prefers the host.
+    /// Nonzero if curail's own copy kernels are loaded. They are missing if the driver cannot
+    /// compile PTX. Everything still works without them, but batches are slower, and so are fills
+    /// with wide values. The driver then also blocks in a copy between two pinned buffers, and in a
+    /// copy of managed memory whose preferred location is the host.
     pub has_copy_kernels: u32,
 }
 
-/// The state of one of a context's pools. Sizes are in bytes, after rounding.
+/// Statistics of one of a context's memory pools. Sizes are in bytes, and count each allocation at
+/// its rounded-up size.
 #[repr(C)]
 pub struct curail_pool_stats {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
     /// Held by live buffers.
     pub in_use: usize,
-    /// Released, and waiting for its work or for a quiet device. For pinned memory, that includes
-    /// staging and registered memory.
+    /// Memory of destroyed buffers that is waiting for its work to finish, or for the device to
+    /// become quiet. For the pinned pool, this also counts staging memory and registered memory
+    /// that is waiting to be freed or unpinned.
     pub pending: usize,
-    /// Ready for reuse. What is over the cap is waiting to be freed.
+    /// Memory that is kept for reuse. Any amount above `cap` is waiting to be freed.
     pub cached: usize,
     /// How much may stay cached.
     pub cap: usize,
@@ -67,36 +72,41 @@ pub struct curail_pool_stats {
     pub hits: u64,
     /// Allocations that went to the driver.
     pub misses: u64,
-    /// Whether the driver frees the memory in stream order, so that it can be given back while
-    /// kernels run.
+    /// Whether the driver frees this kind of memory in stream order. If so, the pool can return
+    /// memory to the driver while kernels are running.
     pub stream_ordered: bool,
-    /// How many of the driver's blocking frees have been put off. For device memory, that includes
-    /// the unloading of modules.
+    /// How many frees are currently deferred because they would block in the driver. For the device
+    /// pool, this also counts modules that are waiting to be unloaded.
     pub deferred_frees: usize,
 }
 
-/// How a context has moved pageable memory. Sizes are in bytes.
+/// Statistics of a context's staging memory, which is the pinned memory that uploads and downloads
+/// go through. Sizes are in bytes.
 #[repr(C)]
 pub struct curail_staging_stats {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// The pinned memory that is held now.
+    /// The size of the staging memory that is allocated now.
     pub held: usize,
-    /// The most that will be held.
+    /// The most staging memory that the context will allocate.
     pub limit: usize,
-    /// Moved through it so far.
+    /// The bytes transferred through staging memory so far.
     pub staged: u64,
-    /// Moved without it, as memory that was pinned already is.
+    /// The bytes transferred without staging, for example because the host memory was already
+    /// pinned.
     pub direct: u64,
-    /// How much of `staged` the driver had to stage again, for want of pinned memory.
+    /// The part of `staged` that went through the driver's own pageable copy, because no pinned
+    /// memory was available.
     pub unpinned: u64,
 }
 
 /// Opens a device's primary context: the one that the runtime API and most libraries use.
 ///
-/// Opening a context for the first time blocks while the driver starts it and loads curail's copy
-/// kernels, which waits for kernels that are running. Gives `CURAIL_ERROR_WRONG_CONTEXT`, naming
-/// both sets, if it is active with other flags than the options ask for.
+/// The first time that a context is opened, the call blocks while the driver starts the context and
+/// loads curail's copy kernels. Loading them waits for running kernels to finish.
+///
+/// Returns `CURAIL_ERROR_WRONG_CONTEXT` if the context is already active with other flags than the
+/// options ask for. The error message lists both sets of flags.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_context_primary(
     device: c_int,
@@ -115,10 +125,11 @@ pub unsafe extern "C" fn curail_context_primary(
     })
 }
 
-/// Creates a context of its own. Blocks while the driver starts it.
+/// Creates a new context that is separate from the primary context. Blocks while the driver starts
+/// it.
 ///
-/// Kernels of two contexts never run together, and each context costs hundreds of megabytes, so
-/// this is rarely what is wanted.
+/// You rarely want this: kernels of two contexts never run concurrently, and each context costs
+/// hundreds of megabytes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_context_separate(
     device: c_int,
@@ -132,12 +143,12 @@ pub unsafe extern "C" fn curail_context_separate(
     })
 }
 
-/// Opens someone else's live context, which curail never destroys. Blocks as
+/// Opens a live context that someone else owns. curail never destroys it. Blocks as
 /// `curail_context_primary` does.
 ///
-/// A primary context is retained. Any other must outlive all that curail has in it:
-/// `curail_context_close` waits for that. A green context, from `cuCtxFromGreenCtx`, shares buffers
-/// and kernels with the primary one.
+/// If `raw` is a primary context, curail retains it. Any other context must outlive everything that
+/// curail has created in it, so call `curail_context_close` before you destroy that context. A
+/// green context, from `cuCtxFromGreenCtx`, shares buffers and kernels with the primary context.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_context_borrow(
     raw: *mut CUctx_st,
@@ -149,20 +160,22 @@ pub unsafe extern "C" fn curail_context_borrow(
     })
 }
 
-/// Releases the handle. The context goes in the background, after its last object.
+/// Releases the handle. curail releases the context in the background, after the last object in it
+/// is gone.
 ///
-/// In a borrowed context that is not a primary one, cached memory stays until
-/// `curail_context_close`, or until the owner destroys the context.
+/// In a borrowed context that is not a primary context, cached memory stays allocated until you
+/// call `curail_context_close`, or until the owner destroys the context.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_destroy(context: *mut curail_context) -> curail_status {
     destroy("destroy the context", &CONTEXTS, context)
 }
 
-/// Releases the handle, and blocks until all that curail made in the context is gone.
+/// Releases the handle, and blocks until everything that curail created in the context has been
+/// freed.
 ///
-/// Call it before you destroy a borrowed context or reset the device. It times out if other objects
-/// keep the context alive, or released buffers are still in flight. The handle is released
-/// even then.
+/// Call this before you destroy a borrowed context or reset the device. The call times out if other
+/// objects keep the context alive, or if work on destroyed buffers is still in flight. The handle
+/// is released even after a timeout.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_close(
     context: *mut curail_context,
@@ -178,7 +191,7 @@ pub extern "C" fn curail_context_close(
     })
 }
 
-/// The driver's `CUcontext`, valid while the context lives. It stays curail's.
+/// The driver's `CUcontext`, valid while the context lives. Do not destroy it.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_get_raw(
     context: *mut curail_context,
@@ -224,11 +237,12 @@ pub extern "C" fn curail_context_get_priority_range(
     })
 }
 
-/// Lets the kernels and fills of `context` use the device buffers of `peer`, which is on another GPU.
-/// It holds one way only, for as long as both contexts are open. Copies do not need it.
+/// Lets the kernels and fills of `context` use the device buffers of `peer`, which is on another
+/// GPU. Access is enabled in that direction only, and lasts while both contexts are open. Copies
+/// work without peer access.
 ///
-/// It may block until running kernels end. Gives `CURAIL_ERROR_UNSUPPORTED`, naming both devices, if
-/// the one cannot reach the other.
+/// The call may block until running kernels finish. Returns `CURAIL_ERROR_UNSUPPORTED` if the
+/// device of `context` cannot access the device of `peer`. The error message names both devices.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_enable_peer_access(
     context: *mut curail_context,
@@ -239,11 +253,13 @@ pub extern "C" fn curail_context_enable_peer_access(
     })
 }
 
-/// Blocks until all that is queued in the context so far, by anyone, is done. Before CUDA 12.5, the
-/// timeout does not cut short the wait for work that curail has not been told of.
+/// Blocks until all work queued in the context so far has finished, including other libraries'
+/// work. Before CUDA 12.5, the timeout applies only to work that curail knows of, and the wait for
+/// other work has no limit.
 ///
-/// Like `cudaDeviceSynchronize`, it breaks another library's capture in the context. While one of
-/// curail's is open it gives `CURAIL_ERROR_CAPTURE`, and that one goes on.
+/// Like `cudaDeviceSynchronize`, this call invalidates another library's stream capture in the
+/// context. If one of curail's own captures is open, the call returns `CURAIL_ERROR_CAPTURE`
+/// instead, and that capture stays valid.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_synchronize(
     context: *mut curail_context,
@@ -253,18 +269,21 @@ pub extern "C" fn curail_context_synchronize(
     guard("wait for the context", |_| CONTEXTS.get(context)?.synchronize(wait(timeout_ns, mode)?))
 }
 
-/// Asks the driver whether the context still works. Never waits for work.
+/// Asks the driver whether the context still works. Never waits for GPU work.
 ///
-/// Gives `CURAIL_ERROR_FATAL` with the first fault, or `CURAIL_ERROR_CONTEXT_LOST` after a reset.
+/// Returns `CURAIL_ERROR_FATAL` after a fault, and the error message describes the first fault.
+/// Returns `CURAIL_ERROR_CONTEXT_LOST` after a reset.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_check_health(context: *mut curail_context) -> curail_status {
     guard("use the context", |_| CONTEXTS.get(context)?.check_health())
 }
 
-/// Takes the oldest error that arose in the background, as in a deferred release.
+/// Removes the oldest error from the context's queue of background errors, such as the failure of a
+/// deferred free.
 ///
-/// `error` becomes its status, or `CURAIL_OK` if there is none, and `curail_error_message` its
-/// text. No other call ever gives these errors. The queue keeps the first 64.
+/// `error` receives that error's status, or `CURAIL_OK` if the queue is empty.
+/// `curail_error_message` then returns the error's text. No other call ever reports these errors.
+/// The queue holds 64 errors, and drops new ones while it is full.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_take_error(
     context: *mut curail_context,
@@ -278,9 +297,9 @@ pub extern "C" fn curail_context_take_error(
     })
 }
 
-/// Gives all cached and staging memory back to the driver, and makes the frees that were put off.
+/// Returns all cached memory and staging memory to the driver, and carries out any deferred frees.
 ///
-/// Blocks until running kernels end, and the driver holds up other threads' launches meanwhile.
+/// Blocks until running kernels finish. The driver stalls other threads' launches meanwhile.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_trim(context: *mut curail_context) -> curail_status {
     guard("trim the pools", |_| CONTEXTS.get(context)?.trim())
@@ -321,10 +340,11 @@ pub unsafe extern "C" fn curail_context_get_pool_stats(
     guard("read the pool's statistics", |_| unsafe { give_info(stats, read) })
 }
 
-/// Sets how many released bytes the pool for one kind of memory keeps.
+/// Sets how many bytes of released memory the pool for `kind` keeps for reuse.
 ///
-/// The default is a sixteenth of the device's memory, and at most 1 GiB. Unless the pool is
-/// stream-ordered, the excess waits for a quiet device.
+/// The default is a sixteenth of the device's memory, and at most 1 GiB. Memory above the cap is
+/// freed only when the device is quiet, unless the pool's `curail_pool_stats` say that it is
+/// `stream_ordered`.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_set_pool_cap(
     context: *mut curail_context,
@@ -349,8 +369,8 @@ pub unsafe extern "C" fn curail_context_get_staging_stats(
     guard("read the staging statistics", |_| unsafe { give_info(stats, read) })
 }
 
-/// Sets the most pinned memory that staging holds: from 16 MiB to 4 GiB, in steps of 8 MiB,
-/// rounded down. The default is 64 MiB.
+/// Sets the most pinned memory that the context allocates for staging. `size` is from 16 MiB to 4
+/// GiB, and is rounded down to a multiple of 8 MiB. The default is 64 MiB.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_set_staging_limit(
     context: *mut curail_context,

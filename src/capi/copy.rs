@@ -13,9 +13,11 @@ use crate::memory::staging::Direction;
 use crate::operations::rect::{CopyShape, Room};
 use crate::{Error, Rect, Result, Stream, Volume};
 
-/// The shape of a 2D copy, in bytes. Each side starts at its first byte.
+/// The shape of a 2D copy, in bytes. The first row starts at the first byte of the source and of
+/// the target.
 ///
-/// A pitch of zero is that of a pitched buffer or an array, and otherwise the width.
+/// If a pitch is zero, a pitched buffer or a CUDA array uses its own pitch, and any other memory
+/// uses `width`.
 #[repr(C)]
 pub struct curail_rect {
     /// The length of a row.
@@ -30,9 +32,10 @@ pub struct curail_rect {
     pub reserved: u64,
 }
 
-/// The shape of a 3D copy, in bytes: slices, each of which is a rectangle.
+/// The shape of a 3D copy, in bytes: a number of slices, each of which is a rectangle.
 ///
-/// A slice pitch of zero is an array's own. In other memory, the slices' rows then follow each other.
+/// If a slice pitch is zero, a CUDA array uses its own slice pitch, and any other memory uses the
+/// row pitch times `rect.rows`.
 #[repr(C)]
 pub struct curail_volume {
     /// The shape of each slice.
@@ -120,10 +123,12 @@ fn copy_volume(
     })
 }
 
-/// Copies pageable memory into `target`, which must be as long, in stream order.
+/// Copies `size` bytes of pageable memory from `source` to `target`, in stream order. `target` must
+/// have the same size.
 ///
-/// When it returns, `source` has been read and all of the copy is queued. Blocks while staging is
-/// full; or, if `source` is pinned already and so skips staging, until the copy is done.
+/// When the call returns, `source` has been read and the whole copy is queued. Blocks while staging
+/// memory is full. If `source` is already pinned and the upload therefore skips staging, the call
+/// instead blocks until the copy has finished.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_upload(
     stream: *mut curail_stream,
@@ -139,8 +144,8 @@ pub unsafe extern "C" fn curail_upload(
     })
 }
 
-/// Copies `source` into pageable memory, which must be as long, in stream order. Blocks until the
-/// bytes have landed.
+/// Copies `source` to the `size` bytes of pageable memory at `target`, in stream order. `source`
+/// must have the same size. Blocks until the data is in `target`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_download(
     stream: *mut curail_stream,
@@ -156,8 +161,8 @@ pub unsafe extern "C" fn curail_download(
     })
 }
 
-/// Copies `source` to `target`, which must be as long and not overlap it. They may be of any kinds
-/// of memory, and on different devices.
+/// Copies `source` to `target`. The two ranges must have the same size, and must not overlap. They
+/// may be in any kinds of memory, and on different devices.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_copy(
     stream: *mut curail_stream,
@@ -170,11 +175,12 @@ pub extern "C" fn curail_copy(
     })
 }
 
-/// Copies `source` as it is when the stream gets there, without waiting for its writers or making
-/// later ones wait: to watch a long kernel's progress. `target` is ordered as usual.
+/// Copies whatever `source` holds when the stream reaches this copy. Use it to watch the progress
+/// of a long kernel. The copy does not wait for earlier work that writes `source`, and later work
+/// that writes `source` does not wait for the copy. `target` is ordered as usual.
 ///
-/// A map for writing still has the bytes to itself: it waits for a snapshot, and a snapshot under
-/// it gets `CURAIL_ERROR_BUSY`.
+/// A map for writing is the exception. Mapping `source` for writing waits for the snapshot, and
+/// this call returns `CURAIL_ERROR_BUSY` while `source` is mapped for writing.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_snapshot(
     stream: *mut curail_stream,
@@ -188,9 +194,8 @@ pub extern "C" fn curail_snapshot(
     })
 }
 
-/// Repeats the `size` bytes at `value` all over `target`, which must hold a whole number of them.
-///
-/// A value has up to 256 bytes.
+/// Fills `target` with copies of the `size` bytes at `value`. The size of `target` must be a
+/// multiple of `size`, and `size` can be at most 256.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_fill(
     stream: *mut curail_stream,
@@ -227,8 +232,8 @@ pub unsafe extern "C" fn curail_upload_2d(
     unsafe { transfer_volume(Direction::Up, stream, target, (source, size), || flat(rect)) }
 }
 
-/// Downloads rows, which must fit in the `size` bytes at `target` and in `source`, and leaves the
-/// bytes between them alone. Blocks until they have landed.
+/// Downloads rows, which must fit in `source` and in the `size` bytes at `target`. The bytes
+/// between the target's rows are left unchanged. Blocks until the data is in `target`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_download_2d(
     stream: *mut curail_stream,
@@ -241,10 +246,12 @@ pub unsafe extern "C" fn curail_download_2d(
     unsafe { transfer_volume(Direction::Down, stream, source, (target, size), || flat(rect)) }
 }
 
-/// Copies rows, which must fit in both ranges. Otherwise as `curail_copy`.
+/// Copies rows, which must fit in both ranges. In other respects this is like `curail_copy`.
 ///
-/// In all 2D calls, a gap between rows that is narrower than 512 bytes and than the rows is taken
-/// for padding, and counts as touched.
+/// All 2D calls are ordered by the rows that they touch. A gap between rows also counts as touched
+/// if it is narrower than 512 bytes and narrower than a row, because curail treats such a gap as
+/// padding. For example, with a width of 1,000 and a pitch of 1,024, the gaps count as touched.
+/// With the same width and a pitch of 2,000, they do not.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_copy_2d(
     stream: *mut curail_stream,
@@ -281,9 +288,10 @@ pub unsafe extern "C" fn curail_download_3d(
     unsafe { transfer_volume(Direction::Down, stream, source, (target, size), || deep(volume)) }
 }
 
-/// Copies slices of rows. Otherwise as `curail_copy_2d`.
+/// Copies slices of rows. In other respects this is like `curail_copy_2d`.
 ///
-/// In all 3D calls, more than 1,024 slices with gaps count as touching all that lies between them.
+/// If any 3D call has more than 1,024 slices with gaps, curail orders it as if it also touched
+/// every byte in those gaps.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_copy_3d(
     stream: *mut curail_stream,

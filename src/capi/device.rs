@@ -14,11 +14,11 @@ use crate::{Device, Error, ErrorKind, Result, sys};
 pub struct curail_driver_info {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// Its file. The string lives for ever.
+    /// The path of the driver's library file. The string is never freed.
     pub path: *const c_char,
     /// The newest CUDA version that it supports, as 1000 * major + 10 * minor.
     pub version: c_int,
-    /// Whether it is curail's simulator, whose timings mean nothing.
+    /// Whether the driver is curail's simulator. Timings on the simulator mean nothing.
     pub is_simulator: bool,
 }
 
@@ -39,7 +39,8 @@ pub struct curail_device_info {
     pub capability_minor: u32,
     /// The number of multiprocessors.
     pub multiprocessors: u32,
-    /// With one, uploads and downloads cannot overlap each other.
+    /// The number of copy engines. With only one, uploads and downloads cannot overlap each
+    /// other.
     pub copy_engines: u32,
     /// The `CU_CTX_*` flags of the primary context.
     pub primary_flags: u32,
@@ -51,7 +52,8 @@ pub struct curail_device_info {
     pub managed_memory: bool,
     /// Whether the CPU may touch managed memory while kernels run, without attaching it.
     pub concurrent_managed_access: bool,
-    /// Whether atomics of the CPU and the GPU on the same host memory agree.
+    /// Whether CPU atomics and GPU atomics on the same host memory are atomic with respect to each
+    /// other.
     pub host_atomics: bool,
     /// Whether existing host memory can be registered.
     pub host_registration: bool,
@@ -84,9 +86,10 @@ pub unsafe extern "C" fn curail_driver_get_info(info: *mut curail_driver_info) -
     guard("load the driver", |_| unsafe { give_info(info, describe) })
 }
 
-/// The address of a function of the loaded driver, by its exact name, such as "cuMemAlloc_v2".
+/// Looks up a function of the loaded driver by its exact name, such as "cuMemAlloc_v2".
 ///
-/// It stays valid for ever. Gives `CURAIL_ERROR_NOT_FOUND` if there is none.
+/// The address stays valid until the process ends. Returns `CURAIL_ERROR_NOT_FOUND` if the driver
+/// has no such function.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_driver_get_symbol(
     name: *const c_char,

@@ -13,12 +13,14 @@ use super::wait::{curail_wait_mode, wait};
 use crate::sys::CUevent_st;
 use crate::{Event, Result};
 
-/// The point that a stream's work had reached when it was recorded. It is never recorded again.
+/// Marks a point in a stream's work. Unlike a CUDA event, it is recorded only once: each call to
+/// `curail_event_record` makes a new event.
 pub struct curail_event;
 
 pub(super) static EVENTS: Table<curail_event, Event> = Table::new(Kind::Event);
 
-/// Hears how some work ended. After a failure, `curail_error_message` has its text.
+/// A callback that receives the status of some work. If the work failed, the callback can get the
+/// error's text from `curail_error_message`.
 pub type curail_callback =
     Option<unsafe extern "C" fn(status: curail_status, user_data: *mut c_void)>;
 
@@ -36,7 +38,7 @@ pub(super) unsafe fn callback(
     })
 }
 
-/// Makes an event that completes when the work queued on `stream` so far has.
+/// Makes an event that completes when all work queued on `stream` so far has finished.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_event_record(
     stream: *mut curail_stream,
@@ -45,7 +47,8 @@ pub extern "C" fn curail_event_record(
     guard("record an event", |_| give(event, || Ok(EVENTS.insert(STREAMS.get(stream)?.record()?))))
 }
 
-/// The same, for `curail_event_elapsed`. It costs the GPU a little time.
+/// Like `curail_event_record`, but the event has timing enabled, for `curail_event_elapsed`. Timing
+/// costs the GPU a little time.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_event_record_timed(
     stream: *mut curail_stream,
@@ -56,8 +59,8 @@ pub extern "C" fn curail_event_record_timed(
     })
 }
 
-/// Makes a timed event for a library that records it itself, such as TensorRT's input-consumed
-/// event. Until that has happened, every wait for it succeeds at once.
+/// Makes an event with timing enabled, for another library to record, such as TensorRT's
+/// input-consumed event. Until the event has been recorded, every wait for it succeeds at once.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_event_create_unrecorded(
     context: *mut curail_context,
@@ -92,7 +95,8 @@ pub extern "C" fn curail_event_destroy(event: *mut curail_event) -> curail_statu
 
 /// The driver's `CUevent`, which is a `cudaEvent_t` too, valid while the handle lives.
 ///
-/// Wait for it, but record it only if it was made unrecorded.
+/// You may wait for the raw event. Do not record it, unless it came from
+/// `curail_event_create_unrecorded`.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_event_get_raw(
     event: *mut curail_event,
@@ -137,7 +141,8 @@ pub extern "C" fn curail_event_elapsed(
 
 /// Calls `function` once the event has completed or failed.
 ///
-/// Such callbacks run one at a time on a thread of curail's. They may call curail, but not wait.
+/// These callbacks run one at a time, on one of curail's threads. A callback may call curail, but
+/// must not make a call that waits.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_event_on_complete(
     event: *mut curail_event,

@@ -13,11 +13,13 @@ use crate::base::sync::Mutex;
 use crate::sys::{CUgraph_st, CUgraphExec_st};
 use crate::{Capture, Error, Graph, Result, Stream};
 
-/// Records the calls made on some streams into a graph, instead of running them.
+/// A stream capture: it records the calls made on some streams into a CUDA graph, instead of
+/// running them.
 ///
 /// Copies, fills, launches, scopes and events can be captured, and the waits between them become
-/// edges. Uploads, downloads, host functions and prefetches give `CURAIL_ERROR_CAPTURE`, as do maps
-/// and allocations on the thread that began the capture; it stays usable.
+/// the graph's edges. Uploads, downloads, host functions and prefetches return
+/// `CURAIL_ERROR_CAPTURE`. So do maps and allocations on the thread that began the capture. The
+/// capture stays usable after such an error.
 pub struct curail_capture;
 
 /// Captured work, ready to replay. It keeps its buffers, textures and kernels alive.
@@ -42,10 +44,11 @@ pub unsafe extern "C" fn curail_capture_begin(
     })
 }
 
-/// Ends a capture, on any thread, and makes a graph of it. Blocks while the driver instantiates
-/// the graph, but not for GPU work.
+/// Ends a capture, and makes a graph of it. Any thread may call this. Blocks while the driver
+/// instantiates the graph, but does not wait for GPU work.
 ///
-/// Unless a handle or a pointer is refused, the capture's handle is released even on failure.
+/// The capture's handle is released even if the call fails, unless the cause is an invalid handle
+/// or a NULL pointer among the arguments.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_capture_end(
     capture: *mut curail_capture,
@@ -61,17 +64,22 @@ pub extern "C" fn curail_capture_end(
     })
 }
 
-/// Ends a capture, and makes later replays of `graph` do its work instead. Replays that are queued
-/// already keep the old work. The capture's handle is released as by `curail_capture_end`.
+/// Ends a capture, and replaces the work of `graph` with the captured work. Replays that are
+/// already queued still run the old work. The capture's handle is released as by
+/// `curail_capture_end`.
 ///
-/// If the same kinds of call were made in the same order and wait for the same ones, the graph is
-/// updated in place, at a fraction of the cost of making one. Values, buffers, sizes and launch shapes
-/// may all differ. Otherwise the graph is rebuilt. It may also be rebuilt if a copy or a fill of an array
-/// changes, if a buffer is of another kind of memory, if a copy changes between one row and several, or if
-/// a scope makes a raw 2D or 3D copy.
+/// If the capture has the same kinds of call in the same order and with the same dependencies, the
+/// graph is updated in place, which costs a fraction of making a new graph. Argument values,
+/// buffers, sizes and launch shapes may all differ. If the calls or their dependencies differ, the
+/// graph is rebuilt.
 ///
-/// `in_place`, which may be NULL, is set to whether the update was in place. The graph must be of the same
-/// context, and not borrowed. After a failure the graph is unchanged.
+/// The graph may also be rebuilt if a copy or a fill of a CUDA array changes, if a buffer is in
+/// another kind of memory than before, if a copy changes between one row and several rows, or if a
+/// scope contains a 2D or 3D copy made directly with CUDA.
+///
+/// `in_place`, which may be NULL, receives whether the update was in place. `graph` must belong to
+/// the same context as the capture, and must not be borrowed. If the call fails, `graph` is
+/// unchanged.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_capture_update(
     capture: *mut curail_capture,
@@ -88,14 +96,15 @@ pub extern "C" fn curail_capture_update(
     })
 }
 
-/// Ends a capture, and discards what it has recorded. NULL is passed over.
+/// Ends a capture, and discards what it has recorded. Does nothing if `capture` is NULL.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_capture_cancel(capture: *mut curail_capture) -> curail_status {
     destroy("cancel the capture", &CAPTURES, capture)
 }
 
-/// Wraps someone else's executable graph of `context`, which must live until the handle is destroyed.
-/// Each replay is ordered by `uses`, and the graph keeps those buffers alive.
+/// Wraps an executable graph that someone else owns in `context`. `raw` must stay alive until the
+/// handle is destroyed. `uses` lists the memory that the graph reads and writes. curail orders each
+/// replay by that list, and keeps those buffers alive.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_graph_borrow(
     context: *mut curail_context,
@@ -112,8 +121,8 @@ pub unsafe extern "C" fn curail_graph_borrow(
     })
 }
 
-/// Queues all of a graph's work, ordered against other work by the bytes that it touches. Replays
-/// of one graph run one after another.
+/// Launches a graph on `stream`. The replay is ordered against other work by the bytes that the
+/// graph reads and writes. Replays of one graph run one after another.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_replay(
     stream: *mut curail_stream,

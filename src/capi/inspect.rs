@@ -22,7 +22,8 @@ pub struct curail_stream_info {
     pub is_primary: bool,
 }
 
-/// What the driver knows of an address. For pageable memory, `device` is -1 and the rest zero.
+/// What the driver knows about an address. For pageable memory, `kind` is `CURAIL_MEMORY_ORDINARY`,
+/// `device` is -1, and the other results are zero.
 #[repr(C)]
 pub struct curail_pointer_info {
     /// Set this to the struct's `sizeof`.
@@ -31,8 +32,8 @@ pub struct curail_pointer_info {
     pub start: *mut c_void,
     /// The size of its allocation.
     pub size: usize,
-    /// Who allocated or registered it. NULL for memory of a stream-ordered pool, which every
-    /// context on the device reaches.
+    /// The context that allocated or registered the memory. It is NULL for memory from a
+    /// stream-ordered pool, which every context on the device can access.
     pub context: *mut CUctx_st,
     /// Device, pinned, managed or pageable.
     pub kind: curail_memory_kind,
@@ -42,9 +43,11 @@ pub struct curail_pointer_info {
     pub is_primary: bool,
 }
 
-/// Says who owns a live raw stream. A default stream belongs to the current context.
+/// Reports the context and device of a live raw stream. A default stream belongs to the current
+/// context.
 ///
-/// The inspections need no other part of curail, and create no context.
+/// The `curail_inspect_*` functions create no context, and you can call them without using any
+/// other part of curail.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_inspect_stream(
     raw: *mut CUstream_st,
@@ -60,7 +63,8 @@ pub unsafe extern "C" fn curail_inspect_stream(
     guard("inspect the stream", |_| unsafe { give_info(info, describe) })
 }
 
-/// Says what kind of memory any address is in, and whose.
+/// Reports what kind of memory an address is in, and which context and device own it. `pointer` may
+/// be any address.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_inspect_pointer(
     pointer: *const c_void,
@@ -90,10 +94,13 @@ pub unsafe extern "C" fn curail_inspect_pointer(
     guard("inspect the pointer", |_| unsafe { give_info(info, describe) })
 }
 
-/// Checks that kernels on a live raw stream can reach each of `pointers` that is not NULL.
+/// Checks that kernels on the live stream `raw` can access each of `pointers`. NULL pointers are
+/// skipped.
 ///
-/// `CURAIL_ERROR_WRONG_CONTEXT` names the first that another context or device owns, and both
-/// contexts. `CURAIL_ERROR_INVALID_ARGUMENT` names one that is not CUDA memory.
+/// Returns `CURAIL_ERROR_WRONG_CONTEXT` if another context or device owns one of the pointers. The
+/// error message names the first such pointer, and both contexts. Returns
+/// `CURAIL_ERROR_INVALID_ARGUMENT` if a pointer is not CUDA memory, and the message names that
+/// pointer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_inspect_together(
     raw: *mut CUstream_st,

@@ -33,11 +33,12 @@ pub struct curail_launch_config {
     pub shared_bytes: u32,
     /// Zero.
     pub reserved: u32,
-    /// Groups the blocks into clusters of this many, which must divide the grid. It needs compute
-    /// capability 9.0. All zeros leave it to the kernel, and otherwise a zero counts as 1.
+    /// The size of a thread block cluster in x, y and z, in blocks. It must divide `grid`, and
+    /// needs compute capability 9.0. If all three are zero, the kernel's own cluster size applies,
+    /// if it has one. Otherwise a zero counts as 1, so `{2, 0, 0}` means `{2, 1, 1}`.
     pub cluster: [u32; 3],
-    /// Not zero: all the blocks run at once, so that they can wait for each other. There may be as
-    /// many as `curail_kernel_get_occupancy` says.
+    /// If nonzero, this is a cooperative launch: all blocks run at once, so they can wait for each
+    /// other. The grid may have at most the `blocks` that `curail_kernel_get_occupancy` reports.
     pub cooperative: u32,
 }
 
@@ -46,12 +47,14 @@ pub struct curail_launch_config {
 pub struct curail_occupancy {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// How many of the blocks one multiprocessor holds. It is zero if the kernel cannot have them.
+    /// How many blocks can be resident on one multiprocessor. It is zero if the kernel cannot run
+    /// with this block size and this much shared memory.
     pub blocks_per_multiprocessor: u32,
-    /// How many the whole device holds, in the launch's clusters if it has any. This is the largest
-    /// cooperative grid.
+    /// How many blocks can be resident on the whole device, taking the launch's cluster size into
+    /// account. This is the largest grid for a cooperative launch.
     pub blocks: u32,
-    /// The number of threads in a block that would fill the device best, with as much shared memory.
+    /// The number of threads per block that gives the highest occupancy, for the same
+    /// `shared_bytes`.
     pub best_block_size: u32,
 }
 
@@ -73,34 +76,37 @@ unsafe fn shape(config: *const curail_launch_config) -> Result<LaunchConfig> {
 #[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum curail_arg_kind {
-    /// The address of `memory`.
+    /// A pointer parameter. The kernel receives the device address of `memory.range`.
     CURAIL_ARG_POINTER = 1,
-    /// The `size` bytes at `value`, which are copied at the launch. If they hold an address within a
-    /// live buffer, as a struct with a pointer does, the launch counts as writing all of that buffer.
-    /// To declare less, add a `CURAIL_ARG_INDIRECT` for the buffer, which then counts instead.
+    /// A parameter that is passed by value: the `size` bytes at `value`, which are copied at the
+    /// launch. If those bytes hold an address within a live buffer, as a struct with a pointer
+    /// does, curail assumes that the kernel writes all of that buffer. To declare only a read, or
+    /// only a part of the buffer, add a `CURAIL_ARG_INDIRECT` argument for the buffer. curail then
+    /// uses that declaration instead.
     CURAIL_ARG_VALUE = 2,
-    /// No parameter, but `memory` that the kernel reaches in another way: through a table of
-    /// pointers or a structure, or as a variable of its module.
+    /// Not a kernel parameter. It only declares `memory` that the kernel accesses in another way:
+    /// through a table of pointers, through a struct, or as a variable of its module.
     CURAIL_ARG_INDIRECT = 3,
     /// The texture object of the `curail_texture` in `value`.
     CURAIL_ARG_TEXTURE = 4,
-    /// The surface object of the `curail_surface` in `value`. Of `memory`, only the access counts.
+    /// The surface object of the `curail_surface` in `value`. `memory.access` says whether the
+    /// kernel writes the surface, and `memory.range` is ignored.
     CURAIL_ARG_SURFACE = 5,
-    /// The `size` bytes at `value`, which are copied but not searched for addresses. You order the
-    /// memory that they point to, and keep it alive.
+    /// Like `CURAIL_ARG_VALUE`, but curail does not search the bytes for addresses. If they point
+    /// to memory, you must order the work on that memory yourself, and keep the memory alive.
     CURAIL_ARG_UNORDERED = 6,
 }
 
 /// One argument of a launch, from `curail_in`, `curail_out`, `CURAIL_VALUE` or their like.
 #[repr(C)]
 pub struct curail_arg {
-    /// Which of the other fields count.
+    /// The kind of argument, which decides which of the other fields are used.
     pub kind: MaybeUninit<curail_arg_kind>,
     /// Zero.
     pub reserved: u32,
     /// The bytes that the kernel touches, and how.
     pub memory: curail_use,
-    /// Where a value is, or the handle of a texture or a surface.
+    /// A pointer to the argument's value, or the handle of a texture or a surface.
     pub value: *const c_void,
     /// The size of a value.
     pub size: usize,
@@ -179,10 +185,11 @@ unsafe fn launch(
     }
 }
 
-/// Queues `kernel` after all earlier work that conflicts with its arguments. It must touch memory
-/// only as they declare.
+/// Queues `kernel` after all earlier work that conflicts with its arguments. The kernel must read
+/// and write only the memory that its arguments declare.
 ///
-/// From CUDA 12.4, the number and sizes of the arguments are checked against the kernel's.
+/// With CUDA 12.4 and later, curail checks the number and sizes of the arguments against the
+/// kernel's parameters.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_launch(
     stream: *mut curail_stream,
@@ -200,11 +207,11 @@ pub unsafe extern "C" fn curail_launch(
     })
 }
 
-/// Launches a `CUfunction` of the stream's context, or a `CUkernel` cast to one, without a handle of
-/// curail's for it. `curail.cuh` launches `__global__` functions this way.
+/// Launches a `CUfunction` of the stream's context, or a `CUkernel` cast to one, without needing a
+/// `curail_kernel` handle. `curail.cuh` launches `__global__` functions this way.
 ///
-/// The arguments are not checked against the kernel's, and its first launch may block while the driver
-/// loads it. Otherwise as `curail_launch`.
+/// The arguments are not checked against the kernel's parameters. The first launch of a kernel may
+/// block while the driver loads it. In other respects this is like `curail_launch`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_launch_raw(
     stream: *mut curail_stream,
@@ -225,7 +232,8 @@ pub unsafe extern "C" fn curail_launch_raw(
     })
 }
 
-/// The occupancy for the block, the shared memory and the clusters of `config`, whatever its grid.
+/// Computes the kernel's occupancy for the block size, shared memory and cluster size in `config`.
+/// The grid in `config` is ignored.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_kernel_get_occupancy(
     kernel: *mut curail_kernel,

@@ -14,7 +14,7 @@ use super::status::curail_status;
 use super::stream::{STREAMS, curail_stream};
 use crate::{Advice, Attachment, Device, Location, Result};
 
-/// As a `location`, which is otherwise a device's ordinal: the host's memory.
+/// Pass this as a `location`, in place of a device's ordinal, to mean host memory.
 pub const CURAIL_HOST: c_int = -1;
 
 /// Who may touch managed memory on a device without concurrent managed access.
@@ -33,17 +33,17 @@ pub enum curail_attachment {
 #[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum curail_advice {
-    /// It is mostly read, so each reader may keep a copy.
+    /// The memory is mostly read, so each processor that reads it may keep a copy.
     CURAIL_ADVICE_READ_MOSTLY = 1,
-    /// Undoes that.
+    /// Undoes `CURAIL_ADVICE_READ_MOSTLY`.
     CURAIL_ADVICE_UNSET_READ_MOSTLY = 2,
-    /// It should stay at the location.
+    /// The memory should stay at `location`.
     CURAIL_ADVICE_PREFERRED_LOCATION = 3,
-    /// Undoes that.
+    /// Undoes `CURAIL_ADVICE_PREFERRED_LOCATION`.
     CURAIL_ADVICE_UNSET_PREFERRED_LOCATION = 4,
-    /// It should always be reachable from the location without a fault.
+    /// The memory should always be accessible from `location` without a page fault.
     CURAIL_ADVICE_ACCESSED_BY = 5,
-    /// Undoes that, for the location.
+    /// Undoes `CURAIL_ADVICE_ACCESSED_BY` for `location`.
     CURAIL_ADVICE_UNSET_ACCESSED_BY = 6,
 }
 
@@ -60,9 +60,10 @@ fn tell(applied: Option<&mut MaybeUninit<bool>>, whether: bool) {
     }
 }
 
-/// Attaches a managed buffer, in stream order.
+/// Attaches a managed buffer in stream order, like `cudaStreamAttachMemAsync`.
 ///
-/// Under the automatic policy there is no need: curail attaches as work and maps require.
+/// You do not need this call under the automatic policy, where curail attaches the buffer whenever
+/// work or a map requires it.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_attach(
     stream: *mut curail_stream,
@@ -80,10 +81,12 @@ pub extern "C" fn curail_attach(
     })
 }
 
-/// Starts to move managed memory to a device or `CURAIL_HOST`, after the work that writes it.
-/// Launches and maps prefetch by themselves where it pays.
+/// Starts to migrate managed memory to `location`, which is a device's ordinal or `CURAIL_HOST`.
+/// The prefetch runs after earlier work that writes the range. Launches and maps already prefetch
+/// automatically where that helps.
 ///
-/// Without concurrent managed access it does nothing. `applied`, which may be NULL, tells.
+/// On a device without concurrent managed access, the call does nothing. `applied`, which may be
+/// NULL, receives false in that case and true otherwise.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_prefetch(
     stream: *mut curail_stream,
@@ -97,10 +100,12 @@ pub extern "C" fn curail_prefetch(
     })
 }
 
-/// Advises the driver about managed memory, which curail then no longer prefetches by itself.
-/// `location` is a device or `CURAIL_HOST`, also for advice that does not use it.
+/// Advises the driver about managed memory, like `cudaMemAdvise`. From then on, curail no longer
+/// prefetches that buffer automatically. `location` must be a device's ordinal or `CURAIL_HOST`,
+/// even if the advice does not use a location.
 ///
-/// Without concurrent managed access it does nothing. `applied`, which may be NULL, tells.
+/// On a device without concurrent managed access, the call does nothing. `applied`, which may be
+/// NULL, receives false in that case and true otherwise.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_advise(
     range: curail_range,

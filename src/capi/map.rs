@@ -15,7 +15,7 @@ use crate::transfer::pipeline::in_place::ReceivedSlot;
 /// A map, and after it the slot of a pipeline that it keeps out of use.
 static VIEWS: Table<c_void, (Mapping, Option<ReceivedSlot>)> = Table::new(Kind::View);
 
-/// Bytes of a buffer that are the host's, until `curail_unmap`.
+/// A mapped range of a buffer, which the host may access until `curail_unmap`.
 #[repr(C)]
 #[derive(Default)]
 pub struct curail_view {
@@ -36,12 +36,16 @@ impl curail_view {
     }
 }
 
-/// Lets the host read or write a range. Blocks until the work that conflicts is done, and no other.
+/// Maps a range, so that the host can read or write it. Blocks until earlier work that conflicts
+/// with `access` has finished, and does not wait for any other work. Device memory cannot be
+/// mapped.
 ///
-/// Until the view is unmapped, work and maps that conflict with it get `CURAIL_ERROR_BUSY`, as this
-/// call does at once if another map or an open scope conflicts, unless the buffer has a busy timeout.
-/// Device memory cannot be mapped. Without concurrent managed access, a map of managed memory takes
-/// the whole buffer, and waits for every use of it.
+/// Until the view is unmapped, work and maps that conflict with it get `CURAIL_ERROR_BUSY`.
+/// Likewise, this call returns `CURAIL_ERROR_BUSY` at once if it conflicts with another map or an
+/// open scope. To make such calls wait instead, see `curail_buffer_set_busy_timeout`.
+///
+/// On a device without concurrent managed access, a map of managed memory counts as a map of the
+/// whole buffer, and waits for all work on that buffer.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_map(
     range: curail_range,
@@ -60,7 +64,7 @@ pub extern "C" fn curail_map(
     })
 }
 
-/// Ends a map, on any thread. A view that is all zero is passed over.
+/// Ends a map. Any thread may call this. Does nothing if `view` is all zero.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_unmap(view: curail_view) -> curail_status {
     destroy("unmap", &VIEWS, view.token)

@@ -15,17 +15,18 @@ use crate::{Kernel, Module};
 /// Loaded GPU code.
 pub struct curail_module;
 
-/// A kernel, ready to launch. Its label starts as its name.
+/// A kernel, ready to launch. Its default label (see `curail_set_label`) is the kernel's name.
 pub struct curail_kernel;
 
 pub(super) static MODULES: Table<curail_module, Module> = Table::new(Kind::Module);
 pub(super) static KERNELS: Table<curail_kernel, Kernel> = Table::new(Kind::Kernel);
 
-/// Loads PTX, a cubin or a fatbin from memory. PTX may end with a terminator or not, and may have
-/// been saved on Windows. Broken code gives `CURAIL_ERROR_INVALID_CODE`, with the compiler's log.
+/// Loads PTX, a cubin or a fatbin from memory. PTX need not be NUL-terminated, and may have been
+/// saved on Windows. Broken code returns `CURAIL_ERROR_INVALID_CODE`, and the error message
+/// includes the compiler's log.
 ///
-/// Blocks while the driver compiles, and until running kernels end. Other threads' launches stall
-/// meanwhile, so load at start-up.
+/// Blocks while the driver compiles, and until running kernels finish. Other threads' launches
+/// stall meanwhile, so load modules at start-up.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_module_load(
     context: *mut curail_context,
@@ -41,7 +42,8 @@ pub unsafe extern "C" fn curail_module_load(
     })
 }
 
-/// Loads a file as `curail_module_load` does, blocking likewise, and labels it with its path.
+/// Like `curail_module_load`, and blocks in the same way, but reads the code from a file. The
+/// module's label is set to `path`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_module_load_file(
     context: *mut curail_context,
@@ -70,7 +72,8 @@ pub unsafe extern "C" fn curail_module_borrow(
     })
 }
 
-/// Releases the handle. The module's kernels and variables, and their work, keep it loaded.
+/// Releases the handle. The module stays loaded while any of its kernels or variables has a handle,
+/// or is used by unfinished work.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_module_destroy(module: *mut curail_module) -> curail_status {
     destroy("destroy the module", &MODULES, module)
@@ -85,11 +88,11 @@ pub extern "C" fn curail_module_get_raw(
     guard("get the raw module", |_| give(raw, || Ok(MODULES.get(module)?.as_raw())))
 }
 
-/// Makes a buffer of the `__device__` or `__constant__` variable called `name`, or gives
-/// `CURAIL_ERROR_NOT_FOUND`. It may block until running kernels end, to load the variable.
+/// Makes a buffer over the `__device__` or `__constant__` variable called `name`, or returns
+/// `CURAIL_ERROR_NOT_FOUND`. Loading the variable may block until running kernels finish.
 ///
-/// All buffers over one variable are ordered against each other. A kernel that uses it declares it
-/// with `curail_indirect`.
+/// Work on all buffers over one variable is ordered together. When you launch a kernel that uses
+/// the variable, declare the buffer with `curail_indirect`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_module_get_global(
     module: *mut curail_module,
@@ -103,9 +106,10 @@ pub unsafe extern "C" fn curail_module_get_global(
     })
 }
 
-/// Finds the kernel called `name`, or gives `CURAIL_ERROR_NOT_FOUND`.
+/// Finds the kernel called `name`, or returns `CURAIL_ERROR_NOT_FOUND`.
 ///
-/// It is loaded now, which may block until running kernels end, so that its first launch does not.
+/// The kernel is loaded right away, which may block until running kernels finish. Its first launch
+/// then does not have to block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_kernel_load(
     module: *mut curail_module,
@@ -119,10 +123,12 @@ pub unsafe extern "C" fn curail_kernel_load(
     })
 }
 
-/// Wraps someone else's kernel of `context`, as from `cudaGetFuncBySymbol`, which must stay loaded
-/// while it is in use. A `CUkernel`, cast as for `cuLaunchKernel`, will do too.
+/// Wraps a kernel that someone else has loaded in `context`, such as one from
+/// `cudaGetFuncBySymbol`. `raw` may also be a `CUkernel`, cast as for `cuLaunchKernel`. The kernel
+/// must stay loaded while it is in use.
 ///
-/// It is loaded now if it has not been, which may block until running kernels end.
+/// If the driver has not loaded the kernel yet, this call loads it, and may block until running
+/// kernels finish.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_kernel_borrow(
     context: *mut curail_context,

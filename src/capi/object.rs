@@ -48,8 +48,9 @@ fn unsuitable(object: *const c_void, wanted: &str) -> Error {
     Error::new(ErrorKind::InvalidHandle, detail)
 }
 
-/// Sets the name by which errors, race reports and traces call a context, stream, event, buffer,
-/// texture, surface, module, kernel, pipeline, graph, publisher or subscriber. `label` is copied.
+/// Sets an object's label, which is its name in error messages, race reports and traces. `object`
+/// is a context, stream, event, buffer, texture, surface, module, kernel, pipeline, graph,
+/// publisher or subscriber. `label` is copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_set_label(
     object: *const c_void,
@@ -62,7 +63,8 @@ pub unsafe extern "C" fn curail_set_label(
     })
 }
 
-/// Copies an object's label into the `size` bytes at `label`, cut short if need be, and terminated.
+/// Copies an object's label into the `size` bytes at `label`. The copy is truncated if it does not
+/// fit, and is always NUL-terminated.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_get_label(
     object: *const c_void,

@@ -19,11 +19,11 @@ use crate::base::sync::Mutex;
 use crate::transfer::pipeline::RawPlane;
 use crate::{Buffer, Pipeline, PipelineOptions, Slot, Stream, Wait};
 
-/// A bounded ring of slots that overlaps the upload, the work and the download of frames.
+/// A fixed ring of slots that overlaps the upload, the processing and the download of frames.
 ///
-/// Acquire a slot, upload a frame to it, queue work on its buffers, and submit it. Results are
-/// received in the order of acquiring, by the same thread or another. In steady state nothing is
-/// allocated.
+/// Acquire a slot, upload a frame to it, queue work on its buffers, and submit it. The same thread
+/// or another then receives the results, in the order that the slots were acquired. In steady state
+/// the pipeline allocates nothing.
 pub struct curail_pipeline;
 
 pub(super) static PIPELINES: Table<curail_pipeline, PipelineHandles> = Table::new(Kind::Pipeline);
@@ -39,17 +39,18 @@ pub struct curail_pipeline_options {
     pub depth: usize,
 }
 
-/// One frame's place in a pipeline, until it is submitted or cancelled. The stream and the buffers
-/// are the pipeline's, and go with it.
+/// A slot that holds one frame in a pipeline. It is valid until you submit or cancel it. The
+/// pipeline owns the stream and the buffers, and destroys them when it is destroyed.
 #[repr(C)]
 pub struct curail_slot {
-    /// The stream for the frame's work, the same for all slots. Any other will do as well.
+    /// A stream for the frame's work. All slots have the same one, and you may use any other stream
+    /// instead.
     pub stream: *mut curail_stream,
     /// The device buffer that the frame is uploaded to.
     pub input: *mut curail_buffer,
     /// The device buffer that the result is downloaded from.
     pub output: *mut curail_buffer,
-    /// Which of the pipeline's slots this is, for your own state of each.
+    /// The slot's index in the ring. Use it to look up your own per-slot state.
     pub index: usize,
     /// Identifies this use of the slot.
     pub token: *mut c_void,
@@ -64,9 +65,9 @@ pub struct curail_plane {
     pub source: *const c_void,
     /// The size of that memory.
     pub size: usize,
-    /// Where in the slot's input its first row goes.
+    /// The offset in the slot's input buffer at which the plane's first row is written.
     pub offset: usize,
-    /// Its rows. With a target pitch of zero, they are packed.
+    /// The shape of the plane. If `target_pitch` is zero, the rows are written without padding.
     pub rect: curail_rect,
     /// Zero.
     pub reserved: u64,
@@ -146,7 +147,8 @@ pub unsafe extern "C" fn curail_pipeline_create(
     })
 }
 
-/// Closes the pipeline, cancels the slots that are out, drops its results and releases the handle.
+/// Closes the pipeline, cancels any acquired slots, discards the results that have not been
+/// received, and releases the handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_pipeline_destroy(pipeline: *mut curail_pipeline) -> curail_status {
     if pipeline.is_null() || os::is_forked() {
@@ -161,10 +163,12 @@ pub extern "C" fn curail_pipeline_destroy(pipeline: *mut curail_pipeline) -> cur
     })
 }
 
-/// Takes a free slot, and blocks until there is one. Gives `CURAIL_ERROR_CLOSED` after a close.
+/// Acquires a free slot, and blocks until there is one. Returns `CURAIL_ERROR_CLOSED` after
+/// `curail_pipeline_close`.
 ///
-/// Receiving frees slots, so a thread that does both must only try. Live video tries too, and
-/// drops the frame.
+/// A submitted slot becomes free only when its result is received. So a thread that both acquires
+/// and receives must pass `CURAIL_TRY`, or it would wait for itself. For live video, also pass
+/// `CURAIL_TRY`, and drop the frame if the call returns `CURAIL_ERROR_BUSY`.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_pipeline_acquire(
     pipeline: *mut curail_pipeline,
@@ -191,8 +195,8 @@ pub unsafe extern "C" fn curail_slot_upload(
     })
 }
 
-/// Uploads a frame whose planes lie apart or have padded rows, as a decoder's NV12 does. Blocks as
-/// `curail_upload` does. If any plane does not fit, none is uploaded.
+/// Uploads a frame whose planes are not contiguous or have padded rows, such as NV12 from a
+/// decoder. Blocks as `curail_upload` does. If any plane does not fit, none is uploaded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_slot_upload_planes(
     slot: curail_slot,
@@ -219,11 +223,13 @@ pub unsafe extern "C" fn curail_slot_upload_planes(
     })
 }
 
-/// Maps the slot's own host memory, as large as its input, for a decoder or a `read` to write the frame
-/// into. That saves the copy which `curail_slot_upload` makes. Unmap it, and then call
+/// Maps the slot's own host buffer, so that a decoder or `read` can write the frame directly into
+/// it. This saves the CPU copy that `curail_slot_upload` makes. The host buffer has the same size
+/// as the slot's input. After writing the frame, call `curail_unmap` and then
 /// `curail_slot_upload_mapped`.
 ///
-/// A slot's first map allocates the memory. Later ones block until its last frame has been uploaded.
+/// The first map of a slot allocates the host buffer. Later maps block until the slot's previous
+/// frame has been uploaded.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_slot_map(
     slot: curail_slot,
@@ -243,8 +249,8 @@ pub extern "C" fn curail_slot_upload_mapped(slot: curail_slot, size: usize) -> c
     guard("upload", |_| SLOTS.get(slot.token)?.lock().upload_mapped(size))
 }
 
-/// Says that the frame's work is queued, and that its result is the first `size` bytes of the
-/// output. After a failure the slot is still yours.
+/// Submits the slot, after you have queued the frame's work. The result is the first `size` bytes
+/// of the slot's output. If the call fails, you still hold the slot.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_slot_submit(slot: curail_slot, size: usize) -> curail_status {
     guard("submit the slot", |_| {
@@ -254,17 +260,17 @@ pub extern "C" fn curail_slot_submit(slot: curail_slot, size: usize) -> curail_s
     })
 }
 
-/// Drops the frame, and frees its slot. A slot that is all zero is passed over.
+/// Drops the frame, and frees its slot. Does nothing if `slot` is all zero.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_slot_cancel(slot: curail_slot) -> curail_status {
     destroy("cancel the slot", &SLOTS, slot.token)
 }
 
-/// Copies the oldest result into the `size` bytes at `target`, and frees its slot. Blocks until
-/// there is one. `received`, which may be NULL, becomes its size.
+/// Copies the oldest result into the `size` bytes at `target`, and frees the result's slot. Blocks
+/// until there is a result. `received`, which may be NULL, receives the result's size.
 ///
-/// Gives `CURAIL_ERROR_CLOSED` once the pipeline is closed and empty. After any other failure the
-/// result is still there.
+/// Returns `CURAIL_ERROR_CLOSED` once the pipeline is closed and empty. After any other failure,
+/// the result stays in the pipeline.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_pipeline_receive(
     pipeline: *mut curail_pipeline,
@@ -284,11 +290,12 @@ pub unsafe extern "C" fn curail_pipeline_receive(
     })
 }
 
-/// Gives the oldest result where it lies, to be read, without the copy that `curail_pipeline_receive`
-/// makes. Blocks and fails as that does. `curail_unmap` frees its slot, and later results can be
-/// received meanwhile.
+/// Maps the oldest result for reading, in its slot's host memory. This saves the CPU copy that
+/// `curail_pipeline_receive` makes. The call blocks and fails as `curail_pipeline_receive` does.
+/// `curail_unmap` frees the slot, and you can receive later results before you unmap this one.
 ///
-/// A pipeline with very large results has no host memory for them until this allocates it.
+/// A pipeline with very large results does not allocate host memory for them in advance, so this
+/// call allocates it on first use.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_pipeline_receive_mapped(
     pipeline: *mut curail_pipeline,
@@ -304,7 +311,8 @@ pub extern "C" fn curail_pipeline_receive_mapped(
     })
 }
 
-/// Says that no more frames will come. Slots that are out can still be submitted and received.
+/// Tells the pipeline that no more frames will come. You can still submit the slots that you have
+/// acquired, and receive their results.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_pipeline_close(pipeline: *mut curail_pipeline) -> curail_status {
     guard("close the pipeline", |_| PIPELINES.get(pipeline).map(|owner| owner.pipeline.close()))

@@ -12,25 +12,26 @@ use super::stream::{STREAMS, curail_stream};
 use crate::driver::remedy::driver_error;
 use crate::{Chunk, Error, ErrorKind, Result};
 
-/// The part of an array that `curail_process` has on the GPU. It and its handles are curail's, and
-/// last until the work function returns. Later versions may add fields.
+/// The part of the input that `curail_process` currently has on the GPU. curail owns this struct
+/// and its handles, which are valid until the work function returns. Later versions may add fields.
 #[repr(C)]
 pub struct curail_chunk {
     /// The struct's size in this version of the library.
     pub struct_size: usize,
     /// The stream for the chunk's work.
     pub stream: *mut curail_stream,
-    /// The chunk's items and no more, on the device.
+    /// A device buffer that holds exactly the chunk's items.
     pub input: *mut curail_buffer,
-    /// Where the work must put all of their results.
+    /// The device buffer into which the work must write the results of all of the chunk's items.
     pub output: *mut curail_buffer,
-    /// Which of the array's items is the chunk's first.
+    /// The index of the chunk's first item in the whole input.
     pub first: usize,
     /// The number of items in the chunk.
     pub count: usize,
 }
 
-/// Queues the work on one chunk, and returns `CURAIL_OK` or the failure that ends the call.
+/// Queues the work on one chunk, and returns `CURAIL_OK`. Any other status stops `curail_process`,
+/// which then fails.
 pub type curail_chunk_function = Option<
     unsafe extern "C" fn(
         chunk: *const curail_chunk,
@@ -65,12 +66,13 @@ fn run(
     })
 }
 
-/// Runs `work` over `input` a chunk at a time, into `output`, with the uploads, the work and the
-/// downloads overlapped. Blocks until all of `output` has landed.
+/// Processes `input` into `output` one chunk at a time, and overlaps the chunks' uploads, GPU work
+/// and downloads. Blocks until all of `output` has been written.
 ///
-/// Both arrays are pageable memory, do not overlap, and hold `items` items, such as elements, rows
-/// or frames. A chunk is whole items. `work` is called in order, on this thread, and should only
-/// queue work. Its first failure is this call's, with `output` partly written.
+/// `input` and `output` are pageable memory, and must not overlap. Each holds `items` items, such
+/// as elements, rows or frames. An item is never split between chunks. `work` is called for each
+/// chunk in order, on the calling thread, and should only queue work. If `work` fails, this call
+/// returns that failure, and leaves `output` partly written.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_process(
     context: *mut curail_context,

@@ -15,11 +15,11 @@ use super::table::{InUse, Table};
 use super::wait::{curail_wait_mode, wait};
 use crate::{Access, Buffer, Error, Result, Use};
 
-/// In a range's `flags`: it is all of its buffer.
+/// A bit in `curail_range.flags`, which makes the range cover its whole buffer.
 pub const CURAIL_RANGE_WHOLE: u64 = 1;
 
-/// Some bytes of a buffer, from `curail_whole` or `curail_part`. Work on disjoint ranges runs
-/// together.
+/// A range of bytes in a buffer. Make one with `curail_whole` or `curail_part`. Work on disjoint
+/// ranges can run concurrently.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct curail_range {
@@ -29,7 +29,8 @@ pub struct curail_range {
     pub offset: usize,
     /// The number of bytes.
     pub size: usize,
-    /// Zero; or `CURAIL_RANGE_WHOLE`, with `offset` and `size` zero. Other bits are reserved.
+    /// Either zero or `CURAIL_RANGE_WHOLE`. With `CURAIL_RANGE_WHOLE`, `offset` and `size` must be
+    /// zero. Other bits are reserved.
     pub flags: u64,
 }
 
@@ -37,13 +38,14 @@ pub struct curail_range {
 #[repr(u32)]
 #[derive(Clone, Copy)]
 pub enum curail_access {
-    /// Only reads them. Readers run together.
+    /// The work only reads the bytes. Several readers can run concurrently.
     CURAIL_READ = 1,
     /// Writes them, and may read them too.
     CURAIL_WRITE = 2,
 }
 
-/// Says that some work touches a range, from `curail_reads` or `curail_writes`.
+/// Declares that some work reads or writes a range. Make one with `curail_reads` or
+/// `curail_writes`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct curail_use {
@@ -139,11 +141,12 @@ impl Buffers {
     }
 }
 
-/// Blocks until the work queued so far that conflicts with `access` is done: the range's writers
-/// for `CURAIL_READ`, and all its work for `CURAIL_WRITE`. It waits under either policy.
+/// Blocks until the work queued so far that conflicts with `access` has finished. With
+/// `CURAIL_READ` the call waits for the work that writes the range, and with `CURAIL_WRITE` it
+/// waits for all work on the range. It waits even if the buffer is under the manual policy.
 ///
-/// Gives `CURAIL_ERROR_BUSY` at once, whatever the timeout, if an open scope conflicts, unless the
-/// buffer has a busy timeout.
+/// If an open scope conflicts with `access`, the call returns `CURAIL_ERROR_BUSY` at once, whatever
+/// `timeout_ns` is. To make it wait instead, see `curail_buffer_set_busy_timeout`.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_range_synchronize(
     range: curail_range,

@@ -15,9 +15,10 @@ use crate::base::sync::Mutex;
 use crate::driver::current::Current;
 use crate::operations::scope::Scope;
 
-/// A stretch of one thread's calls to other libraries, with a context current.
+/// A section of one thread's code in which you call CUDA or other libraries directly, while a
+/// context is current. See `curail_scope_begin`.
 ///
-/// Scopes nest, and each ends on the thread that began it.
+/// Scopes nest, and each must end on the thread that began it.
 pub struct curail_scope;
 
 enum OpenScope {
@@ -34,12 +35,15 @@ unsafe impl Send for OpenScope {}
 
 static SCOPES: Table<curail_scope, Mutex<Option<OpenScope>>> = Table::new(Kind::Scope);
 
-/// Orders the work that you queue on the raw stream until `curail_scope_end`, such as TensorRT's,
-/// cuBLAS's or a `<<<>>>` launch, by the `uses` that it declares.
+/// Begins a scope, in which you queue work directly on the raw stream, such as a TensorRT
+/// inference, a cuBLAS call or a `<<<>>>` launch. `uses` declares the memory that this work reads
+/// and writes. curail orders all that you queue until `curail_scope_end` by those declarations.
 ///
-/// The stream's context is current meanwhile, and calls that conflict get `CURAIL_ERROR_BUSY`, or
-/// wait under `curail_buffer_set_busy_timeout`. The work must be on this stream, or joined back to it
-/// before the end. In a capture it is captured.
+/// During the scope, the stream's context is current. Other calls that conflict with `uses` get
+/// `CURAIL_ERROR_BUSY`, or wait if the buffer has a busy timeout
+/// (`curail_buffer_set_busy_timeout`). If you queue some of the work on another stream, make this
+/// stream wait for that work before the scope ends. If the stream is being captured, the scope's
+/// work is captured too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_scope_begin(
     stream: *mut curail_stream,
@@ -72,10 +76,11 @@ pub extern "C" fn curail_context_enter(
     })
 }
 
-/// Ends a scope, and restores the thread's own context. NULL is passed over.
+/// Ends a scope, and restores the context that was current before it. Does nothing if `scope` is
+/// NULL.
 ///
-/// The scope stays open if this is the wrong thread, or a later scope is open. After any other
-/// failure it has ended.
+/// The call fails and leaves the scope open if another thread began the scope, or if a scope nested
+/// in it is still open. After any other failure, the scope has ended.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_scope_end(scope: *mut curail_scope) -> curail_status {
     if scope.is_null() || os::is_forked() {

@@ -12,25 +12,28 @@ use super::range::{Buffers, curail_range};
 use super::status::curail_status;
 use crate::{Buffer, Error, IpcHandle};
 
-/// Some bytes of another process's device memory. It is plain data, to be sent in any way.
+/// Identifies a range of one process's device memory to another process. It is plain data, so you
+/// can send it by any means.
 #[repr(C)]
 pub struct curail_ipc_handle {
-    /// The `cudaIpcMemHandle_t`, which names a whole allocation of the driver's.
+    /// The `cudaIpcMemHandle_t`. It refers to the whole driver allocation that contains the
+    /// range.
     pub bytes: [u8; 64],
-    /// Where in that allocation the bytes begin.
+    /// The offset of the range in that allocation.
     pub offset: usize,
-    /// How many there are.
+    /// The size of the range.
     pub size: usize,
     /// Zero.
     pub reserved: u64,
 }
 
-/// Makes a file descriptor, which is yours to close, from which another process can import a buffer that
-/// was made shareable. The memory lasts while any process has a buffer or a descriptor of it. Blocks
-/// only until a new buffer has been zeroed.
+/// Makes a file descriptor from which another process can import the buffer. The buffer must have
+/// been created with `shareable`, and you must close the descriptor. The memory stays allocated
+/// while any process has a buffer or a descriptor for it. Blocks only if the buffer is new and is
+/// still being zeroed.
 ///
-/// The work of two processes is not ordered. A `curail_publisher` does that. The functions that share
-/// between processes exist only on Linux.
+/// curail does not order the work of two processes on an exported buffer. If you need that, use a
+/// `curail_publisher`. The functions for sharing between processes exist only on Linux.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_buffer_export(
     buffer: *mut curail_buffer,
@@ -41,8 +44,9 @@ pub extern "C" fn curail_buffer_export(
     })
 }
 
-/// Makes a buffer over the memory that another process has exported from the same GPU. `size` must be
-/// what it was made with. The descriptor stays yours, and may be closed afterwards.
+/// Makes a buffer over memory that another process has exported from the same GPU. `size` must be
+/// the size that the exported buffer was created with. You still own the descriptor, and may close
+/// it after the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_import(
     context: *mut curail_context,
@@ -61,11 +65,13 @@ pub unsafe extern "C" fn curail_buffer_import(
     })
 }
 
-/// Gives the legacy IPC handle of a range of device memory that is not shareable, for PyTorch, CuPy or
-/// Triton. Blocks only until a new buffer has been zeroed.
+/// Gets a legacy CUDA IPC handle for a range of device memory, to pass to PyTorch, CuPy or Triton.
+/// The buffer must not have been created with `shareable`. Blocks only if the buffer is new and is
+/// still being zeroed.
 ///
-/// Keep the buffer until every other process has closed the handle. You must order their work yourself, and
-/// they can reach other buffers that lie beside this one. curail never reuses the memory for another buffer.
+/// Keep the buffer until every other process has closed the handle. You must order the other
+/// processes' work yourself. Those processes can also access any other buffers in the same driver
+/// allocation. curail never reuses the exported memory for another buffer.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_export_ipc(
     range: curail_range,
@@ -81,10 +87,12 @@ pub unsafe extern "C" fn curail_buffer_export_ipc(
     })
 }
 
-/// Makes a buffer over the device memory that another process has given a legacy IPC handle for. The
-/// handle is closed after the last use, when the device is quiet or the context is trimmed.
+/// Makes a buffer over another process's device memory, from a legacy CUDA IPC handle. After the
+/// buffer's last use, curail closes the IPC handle when the device is quiet or when
+/// `curail_context_trim` is called.
 ///
-/// The other process must live and keep the memory until then, and its work is yours to order.
+/// Until the IPC handle is closed, the other process must stay alive and keep the memory allocated.
+/// You must order that process's work yourself.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_import_ipc(
     context: *mut curail_context,

@@ -17,10 +17,10 @@ thread_local! {
     static LAST_FILE: Cell<&'static str> = const { Cell::new("") };
 }
 
-/// Gives the source position of this thread's next call, for race reports and traces.
+/// Records the file and line of this thread's next curail call, for race reports and traces.
 ///
-/// The macros at the end of this header call it; bindings to other languages may. It does nothing
-/// unless the race check or a trace is on. `file` is copied.
+/// The macros at the end of this header call this function for you, and bindings to other languages
+/// may call it too. It does nothing unless the race check or a trace is on. `file` is copied.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_note_site(file: *const c_char, line: u32) {
     if are_sites_wanted() {

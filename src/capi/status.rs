@@ -14,11 +14,12 @@ use crate::base::error::ErrorKind;
 pub enum curail_status {
     /// The call succeeded.
     CURAIL_OK = 0,
-    /// A try found work unfinished, or an open map or scope holds the bytes.
+    /// A call with `CURAIL_TRY` would have had to wait, or the call conflicts with an open map or
+    /// scope.
     CURAIL_ERROR_BUSY = 1,
     /// The wait's time ran out. The work goes on.
     CURAIL_ERROR_TIMEOUT = 2,
-    /// The pipeline is closed and has nothing more to give.
+    /// The pipeline or channel is closed, and has no more frames or slots to give.
     CURAIL_ERROR_CLOSED = 3,
     /// An argument is out of range, or does not suit the call.
     CURAIL_ERROR_INVALID_ARGUMENT = 4,
@@ -34,7 +35,7 @@ pub enum curail_status {
     CURAIL_ERROR_UNSUPPORTED = 9,
     /// The module's code is broken, or was not built for this GPU.
     CURAIL_ERROR_INVALID_CODE = 10,
-    /// No kernel or driver function has that name.
+    /// No kernel, variable or driver function has that name.
     CURAIL_ERROR_NOT_FOUND = 11,
     /// A file or another resource of the operating system failed.
     CURAIL_ERROR_IO = 12,
@@ -52,7 +53,7 @@ pub enum curail_status {
     CURAIL_ERROR_FORKED = 18,
     /// The driver gave an error that fits no other kind.
     CURAIL_ERROR_DRIVER = 19,
-    /// curail has a bug, which the call has survived.
+    /// The call ran into a bug in curail, and returned instead of crashing.
     CURAIL_ERROR_PANIC = 20,
 }
 
@@ -99,7 +100,8 @@ statuses! {
     Driver => CURAIL_ERROR_DRIVER,
 }
 
-/// The library's version, in the form of `CURAIL_VERSION`, which is the header's.
+/// The version of the loaded library, encoded like `CURAIL_VERSION`. That macro is the version of
+/// the header.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_version() -> u32 {
     let parts = [
@@ -110,17 +112,18 @@ pub extern "C" fn curail_version() -> u32 {
     parts.iter().fold(0, |version, part| version * 1000 + part.parse().unwrap_or(0))
 }
 
-/// The name of a status as it is spelled here, or "unknown status". The string lives for ever.
+/// The name of a status, such as "CURAIL_ERROR_BUSY", or "unknown status". The string is never
+/// freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_status_name(status: MaybeUninit<curail_status>) -> *const c_char {
     const UNKNOWN: &CStr = c"unknown status";
     decode(status, NAMES, "status").map_or(UNKNOWN.as_ptr(), |name| name.as_ptr().cast())
 }
 
-/// This thread's last failure: the operation, the object, the cause and a remedy.
+/// Describes this thread's last failure: the operation, the object, the cause and a remedy.
 ///
-/// Never NULL. The string lives until the thread's next call that returns a status, or its end.
-/// A call that succeeds does not clear it.
+/// The result is never NULL. The string is valid until this thread makes another call that returns
+/// a status, or until the thread ends. A successful call does not clear the message.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_error_message() -> *const c_char {
     guard::message()

@@ -16,8 +16,8 @@ use crate::{Stream, StreamOptions};
 
 /// A queue of GPU work.
 ///
-/// Work on different streams runs together unless it touches the same bytes, and then in the order
-/// of the calls.
+/// Work on different streams can run concurrently. If two operations conflict, they run in the
+/// order of their calls.
 pub struct curail_stream;
 
 pub(super) static STREAMS: Table<curail_stream, Stream> = Table::new(Kind::Stream);
@@ -30,11 +30,13 @@ pub struct curail_stream_options {
     /// As in CUDA, lower numbers run first: 0 is normal, and -1 more urgent. The driver clamps
     /// it to `curail_context_get_priority_range`.
     pub priority: c_int,
-    /// Not zero: the stream and the legacy default stream wait for each other.
+    /// If nonzero, the stream synchronizes with the legacy default stream, like a CUDA stream
+    /// without `cudaStreamNonBlocking`.
     pub blocking: u32,
 }
 
-/// Makes a stream, non-blocking by default, from the context's pool if one is idle.
+/// Makes a stream, which is non-blocking by default. If the context's pool of streams has an idle
+/// one, that stream is reused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_stream_create(
     context: *mut curail_context,
@@ -49,16 +51,18 @@ pub unsafe extern "C" fn curail_stream_create(
     })
 }
 
-/// Wraps someone else's stream, which must live until the handle is destroyed.
+/// Wraps a stream that someone else owns. The stream must stay alive until the handle is destroyed.
 ///
-/// NULL or `CU_STREAM_LEGACY` is the legacy default stream, and `CU_STREAM_PER_THREAD` the calling
-/// thread's own, which only that thread may use. Gives `CURAIL_ERROR_WRONG_CONTEXT`, naming both,
-/// if the stream belongs to another context. The stream of a green context may be borrowed into
-/// the primary one.
+/// NULL and `CU_STREAM_LEGACY` mean the legacy default stream. `CU_STREAM_PER_THREAD` means the
+/// calling thread's default stream, and only that thread may use the handle. Returns
+/// `CURAIL_ERROR_WRONG_CONTEXT` if the stream belongs to another context, and the error message
+/// names both contexts. A green context's stream may be borrowed with the primary context as
+/// `context`.
 ///
-/// While its owner captures it, launches, copies, fills and scopes join that graph if all their
-/// buffers are under the manual policy. The graph keeps them alive, and you order its replays. Other
-/// work gets `CURAIL_ERROR_CAPTURE`.
+/// While the stream's owner is capturing it into a graph, launches, copies, fills and scopes are
+/// captured into that graph, provided that all of their buffers are under the manual policy. The
+/// graph keeps those buffers alive, and you must order the graph's launches yourself. All other
+/// work returns `CURAIL_ERROR_CAPTURE` during that capture.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_stream_borrow(
     context: *mut curail_context,
@@ -126,13 +130,17 @@ pub extern "C" fn curail_stream_synchronize(
     guard("wait for the stream", |_| STREAMS.get(stream)?.synchronize(wait(timeout_ns, mode)?))
 }
 
-/// Has the stream call `function` after the work queued so far and all that conflicts with `uses`,
-/// and wait for it.
+/// Queues a host function, like `cudaLaunchHostFunc`. `function` runs after the work queued on the
+/// stream so far, and after all earlier work that conflicts with `uses`. Later work on the stream
+/// waits until `function` returns. If the context faults first, `function` is called with the
+/// error.
 ///
-/// It gets the failure if the context faults first. It must not call CUDA or curail, but for
-/// `curail_error_message` and the like, nor wait for GPU work, and it may hold up other streams'
-/// functions. A callback of `curail_event_on_complete` holds up no stream and may call both, though
-/// it may not wait either.
+/// `function` must not wait for GPU work, and must not call CUDA or curail, except for
+/// `curail_error_message` and similar functions. While it runs, it may delay the host functions of
+/// other streams.
+///
+/// To call CUDA or curail, use `curail_event_on_complete` instead. Its callback delays no stream,
+/// although it must not wait either.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_host_function(
     stream: *mut curail_stream,

@@ -12,11 +12,12 @@ use super::status::curail_status;
 use super::table::{Kind, Table};
 use crate::{Addressing, Surface, Texture, TextureOptions};
 
-/// Lets kernels sample a buffer, which it keeps alive. Pass it with `curail_in_texture`.
+/// A texture object, through which kernels sample a buffer. It keeps the buffer alive. Pass it to a
+/// launch with `curail_in_texture`.
 pub struct curail_texture;
 
-/// Lets kernels read and write an array, which it keeps alive. Pass it with `curail_in_surface` or
-/// `curail_out_surface`.
+/// A surface object, through which kernels read and write a CUDA array. It keeps the array alive.
+/// Pass it to a launch with `curail_in_surface` or `curail_out_surface`.
 pub struct curail_surface;
 
 pub(super) static TEXTURES: Table<curail_texture, Texture> = Table::new(Kind::Texture);
@@ -36,36 +37,41 @@ pub enum curail_addressing {
     CURAIL_ADDRESSING_MIRROR = 3,
 }
 
-/// How to make a texture. By default it gives the nearest texel as it is stored, at coordinates that
-/// count texels.
+/// How to make a texture. By default, coordinates are in texels, and a fetch returns the nearest
+/// texel without converting it.
 #[repr(C)]
 pub struct curail_texture_options {
     /// Set this to the struct's `sizeof`.
     pub struct_size: usize,
-    /// It must be given, except for an array.
+    /// The format of the texels. It is required, unless the buffer is a CUDA array.
     pub format: curail_format,
-    /// Reads a range that is not an array as an image with rows of this many bytes, as a decoder's
-    /// surface needs. A pitched buffer's own width is the default.
+    /// The width of a row in bytes. Set it to read linear memory, such as a decoder's surface, as a
+    /// 2D image. For a pitched buffer, the default is the buffer's own width. Leave it zero for a
+    /// CUDA array.
     pub width: usize,
     /// The image's rows. By default, as many as the range holds.
     pub rows: usize,
-    /// The image's pitch. By default, a pitched buffer's own, or else the width.
+    /// The image's pitch. The default is the buffer's own pitch for a pitched buffer, and `width`
+    /// for any other.
     pub pitch: usize,
-    /// What lies outside the texture in x, y and z.
+    /// The addressing mode in x, y and z, for coordinates outside the texture.
     pub addressing: [MaybeUninit<curail_addressing>; 3],
-    /// Not zero: blends neighbouring texels. The values must be floats, or normalized.
+    /// If nonzero, a fetch interpolates linearly between neighbouring texels. The texels must be
+    /// floats, or `normalized_values` must be set.
     pub linear_filter: u32,
     /// Not zero: coordinates run from 0 to 1.
     pub normalized_coordinates: u32,
-    /// Not zero: integers of 8 or 16 bits come as floats from 0 to 1, or from -1 if they are signed.
+    /// If nonzero, 8-bit and 16-bit integers are read as floats: from 0 to 1 if they are unsigned,
+    /// and from -1 to 1 if they are signed.
     pub normalized_values: u32,
 }
 
-/// Makes a texture over all of an array, over the rows of an image, or else over a line of texels for
-/// `tex1Dfetch`.
+/// Makes a texture over the range `over`. If the buffer is a CUDA array, the range must cover all
+/// of it. If the buffer is pitched, or the options give a width, the texture is a 2D image.
+/// Otherwise it is a 1D texture for `tex1Dfetch`.
 ///
-/// The message names the cause if the range is too small or misaligned, or if the device cannot sample
-/// this format as the options ask.
+/// The call fails if the range is too small or misaligned, or if the device cannot sample this
+/// format as the options ask. The error message names the cause.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_texture_create(
     over: curail_range,
@@ -92,8 +98,8 @@ pub unsafe extern "C" fn curail_texture_create(
     })
 }
 
-/// Wraps someone else's texture object, which must live while it is in use. Launches declare `over` for
-/// it.
+/// Wraps a texture object that someone else owns, which must stay alive while it is in use. A
+/// launch that takes the texture is ordered as a read of `over`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_texture_borrow(
     over: curail_range,
@@ -113,8 +119,9 @@ pub extern "C" fn curail_texture_destroy(texture: *mut curail_texture) -> curail
     destroy("destroy the texture", &TEXTURES, texture)
 }
 
-/// The driver's handle, which is a `cudaTextureObject_t` too. For work in a scope, declare the buffer,
-/// and keep the texture until the scope has ended, or for as long as a graph of it lives.
+/// The driver's handle, which is a `cudaTextureObject_t` too. To use it in a scope, declare the
+/// texture's buffer in the scope's `uses`, and keep the texture until the scope has ended. If the
+/// scope is captured, keep the texture for as long as the graph lives.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_texture_get_raw(
     texture: *mut curail_texture,
@@ -135,8 +142,8 @@ pub extern "C" fn curail_surface_create(
     })
 }
 
-/// Wraps someone else's surface object, which must live while it is in use. Launches declare `over` for
-/// it.
+/// Wraps a surface object that someone else owns, which must stay alive while it is in use. A
+/// launch that takes the surface is ordered as an access to `over`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_surface_borrow(
     over: curail_range,
@@ -156,8 +163,9 @@ pub extern "C" fn curail_surface_destroy(surface: *mut curail_surface) -> curail
     destroy("destroy the surface", &SURFACES, surface)
 }
 
-/// The driver's handle, which is a `cudaSurfaceObject_t` too. For work in a scope, declare the buffer,
-/// and keep the surface until the scope has ended, or for as long as a graph of it lives.
+/// The driver's handle, which is a `cudaSurfaceObject_t` too. To use it in a scope, declare the
+/// surface's buffer in the scope's `uses`, and keep the surface until the scope has ended. If the
+/// scope is captured, keep the surface for as long as the graph lives.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_surface_get_raw(
     surface: *mut curail_surface,

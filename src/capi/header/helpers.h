@@ -36,7 +36,8 @@ static inline curail_arg curail_out(curail_range range) {
     return arg;
 }
 
-/* No parameter, but memory that the kernel reaches through pointers or as a variable. */
+/* Declares memory that the kernel accesses through stored pointers, or as a module variable. It
+ * goes in the list of arguments, but is not passed to the kernel. */
 static inline curail_arg curail_indirect(curail_use use) {
     curail_arg arg = {CURAIL_ARG_INDIRECT, 0, use, NULL, 0};
     return arg;
@@ -60,22 +61,25 @@ static inline curail_arg curail_out_surface(curail_surface *surface) {
     return arg;
 }
 
-/* An argument: the `size` bytes at `value`, as they are at the launch. */
+/* An argument passed by value: the `size` bytes at `value`, which are copied at the launch. */
 static inline curail_arg curail_value(const void *value, size_t size) {
     curail_arg arg = {CURAIL_ARG_VALUE, 0, {{NULL, 0, 0, 0}, CURAIL_READ, 0}, value, size};
     return arg;
 }
 
-/* An argument: a variable of the parameter's type, as it is at the launch. */
+/* An argument passed by value: a variable, which is copied at the launch. It must have the same
+ * type as the kernel's parameter. */
 #define CURAIL_VALUE(variable) curail_value(&(variable), sizeof(variable))
 
-/* An argument: a value that is not searched for addresses, so the launch orders nothing by it. */
+/* Like curail_value, but curail does not search the value for addresses. So a pointer in the value
+ * does not order the launch against other work. */
 static inline curail_arg curail_unordered(const void *value, size_t size) {
     curail_arg arg = {CURAIL_ARG_UNORDERED, 0, {{NULL, 0, 0, 0}, CURAIL_READ, 0}, value, size};
     return arg;
 }
 
-/* A row of blocks of 256, with a thread for each of `threads` items as far as a grid goes. */
+/* A 1D launch with 256 threads per block, and enough blocks for `threads` threads. The grid is
+ * capped at INT32_MAX blocks. */
 static inline curail_launch_config curail_linear(size_t threads) {
     curail_launch_config config = {sizeof config, {INT32_MAX, 1, 1}, {256, 1, 1}, 0, 0, {0}, 0};
     size_t blocks = threads == 0 ? 1 : (threads - 1) / 256 + 1;

@@ -1,26 +1,35 @@
 /* curail: streams, events and memory over the CUDA driver API, ordered by the bytes they touch.
  *
- * Say which memory each piece of work reads and writes. The result always equals that of running
- * the calls one by one, in the order they were made, whatever streams and threads they use.
+ * You declare which memory each piece of work reads and writes. The result is always the same as if
+ * the calls had run one by one, in the order they were made, whatever streams and threads they use.
  *
  * This header is C99 and C++11, and needs no CUDA header. `make header` generates it from src/capi.
+ *
+ * Terms
+ *   Two operations conflict if they touch the same byte and at least one of them writes it. A map
+ *   gives the host access to a buffer (curail_map). A scope encloses work that you queue directly
+ *   with CUDA or another library (curail_scope_begin). Staging memory is the pinned memory that
+ *   uploads and downloads go through. A device is quiet when it has no unfinished work that curail
+ *   knows of.
  *
  * Errors
  *   A call returns a curail_status, and curail_error_message() explains a failure. Outputs come
  *   last, and are written only on success. Pointers may be NULL only where that is stated.
  *
  * Handles
- *   A handle that a call gives you is yours to destroy, unless its doc says otherwise. Destroy
- *   them in any order: an object lives on while other objects, calls or queued work use it.
- *   Destroying NULL does nothing. Using a handle that is NULL, destroyed or of another type gives
- *   CURAIL_ERROR_INVALID_HANDLE. The driver's handles come in through a _borrow, and go out
- *   through a _get_raw; curail never destroys what it has borrowed.
+ *   You must destroy each handle that a call gives you, unless its comment says otherwise. Destroy
+ *   handles in any order: an object stays alive while other objects, calls or queued work use it.
+ *   Destroying NULL does nothing. Using a handle that is NULL, destroyed or of another type returns
+ *   CURAIL_ERROR_INVALID_HANDLE. The _borrow functions wrap a driver handle that you already have,
+ *   and the _get_raw functions return an object's driver handle. curail never destroys what it has
+ *   borrowed.
  *
  * Structs
- *   One that begins with struct_size can grow: zero it, and set that field to its sizeof, also
- *   when a call is to fill it. A zero option means the default, and NULL options all defaults.
- *   Reserved fields must be zero. Sizes and offsets are in bytes, and text is UTF-8. No call keeps
- *   a pointer to its arguments, except to borrowed memory and a callback's user_data.
+ *   A struct that begins with struct_size may gain fields in later versions. Zero the struct and
+ *   set struct_size to its sizeof, even if the struct is only an output of the call. An option that
+ *   is zero takes its default, and a NULL pointer to options selects all defaults. Reserved fields
+ *   must be zero. Sizes and offsets are in bytes, and text is UTF-8. No call keeps a pointer to its
+ *   arguments, except to borrowed memory and a callback's user_data.
  *
  * Blocking
  *   A call waits for the GPU only if its comment says that it blocks. Destroying does not block,
@@ -29,18 +38,20 @@
  *   thread's upload or download of the same bytes. If a buffer has a busy timeout, the call can also
  *   be held up by another thread's scope or map of that buffer.
  *
- *   A timeout_ns that runs out gives CURAIL_ERROR_TIMEOUT, or CURAIL_ERROR_BUSY if it
- *   was CURAIL_TRY; the work goes on.
+ *   If a call's timeout_ns runs out, the call returns CURAIL_ERROR_TIMEOUT. If timeout_ns is
+ *   CURAIL_TRY, it returns CURAIL_ERROR_BUSY instead. In both cases the GPU work keeps running.
  *
  * Threads
- *   Any thread may use or destroy any handle, also at the same time as others, and from a static
- *   destructor. Only a scope, and a borrowed per-thread stream, belong to one thread. No call but
- *   those that begin and end a scope changes the thread's current context. In the child of a fork
- *   made after CUDA had started, calls give CURAIL_ERROR_FORKED, and releasing does nothing.
+ *   Any thread may use or destroy any handle, even while other threads are using it, and even from
+ *   a static destructor. The exceptions are scopes and borrowed per-thread default streams, which
+ *   belong to one thread. Only the calls that begin and end a scope change the thread's current
+ *   context. If a process forks after CUDA has started, calls in the child return
+ *   CURAIL_ERROR_FORKED, and releasing a handle there does nothing.
  *
  * Callbacks
- *   A callback runs exactly once if the call that registered it succeeded, unless the process
- *   exits first, and never if that call failed. It must return, and not throw or longjmp.
+ *   If the call that registers a callback succeeds, the callback runs exactly once, unless the
+ *   process exits first. If that call fails, the callback never runs. A callback must return
+ *   normally, and must not throw or longjmp.
  */
 
 #ifndef CURAIL_H
