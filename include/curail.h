@@ -1,26 +1,35 @@
 /* curail: streams, events and memory over the CUDA driver API, ordered by the bytes they touch.
  *
- * Say which memory each piece of work reads and writes. The result always equals that of running
- * the calls one by one, in the order they were made, whatever streams and threads they use.
+ * You declare which memory each piece of work reads and writes. The result is always the same as if
+ * the calls had run one by one, in the order they were made, whatever streams and threads they use.
  *
  * This header is C99 and C++11, and needs no CUDA header. `make header` generates it from src/capi.
+ *
+ * Terms
+ *   Two operations conflict if they touch the same byte and at least one of them writes it. A map
+ *   gives the host access to a buffer (curail_map). A scope encloses work that you queue directly
+ *   with CUDA or another library (curail_scope_begin). Staging memory is the pinned memory that
+ *   uploads and downloads go through. A device is quiet when it has no unfinished work that curail
+ *   knows of.
  *
  * Errors
  *   A call returns a curail_status, and curail_error_message() explains a failure. Outputs come
  *   last, and are written only on success. Pointers may be NULL only where that is stated.
  *
  * Handles
- *   A handle that a call gives you is yours to destroy, unless its doc says otherwise. Destroy
- *   them in any order: an object lives on while other objects, calls or queued work use it.
- *   Destroying NULL does nothing. Using a handle that is NULL, destroyed or of another type gives
- *   CURAIL_ERROR_INVALID_HANDLE. The driver's handles come in through a _borrow, and go out
- *   through a _get_raw; curail never destroys what it has borrowed.
+ *   You must destroy each handle that a call gives you, unless its comment says otherwise. Destroy
+ *   handles in any order: an object stays alive while other objects, calls or queued work use it.
+ *   Destroying NULL does nothing. Using a handle that is NULL, destroyed or of another type returns
+ *   CURAIL_ERROR_INVALID_HANDLE. The _borrow functions wrap a driver handle that you already have,
+ *   and the _get_raw functions return an object's driver handle. curail never destroys what it has
+ *   borrowed.
  *
  * Structs
- *   One that begins with struct_size can grow: zero it, and set that field to its sizeof, also
- *   when a call is to fill it. A zero option means the default, and NULL options all defaults.
- *   Reserved fields must be zero. Sizes and offsets are in bytes, and text is UTF-8. No call keeps
- *   a pointer to its arguments, except to borrowed memory and a callback's user_data.
+ *   A struct that begins with struct_size may gain fields in later versions. Zero the struct and
+ *   set struct_size to its sizeof, even if the struct is only an output of the call. An option that
+ *   is zero takes its default, and a NULL pointer to options selects all defaults. Reserved fields
+ *   must be zero. Sizes and offsets are in bytes, and text is UTF-8. No call keeps a pointer to its
+ *   arguments, except to borrowed memory and a callback's user_data.
  *
  * Blocking
  *   A call waits for the GPU only if its comment says that it blocks. Destroying does not block,
@@ -29,18 +38,20 @@
  *   thread's upload or download of the same bytes. If a buffer has a busy timeout, the call can also
  *   be held up by another thread's scope or map of that buffer.
  *
- *   A timeout_ns that runs out gives CURAIL_ERROR_TIMEOUT, or CURAIL_ERROR_BUSY if it
- *   was CURAIL_TRY; the work goes on.
+ *   If a call's timeout_ns runs out, the call returns CURAIL_ERROR_TIMEOUT. If timeout_ns is
+ *   CURAIL_TRY, it returns CURAIL_ERROR_BUSY instead. In both cases the GPU work keeps running.
  *
  * Threads
- *   Any thread may use or destroy any handle, also at the same time as others, and from a static
- *   destructor. Only a scope, and a borrowed per-thread stream, belong to one thread. No call but
- *   those that begin and end a scope changes the thread's current context. In the child of a fork
- *   made after CUDA had started, calls give CURAIL_ERROR_FORKED, and releasing does nothing.
+ *   Any thread may use or destroy any handle, even while other threads are using it, and even from
+ *   a static destructor. The exceptions are scopes and borrowed per-thread default streams, which
+ *   belong to one thread. Only the calls that begin and end a scope change the thread's current
+ *   context. If a process forks after CUDA has started, calls in the child return
+ *   CURAIL_ERROR_FORKED, and releasing a handle there does nothing.
  *
  * Callbacks
- *   A callback runs exactly once if the call that registered it succeeded, unless the process
- *   exits first, and never if that call failed. It must return, and not throw or longjmp.
+ *   If the call that registers a callback succeeds, the callback runs exactly once, unless the
+ *   process exits first. If that call fails, the callback never runs. A callback must return
+ *   normally, and must not throw or longjmp.
  */
 
 #ifndef CURAIL_H
@@ -72,10 +83,10 @@ struct CUgraphExec_st;
 struct CUgraph_st;
 struct CUarray_st;
 
-/** In a range's `flags`: it is all of its buffer. */
+/** A bit in `curail_range.flags`, which makes the range cover its whole buffer. */
 #define CURAIL_RANGE_WHOLE 1
 
-/** As a `location`, which is otherwise a device's ordinal: the host's memory. */
+/** Pass this as a `location`, in place of a device's ordinal, to mean host memory. */
 #define CURAIL_HOST -1
 
 /** The most bytes of metadata that a frame can have. */
@@ -89,11 +100,14 @@ enum curail_status
  {
     /** The call succeeded. */
     CURAIL_OK = 0,
-    /** A try found work unfinished, or an open map or scope holds the bytes. */
+    /**
+     * A call with `CURAIL_TRY` would have had to wait, or the call conflicts with an open map or
+     * scope.
+     */
     CURAIL_ERROR_BUSY = 1,
     /** The wait's time ran out. The work goes on. */
     CURAIL_ERROR_TIMEOUT = 2,
-    /** The pipeline is closed and has nothing more to give. */
+    /** The pipeline or channel is closed, and has no more frames or slots to give. */
     CURAIL_ERROR_CLOSED = 3,
     /** An argument is out of range, or does not suit the call. */
     CURAIL_ERROR_INVALID_ARGUMENT = 4,
@@ -109,7 +123,7 @@ enum curail_status
     CURAIL_ERROR_UNSUPPORTED = 9,
     /** The module's code is broken, or was not built for this GPU. */
     CURAIL_ERROR_INVALID_CODE = 10,
-    /** No kernel or driver function has that name. */
+    /** No kernel, variable or driver function has that name. */
     CURAIL_ERROR_NOT_FOUND = 11,
     /** A file or another resource of the operating system failed. */
     CURAIL_ERROR_IO = 12,
@@ -127,7 +141,7 @@ enum curail_status
     CURAIL_ERROR_FORKED = 18,
     /** The driver gave an error that fits no other kind. */
     CURAIL_ERROR_DRIVER = 19,
-    /** curail has a bug, which the call has survived. */
+    /** The call ran into a bug in curail, and returned instead of crashing. */
     CURAIL_ERROR_PANIC = 20,
 };
 #ifndef __cplusplus
@@ -159,7 +173,7 @@ typedef uint32_t curail_wait_mode;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-/** Where bytes are. */
+/** The kind of memory that a buffer or an address is in. */
 enum curail_memory_kind
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
   : uint32_t
@@ -169,15 +183,24 @@ enum curail_memory_kind
     CURAIL_MEMORY_DEVICE = 0,
     /** Page-locked on the host, where copies and kernels reach it. */
     CURAIL_MEMORY_PINNED = 1,
-    /** Pinned, and not cached by the CPU: quick to write in order, very slow to read. */
+    /**
+     * Pinned memory that the CPU does not cache. It is fast to write sequentially, and very slow
+     * to read.
+     */
     CURAIL_MEMORY_WRITE_COMBINED = 2,
-    /** At one address for the host and the GPU, and moved by the driver. */
+    /** Unified memory: it has one address for the host and the GPU, and the driver migrates it. */
     CURAIL_MEMORY_MANAGED = 3,
-    /** Nowhere: the buffer only orders work. See `curail_buffer_create_opaque`. */
+    /** No memory at all: the buffer only orders work. See `curail_buffer_create_opaque`. */
     CURAIL_MEMORY_OPAQUE = 4,
-    /** In pageable memory, or none that the driver knows. Only `curail_inspect_pointer` says so. */
+    /**
+     * Pageable memory, or any address that the driver does not know. Only `curail_inspect_pointer`
+     * reports this kind.
+     */
     CURAIL_MEMORY_ORDINARY = 5,
-    /** On the GPU, laid out for textures, and so without an address. See `curail_buffer_create_array`. */
+    /**
+     * A CUDA array: device memory that is laid out for textures, and has no address. See
+     * `curail_buffer_create_array`.
+     */
     CURAIL_MEMORY_ARRAY = 6,
 };
 #ifndef __cplusplus
@@ -194,7 +217,7 @@ enum curail_access
   : uint32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
-    /** Only reads them. Readers run together. */
+    /** The work only reads the bytes. Several readers can run concurrently. */
     CURAIL_READ = 1,
     /** Writes them, and may read them too. */
     CURAIL_WRITE = 2,
@@ -208,21 +231,30 @@ typedef uint32_t curail_access;
 #endif // __cplusplus
 
 /**
- * What a buffer that the host maps is for. curail picks the kind of memory that suits the device,
- * and `curail_buffer_get_info` tells which.
+ * How you will use a buffer that the host maps. curail picks the kind of memory that suits this
+ * use on the device, and `curail_buffer_get_info` reports which kind it picked.
  */
 enum curail_purpose
 #if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
   : uint32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
-    /** None is given: the kind decides. */
+    /** No purpose is given, so the options' `kind` is used. */
     CURAIL_PURPOSE_NONE = 0,
-    /** The host writes it, and it is copied to the GPU. Pinned where the CPU caches that. */
+    /**
+     * The host writes the buffer, which is then copied to the GPU. curail picks pinned memory, or
+     * managed memory if the CPU does not cache pinned memory.
+     */
     CURAIL_PURPOSE_UPLOAD = 1,
-    /** Results are copied into it, and the host reads them. Pinned where the CPU caches that. */
+    /**
+     * Results are copied into the buffer, and the host reads them. curail picks the same memory as
+     * for `CURAIL_PURPOSE_UPLOAD`.
+     */
     CURAIL_PURPOSE_READBACK = 2,
-    /** The host and kernels both work on it in place. Managed where there is such memory. */
+    /**
+     * The host and kernels both work on the buffer in place. curail picks managed memory, or
+     * pinned memory if the device has no managed memory.
+     */
     CURAIL_PURPOSE_SHARED = 3,
 };
 #ifndef __cplusplus
@@ -239,11 +271,15 @@ enum curail_policy
   : uint32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
-    /** curail inserts the waits and attachments that are needed, and no others. */
+    /**
+     * curail inserts the stream waits and managed-memory attachments that are needed, and no
+     * others.
+     */
     CURAIL_POLICY_AUTOMATIC = 0,
     /**
-     * curail inserts nothing, and a map does not wait. The race check reports what is missing.
-     * Destroying the buffer in flight is still safe.
+     * You order the work. curail inserts no waits or attachments, and a map does not wait. The
+     * race check (`curail_check_start`) reports missing waits. It is still safe to destroy the
+     * buffer while work on it is in flight.
      */
     CURAIL_POLICY_MANUAL = 1,
 };
@@ -368,17 +404,17 @@ enum curail_advice
   : uint32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
-    /** It is mostly read, so each reader may keep a copy. */
+    /** The memory is mostly read, so each processor that reads it may keep a copy. */
     CURAIL_ADVICE_READ_MOSTLY = 1,
-    /** Undoes that. */
+    /** Undoes `CURAIL_ADVICE_READ_MOSTLY`. */
     CURAIL_ADVICE_UNSET_READ_MOSTLY = 2,
-    /** It should stay at the location. */
+    /** The memory should stay at `location`. */
     CURAIL_ADVICE_PREFERRED_LOCATION = 3,
-    /** Undoes that. */
+    /** Undoes `CURAIL_ADVICE_PREFERRED_LOCATION`. */
     CURAIL_ADVICE_UNSET_PREFERRED_LOCATION = 4,
-    /** It should always be reachable from the location without a fault. */
+    /** The memory should always be accessible from `location` without a page fault. */
     CURAIL_ADVICE_ACCESSED_BY = 5,
-    /** Undoes that, for the location. */
+    /** Undoes `CURAIL_ADVICE_ACCESSED_BY` for `location`. */
     CURAIL_ADVICE_UNSET_ACCESSED_BY = 6,
 };
 #ifndef __cplusplus
@@ -395,26 +431,31 @@ enum curail_arg_kind
   : uint32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
-    /** The address of `memory`. */
+    /** A pointer parameter. The kernel receives the device address of `memory.range`. */
     CURAIL_ARG_POINTER = 1,
     /**
-     * The `size` bytes at `value`, which are copied at the launch. If they hold an address within a
-     * live buffer, as a struct with a pointer does, the launch counts as writing all of that buffer.
-     * To declare less, add a `CURAIL_ARG_INDIRECT` for the buffer, which then counts instead.
+     * A parameter that is passed by value: the `size` bytes at `value`, which are copied at the
+     * launch. If those bytes hold an address within a live buffer, as a struct with a pointer
+     * does, curail assumes that the kernel writes all of that buffer. To declare only a read, or
+     * only a part of the buffer, add a `CURAIL_ARG_INDIRECT` argument for the buffer. curail then
+     * uses that declaration instead.
      */
     CURAIL_ARG_VALUE = 2,
     /**
-     * No parameter, but `memory` that the kernel reaches in another way: through a table of
-     * pointers or a structure, or as a variable of its module.
+     * Not a kernel parameter. It only declares `memory` that the kernel accesses in another way:
+     * through a table of pointers, through a struct, or as a variable of its module.
      */
     CURAIL_ARG_INDIRECT = 3,
     /** The texture object of the `curail_texture` in `value`. */
     CURAIL_ARG_TEXTURE = 4,
-    /** The surface object of the `curail_surface` in `value`. Of `memory`, only the access counts. */
+    /**
+     * The surface object of the `curail_surface` in `value`. `memory.access` says whether the
+     * kernel writes the surface, and `memory.range` is ignored.
+     */
     CURAIL_ARG_SURFACE = 5,
     /**
-     * The `size` bytes at `value`, which are copied but not searched for addresses. You order the
-     * memory that they point to, and keep it alive.
+     * Like `CURAIL_ARG_VALUE`, but curail does not search the bytes for addresses. If they point
+     * to memory, you must order the work on that memory yourself, and keep the memory alive.
      */
     CURAIL_ARG_UNORDERED = 6,
 };
@@ -432,9 +473,15 @@ enum curail_delivery
   : uint32_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
-    /** All of them, in order. When it falls behind by the whole ring, the publisher waits. */
+    /**
+     * Every frame, in order. If the subscriber falls a whole ring of slots behind, the publisher
+     * waits for it.
+     */
     CURAIL_DELIVER_EVERY = 0,
-    /** The newest. It never holds the publisher back, and is told how many it has missed. */
+    /**
+     * Only the newest frame. The publisher never waits for this subscriber, and the frame's
+     * `missed` says how many frames were skipped.
+     */
     CURAIL_DELIVER_LATEST = 1,
 };
 #ifndef __cplusplus
@@ -445,61 +492,74 @@ typedef uint32_t curail_delivery;
 #endif // __STDC_VERSION__ >= 202311L
 #endif // __cplusplus
 
-/** Memory whose work orders itself. Calls name its bytes with a `curail_range`. */
+/**
+ * A block of memory. curail tracks the work that reads and writes it, and orders that work
+ * automatically. Calls refer to its bytes with a `curail_range`.
+ */
 typedef struct curail_buffer curail_buffer;
 
 /**
- * Records the calls made on some streams into a graph, instead of running them.
+ * A stream capture: it records the calls made on some streams into a CUDA graph, instead of
+ * running them.
  *
  * Copies, fills, launches, scopes and events can be captured, and the waits between them become
- * edges. Uploads, downloads, host functions and prefetches give `CURAIL_ERROR_CAPTURE`, as do maps
- * and allocations on the thread that began the capture; it stays usable.
+ * the graph's edges. Uploads, downloads, host functions and prefetches return
+ * `CURAIL_ERROR_CAPTURE`. So do maps and allocations on the thread that began the capture. The
+ * capture stays usable after such an error.
  */
 typedef struct curail_capture curail_capture;
 
 /**
- * A driver context, with the pools and staging memory that curail keeps in it.
+ * A driver context, with the memory pools and staging memory that curail keeps in it.
  *
- * Handles to the same driver context share all of that.
+ * All handles to the same driver context share those pools and that staging memory.
  */
 typedef struct curail_context curail_context;
 
-/** The point that a stream's work had reached when it was recorded. It is never recorded again. */
+/**
+ * Marks a point in a stream's work. Unlike a CUDA event, it is recorded only once: each call to
+ * `curail_event_record` makes a new event.
+ */
 typedef struct curail_event curail_event;
 
 /** Captured work, ready to replay. It keeps its buffers, textures and kernels alive. */
 typedef struct curail_graph curail_graph;
 
-/** A kernel, ready to launch. Its label starts as its name. */
+/** A kernel, ready to launch. Its default label (see `curail_set_label`) is the kernel's name. */
 typedef struct curail_kernel curail_kernel;
 
 /** Loaded GPU code. */
 typedef struct curail_module curail_module;
 
 /**
- * A bounded ring of slots that overlaps the upload, the work and the download of frames.
+ * A fixed ring of slots that overlaps the upload, the processing and the download of frames.
  *
- * Acquire a slot, upload a frame to it, queue work on its buffers, and submit it. Results are
- * received in the order of acquiring, by the same thread or another. In steady state nothing is
- * allocated.
+ * Acquire a slot, upload a frame to it, queue work on its buffers, and submit it. The same thread
+ * or another then receives the results, in the order that the slots were acquired. In steady state
+ * the pipeline allocates nothing.
  */
 typedef struct curail_pipeline curail_pipeline;
 
-/** Gives frames in device memory to subscribers in other processes, with no copy and no event to place. */
+/**
+ * The sending end of a channel, which is a ring of slots in device memory. It passes frames to
+ * subscribers in other processes without copying them, and you need no events to synchronize the
+ * two sides.
+ */
 typedef struct curail_publisher curail_publisher;
 
 /**
- * A stretch of one thread's calls to other libraries, with a context current.
+ * A section of one thread's code in which you call CUDA or other libraries directly, while a
+ * context is current. See `curail_scope_begin`.
  *
- * Scopes nest, and each ends on the thread that began it.
+ * Scopes nest, and each must end on the thread that began it.
  */
 typedef struct curail_scope curail_scope;
 
 /**
  * A queue of GPU work.
  *
- * Work on different streams runs together unless it touches the same bytes, and then in the order
- * of the calls.
+ * Work on different streams can run concurrently. If two operations conflict, they run in the
+ * order of their calls.
  */
 typedef struct curail_stream curail_stream;
 
@@ -507,23 +567,26 @@ typedef struct curail_stream curail_stream;
 typedef struct curail_subscriber curail_subscriber;
 
 /**
- * Lets kernels read and write an array, which it keeps alive. Pass it with `curail_in_surface` or
- * `curail_out_surface`.
+ * A surface object, through which kernels read and write a CUDA array. It keeps the array alive.
+ * Pass it to a launch with `curail_in_surface` or `curail_out_surface`.
  */
 typedef struct curail_surface curail_surface;
 
-/** Lets kernels sample a buffer, which it keeps alive. Pass it with `curail_in_texture`. */
+/**
+ * A texture object, through which kernels sample a buffer. It keeps the buffer alive. Pass it to a
+ * launch with `curail_in_texture`.
+ */
 typedef struct curail_texture curail_texture;
 
 /** The driver that is loaded. */
 typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
-    /** Its file. The string lives for ever. */
+    /** The path of the driver's library file. The string is never freed. */
     const char *path;
     /** The newest CUDA version that it supports, as 1000 * major + 10 * minor. */
     int version;
-    /** Whether it is curail's simulator, whose timings mean nothing. */
+    /** Whether the driver is curail's simulator. Timings on the simulator mean nothing. */
     bool is_simulator;
 } curail_driver_info;
 
@@ -543,7 +606,10 @@ typedef struct {
     uint32_t capability_minor;
     /** The number of multiprocessors. */
     uint32_t multiprocessors;
-    /** With one, uploads and downloads cannot overlap each other. */
+    /**
+     * The number of copy engines. With only one, uploads and downloads cannot overlap each
+     * other.
+     */
     uint32_t copy_engines;
     /** The `CU_CTX_*` flags of the primary context. */
     uint32_t primary_flags;
@@ -555,7 +621,10 @@ typedef struct {
     bool managed_memory;
     /** Whether the CPU may touch managed memory while kernels run, without attaching it. */
     bool concurrent_managed_access;
-    /** Whether atomics of the CPU and the GPU on the same host memory agree. */
+    /**
+     * Whether CPU atomics and GPU atomics on the same host memory are atomic with respect to each
+     * other.
+     */
     bool host_atomics;
     /** Whether existing host memory can be registered. */
     bool host_registration;
@@ -570,13 +639,15 @@ typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
     /**
-     * `CU_CTX_*` flags. With zero, a primary context keeps those that it has. FFmpeg shares the
-     * primary context only if they are exactly `CU_CTX_SCHED_BLOCKING_SYNC`.
+     * `CU_CTX_*` flags. If this is zero, a primary context keeps the flags that it already has.
+     * FFmpeg can share the primary context only if the flags are exactly
+     * `CU_CTX_SCHED_BLOCKING_SYNC`.
      */
     uint32_t flags;
     /**
-     * Matters only to `curail_context_primary`, and only when `flags` is zero, since other flags
-     * are always required. Not zero: the context must have no flags, instead of keeping its own.
+     * If nonzero, `curail_context_primary` requires the context to have exactly `flags`, even if
+     * `flags` is zero. Use it to ask for a primary context with no flags. Nonzero `flags` are
+     * always required, and the other functions ignore this field.
      */
     uint32_t require_flags;
 } curail_context_options;
@@ -590,25 +661,33 @@ typedef struct {
     /** Whether it is that device's primary context. */
     bool is_primary;
     /**
-     * Not zero: curail's own copy kernels are loaded. They are not if the driver cannot compile
-     * PTX. Everything works without them, but batches and wide fills are slower, and the driver
-     * blocks in a copy between two pinned buffers, or of managed memory that prefers the host.
+     * Nonzero if curail's own copy kernels are loaded. They are missing if the driver cannot
+     * compile PTX. Everything still works without them, but batches are slower, and so are fills
+     * with wide values. The driver then also blocks in a copy between two pinned buffers, and in a
+     * copy of managed memory whose preferred location is the host.
      */
     uint32_t has_copy_kernels;
 } curail_context_info;
 
-/** The state of one of a context's pools. Sizes are in bytes, after rounding. */
+/**
+ * Statistics of one of a context's memory pools. Sizes are in bytes, and count each allocation at
+ * its rounded-up size.
+ */
 typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
     /** Held by live buffers. */
     size_t in_use;
     /**
-     * Released, and waiting for its work or for a quiet device. For pinned memory, that includes
-     * staging and registered memory.
+     * Memory of destroyed buffers that is waiting for its work to finish, or for the device to
+     * become quiet. For the pinned pool, this also counts staging memory and registered memory
+     * that is waiting to be freed or unpinned.
      */
     size_t pending;
-    /** Ready for reuse. What is over the cap is waiting to be freed. */
+    /**
+     * Memory that is kept for reuse. Any amount above `cap` is waiting to be freed. Memory whose
+     * IPC handle was given out is counted too, although it is never reused.
+     */
     size_t cached;
     /** How much may stay cached. */
     size_t cap;
@@ -617,30 +696,39 @@ typedef struct {
     /** Allocations that went to the driver. */
     uint64_t misses;
     /**
-     * Whether the driver frees the memory in stream order, so that it can be given back while
-     * kernels run.
+     * Whether the driver frees this kind of memory in stream order. If so, the pool can return
+     * memory to the driver while kernels are running.
      */
     bool stream_ordered;
     /**
-     * How many of the driver's blocking frees have been put off. For device memory, that includes
-     * the unloading of modules.
+     * How many frees are currently deferred because they would block in the driver. For the device
+     * pool, this also counts modules that are waiting to be unloaded.
      */
     size_t deferred_frees;
 } curail_pool_stats;
 
-/** How a context has moved pageable memory. Sizes are in bytes. */
+/**
+ * Statistics of a context's staging memory, which is the pinned memory that uploads and downloads
+ * go through. Sizes are in bytes.
+ */
 typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
-    /** The pinned memory that is held now. */
+    /** The size of the staging memory that is allocated now. */
     size_t held;
-    /** The most that will be held. */
+    /** The most staging memory that the context will allocate. */
     size_t limit;
-    /** Moved through it so far. */
+    /** The bytes transferred through staging memory so far. */
     uint64_t staged;
-    /** Moved without it, as memory that was pinned already is. */
+    /**
+     * The bytes transferred without staging, for example because the host memory was already
+     * pinned.
+     */
     uint64_t direct;
-    /** How much of `staged` the driver had to stage again, for want of pinned memory. */
+    /**
+     * The part of `staged` that went through the driver's own pageable copy, because no pinned
+     * memory was available.
+     */
     uint64_t unpinned;
 } curail_staging_stats;
 
@@ -653,13 +741,16 @@ typedef struct {
      * it to `curail_context_get_priority_range`.
      */
     int priority;
-    /** Not zero: the stream and the legacy default stream wait for each other. */
+    /**
+     * If nonzero, the stream synchronizes with the legacy default stream, like a CUDA stream
+     * without `cudaStreamNonBlocking`.
+     */
     uint32_t blocking;
 } curail_stream_options;
 
 /**
- * Some bytes of a buffer, from `curail_whole` or `curail_part`. Work on disjoint ranges runs
- * together.
+ * A range of bytes in a buffer. Make one with `curail_whole` or `curail_part`. Work on disjoint
+ * ranges can run concurrently.
  */
 typedef struct {
     /** The buffer. */
@@ -668,11 +759,17 @@ typedef struct {
     size_t offset;
     /** The number of bytes. */
     size_t size;
-    /** Zero; or `CURAIL_RANGE_WHOLE`, with `offset` and `size` zero. Other bits are reserved. */
+    /**
+     * Either zero or `CURAIL_RANGE_WHOLE`. With `CURAIL_RANGE_WHOLE`, `offset` and `size` must be
+     * zero. Other bits are reserved.
+     */
     uint64_t flags;
 } curail_range;
 
-/** Says that some work touches a range, from `curail_reads` or `curail_writes`. */
+/**
+ * Declares that some work reads or writes a range. Make one with `curail_reads` or
+ * `curail_writes`.
+ */
 typedef struct {
     /** The bytes. */
     curail_range range;
@@ -682,7 +779,10 @@ typedef struct {
     uint32_t reserved;
 } curail_use;
 
-/** Hears how some work ended. After a failure, `curail_error_message` has its text. */
+/**
+ * A callback that receives the status of some work. If the work failed, the callback can get the
+ * error's text from `curail_error_message`.
+ */
 typedef void (*curail_callback)(curail_status status, void *user_data);
 
 /** What to allocate. */
@@ -693,16 +793,18 @@ typedef struct {
     curail_memory_kind kind;
     /** Lets curail pick the kind. */
     curail_purpose purpose;
-    /** Not zero: the bytes start as zero. Otherwise they hold anything. */
+    /** If nonzero, the bytes start as zero. Otherwise they are uninitialized. */
     uint32_t zeroed;
     /**
-     * Not zero: treats managed memory as on a device without concurrent managed access, such as
-     * a Jetson, to try that path on any GPU. `CURAIL_FORCE_ATTACH=1` does so for every buffer.
+     * If nonzero, curail handles this managed memory as it would on a device without concurrent
+     * managed access, such as a Jetson. Use it to test that case on any GPU. The environment
+     * variable `CURAIL_FORCE_ATTACH=1` does the same for every buffer.
      */
     uint32_t force_attach;
     /**
-     * Not zero: makes device memory that `curail_buffer_export` can give to another process, on Linux.
-     * It comes in whole granules, of 2 MiB on most devices, and has no pool.
+     * If nonzero, the buffer is device memory that `curail_buffer_export` can share with another
+     * process, on Linux. Such memory is not pooled, and is allocated in multiples of the
+     * allocation granularity, which is 2 MiB on most devices.
      */
     uint32_t shareable;
     /** Zero. */
@@ -710,11 +812,11 @@ typedef struct {
 } curail_buffer_options;
 
 /**
- * Hears that curail has finished with something borrowed: the handle is destroyed, and its last
- * use is over. May be NULL.
+ * Called when curail has finished with something that it borrowed: the handle has been destroyed,
+ * and the last use has finished. The hook may be NULL.
  *
- * It runs on a thread of curail's, with the context current. It may call CUDA and curail, but not
- * wait.
+ * The hook runs on one of curail's threads, with the context current. It may call CUDA and curail,
+ * but must not make a call that waits.
  */
 typedef void (*curail_release_hook)(void *user_data);
 
@@ -724,11 +826,14 @@ typedef struct {
     size_t struct_size;
     /** In bytes. */
     size_t size;
-    /** Its address for the GPU. Declare the work that uses it with `curail_scope_begin`. */
+    /**
+     * The buffer's device address. Declare any work that uses this address with
+     * `curail_scope_begin`.
+     */
     void *device_pointer;
     /**
-     * Its address for the CPU, or NULL. Touch it only in a map, or in a host function that
-     * declares it.
+     * The buffer's host address, or NULL if it has none. Access the memory only while it is
+     * mapped, or in a host function that declares it in its `uses`.
      */
     void *host_pointer;
     /** The kind of memory. */
@@ -739,7 +844,10 @@ typedef struct {
     struct CUarray_st *array;
 } curail_buffer_info;
 
-/** What a texel is made of. Where an array knows its format, all zeros stand for that one. */
+/**
+ * The format of a texel. All zeros mean "the CUDA array's own format", and are allowed only for an
+ * array that already exists.
+ */
 typedef struct {
     /** The type of each number. */
     curail_channel channel;
@@ -747,58 +855,76 @@ typedef struct {
     uint32_t channels;
 } curail_format;
 
-/** The array to allocate. Its sizes count texels, and are zero for a dimension that it lacks. */
+/**
+ * The CUDA array to allocate. Its sizes are in texels. Leave the unused dimensions zero: a 2D
+ * array has a `depth` of zero, for example.
+ */
 typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
-    /** It must be given. */
+    /** The format of the texels. It is required. */
     curail_format format;
-    /** It must be given. */
+    /** The number of texels in a row. It is required. */
     size_t width;
     /** The rows of a 2D or 3D array. */
     size_t height;
     /** The slices of a 3D array. */
     size_t depth;
-    /** Makes it a layered array of one or two dimensions. Copies take the layers for slices. */
+    /**
+     * If nonzero, the array is a layered 1D or 2D array with this many layers. A 3D copy treats
+     * each layer as a slice.
+     */
     size_t layers;
-    /** Not zero: the texels start as zero. Otherwise they hold anything. */
+    /** If nonzero, the texels start as zero. Otherwise they are uninitialized. */
     uint32_t zeroed;
     /** Zero. */
     uint32_t reserved;
 } curail_array_options;
 
 /**
- * How to make a texture. By default it gives the nearest texel as it is stored, at coordinates that
- * count texels.
+ * How to make a texture. By default, coordinates are in texels, and a fetch returns the nearest
+ * texel without converting it.
  */
 typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
-    /** It must be given, except for an array. */
+    /** The format of the texels. It is required, unless the buffer is a CUDA array. */
     curail_format format;
     /**
-     * Reads a range that is not an array as an image with rows of this many bytes, as a decoder's
-     * surface needs. A pitched buffer's own width is the default.
+     * The width of a row in bytes. Set it to read linear memory, such as a decoder's surface, as a
+     * 2D image. For a pitched buffer, the default is the buffer's own width. Leave it zero for a
+     * CUDA array.
      */
     size_t width;
     /** The image's rows. By default, as many as the range holds. */
     size_t rows;
-    /** The image's pitch. By default, a pitched buffer's own, or else the width. */
+    /**
+     * The image's pitch. The default is the buffer's own pitch for a pitched buffer, and `width`
+     * for any other.
+     */
     size_t pitch;
-    /** What lies outside the texture in x, y and z. */
+    /** The addressing mode in x, y and z, for coordinates outside the texture. */
     curail_addressing addressing[3];
-    /** Not zero: blends neighbouring texels. The values must be floats, or normalized. */
+    /**
+     * If nonzero, a fetch interpolates linearly between neighbouring texels. The texels must be
+     * floats, or `normalized_values` must be set.
+     */
     uint32_t linear_filter;
     /** Not zero: coordinates run from 0 to 1. */
     uint32_t normalized_coordinates;
-    /** Not zero: integers of 8 or 16 bits come as floats from 0 to 1, or from -1 if they are signed. */
+    /**
+     * If nonzero, 8-bit and 16-bit integers are read as floats: from 0 to 1 if they are unsigned,
+     * and from -1 to 1 if they are signed.
+     */
     uint32_t normalized_values;
 } curail_texture_options;
 
 /**
- * The shape of a 2D copy, in bytes. Each side starts at its first byte.
+ * The shape of a 2D copy, in bytes. The first row starts at the first byte of the source and of
+ * the target.
  *
- * A pitch of zero is that of a pitched buffer or an array, and otherwise the width.
+ * If a pitch is zero, a pitched buffer or a CUDA array uses its own pitch, and any other memory
+ * uses `width`.
  */
 typedef struct {
     /** The length of a row. */
@@ -814,9 +940,10 @@ typedef struct {
 } curail_rect;
 
 /**
- * The shape of a 3D copy, in bytes: slices, each of which is a rectangle.
+ * The shape of a 3D copy, in bytes: a number of slices, each of which is a rectangle.
  *
- * A slice pitch of zero is an array's own. In other memory, the slices' rows then follow each other.
+ * If a slice pitch is zero, a CUDA array uses its own slice pitch, and any other memory uses the
+ * row pitch times `rect.rows`.
  */
 typedef struct {
     /** The shape of each slice. */
@@ -837,7 +964,7 @@ typedef struct {
     curail_range target;
     /** Pageable memory. */
     const void *source;
-    /** The size of both. */
+    /** The size of `source`, which must equal the size of `target`. */
     size_t size;
     /** Zero. */
     uint64_t reserved;
@@ -847,7 +974,7 @@ typedef struct {
 typedef struct {
     /** Pageable memory. */
     void *target;
-    /** The size of both. */
+    /** The size of `target`, which must equal the size of `source`. */
     size_t size;
     /** Where the bytes come from. */
     curail_range source;
@@ -859,23 +986,23 @@ typedef struct {
 typedef struct {
     /** Where the bytes go. */
     curail_range target;
-    /** Where they come from. It is as long. */
+    /** Where the bytes come from. It must have the same size as `target`. */
     curail_range source;
     /** Zero. */
     uint64_t reserved;
 } curail_copy_item;
 
-/** Some bytes of a buffer, and as many of a file. */
+/** A range of a buffer, and the part of a file that it is read from or written to. */
 typedef struct {
     /** The buffer's bytes. */
     curail_range range;
-    /** Where the file's begin. Any offset will do. */
+    /** The offset in the file of the range's first byte. It needs no alignment. */
     uint64_t offset;
     /** Zero. */
     uint64_t reserved;
 } curail_file_item;
 
-/** Bytes of a buffer that are the host's, until `curail_unmap`. */
+/** A mapped range of a buffer, which the host may access until `curail_unmap`. */
 typedef struct {
     /** The first byte. */
     void *data;
@@ -906,26 +1033,27 @@ typedef struct {
     /** Zero. */
     uint32_t reserved;
     /**
-     * Groups the blocks into clusters of this many, which must divide the grid. It needs compute
-     * capability 9.0. All zeros leave it to the kernel, and otherwise a zero counts as 1.
+     * The size of a thread block cluster in x, y and z, in blocks. It must divide `grid`, and
+     * needs compute capability 9.0. If all three are zero, the kernel's own cluster size applies,
+     * if it has one. Otherwise a zero counts as 1, so `{2, 0, 0}` means `{2, 1, 1}`.
      */
     uint32_t cluster[3];
     /**
-     * Not zero: all the blocks run at once, so that they can wait for each other. There may be as
-     * many as `curail_kernel_get_occupancy` says.
+     * If nonzero, this is a cooperative launch: all blocks run at once, so they can wait for each
+     * other. The grid may have at most the `blocks` that `curail_kernel_get_occupancy` reports.
      */
     uint32_t cooperative;
 } curail_launch_config;
 
 /** One argument of a launch, from `curail_in`, `curail_out`, `CURAIL_VALUE` or their like. */
 typedef struct {
-    /** Which of the other fields count. */
+    /** The kind of argument, which decides which of the other fields are used. */
     curail_arg_kind kind;
     /** Zero. */
     uint32_t reserved;
     /** The bytes that the kernel touches, and how. */
     curail_use memory;
-    /** Where a value is, or the handle of a texture or a surface. */
+    /** A pointer to the argument's value, or the handle of a texture or a surface. */
     const void *value;
     /** The size of a value. */
     size_t size;
@@ -935,14 +1063,20 @@ typedef struct {
 typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
-    /** How many of the blocks one multiprocessor holds. It is zero if the kernel cannot have them. */
+    /**
+     * How many blocks can be resident on one multiprocessor. It is zero if the kernel cannot run
+     * with this block size and this much shared memory.
+     */
     uint32_t blocks_per_multiprocessor;
     /**
-     * How many the whole device holds, in the launch's clusters if it has any. This is the largest
-     * cooperative grid.
+     * How many blocks can be resident on the whole device, taking the launch's cluster size into
+     * account. This is the largest grid for a cooperative launch.
      */
     uint32_t blocks;
-    /** The number of threads in a block that would fill the device best, with as much shared memory. */
+    /**
+     * The number of threads per block that gives the highest occupancy, for the same
+     * `shared_bytes`.
+     */
     uint32_t best_block_size;
 } curail_occupancy;
 
@@ -958,17 +1092,20 @@ typedef struct {
 } curail_pipeline_options;
 
 /**
- * One frame's place in a pipeline, until it is submitted or cancelled. The stream and the buffers
- * are the pipeline's, and go with it.
+ * A slot that holds one frame in a pipeline. It is valid until you submit or cancel it. The
+ * pipeline owns the stream and the buffers, and destroys them when it is destroyed.
  */
 typedef struct {
-    /** The stream for the frame's work, the same for all slots. Any other will do as well. */
+    /**
+     * A stream for the frame's work. All slots have the same one, and you may use any other stream
+     * instead.
+     */
     curail_stream *stream;
     /** The device buffer that the frame is uploaded to. */
     curail_buffer *input;
     /** The device buffer that the result is downloaded from. */
     curail_buffer *output;
-    /** Which of the pipeline's slots this is, for your own state of each. */
+    /** The slot's index in the ring. Use it to look up your own per-slot state. */
     size_t index;
     /** Identifies this use of the slot. */
     void *token;
@@ -982,43 +1119,52 @@ typedef struct {
     const void *source;
     /** The size of that memory. */
     size_t size;
-    /** Where in the slot's input its first row goes. */
+    /** The offset in the slot's input buffer at which the plane's first row is written. */
     size_t offset;
-    /** Its rows. With a target pitch of zero, they are packed. */
+    /** The shape of the plane. If `target_pitch` is zero, the rows are written without padding. */
     curail_rect rect;
     /** Zero. */
     uint64_t reserved;
 } curail_plane;
 
 /**
- * The part of an array that `curail_process` has on the GPU. It and its handles are curail's, and
- * last until the work function returns. Later versions may add fields.
+ * The part of the input that `curail_process` currently has on the GPU. curail owns this struct
+ * and its handles, which are valid until the work function returns. Later versions may add fields.
  */
 typedef struct {
     /** The struct's size in this version of the library. */
     size_t struct_size;
     /** The stream for the chunk's work. */
     curail_stream *stream;
-    /** The chunk's items and no more, on the device. */
+    /** A device buffer that holds exactly the chunk's items. */
     curail_buffer *input;
-    /** Where the work must put all of their results. */
+    /** The device buffer into which the work must write the results of all of the chunk's items. */
     curail_buffer *output;
-    /** Which of the array's items is the chunk's first. */
+    /** The index of the chunk's first item in the whole input. */
     size_t first;
     /** The number of items in the chunk. */
     size_t count;
 } curail_chunk;
 
-/** Queues the work on one chunk, and returns `CURAIL_OK` or the failure that ends the call. */
+/**
+ * Queues the work on one chunk, and returns `CURAIL_OK`. Any other status stops `curail_process`,
+ * which then fails.
+ */
 typedef curail_status (*curail_chunk_function)(const curail_chunk *chunk, void *user_data);
 
-/** Some bytes of another process's device memory. It is plain data, to be sent in any way. */
+/**
+ * Identifies a range of one process's device memory to another process. It is plain data, so you
+ * can send it by any means.
+ */
 typedef struct {
-    /** The `cudaIpcMemHandle_t`, which names a whole allocation of the driver's. */
+    /**
+     * The `cudaIpcMemHandle_t`. It refers to the whole driver allocation that contains the
+     * range.
+     */
     uint8_t bytes[64];
-    /** Where in that allocation the bytes begin. */
+    /** The offset of the range in that allocation. */
     size_t offset;
-    /** How many there are. */
+    /** The size of the range. */
     size_t size;
     /** Zero. */
     uint64_t reserved;
@@ -1029,16 +1175,16 @@ typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
     /**
-     * From 2 to 64; 4 by default. The subscribers that take the latest frame can together hold all but
-     * two of the slots, or one slot if there are only two. So add a slot for each frame that they keep
-     * at once.
+     * The number of slots, from 2 to 64. The default is 4. Subscribers that use
+     * `CURAIL_DELIVER_LATEST` can together hold all but two of the slots. If the channel has only
+     * two slots, they can hold one. So add a slot for each frame that they keep at once.
      */
     size_t slots;
     /**
-     * The permissions of the socket. By default only this user is admitted; 0660 admits the socket's
-     * group too, and 0666 every user. Another user's subscriber must name this user, with
-     * `curail_subscriber_connect_to_user`. Whoever is admitted can read all of the slots, and could map
-     * them for writing.
+     * The file mode of the Unix socket. By default only the publisher's own user may connect. 0660
+     * also admits the socket's group, and 0666 admits every user. A subscriber that runs as
+     * another user must pass the publisher's user id to `curail_subscriber_connect_to_user`. Every
+     * admitted process can read all of the slots, and could map them for writing.
      */
     uint32_t permissions;
     /** Zero. */
@@ -1050,21 +1196,22 @@ typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
     /**
-     * Its bytes, which are whole and can only be read. Destroy it at any time: the slot goes back when
-     * the work on it is over. It stays valid after the subscriber or the publisher has gone.
+     * A read-only buffer with the frame, which is completely written. You may destroy the buffer
+     * at any time: its slot returns to the publisher once your work on the buffer has finished.
+     * The buffer stays valid after the subscriber or the publisher has gone.
      */
     curail_buffer *buffer;
     /** The number of bytes. */
     size_t size;
-    /** How many frames the publisher had published before it. */
+    /** The frame's sequence number: how many frames the publisher had published before this one. */
     uint64_t number;
-    /** How many of those came after the last that this subscriber got. */
+    /** How many frames were skipped between the subscriber's previous frame and this one. */
     uint64_t missed;
-    /** As the publisher gave it. */
+    /** The timestamp that was passed to `curail_publisher_publish`. */
     uint64_t timestamp;
     /** How many bytes of `metadata` the publisher gave. */
     size_t metadata_size;
-    /** Those bytes, and then zeros. */
+    /** The publisher's metadata, padded with zeros. */
     uint8_t metadata[CURAIL_MOST_METADATA];
 } curail_frame;
 
@@ -1080,7 +1227,10 @@ typedef struct {
     bool is_primary;
 } curail_stream_info;
 
-/** What the driver knows of an address. For pageable memory, `device` is -1 and the rest zero. */
+/**
+ * What the driver knows about an address. For pageable memory, `kind` is `CURAIL_MEMORY_ORDINARY`,
+ * `device` is -1, and the other results are zero.
+ */
 typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
@@ -1089,8 +1239,8 @@ typedef struct {
     /** The size of its allocation. */
     size_t size;
     /**
-     * Who allocated or registered it. NULL for memory of a stream-ordered pool, which every
-     * context on the device reaches.
+     * The context that allocated or registered the memory. It is NULL for memory from a
+     * stream-ordered pool, which every context on the device can access.
      */
     struct CUctx_st *context;
     /** Device, pinned, managed or pageable. */
@@ -1101,11 +1251,17 @@ typedef struct {
     bool is_primary;
 } curail_pointer_info;
 
-/** Two conflicting accesses that nothing orders. Texts are cut short if need be. */
+/**
+ * A data race: two conflicting accesses with nothing to order them. Strings that do not fit are
+ * truncated.
+ */
 typedef struct {
     /** Set this to the struct's `sizeof`. */
     size_t struct_size;
-    /** How often these two calls have raced so far; or zero, as all else is, if there is no race. */
+    /**
+     * How often these two calls have raced so far. If there is no race to report, this field and
+     * all of the fields below are zero.
+     */
     uint64_t count;
     /** The first byte that both touched. */
     size_t offset;
@@ -1121,17 +1277,23 @@ typedef struct {
 extern "C" {
 #endif // __cplusplus
 
-/** The library's version, in the form of `CURAIL_VERSION`, which is the header's. */
+/**
+ * The version of the loaded library, encoded like `CURAIL_VERSION`. That macro is the version of
+ * the header.
+ */
 uint32_t curail_version(void);
 
-/** The name of a status as it is spelled here, or "unknown status". The string lives for ever. */
+/**
+ * The name of a status, such as "CURAIL_ERROR_BUSY", or "unknown status". The string is never
+ * freed.
+ */
 const char *curail_status_name(curail_status status);
 
 /**
- * This thread's last failure: the operation, the object, the cause and a remedy.
+ * Describes this thread's last failure: the operation, the object, the cause and a remedy.
  *
- * Never NULL. The string lives until the thread's next call that returns a status, or its end.
- * A call that succeeds does not clear it.
+ * The result is never NULL. The string is valid until this thread makes another call that returns
+ * a status, or until the thread ends. A successful call does not clear the message.
  */
 const char *curail_error_message(void);
 
@@ -1142,9 +1304,10 @@ uint32_t curail_error_driver_code(void);
 curail_status curail_driver_get_info(curail_driver_info *info);
 
 /**
- * The address of a function of the loaded driver, by its exact name, such as "cuMemAlloc_v2".
+ * Looks up a function of the loaded driver by its exact name, such as "cuMemAlloc_v2".
  *
- * It stays valid for ever. Gives `CURAIL_ERROR_NOT_FOUND` if there is none.
+ * The address stays valid until the process ends. Returns `CURAIL_ERROR_NOT_FOUND` if the driver
+ * has no such function.
  */
 curail_status curail_driver_get_symbol(const char *name, void **address);
 
@@ -1160,52 +1323,57 @@ curail_status curail_device_get_attribute(int device, uint32_t attribute, int *v
 /**
  * Opens a device's primary context: the one that the runtime API and most libraries use.
  *
- * Opening a context for the first time blocks while the driver starts it and loads curail's copy
- * kernels, which waits for kernels that are running. Gives `CURAIL_ERROR_WRONG_CONTEXT`, naming
- * both sets, if it is active with other flags than the options ask for.
+ * The first time that a context is opened, the call blocks while the driver starts the context and
+ * loads curail's copy kernels. Loading them waits for running kernels to finish.
+ *
+ * Returns `CURAIL_ERROR_WRONG_CONTEXT` if the context is already active with other flags than the
+ * options ask for. The error message lists both sets of flags.
  */
 curail_status curail_context_primary(int device,
                                      const curail_context_options *options,
                                      curail_context **context);
 
 /**
- * Creates a context of its own. Blocks while the driver starts it.
+ * Creates a new context that is separate from the primary context. Blocks while the driver starts
+ * it.
  *
- * Kernels of two contexts never run together, and each context costs hundreds of megabytes, so
- * this is rarely what is wanted.
+ * You rarely want this: kernels of two contexts never run concurrently, and each context costs
+ * hundreds of megabytes.
  */
 curail_status curail_context_separate(int device,
                                       const curail_context_options *options,
                                       curail_context **context);
 
 /**
- * Opens someone else's live context, which curail never destroys. Blocks as
+ * Opens a live context that someone else owns. curail never destroys it. Blocks as
  * `curail_context_primary` does.
  *
- * A primary context is retained. Any other must outlive all that curail has in it:
- * `curail_context_close` waits for that. A green context, from `cuCtxFromGreenCtx`, shares buffers
- * and kernels with the primary one.
+ * If `raw` is a primary context, curail retains it. Any other context must outlive everything that
+ * curail has created in it, so call `curail_context_close` before you destroy that context. A
+ * green context, from `cuCtxFromGreenCtx`, shares buffers and kernels with the primary context.
  */
 curail_status curail_context_borrow(struct CUctx_st *raw, curail_context **context);
 
 /**
- * Releases the handle. The context goes in the background, after its last object.
+ * Releases the handle. curail releases the context in the background, after the last object in it
+ * is gone.
  *
- * In a borrowed context that is not a primary one, cached memory stays until
- * `curail_context_close`, or until the owner destroys the context.
+ * In a borrowed context that is not a primary context, cached memory stays allocated until you
+ * call `curail_context_close`, or until the owner destroys the context.
  */
 curail_status curail_context_destroy(curail_context *context);
 
 /**
- * Releases the handle, and blocks until all that curail made in the context is gone.
+ * Releases the handle, and blocks until everything that curail created in the context has been
+ * freed.
  *
- * Call it before you destroy a borrowed context or reset the device. It times out if other objects
- * keep the context alive, or released buffers are still in flight. The handle is released
- * even then.
+ * Call this before you destroy a borrowed context or reset the device. The call times out if other
+ * objects keep the context alive, or if work on destroyed buffers is still in flight. The handle
+ * is released even after a timeout.
  */
 curail_status curail_context_close(curail_context *context, uint64_t timeout_ns);
 
-/** The driver's `CUcontext`, valid while the context lives. It stays curail's. */
+/** The driver's `CUcontext`, valid while the context lives. Do not destroy it. */
 curail_status curail_context_get_raw(curail_context *context, struct CUctx_st **raw);
 
 /** Says which context this is. */
@@ -1215,45 +1383,50 @@ curail_status curail_context_get_info(curail_context *context, curail_context_in
 curail_status curail_context_get_priority_range(curail_context *context, int *least, int *greatest);
 
 /**
- * Lets the kernels and fills of `context` use the device buffers of `peer`, which is on another GPU.
- * It holds one way only, for as long as both contexts are open. Copies do not need it.
+ * Lets the kernels and fills of `context` use the device buffers of `peer`, which is on another
+ * GPU. Access is enabled in that direction only, and lasts while both contexts are open. Copies
+ * work without peer access.
  *
- * It may block until running kernels end. Gives `CURAIL_ERROR_UNSUPPORTED`, naming both devices, if
- * the one cannot reach the other.
+ * The call may block until running kernels finish. Returns `CURAIL_ERROR_UNSUPPORTED` if the
+ * device of `context` cannot access the device of `peer`. The error message names both devices.
  */
-curail_status curail_context_enable_peer_access(curail_context *context,
-                                                curail_context *peer);
+curail_status curail_context_enable_peer_access(curail_context *context, curail_context *peer);
 
 /**
- * Blocks until all that is queued in the context so far, by anyone, is done. Before CUDA 12.5, the
- * timeout does not cut short the wait for work that curail has not been told of.
+ * Blocks until all work queued in the context so far has finished, including other libraries'
+ * work. Before CUDA 12.5, the timeout applies only to work that curail knows of, and the wait for
+ * other work has no limit.
  *
- * Like `cudaDeviceSynchronize`, it breaks another library's capture in the context. While one of
- * curail's is open it gives `CURAIL_ERROR_CAPTURE`, and that one goes on.
+ * Like `cudaDeviceSynchronize`, this call invalidates another library's stream capture in the
+ * context. If one of curail's own captures is open, the call returns `CURAIL_ERROR_CAPTURE`
+ * instead, and that capture stays valid.
  */
 curail_status curail_context_synchronize(curail_context *context,
                                          uint64_t timeout_ns,
                                          curail_wait_mode mode);
 
 /**
- * Asks the driver whether the context still works. Never waits for work.
+ * Asks the driver whether the context still works. Never waits for GPU work.
  *
- * Gives `CURAIL_ERROR_FATAL` with the first fault, or `CURAIL_ERROR_CONTEXT_LOST` after a reset.
+ * Returns `CURAIL_ERROR_FATAL` after a fault, and the error message describes the first fault.
+ * Returns `CURAIL_ERROR_CONTEXT_LOST` after a reset.
  */
 curail_status curail_context_check_health(curail_context *context);
 
 /**
- * Takes the oldest error that arose in the background, as in a deferred release.
+ * Removes the oldest error from the context's queue of background errors, such as the failure of a
+ * deferred free.
  *
- * `error` becomes its status, or `CURAIL_OK` if there is none, and `curail_error_message` its
- * text. No other call ever gives these errors. The queue keeps the first 64.
+ * `error` receives that error's status, or `CURAIL_OK` if the queue is empty.
+ * `curail_error_message` then returns the error's text. No other call ever reports these errors.
+ * The queue holds 64 errors, and drops new ones while it is full.
  */
 curail_status curail_context_take_error(curail_context *context, curail_status *error);
 
 /**
- * Gives all cached and staging memory back to the driver, and makes the frees that were put off.
+ * Returns all cached memory and staging memory to the driver, and carries out any deferred frees.
  *
- * Blocks until running kernels end, and the driver holds up other threads' launches meanwhile.
+ * Blocks until running kernels finish. The driver stalls other threads' launches meanwhile.
  */
 curail_status curail_context_trim(curail_context *context);
 
@@ -1263,10 +1436,11 @@ curail_status curail_context_get_pool_stats(curail_context *context,
                                             curail_pool_stats *stats);
 
 /**
- * Sets how many released bytes the pool for one kind of memory keeps.
+ * Sets how many bytes of released memory the pool for `kind` keeps for reuse.
  *
- * The default is a sixteenth of the device's memory, and at most 1 GiB. Unless the pool is
- * stream-ordered, the excess waits for a quiet device.
+ * The default is a sixteenth of the device's memory, and at most 1 GiB. Memory above the cap is
+ * freed only when the device is quiet, unless the pool's `curail_pool_stats` say that it is
+ * `stream_ordered`.
  */
 curail_status curail_context_set_pool_cap(curail_context *context,
                                           curail_memory_kind kind,
@@ -1277,27 +1451,32 @@ curail_status curail_context_get_staging_stats(curail_context *context,
                                                curail_staging_stats *stats);
 
 /**
- * Sets the most pinned memory that staging holds: from 16 MiB to 4 GiB, in steps of 8 MiB,
- * rounded down. The default is 64 MiB.
+ * Sets the most pinned memory that the context allocates for staging. `size` is from 16 MiB to 4
+ * GiB, and is rounded down to a multiple of 8 MiB. The default is 64 MiB.
  */
 curail_status curail_context_set_staging_limit(curail_context *context, size_t size);
 
-/** Makes a stream, non-blocking by default, from the context's pool if one is idle. */
+/**
+ * Makes a stream, which is non-blocking by default. If the context's pool of streams has an idle
+ * one, that stream is reused.
+ */
 curail_status curail_stream_create(curail_context *context,
                                    const curail_stream_options *options,
                                    curail_stream **stream);
 
 /**
- * Wraps someone else's stream, which must live until the handle is destroyed.
+ * Wraps a stream that someone else owns. The stream must stay alive until the handle is destroyed.
  *
- * NULL or `CU_STREAM_LEGACY` is the legacy default stream, and `CU_STREAM_PER_THREAD` the calling
- * thread's own, which only that thread may use. Gives `CURAIL_ERROR_WRONG_CONTEXT`, naming both,
- * if the stream belongs to another context. The stream of a green context may be borrowed into
- * the primary one.
+ * NULL and `CU_STREAM_LEGACY` mean the legacy default stream. `CU_STREAM_PER_THREAD` means the
+ * calling thread's default stream, and only that thread may use the handle. Returns
+ * `CURAIL_ERROR_WRONG_CONTEXT` if the stream belongs to another context, and the error message
+ * names both contexts. A green context's stream may be borrowed with the primary context as
+ * `context`.
  *
- * While its owner captures it, launches, copies, fills and scopes join that graph if all their
- * buffers are under the manual policy. The graph keeps them alive, and you order its replays. Other
- * work gets `CURAIL_ERROR_CAPTURE`.
+ * While the stream's owner is capturing it into a graph, launches, copies, fills and scopes are
+ * captured into that graph, provided that all of their buffers are under the manual policy. The
+ * graph keeps those buffers alive, and you must order the graph's launches yourself. All other
+ * work returns `CURAIL_ERROR_CAPTURE` during that capture.
  */
 curail_status curail_stream_borrow(curail_context *context,
                                    struct CUstream_st *raw,
@@ -1328,13 +1507,17 @@ curail_status curail_stream_synchronize(curail_stream *stream,
                                         curail_wait_mode mode);
 
 /**
- * Has the stream call `function` after the work queued so far and all that conflicts with `uses`,
- * and wait for it.
+ * Queues a host function, like `cudaLaunchHostFunc`. `function` runs after the work queued on the
+ * stream so far, and after all earlier work that conflicts with `uses`. Later work on the stream
+ * waits until `function` returns. If the context faults first, `function` is called with the
+ * error.
  *
- * It gets the failure if the context faults first. It must not call CUDA or curail, but for
- * `curail_error_message` and the like, nor wait for GPU work, and it may hold up other streams'
- * functions. A callback of `curail_event_on_complete` holds up no stream and may call both, though
- * it may not wait either.
+ * `function` must not wait for GPU work, and must not call CUDA or curail, except for
+ * `curail_error_message` and similar functions. While it runs, it may delay the host functions of
+ * other streams.
+ *
+ * To call CUDA or curail, use `curail_event_on_complete` instead. Its callback delays no stream,
+ * although it must not wait either.
  */
 curail_status curail_host_function(curail_stream *stream,
                                    const curail_use *uses,
@@ -1342,15 +1525,18 @@ curail_status curail_host_function(curail_stream *stream,
                                    curail_callback function,
                                    void *user_data);
 
-/** Makes an event that completes when the work queued on `stream` so far has. */
+/** Makes an event that completes when all work queued on `stream` so far has finished. */
 curail_status curail_event_record(curail_stream *stream, curail_event **event);
 
-/** The same, for `curail_event_elapsed`. It costs the GPU a little time. */
+/**
+ * Like `curail_event_record`, but the event has timing enabled, for `curail_event_elapsed`. Timing
+ * costs the GPU a little time.
+ */
 curail_status curail_event_record_timed(curail_stream *stream, curail_event **event);
 
 /**
- * Makes a timed event for a library that records it itself, such as TensorRT's input-consumed
- * event. Until that has happened, every wait for it succeeds at once.
+ * Makes an event with timing enabled, for another library to record, such as TensorRT's
+ * input-consumed event. Until the event has been recorded, every wait for it succeeds at once.
  */
 curail_status curail_event_create_unrecorded(curail_context *context, curail_event **event);
 
@@ -1365,7 +1551,8 @@ curail_status curail_event_destroy(curail_event *event);
 /**
  * The driver's `CUevent`, which is a `cudaEvent_t` too, valid while the handle lives.
  *
- * Wait for it, but record it only if it was made unrecorded.
+ * You may wait for the raw event. Do not record it, unless it came from
+ * `curail_event_create_unrecorded`.
  */
 curail_status curail_event_get_raw(curail_event *event, struct CUevent_st **raw);
 
@@ -1387,7 +1574,8 @@ curail_status curail_event_elapsed(curail_event *start, curail_event *end, uint6
 /**
  * Calls `function` once the event has completed or failed.
  *
- * Such callbacks run one at a time on a thread of curail's. They may call curail, but not wait.
+ * These callbacks run one at a time, on one of curail's threads. A callback may call curail, but
+ * must not make a call that waits.
  */
 curail_status curail_event_on_complete(curail_event *event,
                                        curail_callback function,
@@ -1402,11 +1590,11 @@ curail_status curail_event_on_complete(curail_event *event,
 curail_status curail_event_create_descriptor(curail_event *event, int *descriptor);
 
 /**
- * Allocates `size` bytes, from the context's pool if it can. They are not zeroed by default.
+ * Allocates `size` bytes, from the context's pool if possible. They are not zeroed by default.
  *
- * Blocks only if memory has run out: it then waits for the work on destroyed buffers, and frees
- * what the pools have cached. A pool that is far over its cap, because the device is never quiet,
- * also frees its excess before it grows.
+ * Blocks if memory has run out: the call then waits for the work on destroyed buffers, and frees
+ * the memory that the pools have cached. Also blocks if too many frees have been put off because
+ * the device is never quiet. The call then makes those frees first.
  */
 curail_status curail_buffer_create(curail_context *context,
                                    size_t size,
@@ -1414,9 +1602,10 @@ curail_status curail_buffer_create(curail_context *context,
                                    curail_buffer **buffer);
 
 /**
- * Allocates `rows` rows of `width` bytes, each aligned as textures and fast 2D copies want.
- * `pitch` becomes the bytes from one row to the next, which 2D copies and textures need not be
- * told. Otherwise as `curail_buffer_create`.
+ * Allocates `rows` rows of `width` bytes, and pads each row to the alignment that textures and
+ * fast 2D copies need. `pitch` receives the number of bytes from one row to the next. The buffer
+ * remembers its pitch, so you need not pass it to 2D copies or textures. In other respects this is
+ * like `curail_buffer_create`.
  */
 curail_status curail_buffer_create_pitched(curail_context *context,
                                            size_t width,
@@ -1426,8 +1615,11 @@ curail_status curail_buffer_create_pitched(curail_context *context,
                                            curail_buffer **buffer);
 
 /**
- * Makes a buffer with no memory, which stands for something else in declarations, such as a
- * TensorRT execution context. Its `parts` are ordered apart like bytes, so with none it orders
+ * Makes a buffer that has no memory, and stands for some other resource, such as a TensorRT
+ * execution context. Declare reads and writes of the buffer to order the work on that resource.
+ *
+ * `parts` acts as the buffer's size, and each part is ordered separately, like a byte. For
+ * example, `curail_part(buffer, 1, 1)` is the second part. A buffer with zero parts orders
  * nothing.
  */
 curail_status curail_buffer_create_opaque(curail_context *context,
@@ -1437,16 +1629,18 @@ curail_status curail_buffer_create_opaque(curail_context *context,
                                           curail_buffer **buffer);
 
 /**
- * Wraps `size` bytes of someone else's device, pinned or managed memory, such as a decoder's
- * surface or a PyTorch tensor. With no bytes, the pointer may be anything, even NULL.
+ * Wraps `size` bytes of device, pinned or managed memory that someone else owns, such as a
+ * decoder's surface or a PyTorch tensor. If `size` is zero, `pointer` may be anything, even NULL.
  *
- * The memory must stay valid until `release` is called. Until then, declare all access to it through some
- * buffer. All buffers over the same bytes are ordered against each other, even after some have been
- * destroyed, so a plug-in can borrow its arguments afresh in every call. If `pointer` is within one of
- * curail's own buffers, the new buffer keeps that memory alive.
+ * The memory must stay valid until `release` is called. Until then, declare every access to the
+ * memory, through this buffer or another buffer over it. Work on all buffers over the same bytes
+ * is ordered together, even after some of those buffers have been destroyed. So a plug-in can
+ * borrow its arguments again in every call. If `pointer` is within one of curail's own buffers,
+ * the new buffer keeps that memory alive.
  *
- * On a device without concurrent managed access, such as a Jetson, someone else's managed memory must be
- * borrowed as a whole allocation. It is attached globally again when curail has finished with it.
+ * On a device without concurrent managed access, such as a Jetson, someone else's managed memory
+ * must be borrowed as a whole allocation. curail attaches the memory globally again when it has
+ * finished with it.
  */
 curail_status curail_buffer_borrow(curail_context *context,
                                    void *pointer,
@@ -1467,18 +1661,20 @@ curail_status curail_buffer_borrow_variable(curail_context *context,
                                             curail_buffer **buffer);
 
 /**
- * Pins `size` bytes of pageable memory, and wraps them as `curail_buffer_borrow` does. If the
- * pages are read-only, so is the buffer.
+ * Pins `size` bytes of pageable memory, like `cudaHostRegister`, and wraps them as
+ * `curail_buffer_borrow` does. If the pages are read-only, so is the buffer. The device must have
+ * `host_registration` in its `curail_device_info`.
  *
- * Blocks while the driver pins the pages. It also waits for running kernels if it must first unpin
- * memory whose buffer has been destroyed: either because that memory overlaps these bytes, or because too
- * much is waiting to be unpinned. Needs the device's `host_registration`.
+ * Blocks while the driver pins the pages. The call may first have to unpin the memory of destroyed
+ * buffers, and then it also waits for running kernels. That happens if such memory overlaps these
+ * bytes, or if too much memory is waiting to be unpinned.
  *
- * Do not free the memory until it has been unpinned. Unpinning waits for running kernels, and stalls every
- * thread meanwhile. With a `release` hook, curail puts that off until the device is quiet or the context
- * is trimmed, and then calls the hook. With NULL, destroying the buffer blocks until the memory is
- * unpinned. Give a hook if a graph, a texture, a map or another borrow may outlive the handle, since each
- * of those keeps the memory pinned.
+ * Do not free the memory until it has been unpinned. Unpinning waits for running kernels, and
+ * stalls every thread meanwhile. If you pass a `release` hook, curail defers the unpinning until
+ * the device is quiet or `curail_context_trim` is called, and then calls the hook. If `release` is
+ * NULL, `curail_buffer_destroy` blocks until the memory is unpinned. Pass a hook if a graph, a
+ * texture, a map or another borrowed buffer may outlive this handle, since each of those keeps the
+ * memory pinned.
  */
 curail_status curail_buffer_register(curail_context *context,
                                      void *pointer,
@@ -1488,7 +1684,8 @@ curail_status curail_buffer_register(curail_context *context,
                                      curail_buffer **buffer);
 
 /**
- * Releases the handle, even in flight. The memory is reused only when its work and maps are over.
+ * Releases the handle, even if work on the buffer is still in flight. The memory is reused only
+ * after that work has finished and all maps of the buffer have ended.
  *
  * Does not block, unless the buffer is from `curail_buffer_register` and has no release hook.
  */
@@ -1498,29 +1695,33 @@ curail_status curail_buffer_destroy(curail_buffer *buffer);
 curail_status curail_buffer_get_info(curail_buffer *buffer, curail_buffer_info *info);
 
 /**
- * Chooses who orders the work on a buffer. Blocks until a zeroed buffer has been zeroed.
+ * Chooses whether you or curail order the work on a buffer. If the buffer was created with
+ * `zeroed`, the call blocks until the zeroing has finished.
  *
- * Work queued under the manual policy stays yours to order, even after a return to the automatic.
+ * curail never orders work that was queued under the manual policy, even after you switch back to
+ * the automatic policy.
  */
 curail_status curail_buffer_set_policy(curail_buffer *buffer, curail_policy policy);
 
 /**
- * Lets threads take turns. A call that meets another thread's scope or map on this buffer then waits
- * for that to end. By default, and with `CURAIL_TRY`, it gets `CURAIL_ERROR_BUSY` at once.
+ * Sets how long a call waits when it conflicts with another thread's open scope or map on this
+ * buffer, so that threads can take turns. With the default, which is `CURAIL_TRY`, such a call
+ * returns `CURAIL_ERROR_BUSY` at once.
  *
- * A call whose time runs out gets `CURAIL_ERROR_TIMEOUT`, and has done nothing. One that meets a scope
- * or map that its own thread began gets `CURAIL_ERROR_WRONG_THREAD`. A map keeps to its own timeout
- * too.
+ * If the time runs out, the call returns `CURAIL_ERROR_TIMEOUT`, and has done nothing. If the
+ * scope or map was begun by the calling thread itself, the call returns
+ * `CURAIL_ERROR_WRONG_THREAD` instead of waiting. `curail_map` also stops waiting when its own
+ * `timeout_ns` runs out.
  */
-curail_status curail_buffer_set_busy_timeout(curail_buffer *buffer,
-                                             uint64_t timeout_ns);
+curail_status curail_buffer_set_busy_timeout(curail_buffer *buffer, uint64_t timeout_ns);
 
 /**
- * Blocks until the work queued so far that conflicts with `access` is done: the range's writers
- * for `CURAIL_READ`, and all its work for `CURAIL_WRITE`. It waits under either policy.
+ * Blocks until the work queued so far that conflicts with `access` has finished. With
+ * `CURAIL_READ` the call waits for the work that writes the range, and with `CURAIL_WRITE` it
+ * waits for all work on the range. It waits even if the buffer is under the manual policy.
  *
- * Gives `CURAIL_ERROR_BUSY` at once, whatever the timeout, if an open scope conflicts, unless the
- * buffer has a busy timeout.
+ * If an open scope conflicts with `access`, the call returns `CURAIL_ERROR_BUSY` at once, whatever
+ * `timeout_ns` is. To make it wait instead, see `curail_buffer_set_busy_timeout`.
  */
 curail_status curail_range_synchronize(curail_range range,
                                        curail_access access,
@@ -1528,20 +1729,22 @@ curail_status curail_range_synchronize(curail_range range,
                                        curail_wait_mode mode);
 
 /**
- * Allocates a CUDA array, which kernels reach through a texture or a surface. Blocks as
+ * Allocates a CUDA array, which kernels access through a texture or a surface. Blocks as
  * `curail_buffer_create` does.
  *
- * It is a buffer whose bytes are its texels, row by row and slice by slice. So its ranges are filled,
- * copied, uploaded and downloaded like any others, in whole texels, except in batches. Arrays have no
- * pool, and one that is destroyed is freed when the device is quiet.
+ * The array is a buffer whose bytes are its texels, row by row and slice by slice. You can fill,
+ * copy, upload and download its ranges like those of any other buffer, but only in whole texels,
+ * and not in the `_batch` calls. Arrays are not pooled. A destroyed array is freed when the device
+ * is quiet.
  */
 curail_status curail_buffer_create_array(curail_context *context,
                                          const curail_array_options *shape,
                                          curail_buffer **buffer);
 
 /**
- * Wraps someone else's array of `context`, such as a mapped OpenGL texture's, on the terms of
- * `curail_buffer_borrow`. A `cudaArray_t` is one too. Its format must be `expected`.
+ * Wraps a CUDA array that someone else owns in `context`, such as the array of a mapped OpenGL
+ * texture. `raw` may also be a `cudaArray_t`. The array's format must match `expected`. The rules
+ * of `curail_buffer_borrow` apply.
  */
 curail_status curail_buffer_borrow_array(curail_context *context,
                                          struct CUarray_st *raw,
@@ -1551,19 +1754,20 @@ curail_status curail_buffer_borrow_array(curail_context *context,
                                          curail_buffer **buffer);
 
 /**
- * Makes a texture over all of an array, over the rows of an image, or else over a line of texels for
- * `tex1Dfetch`.
+ * Makes a texture over the range `over`. If the buffer is a CUDA array, the range must cover all
+ * of it. If the buffer is pitched, or the options give a width, the texture is a 2D image.
+ * Otherwise it is a 1D texture for `tex1Dfetch`.
  *
- * The message names the cause if the range is too small or misaligned, or if the device cannot sample
- * this format as the options ask.
+ * The call fails if the range is too small or misaligned, or if the device cannot sample this
+ * format as the options ask. The error message names the cause.
  */
 curail_status curail_texture_create(curail_range over,
                                     const curail_texture_options *options,
                                     curail_texture **texture);
 
 /**
- * Wraps someone else's texture object, which must live while it is in use. Launches declare `over` for
- * it.
+ * Wraps a texture object that someone else owns, which must stay alive while it is in use. A
+ * launch that takes the texture is ordered as a read of `over`.
  */
 curail_status curail_texture_borrow(curail_range over,
                                     unsigned long long raw,
@@ -1573,18 +1777,18 @@ curail_status curail_texture_borrow(curail_range over,
 curail_status curail_texture_destroy(curail_texture *texture);
 
 /**
- * The driver's handle, which is a `cudaTextureObject_t` too. For work in a scope, declare the buffer,
- * and keep the texture until the scope has ended, or for as long as a graph of it lives.
+ * The driver's handle, which is a `cudaTextureObject_t` too. To use it in a scope, declare the
+ * texture's buffer in the scope's `uses`, and keep the texture until the scope has ended. If the
+ * scope is captured, keep the texture for as long as the graph lives.
  */
-curail_status curail_texture_get_raw(curail_texture *texture,
-                                     unsigned long long *raw);
+curail_status curail_texture_get_raw(curail_texture *texture, unsigned long long *raw);
 
 /** Makes a surface over all of an array. */
 curail_status curail_surface_create(curail_range over, curail_surface **surface);
 
 /**
- * Wraps someone else's surface object, which must live while it is in use. Launches declare `over` for
- * it.
+ * Wraps a surface object that someone else owns, which must stay alive while it is in use. A
+ * launch that takes the surface is ordered as an access to `over`.
  */
 curail_status curail_surface_borrow(curail_range over,
                                     unsigned long long raw,
@@ -1594,17 +1798,19 @@ curail_status curail_surface_borrow(curail_range over,
 curail_status curail_surface_destroy(curail_surface *surface);
 
 /**
- * The driver's handle, which is a `cudaSurfaceObject_t` too. For work in a scope, declare the buffer,
- * and keep the surface until the scope has ended, or for as long as a graph of it lives.
+ * The driver's handle, which is a `cudaSurfaceObject_t` too. To use it in a scope, declare the
+ * surface's buffer in the scope's `uses`, and keep the surface until the scope has ended. If the
+ * scope is captured, keep the surface for as long as the graph lives.
  */
-curail_status curail_surface_get_raw(curail_surface *surface,
-                                     unsigned long long *raw);
+curail_status curail_surface_get_raw(curail_surface *surface, unsigned long long *raw);
 
 /**
- * Copies pageable memory into `target`, which must be as long, in stream order.
+ * Copies `size` bytes of pageable memory from `source` to `target`, in stream order. `target` must
+ * have the same size.
  *
- * When it returns, `source` has been read and all of the copy is queued. Blocks while staging is
- * full; or, if `source` is pinned already and so skips staging, until the copy is done.
+ * When the call returns, `source` has been read and the whole copy is queued. Blocks while staging
+ * memory is full. If `source` is already pinned and has 64 KiB or more, the upload skips staging,
+ * and the call instead blocks until the copy has finished.
  */
 curail_status curail_upload(curail_stream *stream,
                             curail_range target,
@@ -1612,8 +1818,8 @@ curail_status curail_upload(curail_stream *stream,
                             size_t size);
 
 /**
- * Copies `source` into pageable memory, which must be as long, in stream order. Blocks until the
- * bytes have landed.
+ * Copies `source` to the `size` bytes of pageable memory at `target`, in stream order. `source`
+ * must have the same size. Blocks until the data is in `target`.
  */
 curail_status curail_download(curail_stream *stream,
                               void *target,
@@ -1621,24 +1827,24 @@ curail_status curail_download(curail_stream *stream,
                               curail_range source);
 
 /**
- * Copies `source` to `target`, which must be as long and not overlap it. They may be of any kinds
- * of memory, and on different devices.
+ * Copies `source` to `target`. The two ranges must have the same size, and must not overlap. They
+ * may be in any kinds of memory, and on different devices.
  */
 curail_status curail_copy(curail_stream *stream, curail_range target, curail_range source);
 
 /**
- * Copies `source` as it is when the stream gets there, without waiting for its writers or making
- * later ones wait: to watch a long kernel's progress. `target` is ordered as usual.
+ * Copies whatever `source` holds when the stream reaches this copy. Use it to watch the progress
+ * of a long kernel. The copy does not wait for earlier work that writes `source`, and later work
+ * that writes `source` does not wait for the copy. `target` is ordered as usual.
  *
- * A map for writing still has the bytes to itself: it waits for a snapshot, and a snapshot under
- * it gets `CURAIL_ERROR_BUSY`.
+ * A map for writing is the exception. Mapping `source` for writing waits for the snapshot, and
+ * this call returns `CURAIL_ERROR_BUSY` while `source` is mapped for writing.
  */
 curail_status curail_snapshot(curail_stream *stream, curail_range target, curail_range source);
 
 /**
- * Repeats the `size` bytes at `value` all over `target`, which must hold a whole number of them.
- *
- * A value has up to 256 bytes.
+ * Fills `target` with copies of the `size` bytes at `value`. The size of `target` must be a
+ * multiple of `size`, and `size` can be at most 256.
  */
 curail_status curail_fill(curail_stream *stream,
                           curail_range target,
@@ -1656,8 +1862,8 @@ curail_status curail_upload_2d(curail_stream *stream,
                                const curail_rect *rect);
 
 /**
- * Downloads rows, which must fit in the `size` bytes at `target` and in `source`, and leaves the
- * bytes between them alone. Blocks until they have landed.
+ * Downloads rows, which must fit in `source` and in the `size` bytes at `target`. The bytes
+ * between the target's rows are left unchanged. Blocks until the data is in `target`.
  */
 curail_status curail_download_2d(curail_stream *stream,
                                  void *target,
@@ -1666,10 +1872,12 @@ curail_status curail_download_2d(curail_stream *stream,
                                  const curail_rect *rect);
 
 /**
- * Copies rows, which must fit in both ranges. Otherwise as `curail_copy`.
+ * Copies rows, which must fit in both ranges. In other respects this is like `curail_copy`.
  *
- * In all 2D calls, a gap between rows that is narrower than 512 bytes and than the rows is taken
- * for padding, and counts as touched.
+ * All 2D calls are ordered by the rows that they touch. A gap between rows also counts as touched
+ * if it is narrower than 512 bytes and narrower than a row, because curail treats such a gap as
+ * padding. For example, with a width of 1,000 and a pitch of 1,024, the gaps count as touched.
+ * With the same width and a pitch of 2,000, they do not.
  */
 curail_status curail_copy_2d(curail_stream *stream,
                              curail_range target,
@@ -1691,9 +1899,10 @@ curail_status curail_download_3d(curail_stream *stream,
                                  const curail_volume *volume);
 
 /**
- * Copies slices of rows. Otherwise as `curail_copy_2d`.
+ * Copies slices of rows. In other respects this is like `curail_copy_2d`.
  *
- * In all 3D calls, more than 1,024 slices with gaps count as touching all that lies between them.
+ * If any 3D call has more than 1,024 slices with gaps, curail orders it as if it also touched
+ * every byte in those gaps.
  */
 curail_status curail_copy_3d(curail_stream *stream,
                              curail_range target,
@@ -1710,7 +1919,7 @@ curail_status curail_upload_batch(curail_stream *stream,
                                   size_t count);
 
 /**
- * Makes many downloads, much faster than one by one. Blocks until all the bytes have landed.
+ * Makes many downloads, much faster than one by one. Blocks until all the data is in the targets.
  *
  * If two targets overlap, nothing is copied.
  */
@@ -1719,18 +1928,19 @@ curail_status curail_download_batch(curail_stream *stream,
                                     size_t count);
 
 /**
- * Makes many copies. Blocks only while staging, which holds the table of copies, is full.
+ * Queues many copies in one call. The list of copies goes to the GPU through staging memory, so
+ * the call blocks only while staging memory is full.
  *
  * If a target overlaps another target or any source, nothing is copied.
  */
 curail_status curail_copy_batch(curail_stream *stream, const curail_copy_item *items, size_t count);
 
 /**
- * Fills each range from the file. Blocks until the file has been read, and as `curail_upload` does. It
- * takes no memory but staging.
+ * Reads each item's range from the file at `path`. Blocks until the file has been read, and also
+ * whenever `curail_upload` would. The only extra memory that it uses is staging memory.
  *
- * If the file is too short, or two ranges overlap, nothing is copied. If reading fails on the way, the
- * ranges are partly written. The message of a `CURAIL_ERROR_IO` names the file.
+ * If the file is too short, or two ranges overlap, nothing is copied. If a read fails midway, the
+ * ranges are left partly written. The message of a `CURAIL_ERROR_IO` names the file.
  */
 curail_status curail_upload_file(curail_stream *stream,
                                  const char *path,
@@ -1738,11 +1948,12 @@ curail_status curail_upload_file(curail_stream *stream,
                                  size_t count);
 
 /**
- * Writes each range to the file, which is made if it is missing, and whose other bytes stay as they
- * are. Blocks until the system has all the bytes, but not until they are on the disk.
+ * Writes each item's range to the file at `path`. The file is created if it is missing, and its
+ * other bytes stay as they are. Blocks until the operating system has all the data, but does not
+ * wait for the data to reach the disk.
  *
- * If two items overlap in the file, nothing is written. If writing fails on the way, as on a full disk,
- * the file is partly written. The message of a `CURAIL_ERROR_IO` names the file.
+ * If two items overlap in the file, nothing is written. If a write fails midway, as on a full
+ * disk, the file is left partly written. The message of a `CURAIL_ERROR_IO` names the file.
  */
 curail_status curail_download_file(curail_stream *stream,
                                    const char *path,
@@ -1750,33 +1961,38 @@ curail_status curail_download_file(curail_stream *stream,
                                    size_t count);
 
 /**
- * Lets the host read or write a range. Blocks until the work that conflicts is done, and no other.
+ * Maps a range, so that the host can read or write it. Blocks until earlier work that conflicts
+ * with `access` has finished, and does not wait for any other work. Device memory cannot be
+ * mapped.
  *
- * Until the view is unmapped, work and maps that conflict with it get `CURAIL_ERROR_BUSY`, as this
- * call does at once if another map or an open scope conflicts, unless the buffer has a busy timeout.
- * Device memory cannot be mapped. Without concurrent managed access, a map of managed memory takes
- * the whole buffer, and waits for every use of it.
+ * Until the view is unmapped, work and maps that conflict with it get `CURAIL_ERROR_BUSY`.
+ * Likewise, this call returns `CURAIL_ERROR_BUSY` at once if it conflicts with another map or an
+ * open scope. To make such calls wait instead, see `curail_buffer_set_busy_timeout`.
+ *
+ * On a device without concurrent managed access, a map of managed memory counts as a map of the
+ * whole buffer, and waits for all work on that buffer.
  */
 curail_status curail_map(curail_range range,
                          curail_access access,
                          uint64_t timeout_ns,
                          curail_view *view);
 
-/** Ends a map, on any thread. A view that is all zero is passed over. */
+/** Ends a map. Any thread may call this. Does nothing if `view` is all zero. */
 curail_status curail_unmap(curail_view view);
 
 /**
- * Starts an upload, and does not wait for GPU work. `function` is called when `curail_upload` would have
- * returned: `source` has been read, and all of the copy is queued. Until then you must not change or free
- * `source`, and must keep a borrowed stream alive. The rules for `function` are those of
- * `curail_event_on_complete`.
+ * Starts an upload, and does not wait for GPU work. `function` is called at the point where
+ * `curail_upload` would have returned: `source` has been read, and the whole copy is queued. Until
+ * then you must not change or free `source`, and a borrowed stream must stay alive. `function`
+ * follows the same rules as a callback of `curail_event_on_complete`.
  *
- * The upload has its place in the order from this call. Until the callback, a call that conflicts with
- * the upload waits for the bytes to reach the GPU, and a wait for the stream does not cover the upload.
+ * The upload is ordered against other work as of this call, and not as of the callback. Until the
+ * callback, a call that conflicts with the upload waits for the data to reach the GPU, and
+ * synchronizing the stream does not wait for the upload.
  *
- * The bytes rest in temporary device memory until the stream copies them to `target`. If device memory
- * runs out, or the stream has several hundred unfinished operations, the upload pauses until the stream
- * has caught up.
+ * The data is held in temporary device memory until the stream copies it to `target`. If device
+ * memory runs out, or the stream has several hundred unfinished operations, the upload pauses
+ * until the stream has caught up.
  */
 curail_status curail_upload_async(curail_stream *stream,
                                   curail_range target,
@@ -1786,12 +2002,14 @@ curail_status curail_upload_async(curail_stream *stream,
                                   void *user_data);
 
 /**
- * Starts a download, and does not wait for GPU work. `function` is called once the bytes are in `target`,
- * which you must not touch until then. The rules for `function` are those of `curail_event_on_complete`.
+ * Starts a download, and does not wait for GPU work. `function` is called once the data is in
+ * `target`, which you must not touch until then. `function` follows the same rules as a callback
+ * of `curail_event_on_complete`.
  *
- * The download stands in the order exactly as a `curail_copy` made now would, so later work may
- * overwrite `source` at once. That takes temporary device memory of the same size. If there is none, the
- * call blocks until earlier transfers have released theirs.
+ * The download is ordered exactly like a `curail_copy` called at this point, so you can queue work
+ * that overwrites `source` right away. To allow that, curail first copies `source` to temporary
+ * device memory of the same size. If there is no room for that copy, the call blocks until earlier
+ * transfers have released their temporary memory.
  */
 curail_status curail_download_async(curail_stream *stream,
                                     void *target,
@@ -1801,12 +2019,13 @@ curail_status curail_download_async(curail_stream *stream,
                                     void *user_data);
 
 /**
- * Starts a `curail_map`, and does not block. `function` receives the view, under the rules of
- * `curail_event_on_complete`.
+ * Starts a `curail_map`, and does not block. `function` receives the view, and follows the same
+ * rules as a callback of `curail_event_on_complete`.
  *
- * The map has its place in the order from this call: it sees all earlier work, and later work that
- * conflicts with it gets `CURAIL_ERROR_BUSY`. This call gives `CURAIL_ERROR_BUSY` itself if another map
- * or an open scope conflicts, even if the buffer has a busy timeout.
+ * The map is ordered against other work as of this call: the view shows the results of all earlier
+ * work, and later calls that conflict with the map get `CURAIL_ERROR_BUSY`. This call itself
+ * returns `CURAIL_ERROR_BUSY` if it conflicts with another map or an open scope, even if the
+ * buffer has a busy timeout.
  */
 curail_status curail_map_async(curail_range range,
                                curail_access access,
@@ -1834,17 +2053,20 @@ curail_status curail_set_upload_method(curail_upload_method method);
 curail_status curail_get_upload_method(curail_upload_method *method);
 
 /**
- * Attaches a managed buffer, in stream order.
+ * Attaches a managed buffer in stream order, like `cudaStreamAttachMemAsync`.
  *
- * Under the automatic policy there is no need: curail attaches as work and maps require.
+ * You do not need this call under the automatic policy, where curail attaches the buffer whenever
+ * work or a map requires it.
  */
 curail_status curail_attach(curail_stream *stream, curail_buffer *buffer, curail_attachment to);
 
 /**
- * Starts to move managed memory to a device or `CURAIL_HOST`, after the work that writes it.
- * Launches and maps prefetch by themselves where it pays.
+ * Starts to migrate managed memory to `location`, which is a device's ordinal or `CURAIL_HOST`.
+ * The prefetch runs after earlier work that writes the range. Launches and maps already prefetch
+ * automatically where that helps.
  *
- * Without concurrent managed access it does nothing. `applied`, which may be NULL, tells.
+ * On a device without concurrent managed access, the call does nothing. `applied`, which may be
+ * NULL, receives false in that case and true otherwise.
  */
 curail_status curail_prefetch(curail_stream *stream,
                               curail_range range,
@@ -1852,26 +2074,32 @@ curail_status curail_prefetch(curail_stream *stream,
                               bool *applied);
 
 /**
- * Advises the driver about managed memory, which curail then no longer prefetches by itself.
- * `location` is a device or `CURAIL_HOST`, also for advice that does not use it.
+ * Advises the driver about managed memory, like `cudaMemAdvise`. From then on, curail no longer
+ * prefetches that buffer automatically. `location` must be a device's ordinal or `CURAIL_HOST`,
+ * even if the advice does not use a location.
  *
- * Without concurrent managed access it does nothing. `applied`, which may be NULL, tells.
+ * On a device without concurrent managed access, the call does nothing. `applied`, which may be
+ * NULL, receives false in that case and true otherwise.
  */
 curail_status curail_advise(curail_range range, curail_advice advice, int location, bool *applied);
 
 /**
- * Loads PTX, a cubin or a fatbin from memory. PTX may end with a terminator or not, and may have
- * been saved on Windows. Broken code gives `CURAIL_ERROR_INVALID_CODE`, with the compiler's log.
+ * Loads PTX, a cubin or a fatbin from memory. PTX need not be NUL-terminated, and may have been
+ * saved on Windows. Broken code returns `CURAIL_ERROR_INVALID_CODE`, and the error message
+ * includes the compiler's log.
  *
- * Blocks while the driver compiles, and until running kernels end. Other threads' launches stall
- * meanwhile, so load at start-up.
+ * Blocks while the driver compiles, and until running kernels finish. Other threads' launches
+ * stall meanwhile, so load modules at start-up.
  */
 curail_status curail_module_load(curail_context *context,
                                  const void *image,
                                  size_t size,
                                  curail_module **module);
 
-/** Loads a file as `curail_module_load` does, blocking likewise, and labels it with its path. */
+/**
+ * Like `curail_module_load`, and blocks in the same way, but reads the code from a file. The
+ * module's label is set to `path`.
+ */
 curail_status curail_module_load_file(curail_context *context,
                                       const char *path,
                                       curail_module **module);
@@ -1881,35 +2109,41 @@ curail_status curail_module_borrow(curail_context *context,
                                    struct CUmod_st *raw,
                                    curail_module **module);
 
-/** Releases the handle. The module's kernels and variables, and their work, keep it loaded. */
+/**
+ * Releases the handle. The module stays loaded while any of its kernels or variables has a handle,
+ * or is used by unfinished work.
+ */
 curail_status curail_module_destroy(curail_module *module);
 
 /** The driver's `CUmodule`, valid while the handle lives. */
 curail_status curail_module_get_raw(curail_module *module, struct CUmod_st **raw);
 
 /**
- * Makes a buffer of the `__device__` or `__constant__` variable called `name`, or gives
- * `CURAIL_ERROR_NOT_FOUND`. It may block until running kernels end, to load the variable.
+ * Makes a buffer over the `__device__` or `__constant__` variable called `name`, or returns
+ * `CURAIL_ERROR_NOT_FOUND`. Loading the variable may block until running kernels finish.
  *
- * All buffers over one variable are ordered against each other. A kernel that uses it declares it
- * with `curail_indirect`.
+ * Work on all buffers over one variable is ordered together. When you launch a kernel that uses
+ * the variable, declare the buffer with `curail_indirect`.
  */
 curail_status curail_module_get_global(curail_module *module,
                                        const char *name,
                                        curail_buffer **buffer);
 
 /**
- * Finds the kernel called `name`, or gives `CURAIL_ERROR_NOT_FOUND`.
+ * Finds the kernel called `name`, or returns `CURAIL_ERROR_NOT_FOUND`.
  *
- * It is loaded now, which may block until running kernels end, so that its first launch does not.
+ * The kernel is loaded right away, which may block until running kernels finish. Its first launch
+ * then does not have to block.
  */
 curail_status curail_kernel_load(curail_module *module, const char *name, curail_kernel **kernel);
 
 /**
- * Wraps someone else's kernel of `context`, as from `cudaGetFuncBySymbol`, which must stay loaded
- * while it is in use. A `CUkernel`, cast as for `cuLaunchKernel`, will do too.
+ * Wraps a kernel that someone else has loaded in `context`, such as one from
+ * `cudaGetFuncBySymbol`. `raw` may also be a `CUkernel`, cast as for `cuLaunchKernel`. The kernel
+ * must stay loaded while it is in use.
  *
- * It is loaded now if it has not been, which may block until running kernels end.
+ * If the driver has not loaded the kernel yet, this call loads it, and may block until running
+ * kernels finish.
  */
 curail_status curail_kernel_borrow(curail_context *context,
                                    struct CUfunc_st *raw,
@@ -1922,10 +2156,11 @@ curail_status curail_kernel_destroy(curail_kernel *kernel);
 curail_status curail_kernel_get_raw(curail_kernel *kernel, struct CUfunc_st **raw);
 
 /**
- * Queues `kernel` after all earlier work that conflicts with its arguments. It must touch memory
- * only as they declare.
+ * Queues `kernel` after all earlier work that conflicts with its arguments. The kernel must read
+ * and write only the memory that its arguments declare.
  *
- * From CUDA 12.4, the number and sizes of the arguments are checked against the kernel's.
+ * With CUDA 12.4 and later, curail checks the number and sizes of the arguments against the
+ * kernel's parameters.
  */
 curail_status curail_launch(curail_stream *stream,
                             curail_kernel *kernel,
@@ -1934,11 +2169,11 @@ curail_status curail_launch(curail_stream *stream,
                             size_t count);
 
 /**
- * Launches a `CUfunction` of the stream's context, or a `CUkernel` cast to one, without a handle of
- * curail's for it. `curail.cuh` launches `__global__` functions this way.
+ * Launches a `CUfunction` of the stream's context, or a `CUkernel` cast to one, without needing a
+ * `curail_kernel` handle. `curail.cuh` launches `__global__` functions this way.
  *
- * The arguments are not checked against the kernel's, and its first launch may block while the driver
- * loads it. Otherwise as `curail_launch`.
+ * The arguments are not checked against the kernel's parameters. The first launch of a kernel may
+ * block while the driver loads it. In other respects this is like `curail_launch`.
  */
 curail_status curail_launch_raw(curail_stream *stream,
                                 struct CUfunc_st *raw,
@@ -1946,18 +2181,24 @@ curail_status curail_launch_raw(curail_stream *stream,
                                 const curail_arg *args,
                                 size_t count);
 
-/** The occupancy for the block, the shared memory and the clusters of `config`, whatever its grid. */
+/**
+ * Computes the kernel's occupancy for the block size, shared memory and cluster size in `config`.
+ * The grid in `config` is ignored.
+ */
 curail_status curail_kernel_get_occupancy(curail_kernel *kernel,
                                           const curail_launch_config *config,
                                           curail_occupancy *occupancy);
 
 /**
- * Orders the work that you queue on the raw stream until `curail_scope_end`, such as TensorRT's,
- * cuBLAS's or a `<<<>>>` launch, by the `uses` that it declares.
+ * Begins a scope, in which you queue work directly on the raw stream, such as a TensorRT
+ * inference, a cuBLAS call or a `<<<>>>` launch. `uses` declares the memory that this work reads
+ * and writes. curail orders all that you queue until `curail_scope_end` by those declarations.
  *
- * The stream's context is current meanwhile, and calls that conflict get `CURAIL_ERROR_BUSY`, or
- * wait under `curail_buffer_set_busy_timeout`. The work must be on this stream, or joined back to it
- * before the end. In a capture it is captured.
+ * During the scope, the stream's context is current. Other calls that conflict with `uses` get
+ * `CURAIL_ERROR_BUSY`, or wait if the buffer has a busy timeout
+ * (`curail_buffer_set_busy_timeout`). If you queue some of the work on another stream, make this
+ * stream wait for that work before the scope ends. If the stream is being captured, the scope's
+ * work is captured too.
  */
 curail_status curail_scope_begin(curail_stream *stream,
                                  const curail_use *uses,
@@ -1968,10 +2209,11 @@ curail_status curail_scope_begin(curail_stream *stream,
 curail_status curail_context_enter(curail_context *context, curail_scope **scope);
 
 /**
- * Ends a scope, and restores the thread's own context. NULL is passed over.
+ * Ends a scope, and restores the context that was current before it. Does nothing if `scope` is
+ * NULL.
  *
- * The scope stays open if this is the wrong thread, or a later scope is open. After any other
- * failure it has ended.
+ * The call fails and leaves the scope open if another thread began the scope, or if a scope nested
+ * in it is still open. After any other failure, the scope has ended.
  */
 curail_status curail_scope_end(curail_scope *scope);
 
@@ -1985,14 +2227,19 @@ curail_status curail_pipeline_create(curail_context *context,
                                      const curail_pipeline_options *options,
                                      curail_pipeline **pipeline);
 
-/** Closes the pipeline, cancels the slots that are out, drops its results and releases the handle. */
+/**
+ * Closes the pipeline, cancels any acquired slots, discards the results that have not been
+ * received, and releases the handle.
+ */
 curail_status curail_pipeline_destroy(curail_pipeline *pipeline);
 
 /**
- * Takes a free slot, and blocks until there is one. Gives `CURAIL_ERROR_CLOSED` after a close.
+ * Acquires a free slot, and blocks until there is one. Returns `CURAIL_ERROR_CLOSED` after
+ * `curail_pipeline_close`.
  *
- * Receiving frees slots, so a thread that does both must only try. Live video tries too, and
- * drops the frame.
+ * A submitted slot becomes free only when its result is received. So a thread that both acquires
+ * and receives must pass `CURAIL_TRY`, or it would wait for itself. For live video, also pass
+ * `CURAIL_TRY`, and drop the frame if the call returns `CURAIL_ERROR_BUSY`.
  */
 curail_status curail_pipeline_acquire(curail_pipeline *pipeline,
                                       uint64_t timeout_ns,
@@ -2002,21 +2249,21 @@ curail_status curail_pipeline_acquire(curail_pipeline *pipeline,
 curail_status curail_slot_upload(curail_slot slot, const void *source, size_t size);
 
 /**
- * Uploads a frame whose planes lie apart or have padded rows, as a decoder's NV12 does. Blocks as
- * `curail_upload` does. If any plane does not fit, none is uploaded.
+ * Uploads a frame whose planes are not contiguous or have padded rows, such as NV12 from a
+ * decoder. Blocks as `curail_upload` does. If any plane does not fit, none is uploaded.
  */
 curail_status curail_slot_upload_planes(curail_slot slot, const curail_plane *planes, size_t count);
 
 /**
- * Maps the slot's own host memory, as large as its input, for a decoder or a `read` to write the frame
- * into. That saves the copy which `curail_slot_upload` makes. Unmap it, and then call
+ * Maps the slot's own host buffer, so that a decoder or `read` can write the frame directly into
+ * it. This saves the CPU copy that `curail_slot_upload` makes. The host buffer has the same size
+ * as the slot's input. After writing the frame, call `curail_unmap` and then
  * `curail_slot_upload_mapped`.
  *
- * A slot's first map allocates the memory. Later ones block until its last frame has been uploaded.
+ * The first map of a slot allocates the host buffer. Later maps block until the slot's previous
+ * frame has been uploaded.
  */
-curail_status curail_slot_map(curail_slot slot,
-                              uint64_t timeout_ns,
-                              curail_view *view);
+curail_status curail_slot_map(curail_slot slot, uint64_t timeout_ns, curail_view *view);
 
 /**
  * Uploads the first `size` bytes that were written through `curail_slot_map` to the start of the
@@ -2025,20 +2272,20 @@ curail_status curail_slot_map(curail_slot slot,
 curail_status curail_slot_upload_mapped(curail_slot slot, size_t size);
 
 /**
- * Says that the frame's work is queued, and that its result is the first `size` bytes of the
- * output. After a failure the slot is still yours.
+ * Submits the slot, after you have queued the frame's work. The result is the first `size` bytes
+ * of the slot's output. If the call fails, you still hold the slot.
  */
 curail_status curail_slot_submit(curail_slot slot, size_t size);
 
-/** Drops the frame, and frees its slot. A slot that is all zero is passed over. */
+/** Drops the frame, and frees its slot. Does nothing if `slot` is all zero. */
 curail_status curail_slot_cancel(curail_slot slot);
 
 /**
- * Copies the oldest result into the `size` bytes at `target`, and frees its slot. Blocks until
- * there is one. `received`, which may be NULL, becomes its size.
+ * Copies the oldest result into the `size` bytes at `target`, and frees the result's slot. Blocks
+ * until there is a result. `received`, which may be NULL, receives the result's size.
  *
- * Gives `CURAIL_ERROR_CLOSED` once the pipeline is closed and empty. After any other failure the
- * result is still there.
+ * Returns `CURAIL_ERROR_CLOSED` once the pipeline is closed and empty. After any other failure,
+ * the result stays in the pipeline.
  */
 curail_status curail_pipeline_receive(curail_pipeline *pipeline,
                                       void *target,
@@ -2047,26 +2294,31 @@ curail_status curail_pipeline_receive(curail_pipeline *pipeline,
                                       size_t *received);
 
 /**
- * Gives the oldest result where it lies, to be read, without the copy that `curail_pipeline_receive`
- * makes. Blocks and fails as that does. `curail_unmap` frees its slot, and later results can be
- * received meanwhile.
+ * Maps the oldest result for reading, in its slot's host memory. This saves the CPU copy that
+ * `curail_pipeline_receive` makes. The call blocks and fails as `curail_pipeline_receive` does.
+ * `curail_unmap` frees the slot, and you can receive later results before you unmap this one.
  *
- * A pipeline with very large results has no host memory for them until this allocates it.
+ * A pipeline with very large results does not allocate host memory for them in advance, so this
+ * call allocates it on first use.
  */
 curail_status curail_pipeline_receive_mapped(curail_pipeline *pipeline,
                                              uint64_t timeout_ns,
                                              curail_view *view);
 
-/** Says that no more frames will come. Slots that are out can still be submitted and received. */
+/**
+ * Tells the pipeline that no more frames will come. You can still submit the slots that you have
+ * acquired, and receive their results.
+ */
 curail_status curail_pipeline_close(curail_pipeline *pipeline);
 
 /**
- * Runs `work` over `input` a chunk at a time, into `output`, with the uploads, the work and the
- * downloads overlapped. Blocks until all of `output` has landed.
+ * Processes `input` into `output` one chunk at a time, and overlaps the chunks' uploads, GPU work
+ * and downloads. Blocks until all of `output` has been written.
  *
- * Both arrays are pageable memory, do not overlap, and hold `items` items, such as elements, rows
- * or frames. A chunk is whole items. `work` is called in order, on this thread, and should only
- * queue work. Its first failure is this call's, with `output` partly written.
+ * `input` and `output` are pageable memory, and must not overlap. Each holds `items` items, such
+ * as elements, rows or frames. An item is never split between chunks. `work` is called for each
+ * chunk in order, on the calling thread, and should only queue work. If `work` fails, this call
+ * returns that failure, and leaves `output` partly written.
  */
 curail_status curail_process(curail_context *context,
                              const void *input,
@@ -2083,36 +2335,41 @@ curail_status curail_capture_begin(curail_stream *const *streams,
                                    curail_capture **capture);
 
 /**
- * Ends a capture, on any thread, and makes a graph of it. Blocks while the driver instantiates
- * the graph, but not for GPU work.
+ * Ends a capture, and makes a graph of it. Any thread may call this. Blocks while the driver
+ * instantiates the graph, but does not wait for GPU work.
  *
- * Unless a handle or a pointer is refused, the capture's handle is released even on failure.
+ * The capture's handle is released even if the call fails, unless the cause is an invalid handle
+ * or a NULL pointer among the arguments.
  */
 curail_status curail_capture_end(curail_capture *capture, curail_graph **graph);
 
 /**
- * Ends a capture, and makes later replays of `graph` do its work instead. Replays that are queued
- * already keep the old work. The capture's handle is released as by `curail_capture_end`.
+ * Ends a capture, and replaces the work of `graph` with the captured work. Replays that are
+ * already queued still run the old work. The capture's handle is released as by
+ * `curail_capture_end`.
  *
- * If the same kinds of call were made in the same order and wait for the same ones, the graph is
- * updated in place, at a fraction of the cost of making one. Values, buffers, sizes and launch shapes
- * may all differ. Otherwise the graph is rebuilt. It may also be rebuilt if a copy or a fill of an array
- * changes, if a buffer is of another kind of memory, if a copy changes between one row and several, or if
- * a scope makes a raw 2D or 3D copy.
+ * If the capture has the same kinds of call in the same order and with the same dependencies, the
+ * graph is updated in place, which costs a fraction of making a new graph. Argument values,
+ * buffers, sizes and launch shapes may all differ. If the calls or their dependencies differ, the
+ * graph is rebuilt.
  *
- * `in_place`, which may be NULL, is set to whether the update was in place. The graph must be of the same
- * context, and not borrowed. After a failure the graph is unchanged.
+ * The graph may also be rebuilt if a copy or a fill of a CUDA array changes, if a buffer is in
+ * another kind of memory than before, if a copy changes between one row and several rows, or if a
+ * scope contains a 2D or 3D copy made directly with CUDA.
+ *
+ * `in_place`, which may be NULL, receives whether the update was in place. `graph` must belong to
+ * the same context as the capture, and must not be borrowed. If the call fails, `graph` is
+ * unchanged.
  */
-curail_status curail_capture_update(curail_capture *capture,
-                                    curail_graph *graph,
-                                    bool *in_place);
+curail_status curail_capture_update(curail_capture *capture, curail_graph *graph, bool *in_place);
 
-/** Ends a capture, and discards what it has recorded. NULL is passed over. */
+/** Ends a capture, and discards what it has recorded. Does nothing if `capture` is NULL. */
 curail_status curail_capture_cancel(curail_capture *capture);
 
 /**
- * Wraps someone else's executable graph of `context`, which must live until the handle is destroyed.
- * Each replay is ordered by `uses`, and the graph keeps those buffers alive.
+ * Wraps an executable graph that someone else owns in `context`. `raw` must stay alive until the
+ * handle is destroyed. `uses` lists the memory that the graph reads and writes. curail orders each
+ * replay by that list, and keeps those buffers alive.
  */
 curail_status curail_graph_borrow(curail_context *context,
                                   struct CUgraphExec_st *raw,
@@ -2121,8 +2378,8 @@ curail_status curail_graph_borrow(curail_context *context,
                                   curail_graph **graph);
 
 /**
- * Queues all of a graph's work, ordered against other work by the bytes that it touches. Replays
- * of one graph run one after another.
+ * Launches a graph on `stream`. The replay is ordered against other work by the bytes that the
+ * graph reads and writes. Replays of one graph run one after another.
  */
 curail_status curail_replay(curail_stream *stream, curail_graph *graph);
 
@@ -2139,19 +2396,20 @@ curail_status curail_graph_get_raw(curail_graph *graph, struct CUgraphExec_st **
 curail_status curail_graph_get_raw_template(curail_graph *graph, struct CUgraph_st **raw);
 
 /**
- * Makes a file descriptor, which is yours to close, from which another process can import a buffer that
- * was made shareable. The memory lasts while any process has a buffer or a descriptor of it. Blocks
- * only until a new buffer has been zeroed.
+ * Makes a file descriptor from which another process can import the buffer. The buffer must have
+ * been created with `shareable`, and you must close the descriptor. The memory stays allocated
+ * while any process has a buffer or a descriptor for it. Blocks only if the buffer is new and is
+ * still being zeroed.
  *
- * The work of two processes is not ordered. A `curail_publisher` does that. The functions that share
- * between processes exist only on Linux.
+ * curail does not order the work of two processes on an exported buffer. If you need that, use a
+ * `curail_publisher`. The functions for sharing between processes exist only on Linux.
  */
-curail_status curail_buffer_export(curail_buffer *buffer,
-                                   int *descriptor);
+curail_status curail_buffer_export(curail_buffer *buffer, int *descriptor);
 
 /**
- * Makes a buffer over the memory that another process has exported from the same GPU. `size` must be
- * what it was made with. The descriptor stays yours, and may be closed afterwards.
+ * Makes a buffer over memory that another process has exported from the same GPU. `size` must be
+ * the size that the exported buffer was created with. You still own the descriptor, and may close
+ * it after the call.
  */
 curail_status curail_buffer_import(curail_context *context,
                                    int descriptor,
@@ -2159,31 +2417,34 @@ curail_status curail_buffer_import(curail_context *context,
                                    curail_buffer **buffer);
 
 /**
- * Gives the legacy IPC handle of a range of device memory that is not shareable, for PyTorch, CuPy or
- * Triton. Blocks only until a new buffer has been zeroed.
+ * Gets a legacy CUDA IPC handle for a range of device memory, to pass to PyTorch, CuPy or Triton.
+ * The buffer must not have been created with `shareable`. Blocks only if the buffer is new and is
+ * still being zeroed.
  *
- * Keep the buffer until every other process has closed the handle. You must order their work yourself, and
- * they can reach other buffers that lie beside this one. curail never reuses the memory for another buffer.
+ * Keep the buffer until every other process has closed the handle. You must order the other
+ * processes' work yourself. Those processes can also access any other buffers in the same driver
+ * allocation. curail never reuses the exported memory for another buffer.
  */
-curail_status curail_buffer_export_ipc(curail_range range,
-                                       curail_ipc_handle *handle);
+curail_status curail_buffer_export_ipc(curail_range range, curail_ipc_handle *handle);
 
 /**
- * Makes a buffer over the device memory that another process has given a legacy IPC handle for. The
- * handle is closed after the last use, when the device is quiet or the context is trimmed.
+ * Makes a buffer over another process's device memory, from a legacy CUDA IPC handle. After the
+ * buffer's last use, curail closes the IPC handle when the device is quiet or when
+ * `curail_context_trim` is called.
  *
- * The other process must live and keep the memory until then, and its work is yours to order.
+ * Until the IPC handle is closed, the other process must stay alive and keep the memory allocated.
+ * You must order that process's work yourself.
  */
 curail_status curail_buffer_import_ipc(curail_context *context,
                                        const curail_ipc_handle *handle,
                                        curail_buffer **buffer);
 
 /**
- * Makes a ring of slots of `slot_size` bytes, and listens at the socket `path`. It takes the path over
- * from a publisher that has died. Blocks as `curail_buffer_create` does.
+ * Makes a ring of slots of `slot_size` bytes each, and listens on a Unix socket at `path`. A
+ * socket that a dead publisher has left there is replaced. Blocks as `curail_buffer_create` does.
  *
- * Gives `CURAIL_ERROR_BUSY` if a live process has the path, and `CURAIL_ERROR_UNSUPPORTED` if the
- * device cannot export its memory.
+ * Returns `CURAIL_ERROR_BUSY` if a live process is using the path, and `CURAIL_ERROR_UNSUPPORTED`
+ * if the device cannot export its memory.
  */
 curail_status curail_publisher_create(curail_context *context,
                                       const char *path,
@@ -2192,20 +2453,19 @@ curail_status curail_publisher_create(curail_context *context,
                                       curail_publisher **publisher);
 
 /**
- * Takes no more frames, and blocks until the work on those that were published is over. It does not
- * wait for the subscribers, who can drain the channel even after this process has ended. You must still
- * destroy the handle.
+ * Closes the channel to new frames, and blocks until the GPU work on the published frames has
+ * finished. The call does not wait for the subscribers, which can receive the remaining frames
+ * even after this process has ended. You must still destroy the handle.
  */
-curail_status curail_publisher_close(curail_publisher *publisher,
-                                     uint64_t timeout_ns);
+curail_status curail_publisher_close(curail_publisher *publisher, uint64_t timeout_ns);
 
 /**
- * Releases the handle, cancels the slots that are acquired, frees the path and closes the channel, without
- * blocking. The frames that have been published are still delivered: if the process exits, the exit waits
- * up to five seconds for their work.
+ * Releases the handle, cancels any acquired slots, frees the socket's path and closes the channel,
+ * without blocking. Frames that have been published are still delivered. If the process then
+ * exits, the exit waits up to five seconds for the GPU work on those frames.
  *
- * A process that exits without closing or destroying its publisher looks to the subscribers as if it had
- * crashed.
+ * If a process exits without closing or destroying its publisher, the subscribers treat that as a
+ * crash.
  */
 curail_status curail_publisher_destroy(curail_publisher *publisher);
 
@@ -2213,34 +2473,35 @@ curail_status curail_publisher_destroy(curail_publisher *publisher);
 curail_status curail_publisher_count_subscribers(curail_publisher *publisher, size_t *count);
 
 /**
- * Blocks until there are at least `count` subscribers. Each gets the frames that are published after it
- * has come.
+ * Blocks until at least `count` subscribers are connected. A subscriber gets only the frames that
+ * are published after it has connected.
  */
 curail_status curail_publisher_wait_for_subscribers(curail_publisher *publisher,
                                                     size_t count,
                                                     uint64_t timeout_ns);
 
 /**
- * A file descriptor that is readable while `curail_publisher_acquire` would not have to wait. Only poll
- * it: it stays the publisher's.
+ * Gets a file descriptor that is readable whenever `curail_publisher_acquire` would not have to
+ * wait. The publisher owns the descriptor: poll it, but do not read or close it.
  */
-curail_status curail_publisher_get_descriptor(curail_publisher *publisher,
-                                              int *descriptor);
+curail_status curail_publisher_get_descriptor(curail_publisher *publisher, int *descriptor);
 
 /**
- * Blocks until there is a slot that no subscriber has, and lends its buffer, with an earlier frame
- * still in it. The handle lasts until the slot is published or cancelled, and is not yours to destroy.
+ * Blocks until there is a slot that no subscriber holds, and sets `slot` to that slot's buffer.
+ * The buffer is not cleared, so it may still hold an earlier frame. Do not destroy the handle. It
+ * is valid until you publish or cancel the slot.
  */
 curail_status curail_publisher_acquire(curail_publisher *publisher,
                                        uint64_t timeout_ns,
                                        curail_buffer **slot);
 
 /**
- * Publishes the first `size` bytes of a slot, with a timestamp of any meaning and up to
- * `CURAIL_MOST_METADATA` bytes of `metadata`. After a failure the slot is still yours.
+ * Publishes the first `size` bytes of a slot, with a `timestamp` and up to `CURAIL_MOST_METADATA`
+ * bytes of `metadata`. curail passes the timestamp on without interpreting it. If the call fails,
+ * you still hold the slot.
  *
- * Does not block: subscribers get the frame when the work that has been queued on the buffer is over,
- * and after the frames that were published before it.
+ * Does not block. Subscribers get the frame once the work that has been queued on the buffer has
+ * finished, and get frames in the order they were published.
  */
 curail_status curail_publisher_publish(curail_publisher *publisher,
                                        curail_buffer *slot,
@@ -2253,15 +2514,16 @@ curail_status curail_publisher_publish(curail_publisher *publisher,
 curail_status curail_publisher_cancel(curail_publisher *publisher, curail_buffer *slot);
 
 /**
- * Joins the channel at `path`, and gets the frames that are published from then on. Blocks until a
- * publisher is there and has answered. `CURAIL_TRY` still gives one that is there a tenth of a second.
+ * Connects to the channel at `path`. The subscriber gets the frames that are published from then
+ * on. Blocks until a publisher is listening and has answered. Even with `CURAIL_TRY`, the call
+ * waits up to a tenth of a second for the answer of a publisher that is already listening.
  *
- * The publisher must run as this process's user or as root. Otherwise, anyone who could create the path
- * could feed this process frames.
+ * The publisher must run as this process's user or as root. Without that check, anyone who could
+ * create the path could feed frames to this process.
  *
- * Gives `CURAIL_ERROR_IO` if the publisher is another user's or does not admit this one,
- * `CURAIL_ERROR_UNSUPPORTED` if it has another version of the protocol, and `CURAIL_ERROR_WRONG_CONTEXT`
- * if it is on another GPU.
+ * Returns `CURAIL_ERROR_IO` if the publisher runs as another user, or does not admit this
+ * process's user. Returns `CURAIL_ERROR_UNSUPPORTED` if the publisher uses another version of the
+ * protocol, and `CURAIL_ERROR_WRONG_CONTEXT` if it is on another GPU.
  */
 curail_status curail_subscriber_connect(curail_context *context,
                                         const char *path,
@@ -2281,94 +2543,115 @@ curail_status curail_subscriber_connect_to_user(curail_context *context,
 curail_status curail_subscriber_destroy(curail_subscriber *subscriber);
 
 /**
- * A file descriptor that is readable while there is a frame or the channel has ended, and now and then
- * without cause. Only poll it, and then receive with `CURAIL_TRY`: it stays the subscriber's.
+ * Gets a file descriptor that is readable while a frame is waiting or the channel has ended. It
+ * can also become readable spuriously, so receive with `CURAIL_TRY` after polling. The subscriber
+ * owns the descriptor: poll it, but do not read or close it.
  */
-curail_status curail_subscriber_get_descriptor(curail_subscriber *subscriber,
-                                               int *descriptor);
+curail_status curail_subscriber_get_descriptor(curail_subscriber *subscriber, int *descriptor);
 
 /**
- * Blocks until there is a frame.
+ * Receives a frame, and blocks until there is one.
  *
- * Once the frames that were published have been drained, it gives `CURAIL_ERROR_CLOSED` if the publisher
- * has closed the channel, and `CURAIL_ERROR_IO` if it has died or its GPU work failed.
+ * After all published frames have been received, the call returns `CURAIL_ERROR_CLOSED` if the
+ * publisher has closed the channel, and `CURAIL_ERROR_IO` if the publisher has died or its GPU
+ * work has failed.
  */
 curail_status curail_subscriber_receive(curail_subscriber *subscriber,
                                         uint64_t timeout_ns,
                                         curail_frame *frame);
 
 /**
- * Says who owns a live raw stream. A default stream belongs to the current context.
+ * Reports the context and device of a live raw stream. A default stream belongs to the current
+ * context.
  *
- * The inspections need no other part of curail, and create no context.
+ * The `curail_inspect_*` functions create no context, and you can call them without using any
+ * other part of curail.
  */
 curail_status curail_inspect_stream(struct CUstream_st *raw, curail_stream_info *info);
 
-/** Says what kind of memory any address is in, and whose. */
+/**
+ * Reports what kind of memory an address is in, and which context and device own it. `pointer` may
+ * be any address.
+ */
 curail_status curail_inspect_pointer(const void *pointer, curail_pointer_info *info);
 
 /**
- * Checks that kernels on a live raw stream can reach each of `pointers` that is not NULL.
+ * Checks that kernels on the live stream `raw` can access each of `pointers`. NULL pointers are
+ * skipped.
  *
- * `CURAIL_ERROR_WRONG_CONTEXT` names the first that another context or device owns, and both
- * contexts. `CURAIL_ERROR_INVALID_ARGUMENT` names one that is not CUDA memory.
+ * Returns `CURAIL_ERROR_WRONG_CONTEXT` if another context or device owns one of the pointers. The
+ * error message names the first such pointer, and both contexts. Returns
+ * `CURAIL_ERROR_INVALID_ARGUMENT` if a pointer is not CUDA memory, and the message names that
+ * pointer.
  */
 curail_status curail_inspect_together(struct CUstream_st *raw,
                                       const void *const *pointers,
                                       size_t count);
 
 /**
- * Sets the name by which errors, race reports and traces call a context, stream, event, buffer,
- * texture, surface, module, kernel, pipeline, graph, publisher or subscriber. `label` is copied.
+ * Sets an object's label, which is its name in error messages, race reports and traces. `object`
+ * is a context, stream, event, buffer, texture, surface, module, kernel, pipeline, graph,
+ * publisher or subscriber. `label` is copied.
  */
 curail_status curail_set_label(const void *object, const char *label);
 
-/** Copies an object's label into the `size` bytes at `label`, cut short if need be, and terminated. */
+/**
+ * Copies an object's label into the `size` bytes at `label`. The copy is truncated if it does not
+ * fit, and is always NUL-terminated.
+ */
 curail_status curail_get_label(const void *object, char *label, size_t size);
 
 /** Opens the context of a stream or a buffer. The new handle is yours to destroy. */
 curail_status curail_context_of(const void *object, curail_context **context);
 
 /**
- * Turns the race check on, for work queued from now on. `CURAIL_CHECK=1` does so too, and prints
- * each new race to standard error.
+ * Turns the race check on, for work queued from now on. The environment variable `CURAIL_CHECK=1`
+ * turns it on too, and also prints each new race to standard error.
  *
- * It reports conflicting accesses to buffers under the manual policy that nothing orders, whether
- * or not this run's timing exposed them. It sees only calls made through curail, so no report
- * does not mean no race.
+ * The check looks at buffers under the manual policy. It reports conflicting accesses that have
+ * nothing to order them, even if they did not overlap in this run. It sees only calls made through
+ * curail, so a program can have a race that the check does not report.
  */
 curail_status curail_check_start(void);
 
-/** Turns the race check off. Races found so far can still be taken. */
+/** Turns the race check off. `curail_check_take_race` still returns the races found so far. */
 curail_status curail_check_stop(void);
 
-/** Takes the oldest race that has not been taken. If there is none, its `count` is zero. */
+/**
+ * Removes the oldest race from the queue of races found, and writes it to `race`. If the queue is
+ * empty, `race->count` is zero.
+ */
 curail_status curail_check_take_race(curail_race *race);
 
 /**
- * Gives the source position of this thread's next call, for race reports and traces.
+ * Records the file and line of this thread's next curail call, for race reports and traces.
  *
- * The macros at the end of this header call it; bindings to other languages may. It does nothing
- * unless the race check or a trace is on. `file` is copied.
+ * The macros at the end of this header call this function for you, and bindings to other languages
+ * may call it too. It does nothing unless the race check or a trace is on. `file` is copied.
  */
 void curail_note_site(const char *file, uint32_t line);
 
 /**
- * Begins a timeline for Perfetto and `curail explain`, as `CURAIL_TRACE=file.json` does for a
- * whole run. A trace that is under way is stopped first. Blocks on the file system.
+ * Starts recording a timeline to the file at `path`, for Perfetto and `curail explain`. The
+ * environment variable `CURAIL_TRACE=file.json` does the same for a whole run. If a trace is
+ * already running, it is stopped first. Blocks on the file system.
  *
- * The file is written by a flush, by a stop and at exit. It keeps the first 500,000 records, or
- * as many as `CURAIL_TRACE_RECORDS` says, and counts the rest.
+ * The file is written by `curail_trace_flush`, by `curail_trace_stop` and at exit. A trace keeps
+ * its first 500,000 records, and only counts the rest. The environment variable
+ * `CURAIL_TRACE_RECORDS` changes that limit.
  */
 curail_status curail_trace_start(const char *path);
 
 /**
- * Writes the file afresh with all that has finished so far, if there is a trace, and goes on.
- * Blocks on the file system, but never for the GPU.
+ * Rewrites the trace file with all work that has finished so far, and keeps tracing. Does nothing
+ * if no trace is running. Blocks on the file system, but never waits for the GPU.
  */
 curail_status curail_trace_flush(void);
 
-/** The same, blocking likewise, and ends the trace, even if the file cannot be written. */
+/**
+ * Writes the trace file as `curail_trace_flush` does, blocks in the same way, and then ends the
+ * trace. The trace ends even if the file cannot be written.
+ */
 curail_status curail_trace_stop(void);
 
 #ifdef __cplusplus
@@ -2413,7 +2696,8 @@ static inline curail_arg curail_out(curail_range range) {
     return arg;
 }
 
-/* No parameter, but memory that the kernel reaches through pointers or as a variable. */
+/* Declares memory that the kernel accesses through stored pointers, or as a module variable. It
+ * goes in the list of arguments, but is not passed to the kernel. */
 static inline curail_arg curail_indirect(curail_use use) {
     curail_arg arg = {CURAIL_ARG_INDIRECT, 0, use, NULL, 0};
     return arg;
@@ -2437,22 +2721,25 @@ static inline curail_arg curail_out_surface(curail_surface *surface) {
     return arg;
 }
 
-/* An argument: the `size` bytes at `value`, as they are at the launch. */
+/* An argument passed by value: the `size` bytes at `value`, which are copied at the launch. */
 static inline curail_arg curail_value(const void *value, size_t size) {
     curail_arg arg = {CURAIL_ARG_VALUE, 0, {{NULL, 0, 0, 0}, CURAIL_READ, 0}, value, size};
     return arg;
 }
 
-/* An argument: a variable of the parameter's type, as it is at the launch. */
+/* An argument passed by value: a variable, which is copied at the launch. It must have the same
+ * type as the kernel's parameter. */
 #define CURAIL_VALUE(variable) curail_value(&(variable), sizeof(variable))
 
-/* An argument: a value that is not searched for addresses, so the launch orders nothing by it. */
+/* Like curail_value, but curail does not search the value for addresses. So a pointer in the value
+ * does not order the launch against other work. */
 static inline curail_arg curail_unordered(const void *value, size_t size) {
     curail_arg arg = {CURAIL_ARG_UNORDERED, 0, {{NULL, 0, 0, 0}, CURAIL_READ, 0}, value, size};
     return arg;
 }
 
-/* A row of blocks of 256, with a thread for each of `threads` items as far as a grid goes. */
+/* A 1D launch with 256 threads per block, and enough blocks for `threads` threads. The grid is
+ * capped at INT32_MAX blocks. */
 static inline curail_launch_config curail_linear(size_t threads) {
     curail_launch_config config = {sizeof config, {INT32_MAX, 1, 1}, {256, 1, 1}, 0, 0, {0}, 0};
     size_t blocks = threads == 0 ? 1 : (threads - 1) / 256 + 1;

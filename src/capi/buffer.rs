@@ -12,6 +12,7 @@ use super::guard::{destroy, guard};
 use super::status::curail_status;
 use super::table::{Kind, Table};
 use super::wait::timeout;
+use crate::base::os;
 use crate::memory::place::RowLayout;
 use crate::objects::give_back::ReleaseHook;
 use crate::sys::CUarray_st;
@@ -210,8 +211,8 @@ unsafe fn optional_hook(
 /// Allocates `size` bytes, from the context's pool if possible. They are not zeroed by default.
 ///
 /// Blocks if memory has run out: the call then waits for the work on destroyed buffers, and frees
-/// the memory that the pools have cached. The only other case is a pool that is far over its cap
-/// because the device is never quiet. Such a pool frees its excess before it grows.
+/// the memory that the pools have cached. Also blocks if too many frees have been put off because
+/// the device is never quiet. The call then makes those frees first.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_create(
     context: *mut curail_context,
@@ -361,6 +362,14 @@ pub unsafe extern "C" fn curail_buffer_register(
 /// Does not block, unless the buffer is from `curail_buffer_register` and has no release hook.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_buffer_destroy(buffer: *mut curail_buffer) -> curail_status {
+    if !buffer.is_null()
+        && !os::is_forked()
+        && let Ok(found) = BUFFERS.get(buffer)
+        && found.kind() == MemoryKind::Pinned
+        && let Some(uploads) = found.allocation.pending_uploads()
+    {
+        uploads.wait();
+    }
     destroy("destroy the buffer", &BUFFERS, buffer)
 }
 

@@ -64,7 +64,8 @@ pub struct curail_pool_stats {
     /// become quiet. For the pinned pool, this also counts staging memory and registered memory
     /// that is waiting to be freed or unpinned.
     pub pending: usize,
-    /// Memory that is kept for reuse. Any amount above `cap` is waiting to be freed.
+    /// Memory that is kept for reuse. Any amount above `cap` is waiting to be freed. Memory whose
+    /// IPC handle was given out is counted too, although it is never reused.
     pub cached: usize,
     /// How much may stay cached.
     pub cap: usize,

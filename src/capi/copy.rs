@@ -127,8 +127,8 @@ fn copy_volume(
 /// have the same size.
 ///
 /// When the call returns, `source` has been read and the whole copy is queued. Blocks while staging
-/// memory is full. If `source` is already pinned and the upload therefore skips staging, the call
-/// instead blocks until the copy has finished.
+/// memory is full. If `source` is already pinned and has 64 KiB or more, the upload skips staging,
+/// and the call instead blocks until the copy has finished.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_upload(
     stream: *mut curail_stream,

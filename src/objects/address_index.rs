@@ -11,21 +11,28 @@ use iset::IntervalMap;
 
 use super::allocation::Allocation;
 use crate::base::sync::Mutex;
+use crate::driver::context::ContextCore;
 use crate::driver::sys::CUdeviceptr;
 
 /// An address, and a buffer's serial number, which tells apart the buffers that start there.
 type AddressKey = (CUdeviceptr, u64);
+type BorrowerMap = IntervalMap<AddressKey, Weak<Allocation>>;
 
 /// The buffers that own their addresses, by their first one. They overlap only if a context has been
 /// reset, and the driver has given its addresses out again.
-static OWNERS: Mutex<BTreeMap<AddressKey, (CUdeviceptr, Weak<Allocation>)>> =
-    Mutex::new(BTreeMap::new());
+static OWNERS: Mutex<BTreeMap<AddressKey, OwnerEntry>> = Mutex::new(BTreeMap::new());
+
+#[derive(Clone)]
+struct OwnerEntry {
+    end: CUdeviceptr,
+    allocation: Weak<Allocation>,
+    core: Arc<ContextCore>,
+}
 
 /// The buffers over someone else's memory, which may overlap in any way. The second map has them with
 /// their addresses negated. So the first match in each gives the buffer that starts first, and the one
 /// that ends last.
-static BORROWERS: LazyLock<Mutex<[IntervalMap<AddressKey, Weak<Allocation>>; 2]>> =
-    LazyLock::new(Mutex::default);
+static BORROWERS: LazyLock<Mutex<[BorrowerMap; 2]>> = LazyLock::new(Mutex::default);
 
 /// No buffer has ever had an address outside these two.
 static LOWEST: AtomicU64 = AtomicU64::new(u64::MAX);
@@ -46,7 +53,11 @@ pub(super) fn add(allocation: &Arc<Allocation>, listing: Listing) {
     }
     let weak = Arc::downgrade(allocation);
     match listing {
-        Listing::Owner => _ = OWNERS.lock().insert((start, allocation.label.serial()), (end, weak)),
+        Listing::Owner => {
+            let entry =
+                OwnerEntry { end, allocation: weak, core: allocation.context.core().clone() };
+            OWNERS.lock().insert((start, allocation.label.serial()), entry);
+        }
         Listing::Borrower => {
             for (map, interval) in BORROWERS.lock().iter_mut().zip(intervals(allocation)) {
                 map.insert(interval, weak.clone());
@@ -84,16 +95,17 @@ pub(crate) fn may_hold(address: CUdeviceptr) -> bool {
 pub(super) fn owner_of(addresses: Range<CUdeviceptr>) -> Option<Arc<Allocation>> {
     let mut before = (addresses.end, 0);
     loop {
-        // Dropping a buffer takes the lock, so none is upgraded under it.
-        let (key, (end, weak)) =
-            OWNERS.lock().range(..before).next_back().map(|(&key, found)| (key, found.clone()))?;
-        let owner = weak.upgrade();
-        match owner {
-            Some(owner) if !owner.context.core().is_lost() => {
-                return (end > addresses.start).then_some(owner);
+        let (key, entry) =
+            OWNERS.lock().range(..before).next_back().map(|(&key, entry)| (key, entry.clone()))?;
+        // Only a match is upgraded, or this thread could become the last owner of an unrelated buffer.
+        if !entry.core.is_lost() {
+            if entry.end <= addresses.start {
+                return None;
+            } else if let Some(owner) = entry.allocation.upgrade() {
+                return Some(owner);
             }
-            _ => before = key,
         }
+        before = key;
     }
 }
 

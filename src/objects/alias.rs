@@ -21,7 +21,7 @@ use crate::schedule::backend::TRACKER;
 /// The race check's number for the memory at all addresses. No label has it.
 const ALL_ADDRESSES: u64 = 0;
 
-static SPACES: Mutex<BTreeMap<Space, OpenSpace>> = Mutex::new(BTreeMap::new());
+static SPACES: Mutex<BTreeMap<Space, Weak<SpaceRoot>>> = Mutex::new(BTreeMap::new());
 
 /// Which other buffers a new one may share its bytes with.
 pub(crate) enum Sharing {
@@ -47,18 +47,14 @@ pub(crate) enum Space {
     Physical(u64),
 }
 
-struct OpenSpace {
-    root: Weak<SpaceRoot>,
-    /// The context of the newest buffer in it.
-    last_context: Weak<ContextCore>,
-}
-
 /// A space's root resource, which is removed when this is dropped.
 pub(crate) struct SpaceRoot {
     pub(super) space: Space,
     pub(super) resource: ResourceId,
     /// Its number in the race check.
     pub(super) serial: u64,
+    /// The contexts that have had a buffer in the space.
+    contexts: Mutex<Vec<Weak<ContextCore>>>,
 }
 
 impl Space {
@@ -69,18 +65,11 @@ impl Space {
 
     /// The space's root, for a new buffer in `core`.
     pub(crate) fn join(self, core: &Arc<ContextCore>) -> Arc<SpaceRoot> {
-        // After a reset the same addresses are new memory, and the old work will never finish.
-        let last = SPACES.lock().get(&self).and_then(|open| open.last_context.upgrade());
-        let lost = last.filter(|last| !Arc::ptr_eq(last, core) && last.is_lost());
-
         let mut spaces = SPACES.lock();
-        let is_lost = |open: &OpenSpace| {
-            lost.as_ref().is_some_and(|lost| Arc::as_ptr(lost) == open.last_context.as_ptr())
-        };
-        let existing = spaces.get(&self).filter(|open| !is_lost(open));
-        let root = existing.and_then(|open| open.root.upgrade()).unwrap_or_else(|| self.new_root());
-        let last_context = Arc::downgrade(core);
-        spaces.insert(self, OpenSpace { root: Arc::downgrade(&root), last_context });
+        let root = spaces.get(&self).and_then(Weak::upgrade).unwrap_or_else(|| self.new_root());
+        spaces.insert(self, Arc::downgrade(&root));
+        drop(spaces);
+        root.admit(core);
         root
     }
 
@@ -88,7 +77,22 @@ impl Space {
         let attachment = matches!(self, Self::Attached(_)).then_some(AttachState::Unknown);
         let resource = TRACKER.lock().add_resource(attachment);
         let serial = if self.is_addressed() { ALL_ADDRESSES } else { Label::new("space").serial() };
-        Arc::new(SpaceRoot { space: self, resource, serial })
+        Arc::new(SpaceRoot { space: self, resource, serial, contexts: Mutex::default() })
+    }
+}
+
+impl SpaceRoot {
+    /// After a reset the same addresses are new memory, and nothing can wait for the old context's work.
+    fn admit(&self, core: &Arc<ContextCore>) {
+        let mut contexts = self.contexts.lock();
+        contexts.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(core));
+        let others: Vec<_> = contexts.iter().filter_map(Weak::upgrade).collect();
+        contexts.push(Arc::downgrade(core));
+        drop(contexts);
+        for lost in others.iter().filter(|other| other.is_lost()) {
+            TRACKER.lock().forget_work(self.resource, |stream| Arc::ptr_eq(&stream.core, lost));
+            self.contexts.lock().retain(|known| known.as_ptr() != Arc::as_ptr(lost));
+        }
     }
 }
 
@@ -99,7 +103,7 @@ impl Drop for SpaceRoot {
         }
         let mut spaces = SPACES.lock();
         // A new buffer may have given the space another root already.
-        if spaces.get(&self.space).is_some_and(|open| open.root.strong_count() == 0) {
+        if spaces.get(&self.space).is_some_and(|root| root.strong_count() == 0) {
             spaces.remove(&self.space);
         }
         drop(spaces);

@@ -11,7 +11,7 @@ use super::alias::{Sharing, Space};
 use super::array;
 use super::busy::BusyQueue;
 use super::context::Context;
-use super::give_back::BorrowedMemory;
+use super::give_back::{BorrowedMemory, PendingUploads};
 use super::residence::ManagedState;
 use crate::base::label::Label;
 use crate::base::os;
@@ -139,6 +139,16 @@ impl Allocation {
             Sharing::Within(_) => None,
             Sharing::InSpace(root) if root.space.is_addressed() => Some(Listing::Borrower),
             _ => Some(Listing::Owner),
+        }
+    }
+
+    /// Given if this is registered memory without a release hook.
+    pub(crate) fn pending_uploads(&self) -> Option<PendingUploads> {
+        match &*self.backing.lock() {
+            Some(Backing::Borrowed(BorrowedMemory { registered, hook: None })) => {
+                registered.clone()
+            }
+            _ => None,
         }
     }
 

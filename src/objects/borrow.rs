@@ -56,12 +56,7 @@ impl<T: Pod> Buffer<T> {
     ) -> Result<Self> {
         Call::new("borrow memory").run(|_| {
             let (place, sharing) = Self::locate(context, address, Self::size_of(len)?)?;
-            Self::over_borrowed(
-                context,
-                place,
-                sharing,
-                BorrowedMemory { is_registered: false, hook },
-            )
+            Self::over_borrowed(context, place, sharing, BorrowedMemory { registered: None, hook })
         })
     }
 
@@ -169,7 +164,7 @@ impl<T: Pod> Buffer<T> {
                 return Err(Error::invalid("the memory is NULL, or its end overflows"));
             }
             Self::check_layout(host as u64, size)?;
-            let borrowed = BorrowedMemory { is_registered: size > 0, hook };
+            let borrowed = BorrowedMemory { registered: (size > 0).then(Default::default), hook };
             if size == 0 {
                 let place = Place { host, ..Place::new(MemoryKind::Pinned, host as u64, 0) };
                 return Self::over_borrowed(context, place, Sharing::Exclusive(None), borrowed);

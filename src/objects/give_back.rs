@@ -1,6 +1,7 @@
 //! Giving borrowed memory back to its owner, once its buffer is gone.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use super::alias::{Space, SpaceRoot};
 use crate::base::error::Result;
@@ -25,16 +26,43 @@ pub(crate) type ReleaseHook = Box<dyn FnOnce() + Send>;
 pub(super) static REATTACHING: Mutex<()> = Mutex::new(());
 
 pub(crate) struct BorrowedMemory {
-    /// Whether curail has pinned the memory, and so must unpin it.
-    pub(super) is_registered: bool,
+    /// Given if curail has pinned the memory, and so must unpin it.
+    pub(super) registered: Option<PendingUploads>,
     /// Without a hook, the owner has no way to learn of anything that is put off.
     pub(super) hook: Option<ReleaseHook>,
+}
+
+/// Counts the asynchronous uploads that keep a buffer over registered memory alive. If that has no hook,
+/// destroying it waits for them, because its owner may free the memory right afterwards.
+#[derive(Clone, Default)]
+pub(crate) struct PendingUploads(Arc<AtomicUsize>);
+
+/// One of those uploads, until it is dropped.
+pub(crate) struct CountedUpload(PendingUploads);
+
+impl PendingUploads {
+    pub(crate) fn add(self) -> CountedUpload {
+        self.0.fetch_add(1, SeqCst);
+        CountedUpload(self)
+    }
+
+    #[cfg(feature = "capi")]
+    pub(crate) fn wait(&self) {
+        let cannot_wait = || thread::refuse_in_host_function().is_err() || os::is_exiting();
+        crate::base::wait::poll_until(|| self.0.load(SeqCst) == 0 || cannot_wait());
+    }
+}
+
+impl Drop for CountedUpload {
+    fn drop(&mut self) {
+        self.0.0.fetch_sub(1, SeqCst);
+    }
 }
 
 impl BorrowedMemory {
     /// For something that needs nothing undone.
     pub(crate) fn until(hook: impl FnOnce() + Send + 'static) -> Self {
-        Self { is_registered: false, hook: Some(Box::new(hook)) }
+        Self { registered: None, hook: Some(Box::new(hook)) }
     }
 
     /// Gives the memory back after the work in `uses`, and keeps its `space` until then.
@@ -58,7 +86,7 @@ impl BorrowedMemory {
         let core = core.clone();
         let undoes_now =
             self.hook.is_none() && thread::refuse_in_host_function().is_ok() && !os::is_exiting();
-        if self.is_registered {
+        if self.registered.is_some() {
             if !uses.is_empty() {
                 monitor::after(uses.clone(), report);
             }

@@ -43,6 +43,6 @@ impl<T: Pod> Buffer<T> {
             return Err(Error::new(ErrorKind::Unsupported, detail));
         }
         let (place, sharing) = Self::locate(context, address, size)?;
-        Self::over_borrowed(context, place, sharing, BorrowedMemory { is_registered: false, hook })
+        Self::over_borrowed(context, place, sharing, BorrowedMemory { registered: None, hook })
     }
 }

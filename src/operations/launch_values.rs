@@ -21,24 +21,20 @@ pub(super) fn possible_addresses(value: &[u8]) -> impl Iterator<Item = CUdevicep
 
 #[derive(Default)]
 pub(super) struct PointersInValues {
-    found: SmallVec<[Arc<Allocation>; 4]>,
-    /// The addresses of the launch's indirect uses.
+    addresses: SmallVec<[CUdeviceptr; 4]>,
+    /// The addresses of the buffers that have an indirect use.
     declared: SmallVec<[Range<CUdeviceptr>; 4]>,
 }
 
 impl PointersInValues {
     #[inline(never)]
     pub(super) fn search(&mut self, value: &[u8]) {
-        self.found.extend(possible_addresses(value).flat_map(address_index::buffers_at));
+        self.addresses.extend(possible_addresses(value));
     }
 
     #[inline(never)]
     pub(super) fn note_indirect(&mut self, declared: Use) {
-        if !declared.allocation.addresses().is_empty() {
-            // Even an empty range says that the caller has thought of its buffer.
-            let start = declared.address().min(declared.allocation.addresses().end - 1);
-            self.declared.push(start..start + declared.size.max(1) as u64);
-        }
+        self.declared.push(declared.allocation.addresses());
     }
 
     /// Calls `launch` with the declared `uses`, and one more for each buffer that was found and has no
@@ -50,47 +46,49 @@ impl PointersInValues {
         uses: &[Use],
         launch: impl FnOnce(&[Use]) -> Result<()>,
     ) -> Result<()> {
-        self.drop_declared();
-        if self.found.is_empty() {
+        let found = self.undeclared_buffers();
+        if found.is_empty() {
             return launch(uses);
         }
         let all: SmallVec<[Use; 8]> =
-            uses.iter().copied().chain(self.found.iter().map(assumed_use)).collect();
-        launch(&all).map_err(|error| self.explain(error))
+            uses.iter().copied().chain(found.iter().map(assumed_use)).collect();
+        launch(&all).map_err(|error| explain(error, &found))
     }
 
-    fn drop_declared(&mut self) {
-        let Self { found, declared } = self;
-        if found.is_empty() {
-            return;
+    fn undeclared_buffers(&mut self) -> SmallVec<[Arc<Allocation>; 4]> {
+        let Self { addresses, declared } = self;
+        if addresses.is_empty() {
+            return SmallVec::new();
         }
-        found.sort_unstable_by_key(|buffer| buffer.resource);
-        found.dedup_by_key(|buffer| buffer.resource);
-        // Once each range reaches as far as any before it, one search tells whether a buffer meets any.
+        // Once each range reaches as far as any before it, one search tells whether any has an address.
         declared.sort_unstable_by_key(|range| range.start);
         for index in 1..declared.len() {
             declared[index].end = declared[index].end.max(declared[index - 1].end);
         }
-        found.retain(|buffer| {
-            let Range { start, end } = buffer.addresses();
-            let before_end = &declared[..declared.partition_point(|range| range.start < end)];
-            before_end.last().is_none_or(|range| range.end <= start)
-        });
+        let is_undeclared = |address: &CUdeviceptr| {
+            let before = &declared[..declared.partition_point(|range| range.start <= *address)];
+            before.last().is_none_or(|range| range.end <= *address)
+        };
+        let undeclared = addresses.iter().copied().filter(is_undeclared);
+        let mut found: SmallVec<[_; 4]> = undeclared.flat_map(address_index::buffers_at).collect();
+        found.sort_unstable_by_key(|buffer| buffer.resource);
+        found.dedup_by_key(|buffer| buffer.resource);
+        found
     }
+}
 
-    /// A value may look like an address by chance, and then the refusal would be a riddle.
-    #[cold]
-    fn explain(&self, error: Error) -> Error {
-        use ErrorKind::*;
-        if !matches!(error.kind(), Busy | Timeout | WrongThread | Capture) {
-            return error;
-        }
-        let labels: Vec<_> = self.found.iter().take(4).map(|buffer| buffer.label.get()).collect();
-        error.adding(&format!(
-            "The launch's values hold addresses in {labels:?}, so it counts as writing there. To say \
-             otherwise, add an indirect use, or pass the value as unordered"
-        ))
+/// A value may look like an address by chance, and then the refusal would be a riddle.
+#[cold]
+fn explain(error: Error, found: &[Arc<Allocation>]) -> Error {
+    use ErrorKind::*;
+    if !matches!(error.kind(), Busy | Timeout | WrongThread | Capture) {
+        return error;
     }
+    let labels: Vec<_> = found.iter().take(4).map(|buffer| buffer.label.get()).collect();
+    error.adding(&format!(
+        "The launch's values hold addresses in {labels:?}, so it counts as writing there. To say \
+         otherwise, add an indirect use, or pass the value as unordered"
+    ))
 }
 
 fn assumed_use(buffer: &Arc<Allocation>) -> Use<'_> {

@@ -6,6 +6,7 @@ use super::submit::{OperationKind, cannot_be_captured};
 use crate::base::call::Call;
 use crate::base::error::Result;
 use crate::base::os;
+use crate::objects::give_back::{CountedUpload, PendingUploads};
 use crate::objects::stream::Stream;
 use crate::objects::usage::{OwnedUse, Use};
 use crate::schedule::backend::TRACKER;
@@ -16,6 +17,8 @@ pub(crate) struct Reservation {
     pub(crate) stream: Stream,
     pub(crate) reserved: OwnedUse,
     hold: HoldId,
+    // This is dropped last, when the reservation no longer keeps the buffer alive.
+    _counted: Option<CountedUpload>,
 }
 
 impl Stream {
@@ -45,6 +48,7 @@ impl Stream {
                         stream: self.clone(),
                         reserved: wanted.owned(),
                         hold,
+                        _counted: wanted.allocation.pending_uploads().map(PendingUploads::add),
                     });
                 }
                 Err(refusal) => {

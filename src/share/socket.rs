@@ -82,11 +82,13 @@ extern "C" fn after_fork() {
 
 /// Puts an unconnected socket in the place of each, so that the child's handles still own their numbers.
 extern "C" fn in_child() {
-    let Some(listed) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
+    let Some(mut listed) = FORKING.take().map(ManuallyDrop::into_inner) else { return };
     for &descriptor in listed.iter() {
         if let Ok(stand_in) = unconnected() {
             // SAFETY: the descriptor is one of ours, and it stays open.
             unsafe { libc::dup3(stand_in.as_raw_fd(), descriptor, libc::O_CLOEXEC) };
         }
     }
+    // The child may close them all and reuse the numbers before it forks again.
+    std::mem::forget(std::mem::take(&mut *listed));
 }

@@ -7,9 +7,8 @@
 use bytemuck::Pod;
 use curail_order::Holding;
 use futures_channel::oneshot;
-use smallvec::smallvec;
 
-use super::background::{Background, TransferJob};
+use super::background::{AfterFence, Background, TransferJob};
 use super::engine::PAGEABLE;
 use super::temporary::Temporary;
 use crate::base::call::Call;
@@ -25,7 +24,6 @@ use crate::operations::rect::CopyShape;
 use crate::operations::reservation::Reservation;
 use crate::operations::submit::{OperationKind, Request};
 use crate::schedule::backend::Fence;
-use crate::schedule::monitor;
 
 /// An upload goes in pieces of this size, so that it needs little memory and lets other streams take turns.
 const PIECE: usize = 16 << 20;
@@ -136,7 +134,15 @@ impl Stream {
         self.check_line(target)?;
         let background = Background::new(self, Direction::Up)?;
         let reservation = self.reserve(call, target, PAGEABLE)?;
-        background.run(PiecewiseUpload { call, reservation, source, locate, queued: 0, done });
+        background.run(PiecewiseUpload {
+            call,
+            reservation,
+            source,
+            locate,
+            queued: 0,
+            awaited: None,
+            done,
+        });
         Ok(())
     }
 
@@ -157,22 +163,19 @@ impl Stream {
         self.check_line(source)?;
         let temporary = Temporary::new(call, self.context(), source.size)?;
         let background = Background::new(self, Direction::Down)?;
-        monitor::start()?;
         let label = self.backend().label.clone();
         let copied = self.copy_line(call, Use::write(&temporary.buffer), source, Holding::No)?;
-        monitor::after(smallvec![copied], move |copied| {
-            background.run(move || {
-                let landed = call.on(&label, |call| {
-                    copied?;
-                    let (host, size) = locate(&mut target);
-                    CopyShape::whole(size, temporary.buffer.size)?;
-                    // SAFETY: the caller's promise.
-                    unsafe { temporary.cross_the_link(call, Direction::Down, host) }
-                });
-                drop(temporary);
-                done(landed.map(|()| target));
+        background.run(AfterFence(copied, move |copied: Result<()>| {
+            let landed = call.on(&label, |call| {
+                copied?;
+                let (host, size) = locate(&mut target);
+                CopyShape::whole(size, temporary.buffer.size)?;
+                // SAFETY: the caller's promise.
+                unsafe { temporary.cross_the_link(call, Direction::Down, host) }
             });
-        });
+            drop(temporary);
+            done(landed.map(|()| target));
+        }));
         Ok(())
     }
 
@@ -202,6 +205,9 @@ struct PiecewiseUpload<H, Done> {
     locate: Locate<H>,
     /// How many bytes have been queued on the stream.
     queued: usize,
+    /// The operation that must finish before the next piece. It stays fixed, so that a thread which keeps
+    /// the stream full cannot starve the upload.
+    awaited: Option<u64>,
     done: Done,
 }
 
@@ -236,14 +242,16 @@ where
     H: Send + 'static,
     Done: FnOnce(Result<H>) + Send + 'static,
 {
-    fn is_ready(&self) -> bool {
+    fn is_ready(&mut self) -> bool {
         let progress = &self.reservation.stream.state.progress;
-        let last_needed = progress.published().saturating_sub(MOST_QUEUED);
+        let awaited =
+            *self.awaited.get_or_insert_with(|| progress.published().saturating_sub(MOST_QUEUED));
         // After a failure the step goes ahead, and reports it.
-        progress.fence(last_needed).poll().unwrap_or(true)
+        progress.fence(awaited).poll().unwrap_or(true)
     }
 
     fn step(mut self: Box<Self>) -> Option<Box<dyn TransferJob>> {
+        self.awaited = None;
         let outcome = match self.queue_piece() {
             Ok(true) => return Some(self),
             outcome => outcome,

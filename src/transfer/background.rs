@@ -14,24 +14,28 @@ use crate::base::wait::Backoff;
 use crate::base::{os, spawn};
 use crate::memory::staging::Direction;
 use crate::objects::stream::Stream;
+use crate::schedule::backend::Fence;
 
 /// The work of one asynchronous transfer.
 pub(super) trait TransferJob: Send {
     /// Whether a step would not have to wait for the transfer's stream.
-    fn is_ready(&self) -> bool;
+    fn is_ready(&mut self) -> bool;
 
     /// Does the next part of the work, and returns the job unless that was the last.
     fn step(self: Box<Self>) -> Option<Box<dyn TransferJob>>;
 }
 
-/// A job that is one step.
-impl<F: FnOnce() + Send> TransferJob for F {
-    fn is_ready(&self) -> bool {
-        true
+/// A job of one step, which gets the outcome of the operation that it waits for.
+pub(super) struct AfterFence<F>(pub(super) Fence, pub(super) F);
+
+impl<F: FnOnce(Result<()>) + Send> TransferJob for AfterFence<F> {
+    fn is_ready(&mut self) -> bool {
+        self.0.poll().unwrap_or(true)
     }
 
     fn step(self: Box<Self>) -> Option<Box<dyn TransferJob>> {
-        self();
+        let Self(fence, then) = *self;
+        then(fence.poll().map(drop));
         None
     }
 }
@@ -95,6 +99,7 @@ fn serve(arriving: &Receiver<QueuedJob>) {
             arriving.recv_timeout(backoff.next_sleep()).ok()
         };
         for queued in awaited.into_iter().chain(arriving.try_iter()) {
+            backoff = Backoff::new();
             queues.entry(queued.stream).or_default().push_back(queued);
         }
     }
@@ -102,7 +107,7 @@ fn serve(arriving: &Receiver<QueuedJob>) {
 
 /// Takes a step of a stream's first job, and returns whether that was ready for one.
 fn step_first(queue: &mut VecDeque<QueuedJob>) -> bool {
-    if !queue.front().is_some_and(|first| first.job.is_ready()) {
+    if !queue.front_mut().is_some_and(|first| first.job.is_ready()) {
         return false;
     }
     let Some(QueuedJob { stream, site, job }) = queue.pop_front() else { return false };

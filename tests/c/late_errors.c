@@ -36,6 +36,8 @@ static void a_download_reports_the_error_of_close(const char *path) {
     CHECK(curail_buffer_destroy(buffer));
 }
 
+static void ignore(curail_status status, void *user_data) { (void)status, (void)user_data; }
+
 static void memory_without_a_hook_is_unpinned_when_its_buffer_is_destroyed(void) {
     static _Alignas(4096) unsigned char page[SIZE];
     curail_pointer_info info = {.struct_size = sizeof info};
@@ -51,6 +53,13 @@ static void memory_without_a_hook_is_unpinned_when_its_buffer_is_destroyed(void)
     CHECK(curail_inspect_pointer(page, &info));
     EXPECT(info.kind == CURAIL_MEMORY_ORDINARY && page[SIZE - 1] == '7');
     CHECK(curail_kernel_destroy(spin));
+
+    static const unsigned char eights[SIZE] = {8};
+    CHECK(curail_buffer_register(context, page, SIZE, NULL, NULL, &buffer));
+    CHECK(curail_upload_async(stream, curail_whole(buffer), eights, SIZE, ignore, NULL));
+    CHECK(curail_buffer_destroy(buffer));
+    CHECK(curail_inspect_pointer(page, &info));
+    EXPECT(info.kind == CURAIL_MEMORY_ORDINARY && page[0] == 8);
 }
 
 int main(int argc, char **argv) {

@@ -139,3 +139,50 @@ fn maps_copies_and_graphs_see_through_an_alias() {
     one.replay(&capture.end().unwrap()).unwrap();
     assert_eq!(*own.map(PATIENCE).unwrap(), [5, 5, 6, 6, 6, 6, 5, 5]);
 }
+
+#[test]
+fn work_through_a_manual_alias_does_not_hide_earlier_work() {
+    let (gated, free, last) = (gpu().stream(), gpu().stream(), gpu().stream());
+    let (own, seen) = (holding(&free, Device, &[0u32; 4]), gpu().buffer(Device, 4));
+    let manual = order::manual(borrow(own.as_raw(), 0..4));
+    free.synchronize(PATIENCE).unwrap();
+    let gate = gpu().gate(&gated);
+    gated.fill(&own, 1).unwrap();
+    free.fill(&manual, 2).unwrap();
+    assert_overtakes(&free, &gated);
+    last.copy(&seen, &own).unwrap();
+    assert_held_up(&last);
+    drop(gate);
+    assert_eq!(download(&last, &seen), [1; 4]);
+}
+
+#[test]
+fn a_reset_neither_splits_the_aliases_of_a_live_context_nor_haunts_new_memory() {
+    sim::on_simulator("discrete", || {
+        let separate = curail::Context::separate(0, 0).unwrap();
+        let lend = |context: &curail::Context, address| {
+            // SAFETY: the memory lasts as long as its context.
+            unsafe { Buffer::<u32>::borrow(context, address, 4, || ()) }.unwrap()
+        };
+        let address = separate.with_current(|| raw::device_memory(16)).unwrap();
+        let (survivor, stream) =
+            (lend(&separate, address), curail::Stream::new(&separate).unwrap());
+        let lost = gpu().context.with_current(|| raw::device_memory(16)).unwrap();
+        let stale = borrow(lost, 0..4);
+        gpu().stream().fill(&stale, 9).unwrap();
+        // SAFETY: nothing of the primary context's is used again.
+        assert_eq!(unsafe { curail::sys::driver().unwrap().cuDevicePrimaryCtxReset_v2(0) }, 0);
+
+        // SAFETY: the scope queues nothing.
+        let refused = unsafe {
+            stream.scope(&[curail::Use::write(&survivor)], |_| {
+                stream.fill(&lend(&separate, address), 1)
+            })
+        };
+        assert_fails(refused.unwrap(), Busy, &["scope"]);
+        let reused = separate.with_current(|| raw::device_memory(16)).unwrap();
+        assert_eq!(reused, lost);
+        stream.fill(&lend(&separate, reused), 3).unwrap();
+        assert_eq!(download(&stream, &lend(&separate, reused)), [3; 4]);
+    });
+}

@@ -507,7 +507,7 @@ fn a_scope_may_fork_to_a_stream_of_its_own_and_rejoin() {
         let fork = |_| {
             branch.wait_stream(&stream).unwrap();
             let (address, len) = (buffer.as_raw(), buffer.len() as u64);
-            let args = [&address, &address].map(curail::Arg::value);
+            let args = [&address, &address].map(curail::Arg::unordered);
             let args = [args[0], args[1], curail::Arg::value(&1u32), curail::Arg::value(&len)];
             // SAFETY: the scope declares the buffer.
             unsafe { branch.launch(gpu().kernel("add_scalar"), one_thread(), &args) }.unwrap();

@@ -173,8 +173,8 @@ fn a_borrow_and_a_pointer_in_a_value_cost_little_more_among_many_live_buffers() 
     in_own_process(|| {
         const MOST: usize = 100_000;
         let memory = gpu().context.with_current(|| raw::device_memory(16 * MOST)).unwrap();
-        // SAFETY: the memory is never freed.
         let borrow = |address, len| {
+            // SAFETY: the memory is never freed.
             unsafe { Buffer::<u8>::borrow(&gpu().context, address, len, || ()) }.unwrap()
         };
         let stream = gpu().stream();

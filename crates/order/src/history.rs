@@ -149,6 +149,19 @@ impl<T: Clone> History<T> {
         self.remove_segments(range);
     }
 
+    /// Forgets some operations, whether or not they are over.
+    pub(crate) fn forget_operations(&mut self, is_gone: impl Fn(OpId) -> bool) {
+        self.sparse.retain(|record| !is_gone(record.op));
+        self.prune(is_gone);
+    }
+
+    /// Records a claim that has not waited for what it conflicts with, and so cannot stand in for that.
+    pub(crate) fn record_beside(&mut self, claim: &Claim, record: &Record<T>) {
+        if claim.tracking != Tracking::KeepAlive && !claim.range.is_empty() {
+            self.record_sparse(claim, record);
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.segments.len() + self.sparse.iter().count()
     }

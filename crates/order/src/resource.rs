@@ -125,6 +125,16 @@ impl Resource {
         self.update_sole_user();
     }
 
+    pub(crate) fn forget_work<S: StreamBackend>(&mut self, is_over: impl Fn(OpId) -> bool + Copy) {
+        self.full_history::<S>(is_over).forget_operations(is_over);
+        let users = std::mem::replace(&mut self.users, Users::new());
+        users.ops().filter(|&op| !is_over(op)).for_each(|op| self.users.add(op, is_over));
+        if self.attached_by.take_if(|op| is_over(*op)).is_some() {
+            self.attachment = self.attachment.map(|_| AttachState::Unknown);
+        }
+        self.update_sole_user();
+    }
+
     /// The history, with the recent claims moved into it.
     #[inline]
     pub(crate) fn full_history<S: StreamBackend>(

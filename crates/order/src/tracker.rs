@@ -99,6 +99,13 @@ impl<S: StreamBackend> Tracker<S> {
         self.resources[id].policy = policy;
     }
 
+    /// Forgets a resource's work on the streams that are `gone`, since nothing can wait for it any more.
+    pub fn forget_work(&mut self, id: ResourceId, is_gone: impl Fn(&S) -> bool) {
+        let (root, streams) = (self.target(id).root, &self.streams);
+        let is_over = |op| streams.fence(op).is_none_or(|fence| is_gone(&fence.progress.backend));
+        self.resources[root].forget_work::<S>(is_over);
+    }
+
     /// Notes that the resource's last attachment may not have been made.
     pub fn forget_attachment(&mut self, id: ResourceId) {
         let root = self.target(id).root;
@@ -364,16 +371,16 @@ impl<S: StreamBackend> Tracker<S> {
             } else {
                 let history = resource.full_history::<S>(is_over);
                 for (index, claim) in (first..).zip(claims) {
-                    history.record(
-                        &target.resolve(claim),
-                        &Record { op, note: () },
-                        matters,
-                        |conflict| {
-                            if !closes && target.policy == Policy::Automatic {
-                                earlier.add(conflict.record.op, Some(index));
-                            }
-                        },
-                    );
+                    let (claim, record) = (&target.resolve(claim), &Record { op, note: () });
+                    if target.policy != Policy::Automatic {
+                        history.record_beside(claim, record);
+                        continue;
+                    }
+                    history.record(claim, record, matters, |conflict| {
+                        if !closes {
+                            earlier.add(conflict.record.op, Some(index));
+                        }
+                    });
                 }
             }
             resource.update_sole_user();
