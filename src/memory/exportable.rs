@@ -30,6 +30,7 @@ pub(crate) struct ExportableMemory {
     /// Zero until addresses have been reserved.
     address: CUdeviceptr,
     is_mapped: bool,
+    is_imported: bool,
     /// In whole granules.
     size: usize,
     /// The work that must end before it is unmapped.
@@ -78,7 +79,8 @@ impl ExportableMemory {
         let stranger =
             "the descriptor is not of memory that was exported from a GPU which this process sees";
         gpu.check(imported).map_err(|error| refusal(error, stranger.into()))?;
-        let (memory, here) = (Self::unmapped(core, handle, granules), properties.location);
+        let (mut memory, here) = (Self::unmapped(core, handle, granules), properties.location);
+        memory.is_imported = true;
         // SAFETY: the handle is live, and the pointer is to a live local.
         gpu.check(unsafe { gpu.cuMemGetAllocationPropertiesFromHandle(&mut properties, handle) })?;
         if properties.location.id != here.id {
@@ -93,6 +95,11 @@ impl ExportableMemory {
 
     /// A new descriptor, which is the caller's to close.
     pub(crate) fn export(&self) -> Result<c_int> {
+        if self.is_imported {
+            return Err(Error::invalid(
+                "the driver cannot export memory that was imported; pass on the descriptor that it came from",
+            ));
+        }
         let (gpu, mut descriptor): (_, c_int) = (self.core.enter()?, -1);
         let place = (&raw mut descriptor).cast();
         // SAFETY: the handle is live, and the driver writes an integer for this type.
@@ -111,7 +118,15 @@ impl ExportableMemory {
         handle: CUmemGenericAllocationHandle,
         size: usize,
     ) -> Self {
-        Self { core: core.clone(), handle, address: 0, is_mapped: false, size, work: Fences::new() }
+        Self {
+            core: core.clone(),
+            handle,
+            address: 0,
+            is_mapped: false,
+            is_imported: false,
+            size,
+            work: Fences::new(),
+        }
     }
 
     fn map(mut self, gpu: &Entered, location: sys::CUmemLocation, read_only: bool) -> Result<Self> {

@@ -167,7 +167,8 @@ fn imports_of_the_same_memory_are_ordered_and_those_of_other_memory_are_not() {
             Buffer::<u32>::import(&gpu().context, of.export().unwrap(), 4).unwrap()
         };
         let [first, second, stranger] = [&own, &own, &unrelated].map(import);
-        let again = import(&first);
+        assert_fails(first.export(), InvalidArgument, &["imported"]);
+        let again = import(&own);
         assert_ordered(own.clone(), || first.clone());
         assert_ordered(first, || second.clone());
         assert_ordered(again, || own.clone());
