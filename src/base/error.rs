@@ -127,6 +127,7 @@ impl Error {
     #[cold]
     pub(crate) fn during(mut self, operation: &'static str) -> Self {
         self.0.operation = operation;
+        self.driver_code().into_iter().for_each(super::watcher::note_failure_passed_on);
         self
     }
 

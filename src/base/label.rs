@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::error::Error;
-use super::os;
 use super::sync::Mutex;
+use super::{os, watcher};
 
 /// An object's label: the user's, or else its kind and a serial number.
 pub(crate) struct Label {
@@ -47,6 +47,7 @@ impl Label {
     pub(crate) fn set(&self, text: &str) {
         if !os::is_forked() {
             *self.text.lock() = Some(text.into());
+            watcher::note_label(self.serial, text);
         }
     }
 }

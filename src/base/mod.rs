@@ -10,3 +10,4 @@ pub(crate) mod spawn;
 pub(crate) mod sync;
 pub(crate) mod thread;
 pub(crate) mod wait;
+pub(crate) mod watcher;

@@ -7,7 +7,7 @@ use once_cell::sync::OnceCell;
 
 use super::remedy::explain;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::base::os;
+use crate::base::{os, watcher};
 
 static DRIVER: OnceCell<Driver> = OnceCell::new();
 
@@ -38,6 +38,7 @@ fn load() -> Result<Driver> {
     let why = match loaded {
         Ok(driver) => {
             os::watch_fork_and_exit();
+            watcher::find_in(&driver);
             return Ok(driver);
         }
         Err(why) => why,

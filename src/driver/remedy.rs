@@ -5,6 +5,7 @@ use curail_sys::*;
 use super::loader;
 use crate::base::error::ErrorKind::{self, *};
 use crate::base::error::{Error, Result};
+use crate::base::watcher;
 
 /// Turns a result code into a [`Result`].
 #[inline]
@@ -14,6 +15,7 @@ pub(crate) fn check(code: CUresult) -> Result<()> {
 
 #[cold]
 pub(crate) fn driver_error(code: CUresult) -> Error {
+    watcher::note_failure_handled(code);
     let (kind, detail) = explain(code);
     let name = loader::loaded().and_then(|driver| driver.error_name(code));
     Error::new(kind, detail).with_code(code, name)

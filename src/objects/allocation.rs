@@ -14,8 +14,8 @@ use super::context::Context;
 use super::give_back::{BorrowedMemory, PendingUploads};
 use super::residence::ManagedState;
 use crate::base::label::Label;
-use crate::base::os;
 use crate::base::sync::Mutex;
+use crate::base::{os, watcher};
 use crate::diagnostics::check;
 use crate::driver::context::ContextCore;
 use crate::driver::memory_kind::MemoryKind;
@@ -112,6 +112,7 @@ impl Allocation {
         });
         if let Some(listing) = allocation.listing() {
             address_index::add(&allocation, listing);
+            watcher::note_buffer(allocation.label.serial(), allocation.addresses());
         }
         allocation
     }

@@ -169,10 +169,10 @@ impl<T> Buffer<T> {
         };
         // Some shapes are too large for a surface, and will still do for a texture.
         let created = with_recovery(core, MemoryKind::Device, |_| {
-            gpu.check(match create(sys::CUDA_ARRAY3D_SURFACE_LDST) {
-                sys::CUDA_ERROR_INVALID_VALUE => create(0),
+            match gpu.check(create(sys::CUDA_ARRAY3D_SURFACE_LDST)) {
+                Err(error) if error.kind() == ErrorKind::InvalidArgument => gpu.check(create(0)),
                 result => result,
-            })
+            }
         });
         match created {
             Err(error) if error.kind() == ErrorKind::InvalidArgument => {

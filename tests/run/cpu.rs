@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use curail_testing::command::Scratch;
 use curail_testing::raw::*;
-use curail_testing::{cu, get, ok};
+use curail_testing::{cu, get, needs, ok};
 
 use crate::watched::*;
 
@@ -17,12 +17,6 @@ const RACE: &[&str] = &["cpu-race"];
 
 fn bytes(address: u64) -> &'static mut [u8] {
     unsafe { std::slice::from_raw_parts_mut(address as *mut u8, PAGES) }
-}
-
-fn map(rights: c_int) -> u64 {
-    unsafe {
-        libc::mmap(null_mut(), PAGES, rights, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0) as u64
-    }
 }
 
 /// Starts a download into new pinned memory.
@@ -36,15 +30,7 @@ fn downloading(stream: CUstream) -> u64 {
 fn a_result_is_read_too_early_in_each_kind_of_memory() {
     let program = program(|argument| {
         let (_gpu, stream) = (Gpu::take(), stream());
-        let host = match argument.split(' ').next().unwrap() {
-            "pinned" => pinned_memory(PAGES),
-            "managed" => get!(cuMemAllocManaged(PAGES, CU_MEM_ATTACH_GLOBAL)),
-            _ => {
-                let host = map(libc::PROT_READ | libc::PROT_WRITE);
-                ok!(cuMemHostRegister_v2(host as *mut c_void, PAGES, 0));
-                host
-            }
-        };
+        let host = host_memory(argument.split(' ').next().unwrap(), PAGES);
         copy(host, upload(&[7; PAGES], stream), PAGES, stream);
         argument.ends_with("fixed").then(|| ok!(cuStreamSynchronize(stream)));
         word(host + 8192).load(SeqCst);
@@ -59,6 +45,109 @@ fn a_result_is_read_too_early_in_each_kind_of_memory() {
             "Wait for stream 1",
         ]);
     }
+}
+
+#[test]
+fn a_small_result_with_an_allocation_to_itself_is_read_too_early() {
+    let program = program(|argument| {
+        let (gpu, one, kind) = (Gpu::take(), stream(), argument.split(' ').next().unwrap());
+        let [before, result, after] = [4; 3].map(|size| host_memory(kind, size));
+        gpu.add(one, upload(&[0; 4], one), result, 1);
+        assert_eq!(
+            unsafe { libc::getrandom(before as _, 4, 0) + libc::getrandom(after as _, 4, 0) },
+            8
+        );
+        argument.ends_with("fixed").then(|| ok!(cuStreamSynchronize(one)));
+        on_another_thread(|| word(result).load(SeqCst));
+        ok!(cuCtxSynchronize());
+    });
+    for kind in ["pinned", "managed"] {
+        program.run(&format!("{kind} fixed")).has(&[]);
+        program.run(kind).has(RACE).says(&[&format!("4 B of {kind} memory"), "read by the CPU"]);
+    }
+}
+
+#[test]
+fn a_source_that_is_part_of_a_page_is_refilled_too_early() {
+    let program = twins(|gpu, [one, _], fixed| {
+        let (table, x) = (pinned_memory(PAGES), device_memory(2048));
+        for round in 0..4 {
+            fixed.then(|| ok!(cuStreamSynchronize(one)));
+            // No watchpoint sees another thread, or a byte this far in.
+            on_another_thread(|| word(table + 1000).store(round, SeqCst));
+            word(table + 2048).store(round, SeqCst);
+            copy(x, table, 2048, one);
+            gpu.add(one, x, x, 1);
+        }
+    });
+    let run =
+        program.finds(RACE).says(&["byte 1000 of", "read by an upload", "written by the CPU"]);
+    assert_eq!(run.findings()[0]["count"], 3);
+}
+
+#[test]
+fn the_gpus_own_writes_to_a_source_are_not_taken_for_the_cpus() {
+    let program = twins(|gpu, [one, _], _| {
+        let (host, x) = (pinned_memory(PAGES), upload(&[1; 256], one));
+        for at in [host, host + 1024] {
+            for by_kernel in [false, true] {
+                let write =
+                    || if by_kernel { gpu.add(one, x, at, 1) } else { copy(at, x, 256, one) };
+                gpu.add(one, x, x, 1);
+                write();
+                copy(x + 128, at, 128, one);
+                ok!(cuStreamSynchronize(one));
+                copy(x + 128, at, 128, one);
+                gpu.add(one, x, x, 1);
+                write();
+                ok!(cuStreamSynchronize(one));
+            }
+        }
+    });
+    program.run("fixed").has(&[]);
+}
+
+/// Whether this process may set hardware watchpoints, as a container often may not.
+fn has_watchpoints() -> bool {
+    static WATCHED: AtomicU32 = AtomicU32::new(0);
+    // The words of a `perf_event_attr` for a watchpoint on writes, outside the kernel.
+    let mut event = [0_u64; 12];
+    (event[0], event[5], event[6]) = (5 | 96 << 32, 0b110_0001, 2 << 32);
+    (event[7], event[8]) = (WATCHED.as_ptr() as u64, 4);
+    let file = unsafe { libc::syscall(libc::SYS_perf_event_open, &event, 0, -1, -1, 0) };
+    cfg!(target_arch = "x86_64") && file >= 0 && unsafe { libc::close(file as c_int) } == 0
+}
+
+#[test]
+fn a_result_that_shares_its_page_is_read_too_early() {
+    needs!(has_watchpoints());
+    let program = twins(|_, [one, _], fixed| {
+        let (state, x) = (pinned_memory(12), upload(&[0; 4], one));
+        for _ in 0..3 {
+            copy(state + 4, x, 4, one);
+            [0, 8].into_iter().for_each(|field| word(state + field).store(1, SeqCst));
+            fixed.then(|| ok!(cuStreamSynchronize(one)));
+            word(state + 4).load(SeqCst);
+            ok!(cuStreamSynchronize(one));
+        }
+    });
+    program.finds(RACE).says(&["bytes 4..8 of", "read or written by the CPU", "3 times"]);
+}
+
+#[test]
+fn a_closed_kernels_result_is_read_too_early_unless_both_sides_may_be_atomic() {
+    needs!(has_watchpoints());
+    let program = twins(|_, [one, _], is_atomic| {
+        let (count, counter) = (closed(c"count_atomically"), host_memory("managed", 4));
+        word(counter).store(0, SeqCst);
+        launch(count, one, &[counter, 100]);
+        if is_atomic {
+            word(counter).fetch_add(1, SeqCst)
+        } else {
+            word(counter).load(SeqCst)
+        };
+    });
+    program.finds(RACE).says(&["written by the kernel count_atomically"]);
 }
 
 #[test]
@@ -165,7 +254,7 @@ fn a_programs_own_fault_handler_gets_its_own_faults_alone() {
         (when == "first").then(install);
         let (_gpu, host) = (Gpu::take(), downloading(stream()));
         (when == "later").then(install);
-        word(map(libc::PROT_NONE)).load(SeqCst);
+        word(map(PAGES, libc::PROT_NONE)).load(SeqCst);
         word(host).load(SeqCst);
         assert_eq!(FAULTS.load(SeqCst), 1);
         ok!(cuCtxSynchronize());
@@ -193,7 +282,7 @@ fn a_thread_that_blocks_all_signals_survives_its_race() {
 fn a_real_fault_still_ends_the_program_and_the_report_survives() {
     let program = twins(|_, [one, _], _| {
         word(downloading(one)).load(SeqCst);
-        word(map(libc::PROT_NONE)).load(SeqCst);
+        word(map(PAGES, libc::PROT_NONE)).load(SeqCst);
     });
     let run = program.watch(&alone("racy")).has(RACE).says(&["which signal 11 ended"]);
     assert_eq!(run.output.status.signal(), Some(libc::SIGSEGV));
@@ -202,7 +291,7 @@ fn a_real_fault_still_ends_the_program_and_the_report_survives() {
 #[test]
 fn the_child_of_a_fork_has_its_pages() {
     let program = twins(|_, [one, _], _| {
-        let (host, mut status) = (map(libc::PROT_READ | libc::PROT_WRITE), -1);
+        let (host, mut status) = (map(PAGES, libc::PROT_READ | libc::PROT_WRITE), -1);
         ok!(cuMemHostRegister_v2(host as *mut c_void, PAGES, 0));
         copy(device_memory(PAGES), host, PAGES, one);
         unsafe {
@@ -228,9 +317,10 @@ fn a_reference_that_is_given_back_hides_no_race() {
 }
 
 #[test]
-fn a_copy_of_managed_memory_still_does_not_block() {
-    let program = twins(|gpu, [one, _], _| {
-        let [x, y] = [(); 2].map(|()| get!(cuMemAllocManaged(PAGES, CU_MEM_ATTACH_GLOBAL)));
+fn a_copy_into_managed_memory_still_does_not_block() {
+    let program = program(|kind| {
+        let (gpu, one) = (Gpu::take(), stream());
+        let [x, y] = [kind, "managed"].map(|kind| host_memory(kind, PAGES));
         bytes(x).fill(9);
         let (gate, start) = (gpu.gate(one), std::time::Instant::now());
         copy(y, x, PAGES - 3, one);
@@ -239,7 +329,10 @@ fn a_copy_of_managed_memory_still_does_not_block() {
         ok!(cuStreamSynchronize(one));
         assert_eq!(bytes(y).iter().position(|&byte| byte != 9), Some(PAGES - 3));
     });
-    program.run("fixed").has(&[]);
+    for kind in ["managed", "pinned", "registered"] {
+        program.run(kind).has(&[]);
+        program.clone().with(&["--as", "jetson"]).run(kind).has(&[]);
+    }
 }
 
 #[test]

@@ -70,11 +70,13 @@ fn the_gpu_may_use_memory_only_from_where_it_is_attached() {
         ok!(cuStreamAttachMemAsync(if fixed { one } else { two }, output, 0, CU_MEM_ATTACH_SINGLE));
         gpu.add(one, input, output, 1);
     });
-    for program in [program.clone().with(AS_JETSON), program.on_simulator("jetson-nano")] {
-        program
-            .finds(JETSON)
-            .says(&["attached to the host; attach it to stream 1", "attached to stream 2"]);
-    }
+    let phrases = ["attached to the host; attach it to stream 1", "attached to stream 2"];
+    program.clone().with(AS_JETSON).finds(JETSON).says(&phrases);
+
+    // On the board itself, the kernel faults as it does alone.
+    let on_board = program.on_simulator("jetson-nano");
+    on_board.run("fixed").has(&[]);
+    on_board.watch(&alone("racy")).has(&["jetson", "failed-call"]).says(&phrases);
 }
 
 #[test]
@@ -87,6 +89,19 @@ fn each_of_several_neighbours_is_reported() {
         word(second).load(SeqCst);
     });
     assert_eq!(program.with(AS_JETSON).run("racy").has(JETSON).findings().len(), 2);
+}
+
+#[test]
+fn an_idle_one_of_many_allocations_is_guarded_too() {
+    let program = twins(|gpu, [one, _], _| {
+        let all: Vec<_> = (0..200).map(|_| managed(CU_MEM_ATTACH_GLOBAL)).collect();
+        for round in 0..100 {
+            gpu.add(one, all[199], all[199], 1);
+            (round == 99).then(|| word(all[0]).load(SeqCst));
+            ok!(cuStreamSynchronize(one));
+        }
+    });
+    program.with(AS_JETSON).run("racy").has(JETSON);
 }
 
 #[test]

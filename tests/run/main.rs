@@ -6,9 +6,14 @@
 mod watched;
 
 mod cpu;
+mod fixes;
+mod harmless;
 mod jetson;
 mod misuse;
 mod process;
 mod property;
 mod report;
+mod scale;
+mod signals;
 mod streams;
+mod verdict;

@@ -1,31 +1,19 @@
-//! The program runs as it would alone: its streams, its signals, its children and its end.
+//! The program runs as it would alone: its streams, its children and its end.
 
-use std::io::{BufRead, BufReader, Write};
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, Stdio};
+use std::io::Write;
+use std::process::Stdio;
 
 use curail_testing::command::{Scratch, curail, text};
+use curail_testing::ok;
 use curail_testing::raw::*;
-use curail_testing::{PATIENCE, ok};
 
 use crate::watched::*;
-
-fn shell(script: &str) -> Command {
-    let mut command = Command::new("sh");
-    command.args(["-c", script]);
-    command
-}
-
-fn race([one, two]: [CUstream; 2]) {
-    let x = device_memory(64);
-    [one, two].into_iter().for_each(|stream| fill(x, 64, stream));
-}
 
 #[test]
 fn input_output_arguments_and_status_pass_through() {
     let mut script = shell(r#"cat; printf '[%s]' "$@"; echo own >&2; exit 7"#);
     script.args(["sh", "--json", "", "a b"]);
-    let mut command = Program::default().with(&["--error-exitcode", "9"]).command(&script);
+    let mut command = Program::default().command(&script);
     let mut child = command
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
@@ -55,47 +43,6 @@ fn the_error_status_is_for_findings_alone() {
     assert_eq!(status(&["--error-exitcode", "9"], "racy"), Some(9));
     assert_eq!(status(&["--error-exitcode", "9"], "fixed"), Some(3));
     assert_eq!(status(&[], "racy"), Some(3));
-}
-
-#[test]
-fn a_signal_reaches_the_program_and_the_report_is_still_given() {
-    let program = twins(|_, streams, _| {
-        race(streams);
-        println!("ready {}", std::process::id());
-        std::thread::sleep(PATIENCE);
-    });
-    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGKILL] {
-        let mut command = program.command(&alone("racy"));
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
-        let own = lines.find_map(|line| line.split_once("ready ")?.1.parse().ok()).unwrap();
-        unsafe {
-            libc::kill(if signal == libc::SIGKILL { own } else { child.id() as i32 }, signal)
-        };
-        let output = child.wait_with_output().unwrap();
-        assert_eq!(output.status.signal(), Some(signal));
-        assert!(text(&output.stderr).contains("found 1 race"), "{output:?}");
-    }
-}
-
-#[test]
-fn a_signal_to_the_whole_group_arrives_once() {
-    let script =
-        shell("trap 'echo got' INT; echo ready; for round in 1 2 3 4 5 6 7 8; do sleep 0.1; done");
-    for _ in 0..3 {
-        let mut child = Program::default()
-            .command(&script)
-            .process_group(0)
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
-        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
-        assert_eq!(lines.next().unwrap(), "ready");
-        unsafe { libc::killpg(child.id() as i32, libc::SIGINT) };
-        assert_eq!(lines.collect::<Vec<_>>(), ["got"]);
-        assert!(child.wait().unwrap().success());
-    }
 }
 
 #[test]
@@ -172,6 +119,36 @@ fn a_program_that_uses_curail_has_no_finding() {
 }
 
 #[test]
+fn a_call_that_curail_recovers_from_is_no_finding_but_one_that_it_passes_on_is() {
+    let program = program(|twin| {
+        let gpu = curail_testing::gpu();
+        // The driver refuses these pages until curail asks for them as read-only.
+        let table = std::ptr::with_exposed_provenance_mut(map(PAGES, libc::PROT_READ) as usize);
+        let table =
+            unsafe { curail::Buffer::<u32>::register(&gpu.context, table, PAGES / 4, || ()) };
+        assert_eq!(curail_testing::download(&gpu.stream(), &table.unwrap())[0], 0);
+        if twin == "racy" {
+            unsafe { curail::Module::load(&gpu.context, b".version 6.5 nonsense") }.unwrap_err();
+        }
+    });
+    let run = program.on_simulator("discrete").finds(&["failed-call"]);
+    assert_eq!(run.says(&["cuModuleLoadDataEx failed"]).findings().len(), 1);
+}
+
+#[test]
+fn a_closed_standard_stream_stays_closed() {
+    let inner = shell("test -e /proc/$$/fd/0 && echo open || echo closed");
+    let mut command = Program::default().command(&inner);
+    unsafe {
+        std::os::unix::process::CommandExt::pre_exec(&mut command, || {
+            libc::close(0);
+            Ok(())
+        })
+    };
+    assert_eq!(text(&command.output().unwrap().stdout), "closed\n");
+}
+
+#[test]
 fn what_cannot_be_run_is_refused_before_it_starts() {
     let folder = Scratch::new("refused");
     let (mark, nowhere) = (folder.join("ran"), folder.join("absent/report.json"));
@@ -193,45 +170,4 @@ fn what_cannot_be_run_is_refused_before_it_starts() {
         curail().args(["run", "touch", mark]).env("CURAIL_DRIVER", nowhere).output().unwrap();
     assert!(text(&output.stderr).contains("cannot load the driver"), "{output:?}");
     assert!(!std::path::Path::new(mark).exists());
-}
-
-#[test]
-#[ignore = "it takes a minute"]
-fn memory_stays_flat_over_ten_million_calls() {
-    let resident = || {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap();
-        status
-            .lines()
-            .find_map(|line| {
-                line.strip_prefix("VmRSS:")?.split_whitespace().next()?.parse::<u64>().ok()
-            })
-            .unwrap()
-    };
-    // The host never waits, so nothing tells the check that old work is over.
-    let program = twins(|gpu, [one, two], _| {
-        let (x, events) = (device_memory(1 << 20), [one, two].map(event_on));
-        let run = |rounds: u64| {
-            for round in 0..rounds {
-                let (at, this, other) =
-                    (x + round % 100_000 * 4, round as usize % 2, 1 - round as usize % 2);
-                ok!(cuStreamWaitEvent([one, two][this], events[other], 0));
-                if round % 8 < 2 {
-                    gpu.add([one, two][this], at, at, 1)
-                } else {
-                    fill(at, 4, [one, two][this])
-                }
-                ok!(cuEventRecord(events[this], [one, two][this]));
-                current();
-                current();
-            }
-            resident()
-        };
-        let (early, late) = (run(400_000), run(1_600_000));
-        println!("measured: {early} KiB after two million calls, {late} KiB after ten");
-        assert!(late < early + 4096, "{early} KiB grew to {late}");
-    });
-    let run = program.run("fixed").has(&[]);
-    assert!(run.checked("driver_calls") >= 10_000_000);
-    let output = text(&run.output.stdout);
-    println!("{}", &output[output.find("measured").unwrap()..].lines().next().unwrap());
 }

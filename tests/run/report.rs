@@ -79,21 +79,88 @@ fn without_debug_information_it_names_the_function_or_the_file() {
 }
 
 /// `CURAIL_TEST_PYTHONS` may list other interpreters, as `PATH` lists folders.
+fn pythons() -> Vec<PathBuf> {
+    let listed = env::var_os("CURAIL_TEST_PYTHONS").unwrap_or("python3".into());
+    let (found, missing): (Vec<_>, Vec<_>) = env::split_paths(&listed)
+        .partition(|it| Command::new(it).arg("--version").output().is_ok());
+    missing.iter().for_each(|python| skip(&format!("there is no {}", python.display())));
+    found
+}
+
 #[test]
 fn a_finding_in_python_names_the_users_line() {
     let folder = Scratch::new("python");
     let script = folder.join("racy.py");
     fs::write(&script, PYTHON_SOURCE).unwrap();
-    for python in env::split_paths(&env::var_os("CURAIL_TEST_PYTHONS").unwrap_or("python3".into()))
-    {
-        if Command::new(&python).arg("--version").output().is_err() {
-            return skip("there is no Python");
-        }
+    for python in pythons() {
         let [first, second] =
             ["first", "second"].map(|mark| format!("racy.py:{} ", line(PYTHON_SOURCE, mark)));
         let run =
             Program::default().watch(Command::new(python).arg(&script)).says(&[&first, &second]);
         assert_eq!(run.findings()[0]["operations"][0]["place"]["function"], "clear");
+    }
+}
+
+#[test]
+fn a_race_inside_a_python_library_names_the_librarys_lines() {
+    let folder = Scratch::new("library");
+    fs::create_dir(folder.join("site-packages")).unwrap();
+    fs::write(folder.join("site-packages/camera.py"), PYTHON_SOURCE).unwrap();
+    fs::write(folder.join("app.py"), "\nimport camera\n").unwrap();
+    for python in pythons() {
+        let mut command = Command::new(python);
+        command
+            .arg("-B")
+            .arg(folder.join("app.py"))
+            .env("PYTHONPATH", folder.join("site-packages"));
+        let [first, call, second] = ["first", "clear(one)", "second"].map(|mark| {
+            format!(
+                "{}:{}",
+                folder.join("site-packages/camera.py").display(),
+                line(PYTHON_SOURCE, mark)
+            )
+        });
+        Program::default().watch(&command).says(&[
+            &format!("a fill on stream 1 at {}:2", folder.join("app.py").display()),
+            &format!("in <module> at {call} in clear at {first} "),
+            &format!("wait for stream 1 before {second}."),
+        ]);
+    }
+}
+
+#[test]
+fn the_first_user_of_a_caching_allocators_block_is_not_named() {
+    let folder = Scratch::new("cached");
+    let Some(program) = build(&folder, &["-g"]) else { return };
+    let renamed = folder.join("libc10_cuda_racy");
+    fs::rename(program, &renamed).unwrap();
+    let run =
+        Program::default().watch(&Command::new(renamed)).says(&["a block of a caching allocator"]);
+    assert!(!run.text().contains("allocated at"), "{}", run.text());
+}
+
+#[test]
+fn a_buffer_of_curails_is_named_by_its_label_and_its_own_line() {
+    let program = program(|_| {
+        let context = curail::Context::primary(0).unwrap();
+        let earlier = curail::Buffer::<u8>::new(&context, curail::MemoryKind::Device, 512).unwrap();
+        let frame = curail::Buffer::<u8>::new(&context, curail::MemoryKind::Device, 300).unwrap();
+        println!("made at line {}.", line!() - 1);
+        earlier.set_label("earlier");
+        frame.set_label("camera\n3");
+        let _gpu = Gpu::take();
+        ok!(cuCtxSynchronize());
+        [stream(), stream()].into_iter().for_each(|stream| fill(frame.as_raw() + 8, 8, stream));
+        ok!(cuCtxSynchronize());
+    });
+    let run = program.run("racy").says(&[r"bytes 8..16 of the buffer camera\n3, 300 B of"]);
+    // A build without line numbers names the function.
+    if let Some(line) = run.findings()[0]["memory"]["place"]["line"].as_u64() {
+        assert!(
+            text(&run.output.stdout).contains(&format!("made at line {line}.")),
+            "{}",
+            run.text()
+        );
     }
 }
 

@@ -10,11 +10,6 @@ use crate::watched::*;
 
 const RACE: &[&str] = &["stream-race"];
 
-/// A kernel of `testing.cu` whose PTX is too long to be read, so that it is as closed as a library's.
-fn closed(name: &std::ffi::CStr) -> CUfunction {
-    function(load(&format!("{TESTING_PTX}{}", "\n".repeat(9 << 20))).unwrap(), name)
-}
-
 fn zeros(size: usize) -> u64 {
     let address = device_memory(size);
     ok!(cuMemsetD8Async(address, 0, size, null_mut()));
@@ -322,4 +317,14 @@ fn an_old_driver_still_gives_the_races_of_kernels_with_ptx() {
         launch(closed(c"add_scalar"), two, &[x, x, 1, 1]);
     });
     program.on_simulator("jetson-nano").finds(RACE).says(&["1 kernel had unknown parameters"]);
+}
+
+#[test]
+fn a_small_blocking_upload_is_only_doubted_before_a_closed_kernel() {
+    let program = twins(|_, [one, _], _| {
+        let (add, [x, y]) = (closed(c"add_scalar"), [4096; 2].map(zeros));
+        ok!(cuMemcpyHtoD_v2(x, [1_u32; 8].as_ptr().cast(), 32));
+        launch(add, one, &[x, y, 1, 8]);
+    });
+    assert_eq!(program.run("racy").has(&[]).report["doubtful"].as_array().unwrap().len(), 1);
 }

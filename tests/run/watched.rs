@@ -6,7 +6,7 @@ use std::{env, fs};
 
 use curail_testing::command::{Scratch, curail, text};
 use curail_testing::raw::*;
-use curail_testing::{ok, this_program};
+use curail_testing::{get, ok, this_program};
 use serde_json::Value;
 
 const ARGUMENT: &str = "CURAIL_TEST_ARGUMENT";
@@ -53,6 +53,42 @@ pub fn fill(address: u64, size: usize, stream: CUstream) {
 
 pub fn copy(target: u64, source: u64, size: usize, stream: CUstream) {
     ok!(cuMemcpyAsync(target, source, size, stream));
+}
+
+pub fn shell(script: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args(["-c", script]);
+    command
+}
+
+/// Makes a race between two streams.
+pub fn race([one, two]: [CUstream; 2]) {
+    let x = device_memory(64);
+    [one, two].into_iter().for_each(|stream| fill(x, 64, stream));
+}
+
+/// New pageable memory.
+pub fn map(size: usize, rights: i32) -> u64 {
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_POPULATE;
+    unsafe { libc::mmap(std::ptr::null_mut(), size, rights, flags, -1, 0) as u64 }
+}
+
+/// New memory that the CPU can reach: "pinned", "managed" or "registered".
+pub fn host_memory(kind: &str, size: usize) -> u64 {
+    match kind {
+        "pinned" => pinned_memory(size),
+        "managed" => get!(cuMemAllocManaged(size, CU_MEM_ATTACH_GLOBAL)),
+        _ => {
+            let host = map(size, libc::PROT_READ | libc::PROT_WRITE);
+            ok!(cuMemHostRegister_v2(host as _, size, 0));
+            host
+        }
+    }
+}
+
+/// A kernel of `testing.cu` whose PTX is too long to be read, so that it is as closed as a library's.
+pub fn closed(name: &std::ffi::CStr) -> CUfunction {
+    function(load(&format!("{TESTING_PTX}{}", "\n".repeat(9 << 20))).unwrap(), name)
 }
 
 /// The watched part of the running test, without `curail run`.
@@ -108,6 +144,19 @@ impl Program {
             "{}",
             run.text()
         );
+        run
+    }
+
+    /// The program must print the same watched as alone, and end well both times.
+    #[track_caller]
+    pub fn runs_as_alone(&self, argument: &str) -> Run {
+        let mut unwatched = alone(argument);
+        unwatched.env_remove("CURAIL_SIM_PROFILE").envs(self.settings.iter().cloned());
+        let (unwatched, run) = (unwatched.output().unwrap(), self.run(argument));
+        assert!(unwatched.status.success(), "{argument}: {}", text(&unwatched.stderr));
+        let [expected, got] = [&unwatched, &run.output].map(|output| text(&output.stdout));
+        let difference = expected.lines().zip(got.lines()).find(|(one, other)| one != other);
+        assert_eq!((difference, expected.len()), (None, got.len()), "{argument}");
         run
     }
 

@@ -121,12 +121,13 @@ static void ring_waits_for_its_last_round() {
     }
 }
 
-static void arrays_and_small_blocking_uploads() {
+static void copy_to_an_array_beside_a_reader() {
     cudaArray_t array;
     cudaChannelFormatDesc format = cudaCreateChannelDesc<int>();
     OK(cudaMallocArray(&array, &format, 256, 256));
     int *x = on_device(), *y = on_device(), small[4] = {};
     OK(cudaMemcpy(x, small, sizeof small, UP));
+    OK(cudaStreamSynchronize(cudaStreamLegacy));
     OK(cudaMemcpy2DToArrayAsync(array, 0, 0, x, 1024, 1024, 256, cudaMemcpyDeviceToDevice, streams[0]));
     consume<<<GRID, BLOCK, 0, streams[1]>>>(x, y);
 }
@@ -193,7 +194,7 @@ int main(int argc, char **argv) {
     for (auto scenario : {chunks_by_offset, interleaved_elements, padding_looks_like_a_pointer,
                           shared_input_and_in_place_use,
                           flags_between_cpu_and_gpu, callback_tells_the_host, ring_waits_for_its_last_round,
-                          arrays_and_small_blocking_uploads, managed_memory_with_advice,
+                          copy_to_an_array_beside_a_reader, managed_memory_with_advice,
                           cublas_on_several_streams, thrust_on_several_threads, device_is_reset}) {
         OK(cudaDeviceSynchronize());
         scenario();

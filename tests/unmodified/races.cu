@@ -77,6 +77,13 @@ static void blocking_upload_returns_before_it_arrives() {
     consume<<<GRID, BLOCK, 0, one>>>(x, y);  // <- stream-race
 }
 
+static void small_blocking_upload_is_late_too() {  // It needs PTX.
+    int host[16] = {}, *x = on_device(), *y = on_device();
+    OK(cudaMemcpy(x, host, sizeof host, UP));  // <- stream-race
+    if (fixed) OK(cudaStreamSynchronize(0));
+    consume<<<GRID, BLOCK, 0, one>>>(x, y);  // <- stream-race
+}
+
 static void event_is_recorded_too_early() {
     int *x = on_device(), *y = on_device();
     cudaEvent_t event = new_event();
@@ -219,6 +226,13 @@ static void cpu_refills_a_source() {
     host[0] = 1;  // <- cpu-race
 }
 
+static void cpu_refills_the_first_rows_of_a_table() {
+    int *host = pinned(), *x = on_device();
+    OK(cudaMemcpyAsync(x, host, 2048, UP, one));  // <- cpu-race
+    if (fixed) OK(cudaStreamSynchronize(one));
+    *static_cast<volatile int *>(host) = 1;  // <- cpu-race
+}
+
 static void cpu_reads_registered_memory() {
     int *host = static_cast<int *>(aligned_alloc(1 << 16, BYTES)), *x = on_device();
     OK(cudaHostRegister(host, BYTES, cudaHostRegisterDefault));
@@ -270,14 +284,16 @@ int main(int argc, char **argv) {
              kernel_reads_a_kernels_result, kernel_overwrites_an_input, two_kernels_write,
              kernel_does_not_wait_for_its_upload, timing_hides_an_early_download,
              default_stream_does_not_order_a_non_blocking_one,
-             blocking_upload_returns_before_it_arrives, event_is_recorded_too_early,
+             blocking_upload_returns_before_it_arrives, small_blocking_upload_is_late_too,
+             event_is_recorded_too_early,
              copies_share_one_byte, tiles_overlap, pointers_are_in_a_structure,
              chunks_overlap_in_the_middle, variable_is_copied_both_ways,
              memory_is_freed_on_another_stream, memory_is_used_before_its_allocation,
              threads_have_default_streams_of_their_own, capture_forks_without_an_edge,
              built_graph_races_with_a_stream, virtual_memory_has_two_addresses,
              value_is_written_too_early, cpu_reads_a_download_too_early,
-             cpu_reads_one_number_too_early, cpu_refills_a_source, cpu_reads_registered_memory,
+             cpu_reads_one_number_too_early, cpu_refills_a_source,
+             cpu_refills_the_first_rows_of_a_table, cpu_reads_registered_memory,
              cpu_reads_managed_memory, cpu_reads_what_a_kernel_writes_in_place,
              result_is_saved_too_early, event_is_never_recorded, failure_is_ignored,
          }) {

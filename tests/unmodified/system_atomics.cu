@@ -1,4 +1,4 @@
-// The CPU and the GPU count together in managed memory, which pinned memory could not stand in for.
+// The CPU and the GPU count together in managed memory. In pinned memory, additions would be lost.
 #include "common.cuh"
 
 constexpr int ROUNDS = 20;

@@ -26,7 +26,7 @@ pub mod watch;
 use serde::{Deserialize, Serialize};
 
 /// How a stream relates to the legacy default stream of its context.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum StreamKind {
     /// Neither waits for the other.

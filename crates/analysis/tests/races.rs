@@ -1,5 +1,6 @@
 //! The race check works on records alone, whatever program they describe.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -78,4 +79,52 @@ fn races_without_a_source_line_are_the_same_only_on_the_same_streams_and_bytes()
         }
         assert_eq!(program.reports.len(), expected, "{:?}", program.reports);
     }
+}
+
+/// The clocks share their entries and take short cuts, so they are compared with plain sets.
+#[test]
+fn order_among_many_streams_is_just_what_the_waits_imply() {
+    let mut state = 1_u64;
+    let mut below = |limit: usize| {
+        state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (state >> 33) as usize % limit
+    };
+    for streams in [3, 20, 150] {
+        let (mut program, mut observed) = (Program::default(), BTreeSet::new());
+        let mut all: Vec<(OpId, BTreeSet<usize>)> = Vec::new();
+        for index in 0..1000_usize {
+            // Half of the work is on one stream, which forks to the others and joins them.
+            let stream = (below(2) * below(streams)) as u64;
+            let awaited = index.checked_sub(1 + below(12));
+            let own = all.iter().rposition(|(op, _)| op.stream == stream);
+            let earlier = own.into_iter().chain(awaited);
+            let before = earlier.flat_map(|at| all[at].1.iter().copied().chain([at])).collect();
+            let op = program.write_after(awaited.map(|at| all[at].0), stream, (index, 0..1), None);
+            all.push((op, before));
+            if below(100) == 0 {
+                let at = below(all.len());
+                program.check.observe(all[at].0);
+                observed.extend(all[at].1.iter().copied().chain([at]));
+            }
+            for (at, &(earlier, _)) in all[..index].iter().enumerate() {
+                let is_before = all[index].1.contains(&at) || observed.contains(&at);
+                assert_eq!(program.check.precedes(earlier, op), is_before, "{at} and {index}");
+            }
+        }
+    }
+}
+
+#[cfg(feature = "watch")]
+#[test]
+fn a_full_log_counts_the_findings_that_it_loses() {
+    use std::sync::atomic::AtomicU64;
+
+    use curail_analysis::watch::{Log, LogSection::*};
+
+    let words: Vec<_> = (0..Log::size_for(1) / 8).map(|_| AtomicU64::new(0)).collect();
+    let (log, text) = (Log(&words), vec![7; (1 << 20) + 3]);
+    assert!(log.append(Timeline, 1, 0, &text).is_none() && log.lost() == 0);
+    let kept = (0..30).filter(|_| log.append(Findings, 1, 2, &text).is_some()).count();
+    assert_eq!((kept, log.lost()), (23, 7));
+    assert_eq!(log.records(Findings).filter(|record| record.text == text).count(), kept);
 }

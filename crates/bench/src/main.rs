@@ -58,6 +58,7 @@ fn main() -> Result<()> {
         match arg.as_str() {
             "--json" => json = true,
             watched::CHILD => return watched::launch_loops(),
+            watched::PATTERNS_CHILD => return watched::hard_patterns(),
             file::CHILD => return file::first_load(args.next().context("a file")?.as_ref()),
             handover::CHILD => {
                 return handover::subscribe(args.next().context("a folder")?.as_ref());

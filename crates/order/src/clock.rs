@@ -97,24 +97,24 @@ impl Clock {
     }
 
     /// The last operation of each stream that the clock knows.
-    pub fn ops(&self) -> impl Iterator<Item = OpId> + '_ {
+    pub fn ops(&self) -> impl ExactSizeIterator<Item = OpId> + '_ {
         self.0.iter().map(|entry| entry.op)
     }
 }
 
 /// One stream's clock at each of its operations. It changes only when the stream waits for another.
-pub struct ClockHistory(VecDeque<(u64, Clock)>);
+pub struct ClockHistory<C = Clock>(VecDeque<(u64, C)>);
 
-impl Default for ClockHistory {
+impl<C: Default> Default for ClockHistory<C> {
     fn default() -> Self {
-        Self([(0, Clock::default())].into())
+        Self([(0, C::default())].into())
     }
 }
 
-impl ClockHistory {
+impl<C> ClockHistory<C> {
     /// The clock of operation number `seq`.
     #[inline]
-    pub fn at(&self, seq: u64) -> &Clock {
+    pub fn at(&self, seq: u64) -> &C {
         // Nearly every question is about the stream's last operation, or about its last finished one.
         match (self.0.back(), self.0.get(1)) {
             (Some((from, last)), _) if *from <= seq => return last,
@@ -127,9 +127,13 @@ impl ClockHistory {
 
     /// Sets the clock from `seq` on, and drops those that only operations before `oldest` had.
     #[inline]
-    pub fn set(&mut self, seq: u64, clock: Clock, oldest: u64) {
+    pub fn set(&mut self, seq: u64, clock: C, oldest: u64) {
         while self.0.get(1).is_some_and(|&(from, _)| from <= oldest) {
             self.0.pop_front();
+        }
+        // An operation that waits for several others needs only its last clock.
+        if self.0.back().is_some_and(|&(from, _)| from == seq) {
+            self.0.pop_back();
         }
         self.0.push_back((seq, clock));
     }

@@ -25,17 +25,6 @@ pub fn size(header: &[u8; HEADER_SIZE]) -> Option<usize> {
     field(header, 6, 2)?.checked_add(field(header, 8, 8)?)?.try_into().ok()
 }
 
-/// The whole fatbins that lie one after the other in a program's section.
-pub fn split(mut section: &[u8]) -> impl Iterator<Item = &[u8]> {
-    std::iter::from_fn(move || {
-        let start = section.iter().position(|&padding| padding != 0)?;
-        let header = section[start..].first_chunk().filter(|header| header.starts_with(&MAGIC))?;
-        let (fatbin, rest) = section[start..].split_at_checked(size(header)?.max(HEADER_SIZE))?;
-        section = rest;
-        Some(fatbin)
-    })
-}
-
 /// The PTX that is nearest to a GPU of `architecture`, such as 90, without being newer than it.
 pub fn find_ptx(fatbin: &[u8], architecture: u32) -> Option<PackedPtx> {
     let (mut rest, mut best) = (fatbin.get(field(fatbin, 6, 2)? as usize..)?, None);

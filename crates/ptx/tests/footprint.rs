@@ -151,7 +151,4 @@ fn a_fatbin_gives_the_nearest_ptx_that_is_not_too_new() {
         [None, Some("old".into()), Some("near".into())]
     );
     assert_eq!(text(&whole[..whole.len() - 1], 90), None);
-
-    let section = [&whole[..], &[0; 5], &whole, &whole[..20]].concat();
-    assert_eq!(fatbin::split(&section).collect::<Vec<_>>(), [&whole, &whole]);
 }

@@ -2,19 +2,43 @@
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
-use std::mem::zeroed;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::{Command, ExitStatus};
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 use std::time::Duration;
 
-use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, sigset_t};
+use libc::{SIGCHLD, SIGCONT, SIGPIPE, SIGSTOP, SIGTSTP, siginfo_t};
 
-use crate::Failure;
+use crate::witness::Witness;
+use crate::{Failure, signals};
 
-const PASSED_ON: [i32; 7] = [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM];
+/// A sender that works through a list of processes gets this long to reach the witness too.
+const SENDERS_PAUSE: Duration = Duration::from_millis(10);
 
-/// The signals that it passes on stay blocked afterwards, so that a late one does not cost the report.
+/// What this process has inherited, and Rust's runtime changes before `main`.
+struct Inherited {
+    on_broken_pipe: libc::sighandler_t,
+    closed_streams: [bool; 3],
+}
+
+static INHERITED: OnceLock<Inherited> = OnceLock::new();
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = note_inherited;
+
+extern "C" fn note_inherited() {
+    // SAFETY: an action is plain data, and both calls only ask.
+    INHERITED.get_or_init(|| unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(SIGPIPE, std::ptr::null(), &mut action);
+        let closed_streams = [0, 1, 2].map(|stream| libc::fcntl(stream, libc::F_GETFD) < 0);
+        Inherited { on_broken_pipe: action.sa_sigaction, closed_streams }
+    });
+}
+
+/// All signals stay blocked afterwards, so that a late one does not cost the report.
 pub fn run(
     command: &[OsString],
     environment: &[(&str, Option<OsString>)],
@@ -27,15 +51,19 @@ pub fn run(
             None => program.env_remove(name),
         };
     }
-    let awaited = set_of(PASSED_ON.into_iter().chain([SIGCHLD]));
-    // SAFETY: the sets are live, and between fork and exec there are only system calls.
+    let (mask, inherited) = (signals::block_all(), INHERITED.get().expect("the loader has set it"));
+    // SAFETY: we must be able to wait for the program, even if our parent ignores its own children.
+    let on_child = unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) };
+    // SAFETY: between fork and exec there are only system calls.
     unsafe {
-        let (mut mask, on_child) = (zeroed(), libc::signal(SIGCHLD, libc::SIG_DFL));
-        libc::sigprocmask(libc::SIG_BLOCK, &awaited, &mut mask);
         program.pre_exec(move || {
             // The one signal that cannot be passed on would otherwise leave the program running.
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
             libc::signal(SIGCHLD, on_child);
+            libc::signal(SIGPIPE, inherited.on_broken_pipe);
+            (0..)
+                .zip(inherited.closed_streams)
+                .for_each(|(at, is)| _ = is.then(|| libc::close(at)));
             libc::sigprocmask(libc::SIG_SETMASK, &mask, null_mut());
             Ok(())
         });
@@ -45,67 +73,70 @@ pub fn run(
         message: format!("cannot run {}: {why}", command[0].display()),
         status: if why.kind() == ErrorKind::NotFound { 127 } else { 126 },
     };
-    let (mut witness, mut child) = (Witness::new(), program.spawn().map_err(refuse)?);
+    let witness = Witness::start();
+    Ok(supervise(program.spawn().map_err(refuse)?.id() as i32, witness))
+}
+
+/// Passes signals on until the program has ended.
+fn supervise(program: i32, mut witness: Witness) -> ExitStatus {
+    let mut is_asked_to_stop = false;
     loop {
-        if let Some(status) = child.try_wait().map_err(refuse)? {
-            return Ok(status);
+        let mut status = 0;
+        // SAFETY: the program is our child, and the pointer is to a live local.
+        if unsafe { libc::waitpid(program, &mut status, libc::WNOHANG | libc::WUNTRACED) }
+            == program
+        {
+            match ExitStatus::from_raw(status).stopped_signal() {
+                None => return ExitStatus::from_raw(status),
+                // Whoever has stopped just the program will continue just the program.
+                Some(SIGSTOP) if !is_asked_to_stop => {}
+                // The shell waits for us, and must see the job stop.
+                Some(signal) => signals::suffer(signal),
+            }
         }
-        // SAFETY: the set is live.
-        let signal = unsafe { libc::sigwaitinfo(&awaited, null_mut()) };
-        if PASSED_ON.contains(&signal) && !witness.has_had_signal() {
-            // SAFETY: the child has not been reaped.
-            unsafe { libc::kill(child.id() as i32, signal) };
+        let Some(first) = signals::take(None).filter(is_for_program) else { continue };
+        std::thread::sleep(SENDERS_PAUSE);
+        let taken: Vec<_> =
+            [first].into_iter().chain(signals::pending().filter(is_for_program)).collect();
+        witness.ask();
+        for signal in taken {
+            is_asked_to_stop =
+                signal.si_signo == SIGTSTP || is_asked_to_stop && signal.si_signo != SIGCONT;
+            pass_on(&signal, program, witness.has_had(&signal));
         }
     }
 }
 
-/// An idle process of our group. A signal that ends it was sent to the whole group, as by a terminal or
-/// a notebook, so the program has had it already. Many programs take a second one for "abort now".
-struct Witness(Option<Child>);
+/// It is not if the kernel tells us of our own children with it, or if we have caused it ourselves.
+fn is_for_program(signal: &siginfo_t) -> bool {
+    // SAFETY: the record is plain data.
+    let sender = unsafe { signal.si_pid() };
+    !(signal.si_signo == SIGCHLD && signal.si_code > 0) && sender != std::process::id() as i32
+}
 
-impl Witness {
-    fn new() -> Self {
-        let mut idle = Command::new("/bin/cat");
-        idle.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        // SAFETY: between fork and exec there are only system calls.
-        unsafe {
-            idle.pre_exec(|| {
-                libc::setrlimit(libc::RLIMIT_CORE, &zeroed());
-                PASSED_ON.iter().for_each(|&signal| _ = libc::signal(signal, libc::SIG_DFL));
-                libc::sigprocmask(libc::SIG_SETMASK, &set_of([]), null_mut());
-                Ok(())
-            })
+fn pass_on(signal: &siginfo_t, program: i32, is_for_group: bool) {
+    // SAFETY: the record is plain data, and the program has not been reaped, so the id is still its.
+    unsafe {
+        let target = match (is_for_group, signal.si_pid() == program) {
+            // A program that has made a group of its own would alone have been the leader of ours.
+            (true, false) if libc::getpgid(program) != libc::getpgrp() => program,
+            (true, _) => return,
+            // The program has signalled its parent, as some servers do when they are ready.
+            (false, true) => libc::getppid(),
+            (false, false) => program,
         };
-        Self(idle.spawn().ok())
-    }
-
-    /// Ends it, and starts the next. If it has been sent a signal, that is what it ends by.
-    fn has_had_signal(&mut self) -> bool {
-        // The sender may still be working through the group.
-        std::thread::sleep(Duration::from_millis(10));
-        let ended = std::mem::replace(self, Self::new()).0.and_then(|mut idle| idle.wait().ok());
-        ended.is_some_and(|status| status.signal().is_some())
+        match signal.si_code {
+            libc::SI_QUEUE => libc::sigqueue(target, signal.si_signo, signal.si_value()),
+            _ => libc::kill(target, signal.si_signo),
+        };
     }
 }
 
 /// The program's status. If a signal has ended it, this does not return.
 pub fn end_as(status: ExitStatus) -> u8 {
     let Some(signal) = status.signal() else { return status.code().unwrap_or_default() as u8 };
-    // SAFETY: these only change how this process takes the signal. A core would be the wrong one's.
-    unsafe {
-        libc::prctl(libc::PR_SET_DUMPABLE, 0);
-        libc::signal(signal, libc::SIG_DFL);
-        libc::sigprocmask(libc::SIG_UNBLOCK, &set_of([signal]), null_mut());
-        libc::raise(signal);
-    }
+    // SAFETY: this only prevents a core dump, which would be of the wrong process.
+    unsafe { libc::prctl(libc::PR_SET_DUMPABLE, 0) };
+    signals::suffer(signal);
     128 + signal as u8
-}
-
-fn set_of(signals: impl IntoIterator<Item = i32>) -> sigset_t {
-    // SAFETY: a set is plain data, and one of zeros is empty.
-    unsafe {
-        let mut set = zeroed();
-        signals.into_iter().for_each(|signal| _ = libc::sigaddset(&mut set, signal));
-        set
-    }
 }

@@ -2,12 +2,16 @@
 
 use std::fmt;
 
-use curail_analysis::text::{label, size};
+use curail_analysis::text::{label, plain, size};
 use curail_analysis::watch::*;
 use serde::Serialize;
 
 use crate::process::Process;
 use crate::symbols::{Place, Symbols, demangled};
+
+/// Of a deep stack in Python's libraries, the text has this many frames from each end.
+const OUTER_FRAMES: usize = 3;
+const INNER_FRAMES: usize = 8;
 
 /// Each code with its category. They are stable, as scripts and suppressions rely on them.
 pub const CODES: [(&str, &str); 7] = [
@@ -39,7 +43,10 @@ pub struct Finding {
 pub struct Allocation {
     pub kind: &'static str,
     pub size: usize,
+    pub label: Option<String>,
     pub place: Place,
+    /// Whether it is a block of a caching allocator, which has no place.
+    pub is_cached: bool,
     /// The first of the bytes that both sides have touched, and the one after the last.
     pub bytes: Option<[usize; 2]>,
 }
@@ -53,6 +60,17 @@ pub struct Action {
     pub stream: Option<String>,
     pub stream_place: Option<Place>,
     pub place: Place,
+    /// The lines of Python's libraries between that place and the call, outermost first.
+    pub stack: Vec<Place>,
+    /// Where its graph was launched, if it is a node of one.
+    pub launch_place: Option<Place>,
+}
+
+impl Action {
+    /// The line that has put it on its stream.
+    pub fn queued_at(&self) -> &Place {
+        self.launch_place.as_ref().unwrap_or(&self.place)
+    }
 }
 
 pub struct Describer<'a> {
@@ -64,8 +82,10 @@ impl Describer<'_> {
     pub fn finding(&mut self, observed: &Observed, count: u64) -> Finding {
         let (code, title, memory, operations, fix) = match observed {
             Observed::Race { memory, bytes, sides, wrong_wait, is_in_graph, .. } => {
-                let (code, title) = match (sides[1].deed, is_in_graph) {
-                    (Deed::Cpu, _) => ("cpu-race", "Race with the CPU"),
+                let (code, title) = match (sides[1].kind, is_in_graph) {
+                    (StepKind::Cpu | StepKind::CpuReadOrWrite, _) => {
+                        ("cpu-race", "Race with the CPU")
+                    }
                     (_, true) => ("stream-race", "Race within a graph"),
                     _ => ("stream-race", "Race between streams"),
                 };
@@ -127,7 +147,23 @@ impl Describer<'_> {
                     fix.into(),
                 )
             }
-            Observed::FailedCall { function, site, code, name } => {
+            Observed::FailedCall {
+                function,
+                site,
+                code,
+                name,
+                overrun: Some((memory, needed)),
+            } => {
+                let fix = format!(
+                    "The call goes past the end of the memory: it needs {needed} bytes, and there are {}. \
+                     Pass a smaller size, or allocate more.",
+                    memory.size
+                );
+                let title = format!("{function} failed with {name} ({code})");
+                let operations = vec![self.action("called".into(), *site)];
+                ("failed-call", title, Some((memory, None)), operations, fix)
+            }
+            Observed::FailedCall { function, site, code, name, overrun: None } => {
                 let fix = match (function.as_str(), code) {
                     (_, 700..=719) => {
                         "Find the kernel that has faulted before this call, with compute-sanitizer."
@@ -157,7 +193,7 @@ impl Describer<'_> {
             }
         };
         // Two allocations by one helper are not the same, and nor are two calls without line numbers.
-        let mut sites: Vec<SiteId> = memory.iter().map(|(memory, _)| memory.made).collect();
+        let mut sites: Vec<SiteId> = memory.iter().filter_map(|(memory, _)| memory.made).collect();
         if let (Observed::Race { sides, .. }, true) =
             (observed, operations.iter().any(|it: &Action| it.place.line.is_none()))
         {
@@ -171,7 +207,9 @@ impl Describer<'_> {
             memory: memory.map(|(memory, bytes)| Allocation {
                 kind: kind_name(memory.kind),
                 size: memory.size,
-                place: self.place(memory.made),
+                label: memory.label.clone(),
+                place: memory.made.map(|site| self.place(site)).unwrap_or_default(),
+                is_cached: memory.made.is_none(),
                 bytes,
             }),
             code,
@@ -192,70 +230,11 @@ impl Describer<'_> {
         })
     }
 
-    fn fix_of_race(
-        &mut self,
-        [first, second]: &[Party; 2],
-        [earlier, later]: &[Action; 2],
-        wrong_wait: Option<&WrongWait>,
-        is_in_graph: bool,
-    ) -> String {
-        let (from, here, there) =
-            (earlier.stream.as_deref().unwrap_or_default(), &earlier.place, &later.place);
-        let is_python = there.file.is_some() && there.library.is_none();
-        match (wrong_wait, &later.stream) {
-            _ if is_in_graph => format!(
-                "Make the node from {there} depend on the one from {here}. In a capture, an event does that."
-            ),
-            (Some(wrong_wait), _) => self.fix_of_wait(wrong_wait, earlier),
-            (_, None) => format!(
-                "Wait for {from}, or for an event recorded on it after {here}, before {there}."
-            ),
-            (_, Some(to)) if first.deed == Deed::StagedUpload => format!(
-                "The copy at {here} returns before its data has arrived, and {to} does not wait for {from}. Make that copy on {to}."
-            ),
-            (_, Some(to)) if second.deed == Deed::Free => {
-                format!("Free the memory on {from}, or make {to} wait for {from} before {there}.")
-            }
-            (_, Some(to)) if is_python => format!(
-                "Make {to} wait for {from} before {there}. If the two lines use different arrays, the allocator has \
-                 handed the memory out again: keep the first array until {from} is done, or in PyTorch call its record_stream."
-            ),
-            (_, Some(to)) => format!(
-                "Record an event on {from} after {here}, and make {to} wait for it before {there}."
-            ),
-        }
-    }
-
-    fn fix_of_wait(&mut self, wrong_wait: &WrongWait, missed: &Action) -> String {
-        let (stream, place) = (missed.stream.as_deref().unwrap_or_default(), &missed.place);
-        match wrong_wait {
-            WrongWait::EventOnOtherStream { recorded, on } => {
-                format!(
-                    "{}: this event was recorded on {}; record it on {stream}.",
-                    self.place(*recorded),
-                    on.label
-                )
-            }
-            WrongWait::EventTooEarly { recorded } => {
-                format!(
-                    "{}: this event was recorded before the work; record it after {place}.",
-                    self.place(*recorded)
-                )
-            }
-            WrongWait::OtherStream { waited, on } => {
-                format!(
-                    "{}: the host waited for {}; wait for {stream}.",
-                    self.place(*waited),
-                    on.label
-                )
-            }
-        }
-    }
-
     fn breach(&mut self, by: &Party, breach: &Breach) -> (&'static str, Vec<Action>, String) {
         const UNDEFINED: &str = "On a Jetson, this use of managed memory is undefined";
         let access = self.access(by);
-        let (stream, place) = (access.stream.clone().unwrap_or_default(), access.place.clone());
+        let (stream, place) =
+            (access.stream.clone().unwrap_or_default(), access.queued_at().clone());
         match breach {
             Breach::Busy { work, is_global, wrong_wait } => {
                 let busy = self.access(work);
@@ -308,9 +287,10 @@ impl Describer<'_> {
 
     fn access(&mut self, party: &Party) -> Action {
         let kernel = party.kernel.as_deref().map(demangled);
-        let verb = match party.deed {
-            Deed::Allocate => "allocated",
-            Deed::Free => "freed",
+        let verb = match party.kind {
+            StepKind::Allocate => "allocated",
+            StepKind::Free => "freed",
+            StepKind::CpuReadOrWrite => "read or written by",
             _ if party.writes => "written by",
             _ => "read by",
         };
@@ -323,6 +303,8 @@ impl Describer<'_> {
                 .and_then(|stream| stream.made)
                 .map(|site| self.place(site)),
             place: self.place_of_launch(party.site, kernel.as_deref()),
+            stack: self.stack(party.site),
+            launch_place: party.launch.map(|site| self.place(site)),
             kernel,
         }
     }
@@ -333,7 +315,25 @@ impl Describer<'_> {
     }
 
     fn action(&mut self, what: String, site: SiteId) -> Action {
-        Action { what, kernel: None, stream: None, stream_place: None, place: self.place(site) }
+        let (place, stack) = (self.place(site), self.stack(site));
+        Action {
+            what,
+            kernel: None,
+            stream: None,
+            stream_place: None,
+            place,
+            stack,
+            launch_place: None,
+        }
+    }
+
+    fn stack(&mut self, site: SiteId) -> Vec<Place> {
+        self.symbols.library_stack(self.process.sites.get(&site).map_or(&[], |frames| frames))
+    }
+
+    /// The line that has made the call, even if that is in a library of Python's.
+    pub fn innermost_place(&mut self, site: SiteId) -> Place {
+        self.stack(site).pop().unwrap_or_else(|| self.place(site))
     }
 
     pub fn place(&mut self, site: SiteId) -> Place {
@@ -347,16 +347,16 @@ impl Describer<'_> {
 
 /// Such as "a download on stream 2".
 fn who(party: &Party, kernel: Option<&str>) -> String {
-    let doer = match (party.deed, kernel) {
-        (Deed::Kernel, Some(kernel)) if !kernel.is_empty() => {
+    let doer = match (party.kind, kernel) {
+        (StepKind::Kernel, Some(kernel)) if !kernel.is_empty() => {
             &format!("the kernel {} ", label(kernel))
         }
-        (Deed::Kernel, _) => "a kernel ",
-        (Deed::Upload | Deed::StagedUpload, _) => "an upload ",
-        (Deed::Download, _) => "a download ",
-        (Deed::Copy, _) => "a copy ",
-        (Deed::Fill, _) => "a fill ",
-        (Deed::Graph, _) => "a graph ",
+        (StepKind::Kernel, _) => "a kernel ",
+        (StepKind::Upload | StepKind::StagedUpload, _) => "an upload ",
+        (StepKind::Download, _) => "a download ",
+        (StepKind::Copy, _) => "a copy ",
+        (StepKind::Fill, _) => "a fill ",
+        (StepKind::Graph, _) => "a graph ",
         _ => "",
     };
     party.stream.as_ref().map_or("the CPU".into(), |stream| format!("{doer}on {}", stream.label))
@@ -374,27 +374,55 @@ fn kind_name(kind: AllocationKind) -> &'static str {
     }
 }
 
+impl fmt::Display for Action {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(f, "   {} at {}", self.what, self.place)?;
+        let left_out = OUTER_FRAMES..self.stack.len().saturating_sub(INNER_FRAMES);
+        for (depth, place) in self.stack.iter().enumerate() {
+            if left_out.len() < 2 || !left_out.contains(&depth) {
+                let function = plain(place.function.as_deref().unwrap_or_default());
+                writeln!(f, "     in {function} at {place}")?;
+            } else if depth == left_out.start {
+                writeln!(f, "     in {} more frames, which --json FILE saves", left_out.len())?;
+            }
+        }
+        self.launch_place
+            .iter()
+            .try_for_each(|place| writeln!(f, "     in the graph that was launched at {place}"))
+    }
+}
+
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let repeats =
             if self.count > 1 { format!(", {} times", self.count) } else { String::new() };
         writeln!(f, "{} [{}]{repeats}", self.title, self.code)?;
-        if let Some(Allocation { kind, size: bytes, place, bytes: touched }) = &self.memory {
+        if let Some(Allocation {
+            kind,
+            size: bytes,
+            label: name,
+            place,
+            is_cached,
+            bytes: touched,
+        }) = &self.memory
+        {
             let part = match touched {
                 Some([start, end]) if end - start == 1 => format!("byte {start} of "),
                 Some([start, end]) if end - start < *bytes => format!("bytes {start}..{end} of "),
                 _ => String::new(),
             };
-            let verb = if *kind == kind_name(AllocationKind::Foreign) {
-                "first used"
-            } else {
-                "allocated"
+            let origin = match *kind == kind_name(AllocationKind::Foreign) {
+                true => format!("first used at {place}"),
+                false if *is_cached => "a block of a caching allocator".into(),
+                false => format!("allocated at {place}"),
             };
-            writeln!(f, "   {part}{} of {kind} memory, {verb} at {place}", size(*bytes as f64))?;
+            let name = name
+                .as_ref()
+                .map(|name| format!("the buffer {}, ", label(name)))
+                .unwrap_or_default();
+            writeln!(f, "   {part}{name}{} of {kind} memory, {origin}", size(*bytes as f64))?;
         }
-        self.operations
-            .iter()
-            .try_for_each(|action| writeln!(f, "   {} at {}", action.what, action.place))?;
+        self.operations.iter().try_for_each(|action| write!(f, "{action}"))?;
         let made = self
             .operations
             .iter()

@@ -1,21 +1,36 @@
 //! The folder through which a program finds the interposer and the driver, and sends its findings.
 
-use std::env;
 use std::ffi::{CStr, OsStr, OsString, c_void};
+use std::fs::{self, File, Permissions};
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, io};
 
-use curail_analysis::watch::{DRIVER_LINK, SETTINGS_FILE, Settings};
+use curail_analysis::watch::{DRIVER_LINK, LOG_FILE, Log, SETTINGS_FILE, Settings};
 use libloading::Library;
+use memmap2::MmapRaw;
 use tempfile::TempDir;
 
 const INTERPOSER: &str = "libcurail_watch.so";
 const SIMULATOR: &str = "libcurail_sim.so";
 /// The names by which programs ask for the driver. The first is its own.
 const DRIVER_NAMES: [&str; 2] = ["libcuda.so.1", "libcuda.so"];
+const PREFIX: &str = "curail-run-";
+/// Where the folder may go. `TMPDIR` comes after these, as it is the program's to fill and to clean.
+const PARENTS: [&str; 3] = ["/var/tmp", "/tmp", "/dev/shm"];
+/// A folder that an earlier run has left is removed once it is this old, and no process names it.
+const STALE: Duration = Duration::from_secs(24 * 60 * 60);
 
-pub struct Folder(TempDir);
+/// The program may switch to another user, so everything in the folder is open to all. What keeps others
+/// out is the folder's random name, inside an outer folder that they cannot list.
+pub struct Folder {
+    outer: TempDir,
+    path: PathBuf,
+    log: MmapRaw,
+}
 
 impl Folder {
     pub fn new(settings: &Settings) -> Result<Self, String> {
@@ -26,36 +41,86 @@ impl Folder {
             )
         })?;
         let driver = find_driver()?;
-        if driver.ends_with(INTERPOSER) {
+        if driver.with_file_name(DRIVER_LINK).exists() {
             return Err(
                 "this is already running under `curail run`, which watches child processes too"
                     .into(),
             );
         }
-        let fill = || {
-            let folder = tempfile::Builder::new()
-                .prefix("curail-run-")
-                .tempdir_in(std::path::absolute(env::temp_dir())?)?;
-            DRIVER_NAMES
-                .iter()
-                .try_for_each(|name| symlink(&interposer, folder.path().join(name)))?;
-            symlink(&driver, folder.path().join(DRIVER_LINK))?;
-            std::fs::write(folder.path().join(SETTINGS_FILE), serde_json::to_vec(settings)?)
-                .map(|()| folder)
-        };
-        let folder =
-            fill().map_err(|why| format!("cannot make a temporary folder: {why}; set TMPDIR"))?;
-        if folder.path().as_os_str().as_bytes().iter().any(|byte| b" :;$".contains(byte)) {
-            let path = folder.path().display();
-            return Err(format!(
-                "the loader cannot preload from {path}; set TMPDIR to a folder with a plainer name"
-            ));
+        let mut refusals = Vec::new();
+        for parent in PARENTS.map(PathBuf::from).into_iter().chain([env::temp_dir()]) {
+            match Self::fill(&parent, &interposer, &driver, settings) {
+                Ok(folder) => return Ok(folder),
+                Err(why) => refusals.push(format!("{}: {why}", parent.display())),
+            }
         }
-        Ok(Self(folder))
+        Err(format!(
+            "cannot make a temporary folder ({}); set TMPDIR to a folder that has room",
+            refusals.join("; ")
+        ))
     }
 
-    pub fn path(&self) -> &Path {
-        self.0.path()
+    fn fill(
+        parent: &Path,
+        interposer: &Path,
+        driver: &Path,
+        settings: &Settings,
+    ) -> io::Result<Self> {
+        let parent = std::path::absolute(parent)?;
+        if parent.as_os_str().as_bytes().iter().any(|byte| b" :;$".contains(byte)) {
+            return Err(io::Error::other("the loader cannot preload from a path like this"));
+        }
+        remove_stale(&parent);
+        let outer = tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?;
+        let path = tempfile::Builder::new().prefix("").rand_bytes(20).tempdir_in(&outer)?.keep();
+        let [library, other_name] = DRIVER_NAMES.map(|name| path.join(name));
+        // Another user may not be able to reach the original.
+        fs::copy(interposer, &library)?;
+        // SAFETY: nothing reads the mapping. It only shows that the file system lets code run.
+        unsafe { memmap2::MmapOptions::new().map_exec(&File::open(&library)?) }?;
+        symlink(&library, other_name)?;
+        symlink(driver, path.join(DRIVER_LINK))?;
+        let [settings_file, log_file] = [SETTINGS_FILE, LOG_FILE].map(|name| path.join(name));
+        fs::write(&settings_file, serde_json::to_vec(settings)?)?;
+        let log = File::create_new(&log_file)?;
+        let size = Log::size_for(settings.timeline_records).try_into().map_err(io::Error::other)?;
+        // SAFETY: the descriptor is open.
+        if let code @ 1.. = unsafe { libc::posix_fallocate(log.as_raw_fd(), 0, size) } {
+            return Err(io::Error::from_raw_os_error(code));
+        }
+        let modes = [
+            (outer.path(), 0o711),
+            (&path, 0o755),
+            (&library, 0o755),
+            (&settings_file, 0o644),
+            (&log_file, 0o666),
+        ];
+        modes
+            .iter()
+            .try_for_each(|(at, mode)| fs::set_permissions(at, Permissions::from_mode(*mode)))?;
+        Ok(Self { log: MmapRaw::map_raw(&log)?, outer, path })
+    }
+
+    pub fn log(&self) -> Log<'_> {
+        // SAFETY: the mapping is page-aligned, that long, and only touched atomically.
+        Log(unsafe { std::slice::from_raw_parts(self.log.as_ptr().cast(), self.log.len() / 8) })
+    }
+
+    /// Whether a process that started now would still be watched.
+    pub fn is_intact(&self) -> bool {
+        [DRIVER_NAMES[0], DRIVER_LINK, LOG_FILE].iter().all(|name| self.path.join(name).exists())
+    }
+
+    /// The ids of the running processes that the program has started.
+    pub fn users(&self) -> Vec<u32> {
+        users_of(self.outer.path())
+    }
+
+    /// Removes only the log. The processes that outlive the program still preload from the folder, and
+    /// the loader would complain in each of their children if it were gone.
+    pub fn leave_for_survivors(self) {
+        _ = fs::remove_file(self.path.join(LOG_FILE));
+        _ = self.outer.keep();
     }
 
     /// The variables to set for the program, and to remove.
@@ -65,13 +130,42 @@ impl Folder {
             (name, Some(parts.into_iter().flatten().collect::<Vec<_>>().join(OsStr::new(":"))))
         };
         vec![
-            before_own("LD_PRELOAD", self.path().join(DRIVER_NAMES[0]).as_os_str()),
-            before_own("LD_LIBRARY_PATH", self.path().as_os_str()),
+            before_own("LD_PRELOAD", self.path.join(DRIVER_NAMES[0]).as_os_str()),
+            before_own("LD_LIBRARY_PATH", self.path.as_os_str()),
             // AddressSanitizer would refuse to start behind a preloaded library.
             before_own("ASAN_OPTIONS", "verify_asan_link_order=0".as_ref()),
             // A program that uses curail must ask for the driver by its usual name too.
             ("CURAIL_DRIVER", None),
         ]
+    }
+}
+
+/// The ids of the processes whose environment names `folder`.
+fn users_of(folder: &Path) -> Vec<u32> {
+    let name = folder.as_os_str().as_bytes();
+    let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+    let users = processes.filter_map(|entry| {
+        let id = entry.file_name().to_str()?.parse().ok()?;
+        let environment = fs::read(entry.path().join("environ")).ok()?;
+        environment.windows(name.len()).any(|part| part == name).then_some(id)
+    });
+    users.collect()
+}
+
+fn remove_stale(parent: &Path) {
+    // SAFETY: this only asks.
+    let user = unsafe { libc::geteuid() };
+    let is_old = |about: fs::Metadata| {
+        let age = about.modified().ok().and_then(|time| time.elapsed().ok());
+        about.is_dir() && about.uid() == user && age > Some(STALE)
+    };
+    for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
+        if entry.file_name().as_bytes().starts_with(PREFIX.as_bytes())
+            && entry.metadata().is_ok_and(is_old)
+            && users_of(&entry.path()).is_empty()
+        {
+            _ = fs::remove_dir_all(entry.path());
+        }
     }
 }
 

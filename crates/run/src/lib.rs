@@ -7,12 +7,16 @@
 mod child;
 mod coverage;
 mod finding;
+mod fix;
 mod folder;
 mod process;
 mod report;
+mod seccomp;
+mod signals;
 mod suppress;
 mod symbols;
 mod timeline;
+mod witness;
 
 use std::ffi::OsString;
 use std::fs::{File, OpenOptions};
@@ -21,10 +25,12 @@ use std::path::{Path, PathBuf};
 
 use curail_analysis::watch::Settings;
 
+use self::coverage::Losses;
 use self::folder::Folder;
 use self::report::Report;
 use self::suppress::Suppressions;
 use self::symbols::Symbols;
+pub use self::witness::serve_if_witness;
 
 /// Unless a trace is asked for, timing stops after this many records, since it slows the program.
 const BRIEF_TIMELINE: u64 = 4000;
@@ -36,7 +42,7 @@ const OWN_FAILURE: u8 = 125;
 pub struct Options {
     /// Whether the program is to see no concurrent managed access.
     pub as_jetson: bool,
-    /// The status to end with if there is a race or a misuse.
+    /// The status to end with if there is a race or a misuse, or if the check is incomplete.
     pub error_status: Option<u8>,
     /// Where to save the report as JSON.
     pub json: Option<PathBuf>,
@@ -76,21 +82,32 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
                 })?
             }
         };
-    let folder = Folder::new(&Settings { as_jetson: options.as_jetson, timeline_records })?;
+    let (as_jetson, permissive_seccomp_mode) = (options.as_jetson, seccomp::permissive_mode());
+    let folder = Folder::new(&Settings { as_jetson, timeline_records, permissive_seccomp_mode })?;
     let [json, trace] =
         [&options.json, &options.trace].map(|path| path.as_deref().map(Output::open).transpose());
     let (json, trace) = (json?, trace?);
 
     let status = child::run(&options.command, &folder.environment())?;
-    let processes = process::read_all(folder.path())
-        .map_err(|why| format!("cannot read what the program has reported: {why}"))?;
-    drop(folder);
+    let (survivors, (processes, records)) = (folder.users(), process::read_all(folder.log()));
+    let still_running = processes.iter().filter(|process| survivors.contains(&process.id)).count();
+    let losses = Losses { records, still_running, is_folder_gone: !folder.is_intact() };
+    match survivors.is_empty() {
+        true => drop(folder),
+        false => folder.leave_for_survivors(),
+    }
 
     let mut symbols = Symbols::default();
     let is_whole = processes.iter().all(process::Process::has_whole_timeline);
     let timeline = (is_whole || trace.is_some()).then(|| timeline::merge(&processes, &mut symbols));
-    let report =
-        Report::new(options, status, &processes, timeline.as_deref(), &suppressions, &mut symbols);
+    let report = Report::new(
+        options,
+        status,
+        (&processes, &losses),
+        timeline.as_deref(),
+        &suppressions,
+        &mut symbols,
+    );
     // The program may have closed the other end, and that is no reason to lose its status.
     _ = io::stderr().write_all(report.to_string().as_bytes());
     let saved = [
@@ -100,10 +117,7 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
         trace.zip(timeline).map(|(file, timeline)| file.save(&timeline)),
     ];
     saved.into_iter().flatten().collect::<Result<(), _>>()?;
-    Ok(options
-        .error_status
-        .filter(|_| report.has_findings())
-        .unwrap_or_else(|| child::end_as(status)))
+    Ok(options.error_status.filter(|_| !report.is_clean()).unwrap_or_else(|| child::end_as(status)))
 }
 
 /// A file that is opened before the run, so that a bad path costs no time, and emptied only after it.

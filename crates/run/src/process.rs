@@ -1,9 +1,7 @@
-//! What one watched process has left in the folder.
+//! What one watched process has left in the log.
 
-use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::{self, BufRead, BufReader};
-use std::path::Path;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::Ordering::Relaxed;
 
 use curail_analysis::trace::format::RunFacts;
 use curail_analysis::watch::*;
@@ -20,49 +18,41 @@ pub struct Process {
     counters: Vec<u64>,
 }
 
-/// The processes that have used the driver, in the order in which they began to.
-pub fn read_all(folder: &Path) -> io::Result<Vec<Process>> {
-    let mut paths =
-        fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
-    paths.retain(|path| path.extension().is_some_and(|extension| extension == MESSAGES_EXTENSION));
-    paths.sort();
-    paths.iter().map(|path| Process::read(path)).collect()
-}
-
-impl Process {
-    pub fn count(&self, counter: Counter) -> u64 {
-        self.counter(counter as usize)
-    }
-
-    pub fn has_whole_timeline(&self) -> bool {
-        self.count(Counter::RecordsDropped) == 0
-    }
-
-    fn counter(&self, index: usize) -> u64 {
-        self.counters.get(index).copied().unwrap_or(0)
-    }
-
-    fn read(path: &Path) -> io::Result<Self> {
-        let counters = fs::read(path.with_extension(COUNTERS_EXTENSION)).unwrap_or_default();
-        let counters = counters.as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect();
-        let mut process = Self { counters, ..Self::default() };
-        for line in BufReader::new(File::open(path)?).split(b'\n') {
-            // A process that was killed may have written only a part of its last line.
-            let Ok(message) = serde_json::from_slice(&line?) else { break };
+/// The processes that have used the driver, in the order in which they began to. Also returns how many
+/// records that may have been findings are lost.
+pub fn read_all(log: Log) -> (Vec<Process>, u64) {
+    let (mut processes, mut lost) = (BTreeMap::<u64, Process>::new(), log.lost());
+    for section in [LogSection::Findings, LogSection::Timeline] {
+        for record in log.records(section) {
+            let Ok(message) = serde_json::from_slice(&record.text) else {
+                lost += u64::from(section == LogSection::Findings);
+                continue;
+            };
+            let mut counters = record.counters.iter().map(|counter| counter.load(Relaxed));
+            let process = processes.entry(record.process).or_default();
             match message {
                 Message::Process { id, command, facts } => {
-                    (process.id, process.command, process.facts) = (id, command, facts)
+                    (process.id, process.command, process.facts) = (id, command, facts);
+                    process.counters = counters.collect();
                 }
                 Message::Site(id, frames) => _ = process.sites.insert(id, frames),
                 Message::Finding(finding) => {
-                    let repeats =
-                        process.counter(Counter::FirstFinding as usize + process.findings.len());
-                    process.findings.push((*finding, repeats));
+                    let repeats = counters.next().filter(|&repeats| repeats > 0);
+                    process.findings.extend(repeats.map(|repeats| (*finding, repeats)));
                 }
                 other => process.timeline.push(other),
             }
         }
-        process.findings.retain(|&(_, repeats)| repeats > 0);
-        Ok(process)
+    }
+    (processes.into_values().collect(), lost)
+}
+
+impl Process {
+    pub fn count(&self, counter: Counter) -> u64 {
+        self.counters.get(counter as usize).copied().unwrap_or(0)
+    }
+
+    pub fn has_whole_timeline(&self) -> bool {
+        self.count(Counter::RecordsDropped) == 0
     }
 }

@@ -1,6 +1,6 @@
 //! The whole report, as text and as data.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -11,7 +11,7 @@ use curail_analysis::watch::{Counter, Observed};
 use serde::Serialize;
 
 use crate::Options;
-use crate::coverage::Coverage;
+use crate::coverage::{Coverage, Losses};
 use crate::finding::{Describer, Finding};
 use crate::process::Process;
 use crate::suppress::Suppressions;
@@ -41,7 +41,7 @@ impl Report {
     pub fn new(
         options: &Options,
         status: ExitStatus,
-        processes: &[Process],
+        (processes, losses): (&[Process], &Losses),
         timeline: Option<&[u8]>,
         suppressions: &Suppressions,
         symbols: &mut Symbols,
@@ -88,15 +88,16 @@ impl Report {
             misuses: findings.len() - races,
             findings,
             suppressed: suppressed.len(),
-            coverage: Coverage::of(processes, doubtful.len()),
+            coverage: Coverage::of(processes, losses, doubtful.len()),
             doubtful,
             overlap: explained.and_then(Result::ok).filter(|_| has_work).map(|(report, _)| report),
             notes: notes.into_iter().flatten().collect(),
         }
     }
 
-    pub fn has_findings(&self) -> bool {
-        !self.findings.is_empty()
+    /// Whether the program was checked, and nothing was found.
+    pub fn is_clean(&self) -> bool {
+        self.findings.is_empty() && self.coverage.incomplete.is_empty()
     }
 }
 
@@ -107,10 +108,17 @@ fn folded(findings: Vec<Finding>) -> Vec<Finding> {
         let mut sides: Vec<_> = finding
             .operations
             .iter()
-            .map(|action| (action.place.clone(), action.kernel.clone()))
+            .map(|action| {
+                (
+                    action.place.clone(),
+                    action.kernel.clone(),
+                    action.stack.last().cloned(),
+                    action.launch_place.clone(),
+                )
+            })
             .collect();
         // In a loop, each of two lines comes before the other.
-        sides.sort_by_key(|(place, kernel)| (place.to_string(), kernel.clone()));
+        sides.sort();
         let index = *indices
             .entry((finding.title.clone(), sides, finding.stacks.clone()))
             .or_insert(distinct.len());
@@ -119,20 +127,36 @@ fn folded(findings: Vec<Finding>) -> Vec<Finding> {
             None => distinct.push(finding),
         }
     }
+    // A comparison of bytes finds the same race that a fault or a watchpoint has found with its place.
+    let is_unplaced = |it: &Finding| it.code == "cpu-race" && it.operations[1].place.is_unknown();
+    let source = |it: &Finding| {
+        (it.operations[0].place.clone(), it.memory.as_ref().map(|it| it.place.clone()))
+    };
+    let placed = distinct.iter().filter(|it| it.code == "cpu-race" && !is_unplaced(it));
+    let placed: HashSet<_> = placed.map(source).collect();
+    distinct.retain(|finding| !is_unplaced(finding) || !placed.contains(&source(finding)));
     distinct
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Coverage { checked, blind_spots } = &self.coverage;
+        let Coverage { checked, incomplete, blind_spots } = &self.coverage;
         let ending =
             self.signal.map(|signal| format!(", which signal {signal} ended")).unwrap_or_default();
-        let program = format!("{}{ending}", plain(&self.command[0]));
-        if checked.processes == 0 {
-            let why = "It may not have used CUDA, or may be linked statically, be setuid, or open the driver by its full path.";
+        let (program, reasons) =
+            (format!("{}{ending}", plain(&self.command[0])), incomplete.join(", and "));
+        if !checked.has_work() && self.findings.is_empty() {
+            let why = match checked.processes {
+                0 => {
+                    "It may not have used CUDA, or may be linked statically, be setuid, or open the driver by its full path."
+                }
+                _ => {
+                    "It started the driver, but gave the GPU no work. CUDA may have failed to start in it."
+                }
+            };
             return writeln!(
                 f,
-                "curail: nothing was checked, as no CUDA call was seen in {program}\n{}",
+                "curail: nothing was checked, as {reasons} in {program}\n{}",
                 wrap("", why)
             );
         }
@@ -143,12 +167,21 @@ impl fmt::Display for Report {
         } else {
             String::new()
         };
-        writeln!(
-            f,
-            "curail: found {} and {}{suppressed} in {program}",
+        let found = format!(
+            "found {} and {}{suppressed}",
             some(self.races, "race"),
             some(self.misuses, "misuse")
-        )?;
+        );
+        match (incomplete.is_empty(), self.findings.is_empty()) {
+            (true, _) => writeln!(f, "curail: {found} in {program}"),
+            (false, false) => {
+                writeln!(f, "curail: {found} in {program}; the check is incomplete, as {reasons}")
+            }
+            (false, true) => writeln!(
+                f,
+                "curail: the check is incomplete, as {reasons}; the rest showed nothing in {program}"
+            ),
+        }?;
         for (number, finding) in (1..).zip(&self.findings).take(MOST_PRINTED) {
             write!(f, "\n{number}. {finding}")?;
             if checked.processes > 1 {

@@ -35,7 +35,9 @@ impl Suppressions {
         let places = finding
             .operations
             .iter()
-            .map(|action| &action.place)
+            .flat_map(|action| {
+                [&action.place].into_iter().chain(&action.stack).chain(&action.launch_place)
+            })
             .chain(finding.memory.iter().map(|memory| &memory.place));
         let mut names: Vec<String> =
             finding.operations.iter().filter_map(|action| action.kernel.clone()).collect();

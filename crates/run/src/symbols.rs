@@ -44,7 +44,7 @@ const GENERATED: [&str; 7] = [
 const RUNTIME_FUNCTIONS: [&str; 9] =
     ["cuda", "thrust::", "cub::", "curail_", "std::", "core::", "alloc::", "__gnu_cxx::", "__libc"];
 
-#[derive(Clone, Default, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Place {
     pub file: Option<String>,
     pub line: Option<u32>,
@@ -63,14 +63,33 @@ pub struct Symbols {
 impl Symbols {
     /// The innermost place that is the user's. The host has a stub with the name of a launch's `kernel`.
     pub fn users_place(&mut self, frames: &[StackFrame], kernel: Option<&str>) -> Place {
+        // A stack of Python's ends at the user's frame.
+        if let Some(outermost @ StackFrame::Python { .. }) = frames.last() {
+            return self.places_of(outermost).remove(0);
+        }
         let mut innermost = None;
+        // An inlined function of curail's may have only a bare name, so it is known by its folder.
+        let mut curails_folder = None;
         for place in frames.iter().flat_map(|frame| self.places_of(frame)) {
-            if !place.is_runtimes() && (kernel.is_none() || place.function.as_deref() != kernel) {
+            let folder =
+                place.file.as_ref().and_then(|file| Some(file.rsplit_once("/src/")?.0.to_owned()));
+            if place.is_curails() && curails_folder.is_none() {
+                curails_folder.clone_from(&folder);
+            }
+            let is_runtimes = place.is_runtimes() || folder.is_some() && folder == curails_folder;
+            if !is_runtimes && (kernel.is_none() || place.function.as_deref() != kernel) {
                 return place;
             }
             innermost.get_or_insert(place);
         }
         innermost.unwrap_or_default()
+    }
+
+    /// The lines of Python's libraries that lead from the user's line to the call, outermost first.
+    pub fn library_stack(&mut self, frames: &[StackFrame]) -> Vec<Place> {
+        let of_python =
+            frames.iter().rev().filter(|frame| matches!(frame, StackFrame::Python { .. }));
+        of_python.skip(1).flat_map(|frame| self.places_of(frame)).collect()
     }
 
     /// One for each function that is inlined at the frame's instruction, innermost first.
@@ -121,6 +140,10 @@ fn look_up(loader: Option<&Loader>, library: &str, address: u64) -> Vec<Place> {
             ..bare.clone()
         });
     }
+    // With line tables alone, only the symbol says which crate a function of Rust's is in.
+    if let Some(outermost) = places.last_mut().filter(|_| bare.is_curails()) {
+        outermost.function.clone_from(&bare.function);
+    }
     if places.is_empty() { vec![bare] } else { places }
 }
 
@@ -143,6 +166,10 @@ pub fn demangled(name: &str) -> String {
 }
 
 impl Place {
+    pub fn is_unknown(&self) -> bool {
+        *self == Self::default()
+    }
+
     /// Whether it is in curail's own library.
     pub fn is_curails(&self) -> bool {
         self.library_name().is_some_and(|name| name.starts_with("libcurail.so"))

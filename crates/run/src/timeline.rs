@@ -6,7 +6,7 @@ use curail_analysis::trace::format::{ContextFacts, StreamFacts};
 use curail_analysis::trace::{
     CallRecord, OperationRecord, Records, TimedOperation, Title, WaitRecord,
 };
-use curail_analysis::watch::{Counter, Deed, HostActivity, Message, TimedWork};
+use curail_analysis::watch::{Counter, HostActivity, Message, StepKind, TimedWork};
 use curail_order::OpId;
 
 use crate::finding::Describer;
@@ -67,7 +67,7 @@ pub fn merge(processes: &[Process], symbols: &mut Symbols) -> Vec<u8> {
                     });
                     let operation = OperationRecord {
                         id: op(work.id),
-                        title: Title { category: category(work.deed), subject },
+                        title: Title { category: category(work.kind), subject },
                         thread: id(work.thread),
                         submitted: work.call.start,
                         enqueued: work.call.end,
@@ -95,20 +95,24 @@ pub fn merge(processes: &[Process], symbols: &mut Symbols) -> Vec<u8> {
         }
         records.run.unfinished += unfinished;
     }
+    // A full log may have lost the records of a stream or a context, and kept some of its work.
+    let Records { contexts, streams, operations, .. } = &mut records;
+    streams.retain(|_, stream| contexts.contains_key(&stream.context));
+    operations.retain(|timed| streams.contains_key(&timed.operation.id.stream));
     let mut file = Vec::new();
     records.write(&mut file).expect("memory takes any write");
     file
 }
 
-fn category(deed: Deed) -> &'static str {
-    match deed {
-        Deed::Kernel => "kernel",
-        Deed::Upload | Deed::StagedUpload => "upload",
-        Deed::Download => "download",
-        Deed::Copy => "copy",
-        Deed::Fill => "fill",
-        Deed::Graph => "graph",
-        Deed::Prefetch => "prefetch",
+fn category(kind: StepKind) -> &'static str {
+    match kind {
+        StepKind::Kernel => "kernel",
+        StepKind::Upload | StepKind::StagedUpload => "upload",
+        StepKind::Download => "download",
+        StepKind::Copy => "copy",
+        StepKind::Fill => "fill",
+        StepKind::Graph => "graph",
+        StepKind::Prefetch => "prefetch",
         _ => "host-function",
     }
 }

@@ -11,10 +11,11 @@ use curail_analysis::watch::Counter;
 use curail_sys::*;
 
 use crate::call::Call;
+use crate::cpu::guard;
 use crate::hooks::functions::{self, Unhooked};
 use crate::hooks::note_failure;
 use crate::process::{Hidden, IS_PASSIVE, Inside};
-use crate::{guard, host, log};
+use crate::{host, log};
 
 /// Runs a call through its hook. `forward` passes it on unchanged.
 #[inline(never)]
@@ -23,6 +24,7 @@ fn intercept(call: &Call, watch: &dyn Fn(), forward: &dyn Fn()) -> CUresult {
         return CUDA_ERROR_NOT_SUPPORTED;
     }
     let inside = Inside::enter().filter(|_| !IS_PASSIVE.load(Relaxed));
+    let _unblocked = inside.as_ref().and_then(|_| host::unblock_for_driver());
     let watched = catch_unwind(AssertUnwindSafe(|| {
         let is_watched = inside.is_some() && host::is_started();
         if is_watched {
@@ -45,7 +47,7 @@ fn intercept(call: &Call, watch: &dyn Fn(), forward: &dyn Fn()) -> CUresult {
     }));
     if watched.is_err() {
         log::count(Counter::GaveUp);
-        guard::lift(|_, _| true);
+        guard::forbid(&(0..u64::MAX));
         IS_PASSIVE.store(true, Relaxed);
         call.result.get().is_none().then(forward);
     }

@@ -1,14 +1,41 @@
 //! The library that `curail run` puts in front of the CUDA driver. `docs/run.md` is its manual.
 //!
 //! It is preloaded under the driver's name, passes every call on, and keeps a model of what the
-//! program has asked for. Each module imports only from those above it:
+//! program has asked for.
+//!
+//! # Rules for code that runs inside another's process
+//!
+//! A program without races must do just what it does alone. Where a finding and that rule conflict,
+//! the rule wins, and a counter tells the report what was not checked.
+//!
+//! 1. **Protect a page only if every byte that the program has on it is in flight.** A system call on
+//!    a protected page fails instead of faulting, so any other guard can break a correct program.
+//! 2. **Put back what was there.** That goes for a page's protection, the signal mask, `errno`, the
+//!    current context and the capture mode.
+//! 3. **Give the driver's answers.** If a request is changed on its way, as a size is by rounding, the
+//!    program still sees the results and the errors of its own request.
+//! 4. **Keep no descriptor, and need no file once `main` has begun.** The program may close all
+//!    descriptors, use them up, drop its privileges, or fill the disk.
+//! 5. **Take no signal but a fault on a guard.** Every other signal goes where it would have gone.
+//! 6. **Expect to be called from a signal handler.** A function that stands in front of the C library's
+//!    looks up no symbol, and takes no lock if the handler has interrupted our own code.
+//! 7. **Use our own allocator.** The program may fault inside `malloc`.
+//! 8. **Never wait for the GPU on the program's behalf.** Its kernels may be waiting for the CPU.
+//! 9. **Read the program's memory only as the driver would, or through the kernel.** A bad pointer must
+//!    give the error that it gives alone.
+//! 10. **Fail open.** After a panic, and in the child of a fork, all guards are lifted and calls are
+//!     only passed on.
+//!
+//! # Modules
+//!
+//! Each module imports only from those above it:
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `process`, `log` | The real driver, and the folder through which findings reach the command |
+//! | `process`, `log` | The real driver, and the log through which findings reach the command |
 //! | `site` | Call stacks, native and Python |
 //! | `call` | One call of the program's |
-//! | `guard` | Protects the pages that the GPU is using, so that the CPU's accesses show |
+//! | `cpu` | The means to see the CPU's accesses: guards on pages, and hardware watchpoints |
 //! | `model` | Contexts, streams, memory and kernels, their order, and the races between them |
 //! | `timeline` | Times operations with events |
 //! | `host` | The fault handler, and the C library's functions that would trip over a guard |
@@ -26,7 +53,7 @@ mod site;
 
 mod call;
 
-mod guard;
+mod cpu;
 
 mod model;
 

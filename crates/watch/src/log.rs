@@ -2,89 +2,85 @@
 
 use std::fs::OpenOptions;
 use std::hash::{BuildHasher, Hash};
-use std::io::Write;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{LazyLock, Mutex};
-use std::time::SystemTime;
+use std::sync::{LazyLock, Mutex, OnceLock};
 
+use curail_analysis::trace::format::RunFacts;
 use curail_analysis::watch::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::process::{FOLDER, lock};
 
-/// A process may replace itself with another program, so its id alone would not do.
-static FILE_STEM: LazyLock<PathBuf> = LazyLock::new(|| {
-    let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-    FOLDER.join(format!("{started:024}-{}", std::process::id()))
-});
+/// A process that has outlived the command has none, and nobody to tell.
+pub static LOG: LazyLock<Option<Log>> = LazyLock::new(open);
+/// The process's number in the log, and its counters.
+static PROCESS: OnceLock<(u64, &[AtomicU64])> = OnceLock::new();
+/// The count of each finding, by a hash of what makes it the same as another.
+static FINDINGS: LazyLock<Mutex<FxHashMap<u64, Option<&AtomicU64>>>> =
+    LazyLock::new(Mutex::default);
 
-static COUNTS: LazyLock<&[AtomicU64]> = LazyLock::new(|| {
-    let map = || {
-        let path = FILE_STEM.with_extension(COUNTERS_EXTENSION);
-        let mut file = OpenOptions::new().read(true).write(true).create_new(true).open(path)?;
-        // With the blocks written, a full disk cannot make a later count fault.
-        file.write_all(&[0; COUNTERS * size_of::<u64>()])?;
-        memmap2::MmapRaw::map_raw(&file)
-    };
-    match map() {
-        // SAFETY: the mapping is page-aligned, that long, and never unmapped.
-        Ok(map) => unsafe {
-            std::slice::from_raw_parts(std::mem::ManuallyDrop::new(map).as_ptr().cast(), COUNTERS)
-        },
-        // A process that has outlived the command has nobody to tell.
-        Err(_) => (0..COUNTERS).map(|_| AtomicU64::new(0)).collect::<Vec<_>>().leak(),
+fn open() -> Option<Log<'static>> {
+    let file = OpenOptions::new().read(true).write(true).open(FOLDER.join(LOG_FILE)).ok()?;
+    let map = std::mem::ManuallyDrop::new(memmap2::MmapRaw::map_raw(&file).ok()?);
+    // A core dump of the program has no use for it.
+    _ = map.advise(memmap2::Advice::DontDump);
+    // SAFETY: the mapping is page-aligned, that long, never unmapped, and only touched atomically.
+    Some(Log(unsafe { std::slice::from_raw_parts(map.as_ptr().cast(), map.len() / 8) }))
+}
+
+/// Tells the command of this process, unless that has been done. Nothing is logged before it.
+pub fn introduce(facts: RunFacts) {
+    let Some(log) = *LOG else { return };
+    PROCESS.get_or_init(|| {
+        let program = std::env::current_exe().unwrap_or_default();
+        let command = program.file_name().unwrap_or_default().to_string_lossy().into();
+        let (message, number) =
+            (Message::Process { id: std::process::id(), command, facts }, log.add_process());
+        let counters = log.append(LogSection::Findings, number, COUNTERS, &json(&message));
+        (number, counters.unwrap_or_default())
+    });
+}
+
+fn counter(counter: Counter) -> Option<&'static AtomicU64> {
+    PROCESS.get()?.1.get(counter as usize)
+}
+
+pub fn count(which: Counter) {
+    counter(which).map(|counter| counter.fetch_add(1, Relaxed));
+}
+
+pub fn set(which: Counter, value: usize) {
+    counter(which).inspect(|counter| counter.store(value as u64, Relaxed));
+}
+
+/// Sends a message, and returns the `counters` that go with it, unless the log is full.
+fn append(section: LogSection, counters: usize, message: &Message) -> Option<&'static [AtomicU64]> {
+    (*LOG)?.append(section, PROCESS.get()?.0, counters, &json(message))
+}
+
+fn json(message: &Message) -> Vec<u8> {
+    serde_json::to_vec(message).expect("a message is plain data")
+}
+
+/// Sends a call stack, which findings and the timeline both refer to.
+pub fn send_site(id: SiteId, frames: Vec<StackFrame>) {
+    append(LogSection::Findings, 0, &Message::Site(id, frames));
+}
+
+pub fn send_to_timeline(message: &Message) {
+    if append(LogSection::Timeline, 0, message).is_none() {
+        count(Counter::RecordsDropped);
     }
-});
-
-static UNSENT: Mutex<Vec<u8>> = Mutex::new(Vec::new());
-/// The number of each finding, by a hash of what makes it the same as another.
-static FINDINGS: LazyLock<Mutex<FxHashMap<u64, usize>>> = LazyLock::new(Mutex::default);
-
-pub fn count(counter: Counter) {
-    COUNTS[counter as usize].fetch_add(1, Relaxed);
 }
 
-/// Queues a message, for the next [`flush`].
-pub fn send(message: &Message) {
-    let mut unsent = lock(&UNSENT);
-    serde_json::to_writer(&mut *unsent, message).expect("a message is plain data");
-    unsent.push(b'\n');
-}
-
-/// The file is opened afresh each time, because programs close descriptors that they do not know.
-pub fn flush() {
-    let mut unsent = lock(&UNSENT);
-    if !unsent.is_empty() {
-        let file = OpenOptions::new()
-            .append(true)
-            .create(true)
-            .open(FILE_STEM.with_extension(MESSAGES_EXTENSION));
-        if file.and_then(|mut file| file.write_all(&unsent)).is_err() {
-            count(Counter::GaveUp);
-        }
-        unsent.clear();
-    }
-}
-
-/// Counts a finding, and sends it at once if none with the same `key` has been sent.
-pub fn report(key: impl Hash, describe: impl FnOnce() -> Observed) {
+/// Counts a finding, and sends it if none with the same `key` has been sent. Returns its count, from
+/// which the caller may take this one back. The command leaves out a finding whose count is zero.
+pub fn report(key: impl Hash, describe: impl FnOnce() -> Observed) -> Option<&'static AtomicU64> {
     let (mut findings, key) = (lock(&FINDINGS), FxBuildHasher.hash_one(key));
-    let next = findings.len();
-    if next == MOST_FINDINGS && !findings.contains_key(&key) {
-        return count(Counter::FindingsDropped);
+    if findings.len() == MOST_FINDINGS && !findings.contains_key(&key) {
+        count(Counter::FindingsDropped);
+        return None;
     }
-    let number = *findings.entry(key).or_insert(next);
-    COUNTS[Counter::FirstFinding as usize + number].fetch_add(1, Relaxed);
-    if number == next {
-        send(&Message::Finding(describe().into()));
-        flush();
-    }
-}
-
-/// Takes back one count of a finding. The command leaves out one that has none left.
-pub fn withdraw(key: impl Hash) {
-    if let Some(number) = lock(&FINDINGS).get(&FxBuildHasher.hash_one(key)) {
-        COUNTS[Counter::FirstFinding as usize + number].fetch_sub(1, Relaxed);
-    }
+    let send = || append(LogSection::Findings, 1, &Message::Finding(describe().into()))?.first();
+    findings.entry(key).or_insert_with(send).inspect(|count| _ = count.fetch_add(1, Relaxed))
 }

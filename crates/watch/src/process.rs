@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 
+use bytemuck::Pod;
 use curail_analysis::watch::{DRIVER_LINK, SETTINGS_FILE, Settings};
 use curail_sys::*;
 
@@ -31,6 +32,10 @@ pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     serde_json::from_slice(&json).unwrap_or_default()
 });
 
+// SAFETY: `sysconf` has no preconditions.
+pub static PAGE: LazyLock<u64> =
+    LazyLock::new(|| unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as u64);
+
 thread_local! {
     static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
     /// Whether the thread runs a host function of the program's, although the driver has called it.
@@ -53,6 +58,39 @@ impl Drop for Inside {
     fn drop(&mut self) {
         IS_INSIDE.set(false);
     }
+}
+
+/// Puts the thread's `errno` back when it is dropped.
+pub struct Errno(i32);
+
+impl Errno {
+    pub fn save() -> Self {
+        // SAFETY: every thread has one.
+        Self(unsafe { *libc::__errno_location() })
+    }
+}
+
+impl Drop for Errno {
+    fn drop(&mut self) {
+        // SAFETY: as above.
+        unsafe { *libc::__errno_location() = self.0 };
+    }
+}
+
+/// Whether the process is sure to survive an uncommon system call. A seccomp filter may kill it for
+/// one, and the command has tried only the filter that it runs under itself.
+pub fn may_make_uncommon_calls() -> bool {
+    // SAFETY: this only asks.
+    SETTINGS.permissive_seccomp_mode == Some(unsafe { libc::prctl(libc::PR_GET_SECCOMP) })
+}
+
+/// Copies the program's memory at `address` into `target`, and says whether all of it was readable.
+pub fn read_memory<T: Pod>(address: u64, target: &mut [T]) -> bool {
+    let (iov_len, own) = (size_of_val(target), target.as_mut_ptr().cast());
+    let [own, theirs] = [own, address as _].map(|iov_base| libc::iovec { iov_base, iov_len });
+    // SAFETY: the target is that long and takes any bytes, and the kernel checks the source.
+    let read = || unsafe { libc::process_vm_readv(libc::getpid(), &own, 1, &theirs, 1, 0) };
+    may_make_uncommon_calls() && read() == iov_len as isize
 }
 
 /// The real driver, for our own calls. Only code that runs after the start may ask.
@@ -92,8 +130,10 @@ impl Hidden {
     fn find(&self, library: impl FnOnce() -> *mut c_void) -> *mut c_void {
         if self.address.load(Relaxed).is_null() {
             // SAFETY: the name is a C string.
-            self.address
-                .store(unsafe { libc::dlsym(library(), self.name.as_ptr().cast()) }, Relaxed);
+            let address = unsafe { libc::dlsym(library(), self.name.as_ptr().cast()) };
+            // SAFETY: this only clears an error that is ours, and not the program's.
+            address.is_null().then(|| unsafe { libc::dlerror() });
+            self.address.store(address, Relaxed);
         }
         self.address.load(Relaxed)
     }

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
 use curail_analysis::StreamKind;
-use curail_analysis::watch::{Deed, HostActivity, Observed, TimedWork};
+use curail_analysis::watch::{HostActivity, Observed, StepKind, TimedWork};
 use curail_order::OpId;
 use curail_sys::*;
 use rustc_hash::FxHashMap;
@@ -18,7 +18,7 @@ use crate::call::Call;
 use crate::model::kernel::Kernel;
 use crate::model::memory::{Evidence, Touches};
 use crate::model::probe::{MOST_WINDOWS, Prober, WINDOW_SIZE};
-use crate::model::races::{Probed, Rival, Steps, Window};
+use crate::model::races::{OtherWriter, Probed, Steps, Window};
 use crate::model::step::Step;
 use crate::model::streams::{Context, Stream, StreamKey};
 use crate::model::{Gate, Operation, is_like_jetson, model};
@@ -41,7 +41,7 @@ thread_local! {
 
 /// What a call asks of a stream.
 pub struct Request {
-    pub deed: Deed,
+    pub kind: StepKind,
     pub kernel: Option<Arc<Kernel>>,
     pub touches: Touches,
     /// Its order. Its steps are given only for a graph.
@@ -61,9 +61,9 @@ pub enum Returns {
 }
 
 impl Request {
-    pub fn new(deed: Deed) -> Self {
+    pub fn new(kind: StepKind) -> Self {
         let (kernel, touches, operation, activity, bytes) = Default::default();
-        Self { deed, kernel, touches, operation, returns: Returns::AtOnce, activity, bytes }
+        Self { kind, kernel, touches, operation, returns: Returns::AtOnce, activity, bytes }
     }
 }
 
@@ -98,11 +98,15 @@ pub fn submit_sized(
         .prober
         .get_or_init(|| unsafe { Prober::load(stream.context.handle()) })
         .as_ref();
-    let Request { deed, kernel, touches, mut operation, returns, activity, bytes } =
+    let Request { kind, kernel, touches, mut operation, returns, activity, bytes } =
         describe(&stream);
     operation.is_work = !matches!(
-        deed,
-        Deed::Order | Deed::HostFunction | Deed::Allocate | Deed::Free | Deed::Prefetch
+        kind,
+        StepKind::Order
+            | StepKind::HostFunction
+            | StepKind::Allocate
+            | StepKind::Free
+            | StepKind::Prefetch
     );
     let probed = prober.zip(kernel.as_ref()).and_then(|(prober, kernel)| {
         let windows = windows(&stream, kernel, &touches)?;
@@ -114,11 +118,19 @@ pub fn submit_sized(
     if operation.steps.is_none()
         && (!touches.is_empty() || operation.is_work && is_like_jetson(&stream.context))
     {
-        let step = Step { deed, kernel: kernel.clone(), site: call.site().clone(), touches };
+        let step = Step { kind, kernel: kernel.clone(), site: call.site().clone(), touches };
         operation.steps = Some(Steps::One(step.into()));
     }
 
-    let is_timed = operation.is_work || matches!(deed, Deed::HostFunction | Deed::Prefetch);
+    let steps = operation.steps.as_ref().map_or(&[][..], Steps::as_slice);
+    let tells_host = returns != Returns::AtOnce || operation.gate.is_some();
+    if tells_host
+        || steps.iter().flat_map(|step| &step.touches).any(|it| it.allocation.is_on_host())
+    {
+        model().prepare_for(&stream, steps, tells_host);
+    }
+
+    let is_timed = operation.is_work || matches!(kind, StepKind::HostFunction | StepKind::Prefetch);
     // SAFETY: the program is about to use the stream.
     let timing = is_timed.then(|| unsafe { timeline::begin(&stream) }).flatten();
     let started = activity.map(|activity| (activity, timeline::now()));
@@ -145,7 +157,7 @@ pub fn submit_sized(
         let (id, kernel) = ((op.stream, op.seq), kernel.map(|kernel| kernel.name.clone()));
         let work = TimedWork {
             id,
-            deed,
+            kind,
             kernel,
             thread: thread_id(),
             call: during,
@@ -175,7 +187,10 @@ fn windows(stream: &Stream, kernel: &Kernel, touches: &Touches) -> Option<SmallV
             .fold(touch.allocation.bytes.end.min(start + WINDOW_SIZE), u64::min);
         let is_aliased =
             others().filter(|&other| other <= start && start - other < WINDOW_SIZE).count() > 1;
-        Window { bytes: start..end, rival: if is_aliased { Rival::Alias } else { Rival::None } }
+        Window {
+            bytes: start..end,
+            other_writer: if is_aliased { OtherWriter::Alias } else { OtherWriter::None },
+        }
     });
     Some(windows.collect())
 }

@@ -85,13 +85,13 @@ pub fn note_call(call: &Call, category: HostActivity, start: u64) {
     let time = start..now();
     if time.end - time.start >= BRIEF_CALL && admits() {
         let (function, site, thread) = (call.function().into(), call.site().sent(), thread_id());
-        log::send(&Message::Call { category, function, site, thread, time });
+        log::send_to_timeline(&Message::Call { category, function, site, thread, time });
     }
 }
 
 pub fn note_wait(waiter: OpId, awaited: OpId) {
     if waiter.stream != awaited.stream && admits() {
-        log::send(&Message::Wait {
+        log::send_to_timeline(&Message::Wait {
             waiter: (waiter.stream, waiter.seq),
             awaited: (awaited.stream, awaited.seq),
         });
@@ -113,7 +113,7 @@ pub unsafe fn begin(stream: &Stream) -> Option<Timing> {
     if clock.described.insert(stream.id) {
         let (id, label, context, kind) =
             (stream.id, stream.label.clone(), stream.context.id, stream.kind);
-        log::send(&Message::Stream(StreamFacts { id, label, context, kind }));
+        log::send_to_timeline(&Message::Stream(StreamFacts { id, label, context, kind }));
     }
     let events = [clock.event()?, clock.event()?];
     drop(clocks);
@@ -175,7 +175,7 @@ impl Clock {
         let (device, mut name) = (context.device, [0u8; 256]);
         // SAFETY: the name's room is given one short, so it stays terminated.
         unsafe { driver().cuDeviceGetName(name.as_mut_ptr().cast(), 255, device) };
-        log::send(&Message::Device(DeviceFacts {
+        log::send_to_timeline(&Message::Device(DeviceFacts {
             ordinal: device as u32,
             name: std::ffi::CStr::from_bytes_until_nul(&name)
                 .unwrap_or_default()
@@ -188,7 +188,7 @@ impl Clock {
             primary_active: false,
         }));
         let label = if context.is_primary { "primary context" } else { "separate context" }.into();
-        log::send(&Message::Context(ContextFacts {
+        log::send_to_timeline(&Message::Context(ContextFacts {
             id: context.id,
             label,
             device: device as u32,
@@ -245,7 +245,7 @@ impl Clock {
             return;
         };
         let time = base + f64::from(offset) * 1e6;
-        log::send(&Message::Operation(TimedWork {
+        log::send_to_timeline(&Message::Operation(TimedWork {
             run: time..time + f64::from(length) * 1e6,
             ..work
         }));

@@ -27,6 +27,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    #[cfg(target_os = "linux")]
+    curail_run::serve_if_witness();
     let outcome = match Command::parse() {
         #[cfg(target_os = "linux")]
         Command::Run(options) => return run::run(options),

@@ -11,7 +11,7 @@ pub struct RunOptions {
     /// Show the program another kind of GPU, and report what would go wrong there
     #[arg(long = "as", value_name = "GPU")]
     pretend: Option<Pretence>,
-    /// End with this status if there is a race or a misuse
+    /// End with this status if there is a race or a misuse, or if the check is incomplete
     #[arg(long, value_name = "N")]
     error_exitcode: Option<u8>,
     /// Also save the report as JSON

@@ -1,13 +1,12 @@
-//! Works out which operations are ordered, and finds the conflicts between those that are not.
+//! Finds the conflicts between operations that are not ordered.
 
 use std::collections::VecDeque;
 
-use curail_order::{
-    Claim, Clock, ClockHistory, Conflict, History, OpId, Record, ResourceId, StreamId,
-};
+use curail_order::{Claim, Conflict, History, OpId, Record, ResourceId, StreamId};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::order::StreamOrder;
 use super::{MemoryAccess, QueuedOperation, Unordered};
 use crate::StreamKind;
 
@@ -17,66 +16,9 @@ const PERIOD: usize = 4096;
 /// Work that had finished this many periods ago counts as waited for.
 const PERIODS: usize = 4;
 
-struct CheckedStream {
-    kind: StreamKind,
-    context: u64,
-    issued: u64,
-    finished: u64,
-    /// How far the host has waited for it. Only that gives order, as finishing early may be luck.
-    observed: u64,
-    is_closed: bool,
-    clocks: ClockHistory,
-}
-
-/// Streams by their numbers. A stream that is missing has no work that the host has not waited for.
-#[derive(Default)]
-struct StreamOrder(FxHashMap<StreamId, CheckedStream>);
-
-impl StreamOrder {
-    fn is_observed(&self, op: OpId) -> bool {
-        self.0.get(&op.stream).is_none_or(|stream| op.seq <= stream.observed)
-    }
-
-    fn clock_of(&self, op: OpId) -> Option<&Clock> {
-        self.0.get(&op.stream).map(|stream| stream.clocks.at(op.seq))
-    }
-
-    fn precedes(&self, earlier: OpId, op: OpId) -> bool {
-        earlier.stream == op.stream
-            || self.is_observed(earlier)
-            || self.clock_of(op).is_some_and(|clock| clock.covers(earlier))
-    }
-
-    /// The last operation of each stream that a stream of this kind waits for without being told to.
-    fn implied(&self, kind: StreamKind, context: u64) -> impl Iterator<Item = OpId> {
-        let awaited = match kind {
-            StreamKind::NonBlocking => None,
-            StreamKind::Blocking => Some(StreamKind::Legacy),
-            StreamKind::Legacy => Some(StreamKind::Blocking),
-        };
-        let streams = awaited.into_iter().flat_map(move |kind| {
-            self.0.iter().filter(move |(_, other)| (other.kind, other.context) == (kind, context))
-        });
-        streams.map(|(&stream, other)| OpId { stream, seq: other.issued })
-    }
-
-    /// Orders `op`, the newest of its stream, after `earlier`.
-    fn learn(&mut self, op: OpId, earlier: &[OpId]) {
-        let clock = Clock::merged(
-            earlier.iter().chain([&op]).filter_map(|&known| self.clock_of(known)),
-            earlier.iter().copied(),
-            |known| known.stream != op.stream && !self.is_observed(known),
-            usize::MAX,
-        );
-        if let Some(stream) = self.0.get_mut(&op.stream) {
-            stream.clocks.set(op.seq, clock, stream.observed);
-        }
-    }
-}
-
 /// Finds the conflicts that nothing orders. A `Note` is what a report says of an operation.
 pub struct RaceCheck<Note> {
-    streams: StreamOrder,
+    order: StreamOrder,
     buffers: FxHashMap<ResourceId, History<Option<Note>>>,
     /// How many ranges and clocks have been remembered in this period.
     remembered: usize,
@@ -86,8 +28,8 @@ pub struct RaceCheck<Note> {
 
 impl<Note> Default for RaceCheck<Note> {
     fn default() -> Self {
-        let (streams, buffers, periods) = Default::default();
-        Self { streams, buffers, remembered: 0, periods }
+        let (order, buffers, periods) = Default::default();
+        Self { order, buffers, remembered: 0, periods }
     }
 }
 
@@ -96,18 +38,9 @@ impl<Note: Clone> RaceCheck<Note> {
     /// again at once, with more accesses.
     pub fn add(&mut self, operation: QueuedOperation<Note>) -> Vec<Unordered<Note>> {
         let QueuedOperation { id, stream_kind: kind, context, finished, after, .. } = operation;
-        let stream = self.streams.0.entry(id.stream).or_insert_with(|| CheckedStream {
-            kind,
-            context,
-            issued: 0,
-            finished: 0,
-            observed: 0,
-            is_closed: false,
-            clocks: ClockHistory::default(),
-        });
-        (stream.issued, stream.finished) = (id.seq, finished);
+        self.order.issue(id, kind, context, finished);
 
-        let streams = &self.streams;
+        let streams = &self.order;
         let mut earlier: SmallVec<[OpId; 4]> =
             streams.implied(kind, context).chain(after).collect();
         let (record, mut suspects) = (Record { op: id, note: operation.origin }, Vec::new());
@@ -124,17 +57,17 @@ impl<Note: Clone> RaceCheck<Note> {
                 }
             });
         }
-        earlier.retain(|&mut other| !streams.precedes(other, id));
-        if !earlier.is_empty() {
-            self.streams.learn(id, &earlier);
-            self.remembered += 1;
+        for other in earlier {
+            if !self.order.precedes(other, id) {
+                self.order.learn(id, other);
+                self.remembered += 1;
+            }
         }
-        if self.remembered >= PERIOD.max(self.streams.0.len()) {
+        if self.remembered >= PERIOD.max(self.order.streams.len()) {
             self.end_period();
         }
         // A wait for one buffer's sake also orders the work on the others.
-        let unordered =
-            suspects.into_iter().filter(|&(other, _)| !self.streams.precedes(other, id));
+        let unordered = suspects.into_iter().filter(|&(other, _)| !self.order.precedes(other, id));
         unordered.map(|(_, race)| race).collect()
     }
 
@@ -158,13 +91,13 @@ impl<Note: Clone> RaceCheck<Note> {
 
     /// The operations of other streams that are over when a stream of this kind is idle.
     pub fn implied(&self, kind: StreamKind, context: u64) -> Vec<OpId> {
-        self.streams.implied(kind, context).collect()
+        self.order.implied(kind, context).collect()
     }
 
     /// The last operation of each stream that has work which the host has not waited for, in the
     /// contexts that are `wanted`.
     pub fn unobserved(&self, wanted: impl Fn(u64) -> bool) -> Vec<OpId> {
-        let streams = self.streams.0.iter();
+        let streams = self.order.streams.iter();
         let busy =
             streams.filter(|(_, known)| known.observed < known.issued && wanted(known.context));
         busy.map(|(&stream, known)| OpId { stream, seq: known.issued }).collect()
@@ -172,30 +105,22 @@ impl<Note: Clone> RaceCheck<Note> {
 
     /// Whether the host has waited for `op`.
     pub fn is_observed(&self, op: OpId) -> bool {
-        self.streams.is_observed(op)
+        self.order.is_observed(op)
     }
 
     /// Whether `earlier` is sure to be over before `op` begins, which was added after it.
     pub fn precedes(&self, earlier: OpId, op: OpId) -> bool {
-        self.streams.precedes(earlier, op)
+        self.order.precedes(earlier, op)
     }
 
     /// Notes that the host has waited for `op`, and so for all that comes before it.
     pub fn observe(&mut self, op: OpId) {
-        if self.streams.is_observed(op) {
-            return;
-        }
-        let earlier = self.streams.clock_of(op).cloned().unwrap_or_default();
-        for op in earlier.ops().chain([op]) {
-            if let Some(stream) = self.streams.0.get_mut(&op.stream) {
-                stream.observed = stream.observed.max(op.seq);
-            }
-        }
+        self.order.observe(op);
     }
 
     /// Notes that a stream has finished its work, and will get no more.
     pub fn close_stream(&mut self, stream: StreamId) {
-        if let Some(stream) = self.streams.0.get_mut(&stream) {
+        if let Some(stream) = self.order.streams.get_mut(&stream) {
             (stream.is_closed, stream.finished) = (true, stream.issued);
             self.remembered += 2;
         }
@@ -215,7 +140,7 @@ impl<Note: Clone> RaceCheck<Note> {
 
     fn each_conflict(&mut self, claim: &Claim, mut found: impl FnMut(Conflict<Option<Note>>)) {
         let Some(history) = self.buffers.get_mut(&claim.resource) else { return };
-        let matters = |op| !self.streams.is_observed(op);
+        let matters = |op| !self.order.is_observed(op);
         history.conflicts(claim, matters, |conflict| {
             if matters(conflict.record.op) {
                 found(conflict);
@@ -226,8 +151,8 @@ impl<Note: Clone> RaceCheck<Note> {
     #[cold]
     fn end_period(&mut self) {
         self.remembered = 0;
-        let streams = &mut self.streams.0;
-        streams.retain(|_, stream| !stream.is_closed || stream.observed < stream.issued);
+        self.order.forget_closed();
+        let streams = &self.order.streams;
         let unobserved = streams.iter().filter(|(_, stream)| stream.observed < stream.finished);
         let finished = unobserved.map(|(&stream, known)| OpId { stream, seq: known.finished });
         self.periods.push_back(finished.collect());

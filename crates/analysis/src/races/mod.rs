@@ -6,6 +6,7 @@
 
 mod check;
 mod log;
+mod order;
 
 use std::sync::Arc;
 

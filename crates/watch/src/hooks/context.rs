@@ -7,12 +7,14 @@ use curail_analysis::watch::HostActivity;
 use curail_sys::*;
 
 use crate::call::Call;
+use crate::cpu::guard;
+use crate::cpu::protection::is_plain_memory;
 use crate::model::memory::Allocation;
 use crate::model::model;
 use crate::model::streams::Context;
 use crate::process::{SETTINGS, ask, driver};
 use crate::submit::{context_of, current_context};
-use crate::{guard, timeline};
+use crate::timeline;
 
 /// What a GPU without concurrent managed access says that it lacks.
 const LACKING_ON_JETSON: [CUdevice_attribute; 4] = [
@@ -81,12 +83,20 @@ fn end(context: &Context, call: impl FnOnce() -> bool) {
         let is_its = |owned: &&Arc<Allocation>| {
             owned.context.as_ref().is_some_and(|own| own.id == context.id)
         };
-        let guarded: Vec<_> =
-            model().memory.all().filter(is_its).map(|owned| owned.own_pages.clone()).collect();
-        guarded.iter().filter(|pages| !pages.is_empty()).for_each(guard::lift_within);
-        call()
-            .then(|| (model().close_context(context), super::module::forget_functions_of(context)))
-            .is_some()
+        let owned: Vec<_> = model().memory.all().filter(is_its).cloned().collect();
+        let guarded = || owned.iter().filter_map(|it| Some((it.own_pages(), it.protection?)));
+        guarded().for_each(|(pages, _)| guard::forbid(&pages));
+        model().compare_all_snapshots();
+        let has_ended = call();
+        if has_ended {
+            model().close_context(context);
+            super::module::forget_functions_of(context);
+        } else {
+            guarded()
+                .filter(|(pages, _)| is_plain_memory(pages))
+                .for_each(|(pages, protection)| guard::allow(&pages, protection));
+        }
+        has_ended
     });
 }
 

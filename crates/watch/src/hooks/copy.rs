@@ -1,11 +1,13 @@
 //! Copies and fills: their exact bytes, and what is over when their calls return.
 
+use std::ops::Range;
 use std::ptr::null_mut;
 
-use curail_analysis::watch::{AllocationKind, Counter, Deed, HostActivity};
+use curail_analysis::watch::{AllocationKind, Counter, HostActivity, StepKind};
 use curail_order::Access;
 use curail_sys::*;
 
+use super::failure::within_bounds;
 use crate::call::Call;
 use crate::log;
 use crate::model::memory::PitchedBytes;
@@ -15,9 +17,6 @@ use crate::submit::{Request, Returns, stream_of, submit};
 
 /// The slices of a deeper copy that are checked, if there are gaps between them.
 const MOST_SLICES: u64 = 64;
-/// A blocking upload of this many bytes goes to the GPU with its command, so no later call overtakes it
-/// in practice.
-const SENT_AT_ONCE: usize = 64 << 10;
 
 /// One end of a copy. An array has no address.
 #[derive(Clone, Copy)]
@@ -95,12 +94,7 @@ fn line(target: End, source: End, size: usize) -> Option<Transfer> {
     Some(Transfer { target, source: Some(source), extent: [size as u64, 1, 1] })
 }
 
-pub(super) fn fill(
-    address: u64,
-    pitch: usize,
-    element: usize,
-    [count, rows]: [usize; 2],
-) -> Option<Transfer> {
+fn fill(address: u64, pitch: usize, element: usize, [count, rows]: [usize; 2]) -> Option<Transfer> {
     let extent = [count.saturating_mul(element) as u64, rows as u64, 1];
     Some(Transfer { target: End { pitch: pitch as u64, ..device(address) }, source: None, extent })
 }
@@ -120,6 +114,10 @@ macro_rules! described {
             Transfer { target, source: Some(source), extent: [it.WidthInBytes, it.Height, depth].map(|side| side as u64) }
         })
     };
+}
+
+pub(super) fn of_fill_node(fill: &CUDA_MEMSET_NODE_PARAMS) -> Option<Transfer> {
+    self::fill(fill.dst, fill.pitch, fill.elementSize as usize, [fill.width, fill.height])
 }
 
 pub(super) fn of_node(copy: &CUDA_MEMCPY3D) -> Option<Transfer> {
@@ -176,16 +174,19 @@ twins! {
 hooks! {
     cuMemcpyBatchAsync | cuMemcpyBatchAsync_v2 => |call, it| {
         let arrays = [it.dsts.cast(), it.srcs.cast(), it.sizes.cast::<()>(), it.attrs.cast(), it.attrsIdxs.cast()];
-        arrays.iter().all(|array| !array.is_null()).then(|| submit(call, it.hStream, || it.forward(call), |_| {
-            let (firsts, mut batch) = (std::slice::from_raw_parts(it.attrsIdxs, it.numAttrs), Request::new(Deed::Copy));
+        let span = |starts: *const u64, index| PitchedBytes::line(*starts.add(index), *it.sizes.add(index)).span();
+        let spans = (0..it.count).flat_map(|index| [span(it.dsts, index), span(it.srcs, index)]);
+        let forward = || within_bounds(call, spans, || it.forward(call));
+        arrays.iter().all(|array| !array.is_null()).then(|| submit(call, it.hStream, forward, |_| {
+            let (firsts, mut batch) = (std::slice::from_raw_parts(it.attrsIdxs, it.numAttrs), Request::new(StepKind::Copy));
             for index in 0..it.count {
                 // In any other order, a source may have been read before the call returns.
                 let attributes = firsts.partition_point(|&first| first <= index).checked_sub(1).map(|at| *it.attrs.add(at));
                 let is_in_order = attributes.is_some_and(|it| it.srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);
                 let source = if is_in_order { either(*it.srcs.add(index)) } else { ARRAY };
                 let item = line(either(*it.dsts.add(index)), source, *it.sizes.add(index));
-                if let Some(Request { deed, touches, bytes, .. }) = item.map(|item| item.request(false)) {
-                    (batch.deed, batch.bytes) = (deed, batch.bytes + bytes);
+                if let Some(Request { kind, touches, bytes, .. }) = item.map(|item| item.request(false)) {
+                    (batch.kind, batch.bytes) = (kind, batch.bytes + bytes);
                     batch.touches.extend(touches);
                 }
             }
@@ -204,7 +205,8 @@ fn transfer(
 ) {
     if let Some(transfer) = transfer.filter(|transfer| !transfer.extent.contains(&0)) {
         let by_kernel = || stream.and_then(|stream| transfer.copy_stand_in(call, stream));
-        let forward = || by_kernel().unwrap_or_else(forward);
+        let forward =
+            || within_bounds(call, transfer.spans(), || by_kernel().unwrap_or_else(forward));
         submit(call, stream.unwrap_or(null_mut()), forward, |_| {
             log::count(Counter::CopiesAndFills);
             for end in [transfer.target].into_iter().chain(transfer.source) {
@@ -219,23 +221,47 @@ fn transfer(
 }
 
 impl Transfer {
+    /// From the first byte to the last, for each end that has an address.
+    pub(super) fn spans(self) -> impl Iterator<Item = Range<u64>> {
+        let [width, rows, depth] = self.extent;
+        let ends = [self.target].into_iter().chain(self.source);
+        ends.filter(|end| end.memory_type != CU_MEMORYTYPE_ARRAY).map(move |end| {
+            let slice = PitchedBytes { start: 0, width, pitch: end.pitch, count: rows }.span();
+            PitchedBytes {
+                start: end.address,
+                width: slice.end,
+                pitch: end.slice_pitch,
+                count: depth,
+            }
+            .span()
+        })
+    }
+
     /// The driver takes a copy of managed memory's stand-in to or from pinned memory for one between
     /// two places on the host, and would block where the program relies on it not to. So a kernel makes
     /// such a copy, and this says whether that has worked.
     fn copy_stand_in(self, call: &Call, handle: CUstream) -> Option<bool> {
         let (source, [size, 1, 1]) = (self.source?, self.extent) else { return None };
         super::managed::has_stand_ins().then_some(())?;
-        let is_stand_in = |end: End| {
+        // Each end gives its address for a kernel, and whether it is a stand-in.
+        let reach = |end: End| {
             let found = model().memory.find(end.address)?.clone();
-            let is_pinned = found.kind == AllocationKind::Pinned || found.shadow.is_some();
-            (is_pinned && size <= found.bytes.end - end.address).then_some(found.shadow.is_some())
+            let address = match found.kind {
+                AllocationKind::Managed => found.shadow.map(|_| end.address)?,
+                // SAFETY: the driver only looks the address up, and the pointer is to a live local.
+                AllocationKind::Pinned | AllocationKind::Registered => ask(|address| unsafe {
+                    driver().cuMemHostGetDevicePointer_v2(address, end.address as _, 0)
+                })?,
+                _ => return None,
+            };
+            (size <= found.bytes.end - end.address).then_some((address, found.shadow.is_some()))
         };
-        (is_stand_in(self.target)? | is_stand_in(source)?).then_some(())?;
+        let (target, source) = (reach(self.target)?, reach(source)?);
+        (target.1 || source.1).then_some(())?;
         let stream = stream_of(call, handle)?;
         let prober = stream.context.prober.get()?.as_ref()?;
         // SAFETY: the program has asked for this copy on this stream, and it is within both allocations.
-        let result =
-            unsafe { prober.copy(stream.handle(), self.target.address, source.address, size) };
+        let result = unsafe { prober.copy(stream.handle(), target.0, source.0, size) };
         call.result.set(Some(result));
         Some(result == CUDA_SUCCESS)
     }
@@ -257,16 +283,16 @@ impl Transfer {
         let returns = match (to, from) {
             (Pageable, _) | (Pinned, Some(Pinned | Pageable)) => Returns::WhenDone,
             _ if !is_blocking => Returns::AtOnce,
-            (Device, Some(Pageable)) if bytes > SENT_AT_ONCE => Returns::AfterEarlierWork,
+            (Device, Some(Pageable)) => Returns::AfterEarlierWork,
             (Device, None | Some(Device)) => Returns::AtOnce,
             _ => Returns::WhenDone,
         };
-        let deed = match ends_on_host {
-            None => Deed::Fill,
-            Some((false, true)) if returns == Returns::AfterEarlierWork => Deed::StagedUpload,
-            Some((false, true)) => Deed::Upload,
-            Some((true, false)) => Deed::Download,
-            Some(_) => Deed::Copy,
+        let kind = match ends_on_host {
+            None => StepKind::Fill,
+            Some((false, true)) if returns == Returns::AfterEarlierWork => StepKind::StagedUpload,
+            Some((false, true)) => StepKind::Upload,
+            Some((true, false)) => StepKind::Download,
+            Some(_) => StepKind::Copy,
         };
         let activity = match returns {
             _ if to == Pageable || from == Some(Pageable) => Some(HostActivity::Stage),
@@ -274,7 +300,7 @@ impl Transfer {
             _ => Some(HostActivity::Wait),
         };
         let (mut request, memory) =
-            (Request { returns, activity, bytes, ..Request::new(deed) }, &model().memory);
+            (Request { returns, activity, bytes, ..Request::new(kind) }, &model().memory);
         for (end, access) in [(Some(self.target), Access::Write), (self.source, Access::Read)] {
             let Some(End { address, pitch, slice_pitch, .. }) =
                 end.filter(|end| end.memory_type != CU_MEMORYTYPE_ARRAY)

@@ -1,9 +1,10 @@
 //! Events: what each one stands for, and the waits for it.
 
 use std::cell::Cell;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use curail_analysis::watch::{Deed, Observed, Party, SiteId};
+use curail_analysis::watch::{Observed, Party, SiteId, StepKind};
 use curail_order::OpId;
 use curail_sys::*;
 use smallvec::{SmallVec, smallvec};
@@ -21,12 +22,12 @@ const MOST_EARLY_WAITS: usize = 1024;
 static EARLY_WAITS: Mutex<Vec<EarlyWait>> = Mutex::new(Vec::new());
 
 /// A wait for an event that had not been recorded.
-#[derive(PartialEq)]
 struct EarlyWait {
     /// The event, and the stream or zero for the host.
     waiter: (usize, u64),
     site: SiteId,
-    made: SiteId,
+    /// The count of its finding.
+    count: &'static AtomicU64,
 }
 
 thread_local! {
@@ -45,7 +46,7 @@ hooks! {
     cuEventDestroy_v2 => |_call, it| model().handles.events.remove(&it.hEvent.addr());
     cuEventRecord | cuEventRecordWithFlags => |call, it| record(call, it.hEvent, it.hStream, || it.forward(call));
     cuStreamWaitEvent => |call, it| submit(call, it.hStream, || it.forward(call), |stream| {
-        let mut request = Request::new(Deed::Order);
+        let mut request = Request::new(StepKind::Order);
         add_wait(call, &mut request.operation, it.hEvent, stream);
         request
     });
@@ -108,7 +109,7 @@ pub(super) fn complete_with(event: CUevent, op: OpId) {
 }
 
 fn record(call: &Call, event: CUevent, handle: CUstream, forward: impl FnOnce() -> bool) {
-    match (submit(call, handle, forward, |_| Request::new(Deed::Order)), call.result.get()) {
+    match (submit(call, handle, forward, |_| Request::new(StepKind::Order)), call.result.get()) {
         (Some((stream, op)), _) => {
             let (site, mut model) = (call.site().clone(), model());
             let wait = model.wait_for(&stream, site, true);
@@ -149,24 +150,22 @@ fn never_recorded(call: &Call, event: CUevent, stream: Option<&Stream>) -> Optio
     (!site::is_called_by_vendor()).then_some(())?;
     let site = call.site();
     let made = model().handles.events.get(&event.addr())?.made.clone();
-    let early = EarlyWait {
-        waiter: (event.addr(), stream.map_or(0, |stream| stream.id)),
-        site: site.id,
-        made: made.id,
-    };
-    let mut all = lock(&EARLY_WAITS);
-    if all.len() < MOST_EARLY_WAITS && !all.contains(&early) {
-        all.push(early);
-        log::report(("never recorded", site.id, made.id), || {
+    let (waiter, mut all) =
+        ((event.addr(), stream.map_or(0, |stream| stream.id)), lock(&EARLY_WAITS));
+    let is_known = all.iter().any(|early| (early.waiter, early.site) == (waiter, site.id));
+    if all.len() < MOST_EARLY_WAITS && !is_known {
+        let count = log::report(("never recorded", site.id, made.id), || {
             let waiter = Party {
-                deed: Deed::Order,
+                kind: StepKind::Order,
                 kernel: None,
                 stream: stream.map(Stream::name),
                 writes: false,
                 site: site.sent(),
+                launch: None,
             };
             Observed::NeverRecorded { waiter, event_made: made.sent() }
-        });
+        })?;
+        all.push(EarlyWait { waiter, site: site.id, count });
     }
     Some(())
 }
@@ -178,8 +177,8 @@ fn excuse(call: &Call, event: CUevent, stream: u64) {
         let here = call.site().id;
         let is_excused =
             |early: &mut EarlyWait| early.waiter == (event.addr(), stream) || early.site == here;
-        for EarlyWait { site, made, .. } in lock(&EARLY_WAITS).extract_if(.., is_excused) {
-            log::withdraw(("never recorded", site, made));
+        for early in lock(&EARLY_WAITS).extract_if(.., is_excused) {
+            early.count.fetch_sub(1, Relaxed);
         }
     }
 }

@@ -2,11 +2,13 @@
 
 use std::sync::{Arc, LazyLock, Mutex};
 
-use curail_analysis::watch::{Counter, Deed};
+use curail_analysis::watch::{Counter, StepKind};
 use curail_sys::*;
 use rustc_hash::FxHashMap;
 
+use super::copy::{self, Transfer};
 use super::event;
+use super::failure::within_bounds;
 use super::graph_nodes::Contents;
 use crate::call::Call;
 use crate::log;
@@ -34,16 +36,28 @@ hooks! {
     cuGraphExecUpdate | cuGraphExecUpdate_v2 => |call, it| it.forward(call).then(|| read(call, it.hGraphExec, it.hGraph));
     cuGraphExecDestroy => |_call, it| lock(&EXECUTABLES).remove(&it.hGraphExec.addr());
     cuGraphDestroy => |_call, it| lock(&NODE_SITES).retain(|_, (graph, _)| ![0, it.hGraph.addr()].contains(graph));
-    cuGraphAddKernelNode | cuGraphAddKernelNode_v2 | cuGraphAddMemcpyNode | cuGraphAddMemsetNode | cuGraphAddNode | cuGraphAddNode_v2 => |call, it| {
-        it.forward(call).then(|| {
-            let site = call.site().clone();
-            lock(&NODE_SITES).insert((*it.phGraphNode).addr(), (it.hGraph.addr(), site))
-        })
+    cuGraphAddKernelNode | cuGraphAddKernelNode_v2 => |call, it| it.forward(call).then(|| note_node(call, it.hGraph, *it.phGraphNode));
+    cuGraphAddMemcpyNode => |call, it| {
+        let copy = it.copyParams.as_ref().and_then(copy::of_node);
+        transfer(call, copy, || it.forward(call)).then(|| note_node(call, it.hGraph, *it.phGraphNode))
     };
+    cuGraphAddMemsetNode => |call, it| {
+        let fill = it.memsetParams.as_ref().and_then(copy::of_fill_node);
+        transfer(call, fill, || it.forward(call)).then(|| note_node(call, it.hGraph, *it.phGraphNode))
+    };
+    cuGraphAddNode | cuGraphAddNode_v2 => |call, it| it.forward(call).then(|| note_node(call, it.hGraph, *it.phGraphNode));
+    cuGraphMemcpyNodeSetParams => |call, it| transfer(call, it.nodeParams.as_ref().and_then(copy::of_node), || it.forward(call));
+    cuGraphMemsetNodeSetParams => |call, it| transfer(call, it.nodeParams.as_ref().and_then(copy::of_fill_node), || it.forward(call));
     // After a change to one node, its launches keep their order, but their memory is not known.
-    cuGraphExecKernelNodeSetParams | cuGraphExecKernelNodeSetParams_v2 | cuGraphExecMemcpyNodeSetParams
-    | cuGraphExecMemsetNodeSetParams | cuGraphExecHostNodeSetParams | cuGraphNodeSetEnabled => |_call, it| {
-        change(it.hGraphExec, |contents| Contents { steps: Vec::new(), is_partial: true, ..contents.clone() })
+    cuGraphExecKernelNodeSetParams | cuGraphExecKernelNodeSetParams_v2 | cuGraphExecHostNodeSetParams
+    | cuGraphNodeSetEnabled => |_call, it| forget_memory(it.hGraphExec);
+    cuGraphExecMemcpyNodeSetParams => |call, it| {
+        let copy = it.copyParams.as_ref().and_then(copy::of_node);
+        transfer(call, copy, || it.forward(call)).then(|| forget_memory(it.hGraphExec))
+    };
+    cuGraphExecMemsetNodeSetParams => |call, it| {
+        let fill = it.memsetParams.as_ref().and_then(copy::of_fill_node);
+        transfer(call, fill, || it.forward(call)).then(|| forget_memory(it.hGraphExec))
     };
     // These may change its order too.
     cuGraphExecNodeSetParams | cuGraphExecChildGraphNodeSetParams | cuGraphExecEventWaitNodeSetEvent => |_call, it| {
@@ -63,6 +77,24 @@ unsafe fn read(call: &Call, executable: CUgraphExec, graph: CUgraph) -> Option<(
     let contents = unsafe { Contents::read(call, &current_context(call)?, graph) };
     set(executable, contents);
     Some(())
+}
+
+/// Passes on a call that gives a node this copy or fill.
+fn transfer(call: &Call, transfer: Option<Transfer>, forward: impl FnOnce() -> bool) -> bool {
+    within_bounds(call, transfer.into_iter().flat_map(Transfer::spans), forward)
+}
+
+fn note_node(call: &Call, graph: CUgraph, node: CUgraphNode) {
+    let site = call.site().clone();
+    lock(&NODE_SITES).insert(node.addr(), (graph.addr(), site));
+}
+
+fn forget_memory(executable: CUgraphExec) {
+    change(executable, |contents| Contents {
+        steps: Vec::new(),
+        is_partial: true,
+        ..contents.clone()
+    });
 }
 
 fn change(executable: CUgraphExec, change: impl FnOnce(&Contents) -> Contents) {
@@ -88,7 +120,7 @@ fn launch(
 ) -> Option<()> {
     let executable = lock(&EXECUTABLES).get(&executable.addr()).cloned();
     let (_, op) = submit(call, stream, forward, |stream| {
-        let mut request = Request::new(Deed::Graph);
+        let mut request = Request::new(StepKind::Graph);
         log::count(Counter::GraphLaunches);
         if executable.as_ref().is_none_or(|known| known.contents.is_partial) {
             log::count(Counter::GraphsUnseen);
@@ -98,6 +130,7 @@ fn launch(
                 if contents.tells_host { Returns::AfterEarlierWork } else { Returns::AtOnce };
             (request.operation.steps, request.operation.gate) =
                 (Some(Steps::Graph(steps.clone())), contents.gate);
+            request.operation.launch = Some(call.site().clone());
             request.operation.after.extend(*lock(last_launch));
             // An event that the graph records itself may have been recorded by nothing else.
             for &awaited in

@@ -13,7 +13,7 @@ use super::{copy, module};
 use crate::call::Call;
 use crate::model::Gate;
 use crate::model::races::{Checked, Entry, Placed, Races, Steps};
-use crate::model::step::Step;
+use crate::model::step::{Origin, Step};
 use crate::model::streams::{Context, Stream};
 use crate::process::{ask, driver, lock};
 use crate::submit::{NODE_SITES, Request, Returns};
@@ -100,7 +100,12 @@ impl Contents {
             entries.push(Entry::Operation(
                 placed,
                 Some(Checked {
-                    stream: stream.clone(),
+                    origin: Origin {
+                        stream: stream.clone(),
+                        op: ops[node],
+                        thread: 0,
+                        launch: None,
+                    },
                     steps,
                     waits: [None, None],
                     binds_cpu: false,
@@ -151,17 +156,7 @@ impl Contents {
                 CU_GRAPH_NODE_TYPE_MEMCPY => ask(|it| driver.cuGraphMemcpyNodeGetParams(node, it))
                     .and_then(|it| Some(copy::of_node(&it)?.request(false))),
                 CU_GRAPH_NODE_TYPE_MEMSET => ask(|it| driver.cuGraphMemsetNodeGetParams(node, it))
-                    .and_then(|it| {
-                        Some(
-                            copy::fill(
-                                it.dst,
-                                it.pitch,
-                                it.elementSize as usize,
-                                [it.width, it.height],
-                            )?
-                            .request(false),
-                        )
-                    }),
+                    .and_then(|it| Some(copy::of_fill_node(&it)?.request(false))),
                 CU_GRAPH_NODE_TYPE_GRAPH => {
                     return self.add_graph(
                         call,
@@ -197,7 +192,7 @@ impl Contents {
                 }
             }
         };
-        let Some(Request { deed, kernel, touches, operation, returns, .. }) = request else {
+        let Some(Request { kind, kernel, touches, operation, returns, .. }) = request else {
             self.is_partial = true;
             return Some(());
         };
@@ -207,7 +202,7 @@ impl Contents {
         }
         let made = lock(&NODE_SITES).get(&node.addr()).map(|(_, site)| site.clone());
         self.steps.push(
-            Step { deed, kernel, site: made.unwrap_or_else(|| call.site().clone()), touches }
+            Step { kind, kernel, site: made.unwrap_or_else(|| call.site().clone()), touches }
                 .into(),
         );
         Some(())

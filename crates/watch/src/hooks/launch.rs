@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use curail_analysis::watch::{AllocationKind, Counter, Deed};
+use curail_analysis::watch::{AllocationKind, Counter, StepKind};
 use curail_ptx::Shape;
 use curail_sys::*;
 use smallvec::SmallVec;
@@ -117,7 +117,8 @@ impl Launch {
         context: &Context,
         stream: u64,
     ) -> Request {
-        let mut request = Request { kernel: Some(kernel.clone()), ..Request::new(Deed::Kernel) };
+        let mut request =
+            Request { kernel: Some(kernel.clone()), ..Request::new(StepKind::Kernel) };
         // SAFETY: the caller's promise.
         let Some(block) = (unsafe { self.block(kernel) }) else {
             log::count(Counter::LaunchesUnseen);

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex};
 
-use curail_analysis::watch::{AllocationKind, Deed, HostActivity};
+use curail_analysis::watch::{AllocationKind, HostActivity, StepKind};
 use curail_order::Access;
 use curail_sys::*;
 use rustc_hash::FxHashMap;
@@ -11,14 +11,14 @@ use rustc_hash::FxHashMap;
 use super::context::wait_for_all;
 use super::managed;
 use crate::call::Call;
-use crate::guard::PAGE;
+use crate::cpu::protection::{Protection, is_plain_memory};
 use crate::model::memory::{Allocation, PitchedBytes};
 use crate::model::model;
 use crate::model::races::Entry;
-use crate::model::streams::{Context, new_id};
-use crate::process::{ask, driver, lock};
+use crate::model::streams::new_id;
+use crate::process::{PAGE, ask, driver, lock};
 use crate::submit::{Request, current_context, is_capturing, stream_of, submit, wait_for_probes};
-use crate::{host, site, timeline};
+use crate::{site, timeline};
 
 static VIRTUAL: LazyLock<Mutex<VirtualMemory>> = LazyLock::new(Mutex::default);
 
@@ -37,17 +37,22 @@ hooks! {
     cuMemAllocPitch_v2 => |call, it| {
         allocate(call, || it.forward(call).then(|| (*it.dptr, *it.pPitch * it.Height)), AllocationKind::Device).map(add)
     };
-    // Whole pages can be protected without harm to a neighbour.
+    // With pages of its own, even a small allocation can be guarded without harm to a neighbour.
     cuMemAllocHost_v2 | cuMemHostAlloc => |call, it| {
-        let forward = || Self { bytesize: whole_pages(it.bytesize), ..it }.forward(call);
-        let pinned = allocate(call, || forward().then(|| (*it.pp as u64, it.bytesize)), AllocationKind::Pinned);
-        pinned.map(|pinned| add(with_own_pages(pinned, whole_pages(it.bytesize))))
+        let protection = protection_of_pinned(call);
+        let bytesize = if protection.is_some() { whole_pages(it.bytesize) } else { it.bytesize };
+        let forward = || Self { bytesize, ..it }.forward(call).then(|| (*it.pp as u64, it.bytesize));
+        let pinned = allocate(call, forward, AllocationKind::Pinned);
+        pinned.map(|pinned| add(Allocation { is_rounded: bytesize != it.bytesize, protection, ..pinned }))
     };
     cuMemHostRegister_v2 => |call, it| {
-        let registered = allocate(call, || it.forward(call).then_some((it.p as u64, it.bytesize)), AllocationKind::Registered);
-        // Lifting a guard would make read-only pages, or a device's, plain writable memory.
-        let is_plain = it.Flags & (CU_MEMHOSTREGISTER_READ_ONLY | CU_MEMHOSTREGISTER_IOMEMORY) == 0;
-        registered.map(|registered| add(with_own_pages(registered, if is_plain { it.bytesize } else { 0 })))
+        let registered = allocate(call, || it.forward(call).then_some((it.p as u64, it.bytesize)), AllocationKind::Registered)?;
+        let pages = registered.own_pages();
+        let is_plain = it.Flags & CU_MEMHOSTREGISTER_IOMEMORY == 0 && !pages.is_empty() && is_plain_memory(&pages);
+        Some(add(Allocation { protection: protection_of_pinned(call).filter(|_| is_plain), ..registered }))
+    };
+    cuMemGetAddressRange_v2 => |call, it| {
+        (it.forward(call) && !it.psize.is_null()).then(|| size_before_rounding(it.dptr).map(|size| *it.psize = size))
     };
     cuMemFree_v2 => |call, it| free(call, it.dptr, |freed| match freed.and_then(|freed| freed.shadow) {
         Some(shadow) => Self { dptr: shadow }.forward(call) && freed.is_some_and(managed::free_stand_in),
@@ -60,7 +65,7 @@ hooks! {
         stream_of(call, it.hStream).filter(|stream| !is_capturing(stream)).and_then(|_| {
             let new = allocate(call, || it.forward(call).then(|| (*it.dptr, it.bytesize)), AllocationKind::StreamOrdered)?;
             let bytes = add(new).bytes.clone();
-            submit(call, it.hStream, || true, |_| write_of_all(Deed::Allocate, &bytes))
+            submit(call, it.hStream, || true, |_| write_of_all(StepKind::Allocate, &bytes))
         })
     };
     cuMemFreeAsync => |call, it| {
@@ -68,7 +73,7 @@ hooks! {
         freed.and_then(|freed| {
             let (_, op) = submit(call, it.hStream, || it.forward(call), |stream| {
                 wait_for_probes(&freed.bytes, Some(stream));
-                write_of_all(Deed::Free, &freed.bytes)
+                write_of_all(StepKind::Free, &freed.bytes)
             })?;
             model().free_after(op, freed);
             Some(())
@@ -111,7 +116,8 @@ pub(super) fn allocate(
     // The memory may have been someone's whose end we did not see.
     model().remove_allocations(&(address..address + size as u64));
     let context = current_context(call).filter(|_| !site::is_called_by_vendor())?;
-    Some(Allocation::new(address, size, kind, &context, call.site()))
+    let is_cached = site::is_called_by_caching_allocator();
+    Some(Allocation { is_cached, ..Allocation::new(address, size, kind, &context, call.site()) })
 }
 
 /// Adds the memory around `address` on the device, which a copy names although nobody was seen to
@@ -136,14 +142,15 @@ pub(super) fn whole_pages(size: usize) -> usize {
     size.checked_next_multiple_of(*PAGE as usize).unwrap_or(size)
 }
 
-/// `allocation`, with the whole pages of its first `size` bytes open to guards.
-pub(super) fn with_own_pages(allocation: Allocation, size: usize) -> Allocation {
-    let (start, end) = (allocation.bytes.start, allocation.bytes.start + size as u64);
-    let can_guard =
-        allocation.context.as_deref().is_some_and(|context: &Context| context.can_guard);
-    let own_pages = if can_guard { start.next_multiple_of(*PAGE)..end - end % *PAGE } else { 0..0 };
-    host::install_handler();
-    Allocation { own_pages, ..allocation }
+/// The size that the program has asked for, if the allocation at `address` was made larger.
+pub(super) fn size_before_rounding(address: u64) -> Option<usize> {
+    let model = model();
+    let bytes = &model.memory.find(address).filter(|found| found.is_rounded)?.bytes;
+    Some((bytes.end - bytes.start) as usize)
+}
+
+fn protection_of_pinned(call: &Call) -> Option<Protection> {
+    current_context(call).filter(|context| context.can_guard).map(|_| Protection::Rights)
 }
 
 /// Passes on a free that first waits for the GPU, unless the memory is stream-ordered.
@@ -161,9 +168,9 @@ fn free(call: &Call, address: u64, forward: impl FnOnce(Option<&Allocation>) -> 
     }
 }
 
-fn write_of_all(deed: Deed, bytes: &Range<u64>) -> Request {
+fn write_of_all(kind: StepKind, bytes: &Range<u64>) -> Request {
     let (mut request, rows) =
-        (Request::new(deed), PitchedBytes::line(bytes.start, (bytes.end - bytes.start) as usize));
+        (Request::new(kind), PitchedBytes::line(bytes.start, (bytes.end - bytes.start) as usize));
     model().memory.touch(&mut request.touches, rows, Access::Write);
     request
 }

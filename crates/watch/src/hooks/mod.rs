@@ -15,7 +15,8 @@ macro_rules! hooks {
             pub unsafe fn watch(self, $call: &crate::call::Call) {
                 let $arguments = self;
                 // SAFETY: the caller's promise.
-                _ = unsafe { $body };
+                let hook = || unsafe { $body };
+                _ = hook();
             }
         }
     )+)*};
@@ -29,6 +30,7 @@ pub mod functions;
 mod graph;
 mod graph_nodes;
 mod launch;
+mod library;
 mod managed;
 mod memory;
 mod module;

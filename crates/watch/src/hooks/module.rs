@@ -1,15 +1,12 @@
 //! Modules and libraries: which kernel a handle names, and where its PTX is.
 
 use std::ffi::{CStr, OsStr, c_char, c_void};
-use std::fs::File;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use curail_ptx::fatbin::{self, PackedPtx};
 use curail_sys::*;
-use memmap2::Mmap;
-use object::{Object, ObjectSection};
 use rustc_hash::FxHashMap;
 
 use crate::call::Call;
@@ -22,8 +19,6 @@ use crate::submit::current_context;
 /// What the runtime API passes for a fatbin: this number, a version, and then the fatbin's address.
 const WRAPPER_MAGIC: [u8; 4] = 0x4662_43b1_u32.to_le_bytes();
 const ELF_MAGIC: [u8; 4] = *b"\x7fELF";
-/// A program's own fatbins come first. Beyond this many bytes they are those of static libraries.
-const MOST_SEARCHED: usize = 16 << 20;
 
 static LOADED: LazyLock<Mutex<Loaded>> = LazyLock::new(Mutex::default);
 
@@ -38,7 +33,6 @@ struct Loaded {
 struct Module {
     packed: Option<PackedPtx>,
     text: OnceLock<Option<String>>,
-    has_system_atomics: OnceLock<bool>,
 }
 
 #[derive(Clone)]
@@ -87,31 +81,6 @@ hooks! {
 fn add_module(handle: usize, ptx: impl FnOnce() -> Option<PackedPtx>) {
     let packed = (!site::is_called_by_vendor()).then(ptx).flatten();
     lock(&LOADED).modules.insert(handle, Module { packed, ..Module::default() }.into());
-}
-
-/// Whether the program's own PTX, or any that has been loaded, shares atomic operations with the CPU.
-pub(super) fn has_system_atomics() -> bool {
-    // The runtime API loads a module at its first launch, which is after the allocations.
-    static IN_PROGRAM: LazyLock<bool> = LazyLock::new(|| search_program().unwrap_or(false));
-    let search = |module: &Module| module.packed.as_ref().is_some_and(shares_atomics);
-    *IN_PROGRAM
-        || (lock(&LOADED).modules.values())
-            .any(|module| *module.has_system_atomics.get_or_init(|| search(module)))
-}
-
-fn shares_atomics(ptx: &PackedPtx) -> bool {
-    let is_shared =
-        |line: &str| (line.contains("atom.") || line.contains("red.")) && line.contains(".sys.");
-    ptx.unpack().is_some_and(|text| text.lines().any(is_shared))
-}
-
-fn search_program() -> Option<bool> {
-    // SAFETY: Linux lets nobody write to a program that is running.
-    let program = unsafe { Mmap::map(&File::open("/proc/self/exe").ok()?) }.ok()?;
-    let program = object::File::parse(&*program).ok()?;
-    let fatbins = program.section_by_name(".nv_fatbin")?.data().ok()?;
-    let fatbins = fatbin::split(&fatbins[..fatbins.len().min(MOST_SEARCHED)]);
-    Some(fatbins.filter_map(ptx_in).any(|ptx| shares_atomics(&ptx)))
 }
 
 /// A function whose owner is unknown may have been this one's, so it is forgotten too.

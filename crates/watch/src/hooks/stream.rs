@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, Mutex};
 
-use curail_analysis::watch::{Deed, HostActivity};
+use curail_analysis::watch::{HostActivity, StepKind};
 use curail_order::OpId;
 use curail_sys::*;
 use rustc_hash::FxHashMap;
@@ -65,9 +65,10 @@ hooks! {
     });
     cuStreamWriteValue32 | cuStreamWriteValue32_v2 | cuStreamWriteValue64 | cuStreamWriteValue64_v2 => |call, it| {
         let queued = submit(call, it.stream, || it.forward(call), |_| {
+            model().prepare_for_value(it.addr);
             // The CPU may poll such a flag, and so know at any time that the earlier work is done.
             let is_on_device = model().memory.find(it.addr).is_some_and(|found| !found.is_on_host());
-            Request { returns: if is_on_device { Returns::AtOnce } else { Returns::WhenDone }, ..Request::new(Deed::Order) }
+            Request { returns: if is_on_device { Returns::AtOnce } else { Returns::WhenDone }, ..Request::new(StepKind::Order) }
         });
         queued.map(|(_, op)| {
             let mut written = lock(&WRITTEN);
@@ -79,7 +80,7 @@ hooks! {
     };
     cuStreamWaitValue32 | cuStreamWaitValue32_v2 | cuStreamWaitValue64 | cuStreamWaitValue64_v2 => |call, it| {
         submit(call, it.stream, || it.forward(call), |_| {
-            let mut request = Request::new(Deed::Order);
+            let mut request = Request::new(StepKind::Order);
             match lock(&WRITTEN).get(&it.addr).filter(|(value, _)| *value == it.value as u64 && it.flags & 3 <= CU_STREAM_WAIT_VALUE_EQ) {
                 // If the flag had that value before, this may be too early, and a race is then missed.
                 Some(&(_, writer)) if !model().order.is_observed(writer) => request.operation.after.push(writer),
@@ -90,14 +91,14 @@ hooks! {
     };
     cuStreamBatchMemOp | cuStreamBatchMemOp_v2 | cuWaitExternalSemaphoresAsync => |call, it| {
         submit(call, it.stream, || it.forward(call), |_| {
-            let mut request = Request { returns: Returns::AfterEarlierWork, ..Request::new(Deed::Order) };
+            let mut request = Request { returns: Returns::AfterEarlierWork, ..Request::new(StepKind::Order) };
             request.operation.gate = Some(Gate::Any);
             request
         })
     };
     // Whoever waits for the semaphore may tell the program.
     cuSignalExternalSemaphoresAsync => |call, it| {
-        submit(call, it.stream, || it.forward(call), |_| Request { returns: Returns::WhenDone, ..Request::new(Deed::Order) })
+        submit(call, it.stream, || it.forward(call), |_| Request { returns: Returns::WhenDone, ..Request::new(StepKind::Order) })
     };
 }
 
@@ -170,7 +171,7 @@ fn host_function(
         handle,
         || forward(wrapped.cast()),
         |_| {
-            let mut request = Request::new(Deed::HostFunction);
+            let mut request = Request::new(StepKind::HostFunction);
             request.operation.gate = Some(Gate::Host);
             request
         },

@@ -10,84 +10,134 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 
 use corosensei::stack::DefaultStack;
-use libc::{
-    SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGSEGV, sighandler_t, siginfo_t, sigset_t,
-};
+use curail_sys::CUDA_SUCCESS;
+use libc::{SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGBUS, SIGSEGV, sighandler_t, siginfo_t};
 
-use crate::guard;
+use super::mask;
+use crate::cpu::guard;
 use crate::model::model;
-use crate::process::{Hidden, IS_IN_CALLBACK, IS_PASSIVE, Inside, lock};
-use crate::site::{self, Registers, Site};
+use crate::process::{Errno, IS_IN_CALLBACK, IS_PASSIVE, Inside, in_context, lock};
+use crate::site::{self, Registers, Site, ThreadState};
 
 /// The program's alternate stack for signals may be too small for a report.
 const STACK_SIZE: usize = 512 << 10;
 
-static IS_INSTALLED: AtomicBool = AtomicBool::new(false);
-/// The program's own action, while ours stands in for it. A handler cannot take a lock.
-static THEIR_HANDLER: AtomicUsize = AtomicUsize::new(SIG_DFL);
-static THEIR_FLAGS: AtomicUsize = AtomicUsize::new(0);
+static ON_SEGV: TheirAction = TheirAction::new();
+/// A Jetson's driver may give either signal for managed memory that the CPU must keep off.
+static ON_BUS: TheirAction = TheirAction::new();
 
 thread_local! {
     /// How often guards had changed at the thread's last fault that no guard explained.
     static LAST_UNEXPLAINED: Cell<Option<(u64, u64)>> = const { Cell::new(None) };
 }
 
-/// This must come before the first guard.
-pub fn install_handler() {
-    static INSTALLING: Mutex<()> = Mutex::new(());
-    let _installing = lock(&INSTALLING);
-    if !IS_INSTALLED.load(Acquire) {
-        // SAFETY: an action is plain data, and the one that is read is valid.
-        unsafe {
-            let mut theirs = zeroed();
-            real_sigaction(SIGSEGV, std::ptr::null(), &mut theirs);
-            stand_in_for(&theirs);
-        }
-        IS_INSTALLED.store(true, Release);
+/// The program's own action for a signal, while ours stands in for it. A handler cannot take a lock.
+struct TheirAction {
+    is_replaced: AtomicBool,
+    handler: AtomicUsize,
+    flags: AtomicUsize,
+}
+
+impl TheirAction {
+    const fn new() -> Self {
+        let (handler, flags) = (AtomicUsize::new(SIG_DFL), AtomicUsize::new(0));
+        Self { is_replaced: AtomicBool::new(false), handler, flags }
+    }
+
+    fn of(signal: c_int) -> &'static Self {
+        if signal == SIGBUS { &ON_BUS } else { &ON_SEGV }
     }
 }
 
+fn is_handled(signal: c_int) -> bool {
+    [SIGSEGV, SIGBUS].contains(&signal) && TheirAction::of(signal).is_replaced.load(Acquire)
+}
+
+/// Puts our handler in front of the program's for `signal`, which is `SIGSEGV` or `SIGBUS`.
+pub(super) fn install_handler(signal: c_int) {
+    static INSTALLING: Mutex<()> = Mutex::new(());
+    let _installing = lock(&INSTALLING);
+    if !is_handled(signal) {
+        // SAFETY: an action is plain data, and the one that is read is valid.
+        unsafe {
+            let mut theirs = zeroed();
+            real_sigaction(signal, std::ptr::null(), &mut theirs);
+            stand_in_for(signal, &theirs);
+        }
+        TheirAction::of(signal).is_replaced.store(true, Release);
+    }
+}
+
+/// Has faults on managed memory explained, on a GPU without concurrent managed access.
+pub fn explain_drivers_faults() {
+    install_handler(SIGBUS);
+}
+
 /// Deals with an access by this thread to `bytes`, and says whether a guard was in its way.
-pub(super) fn admit(bytes: Range<u64>, writes: bool, registers: Registers) -> bool {
-    let open = || guard::open(&bytes).then(super::close_guards_soon).is_some();
-    let Some(_inside) = Inside::enter() else { return open() };
-    if !IS_IN_CALLBACK.get() && site::is_in_driver(registers) {
-        return open();
+pub(super) fn admit(
+    inside: Option<Inside>,
+    bytes: Range<u64>,
+    writes: bool,
+    thread: &ThreadState,
+) -> bool {
+    if inside.is_none() || !IS_IN_CALLBACK.get() && site::is_in_driver(thread) {
+        return guard::open(&bytes).then(super::close_guards_soon).is_some();
     }
-    let (reasons, writes) = guard::let_through(&bytes, writes);
-    if !reasons.is_empty() {
-        let site = Site::of(registers);
-        model().touch_from_cpu(bytes, writes, site);
-    }
-    !reasons.is_empty()
+    let Some(writes) = guard::let_through(&bytes, writes) else {
+        return is_handled(SIGBUS) && survive_on_jetson(bytes, writes, thread).is_some();
+    };
+    let site = Site::of(thread);
+    model().touch_from_cpu(bytes, writes, site);
+    true
+}
+
+/// Reports an access to managed memory that the driver itself has stopped. Alone, the program would
+/// end here. This waits for the GPU, after which the access is allowed, so that the run can find more.
+fn survive_on_jetson(bytes: Range<u64>, writes: bool, thread: &ThreadState) -> Option<()> {
+    let allocation = model().memory.find(bytes.start).cloned()?;
+    let context = allocation.context.as_ref().filter(|_| model().jetson.forbids(&allocation))?;
+    let site = Site::of(thread);
+    model().touch_from_cpu(bytes, writes, site);
+    let ops = model().order.unobserved(|id| id == context.id);
+    // SAFETY: the context has a live allocation.
+    let waited = unsafe { in_context(context.handle(), |driver| driver.cuCtxSynchronize()) };
+    (waited == Some(CUDA_SUCCESS) && !ops.is_empty()).then(|| model().observe(&ops, None))
 }
 
 unsafe extern "C" fn on_fault(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel passes both, and a positive code means a fault, which has an address.
-    let (address, machine) = unsafe {
+    let (code, address, thread) = unsafe {
+        let code = (*info).si_code;
         (
-            ((*info).si_code > 0).then(|| (*info).si_addr() as u64),
-            &(*context.cast::<libc::ucontext_t>()).uc_mcontext,
+            code,
+            (code > 0).then(|| (*info).si_addr() as u64),
+            &mut *context.cast::<libc::ucontext_t>(),
         )
     };
-    if let Some(address) =
-        address.filter(|&at| guard::may_cover(&(at..at + 1)) && !IS_PASSIVE.load(Relaxed))
-    {
-        let errno = super::system_calls::Errno::save();
-        let admit =
-            || admit(address..address + 1, is_write(machine), Registers::at_signal(machine));
+    let may_be_ours = |&at: &u64| guard::may_cover(&(at..at + 1)) || is_handled(SIGBUS);
+    if let Some(address) = address.filter(|at| may_be_ours(at) && !IS_PASSIVE.load(Relaxed)) {
+        let (_errno, machine) = (Errno::save(), &thread.uc_mcontext);
+        let state = Registers::at_signal(machine).into();
+        let admit = || admit(Inside::enter(), address..address + 1, is_write(machine), &state);
         let is_ours =
             DefaultStack::new(STACK_SIZE).is_ok_and(|stack| corosensei::on_stack(stack, admit));
-        drop(errno);
         // Another thread may have lifted the guard meanwhile, so the access is tried once more.
         let now = Some((address, guard::changes()));
         if is_ours || LAST_UNEXPLAINED.replace(now) != now {
             return;
         }
     }
-    let (handler, flags) = (THEIR_HANDLER.load(Relaxed), THEIR_FLAGS.load(Relaxed) as c_int);
+    let theirs = TheirAction::of(signal);
+    let (mut handler, flags) = (theirs.handler.load(Relaxed), theirs.flags.load(Relaxed) as c_int);
+    if signal == SIGSEGV && mask::is_blocked_for_program(&thread.uc_sigmask) {
+        match address {
+            None => return mask::keep_pending(&mut thread.uc_sigmask, code == libc::SI_TKILL),
+            // The kernel ends a process that faults with the signal blocked.
+            Some(_) => handler = SIG_DFL,
+        }
+    }
     if flags & SA_RESETHAND != 0 {
-        THEIR_HANDLER.store(SIG_DFL, Relaxed);
+        theirs.handler.store(SIG_DFL, Relaxed);
     }
     // SAFETY: the program has given that handler with those flags.
     unsafe {
@@ -132,14 +182,14 @@ fn is_write(machine: &libc::mcontext_t) -> bool {
 }
 
 /// Installs our handler with the program's mask and flags, so that the kernel applies those.
-unsafe fn stand_in_for(theirs: &libc::sigaction) -> c_int {
-    THEIR_HANDLER.store(theirs.sa_sigaction, Relaxed);
-    THEIR_FLAGS.store(theirs.sa_flags as usize, Relaxed);
+unsafe fn stand_in_for(signal: c_int, theirs: &libc::sigaction) -> c_int {
+    TheirAction::of(signal).handler.store(theirs.sa_sigaction, Relaxed);
+    TheirAction::of(signal).flags.store(theirs.sa_flags as usize, Relaxed);
     let mut ours = *theirs;
     (ours.sa_sigaction, ours.sa_flags) =
         (on_fault as *const () as usize, theirs.sa_flags & !SA_RESETHAND | SA_SIGINFO);
     // SAFETY: the action is valid.
-    unsafe { real_sigaction(SIGSEGV, &ours, null_mut()) }
+    unsafe { real_sigaction(signal, &ours, null_mut()) }
 }
 
 unsafe fn real_sigaction(
@@ -147,11 +197,10 @@ unsafe fn real_sigaction(
     new: *const libc::sigaction,
     old: *mut libc::sigaction,
 ) -> c_int {
-    static REAL: Hidden = Hidden::new("sigaction\0");
     type Function =
         unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
     // SAFETY: that is the function's type, and the caller keeps its contract.
-    unsafe { transmute::<*mut c_void, Function>(REAL.in_next_library())(signal, new, old) }
+    unsafe { transmute::<*mut c_void, Function>(next_function!(sigaction))(signal, new, old) }
 }
 
 #[unsafe(no_mangle)]
@@ -162,17 +211,18 @@ unsafe extern "C" fn sigaction(
 ) -> c_int {
     // SAFETY: the caller keeps the function's contract, which lets the two pointers be the same.
     unsafe {
-        if signal != SIGSEGV || !IS_INSTALLED.load(Acquire) {
+        if !is_handled(signal) {
             return real_sigaction(signal, new, old);
         }
         let new = new.as_ref().copied();
         if real_sigaction(signal, std::ptr::null(), old) == 0
             && let Some(old) = old.as_mut()
         {
+            let TheirAction { handler, flags, .. } = TheirAction::of(signal);
             (old.sa_sigaction, old.sa_flags) =
-                (THEIR_HANDLER.load(Relaxed), THEIR_FLAGS.load(Relaxed) as c_int);
+                (handler.load(Relaxed), flags.load(Relaxed) as c_int);
         }
-        new.map_or(0, |new| stand_in_for(&new))
+        new.map_or(0, |new| stand_in_for(signal, &new))
     }
 }
 
@@ -181,48 +231,19 @@ macro_rules! signal_functions {
     ($($name:ident: $flags:expr),*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(signal: c_int, handler: sighandler_t) -> sighandler_t {
-            static REAL: Hidden = Hidden::new(concat!(stringify!($name), "\0"));
             // SAFETY: that is the function's type, an action is plain data, and the caller vouches
             // for the handler.
             unsafe {
-                if signal != SIGSEGV || !IS_INSTALLED.load(Acquire) {
-                    return transmute::<*mut c_void, unsafe extern "C" fn(c_int, sighandler_t) -> sighandler_t>(REAL.in_next_library())(signal, handler);
+                if !is_handled(signal) {
+                    return transmute::<*mut c_void, unsafe extern "C" fn(c_int, sighandler_t) -> sighandler_t>(next_function!($name))(signal, handler);
                 }
-                let (mut new, old): (libc::sigaction, _) = (zeroed(), THEIR_HANDLER.load(Relaxed));
+                let (mut new, old): (libc::sigaction, _) = (zeroed(), TheirAction::of(signal).handler.load(Relaxed));
                 (new.sa_sigaction, new.sa_flags) = (handler, $flags);
-                if stand_in_for(&new) == 0 { old } else { libc::SIG_ERR }
+                if stand_in_for(signal, &new) == 0 { old } else { libc::SIG_ERR }
             }
         }
     )*};
 }
-signal_functions!(signal: libc::SA_RESTART, __sysv_signal: SA_RESETHAND | libc::SA_NODEFER);
-
-/// A thread that has the signal blocked would be killed by a fault on a guard.
-macro_rules! mask_functions {
-    ($($name:ident),*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int {
-            static REAL: Hidden = Hidden::new(concat!(stringify!($name), "\0"));
-            type Function = unsafe extern "C" fn(c_int, *const sigset_t, *mut sigset_t) -> c_int;
-            // SAFETY: that is the function's type, and the caller keeps its contract.
-            unsafe {
-                let mut new = new.as_ref().copied();
-                new.iter_mut().filter(|_| how != libc::SIG_UNBLOCK).for_each(|set| _ = libc::sigdelset(set, SIGSEGV));
-                transmute::<*mut c_void, Function>(REAL.in_next_library())(how, new.as_ref().map_or(std::ptr::null(), |set| set), old)
-            }
-        }
-    )*};
-}
-mask_functions!(pthread_sigmask, sigprocmask);
-
-pub(super) fn with_signals_blocked<T>(body: impl FnOnce() -> T) -> T {
-    // SAFETY: a set is plain data, and both are live.
-    unsafe {
-        let (mut all, mut before) = (zeroed(), zeroed());
-        libc::sigfillset(&mut all);
-        pthread_sigmask(libc::SIG_BLOCK, &all, &mut before);
-        let result = body();
-        pthread_sigmask(libc::SIG_SETMASK, &before, null_mut());
-        result
-    }
-}
+const BSD: c_int = libc::SA_RESTART;
+const SYSTEM_V: c_int = SA_RESETHAND | libc::SA_NODEFER;
+signal_functions!(signal: BSD, bsd_signal: BSD, ssignal: BSD, sysv_signal: SYSTEM_V, __sysv_signal: SYSTEM_V);

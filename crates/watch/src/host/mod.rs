@@ -1,29 +1,66 @@
 //! The process around the driver: its start, its forks and its exit, its faults and its system calls.
 
+/// Has the loader run `$function` before `main`.
+macro_rules! at_load {
+    ($function:expr) => {
+        #[used]
+        #[unsafe(link_section = ".init_array")]
+        static AT_LOAD: extern "C" fn() = $function;
+    };
+}
+
+/// The address of the C library's function that one of ours stands in front of. It is looked up before
+/// `main`, since `dlsym` is not safe in a signal handler, and clears the program's `dlerror`.
+macro_rules! next_function {
+    ($name:ident) => {{
+        static NEXT: crate::process::Hidden =
+            crate::process::Hidden::new(concat!(stringify!($name), "\0"));
+        extern "C" fn look_up() {
+            NEXT.in_next_library();
+        }
+        at_load!(look_up);
+        NEXT.in_next_library()
+    }};
+}
+
 mod fault;
+mod mask;
 mod system_calls;
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Once, OnceLock};
+use std::sync::{LazyLock, Once, OnceLock};
 use std::thread::Thread;
 use std::time::Duration;
 
 use curail_analysis::trace::format::RunFacts;
-use curail_analysis::watch::{DRIVER_LINK, Message};
+use curail_analysis::watch::DRIVER_LINK;
 use curail_sys::{CUDA_SUCCESS, Driver};
-pub use fault::install_handler;
+pub use fault::explain_drivers_faults;
+pub use mask::unblock_for_driver;
 
+use crate::cpu::guard;
+use crate::log;
 use crate::model::model;
-use crate::process::{DRIVER, FOLDER, Hidden, IS_PASSIVE, Inside};
+use crate::process::{DRIVER, Errno, Hidden, IS_PASSIVE, Inside, PAGE, SETTINGS};
 use crate::timeline::{self, Harvest};
-use crate::{guard, log};
 
-/// What is found and timed reaches the command this soon, should the program be killed.
+/// How often the work that has finished meanwhile is checked and timed.
 const REPORTING_INTERVAL: Duration = Duration::from_millis(20);
 /// How long the driver may have guarded pages before they are closed again.
 const OPEN_FOR: Duration = Duration::from_millis(1);
 
 static BACKGROUND: OnceLock<Thread> = OnceLock::new();
+
+at_load!(prepare);
+
+/// Takes what is needed from the command's folder. Later the program may have no descriptor to spare,
+/// or no right to open the files.
+extern "C" fn prepare() {
+    let _errno = Errno::save();
+    LazyLock::force(&SETTINGS);
+    LazyLock::force(&log::LOG);
+    LazyLock::force(&PAGE);
+}
 
 /// Whether the program has started the driver. We never do that for it, as it may still want to fork.
 #[inline]
@@ -43,8 +80,8 @@ fn start() -> bool {
     };
     if has_started {
         ONCE.call_once(|| {
-            // SAFETY: the command has linked that name to the driver.
-            if let Ok(driver) = unsafe { Driver::load_from(FOLDER.join(DRIVER_LINK)) } {
+            // SAFETY: the driver has been loaded by that name, as we depend on it.
+            if let Ok(driver) = unsafe { Driver::load_from(DRIVER_LINK) } {
                 introduce(Some(&driver));
                 // SAFETY: the handlers only take and give back locks. The allocator's is taken last.
                 unsafe {
@@ -67,18 +104,14 @@ fn start() -> bool {
 pub fn introduce(driver: Option<&Driver>) {
     let setting =
         |name| std::env::var(name).ok().and_then(|text| text.trim().parse::<usize>().ok());
-    let facts = RunFacts {
+    log::introduce(RunFacts {
         library: env!("CARGO_PKG_VERSION").into(),
         driver: driver.map_or(0, Driver::version),
         simulated: driver.is_some_and(Driver::is_simulator),
         connections: setting("CUDA_DEVICE_MAX_CONNECTIONS").unwrap_or(8).clamp(1, 32),
         launch_blocking: setting("CUDA_LAUNCH_BLOCKING") == Some(1),
         ..RunFacts::default()
-    };
-    let program = std::env::current_exe().unwrap_or_default();
-    let command = program.file_name().unwrap_or_default().to_string_lossy().into();
-    log::send(&Message::Process { id: std::process::id(), command, facts });
-    log::flush();
+    });
 }
 
 /// Has the program's exit bring the report up to date. Handlers run last to first, so this is for
@@ -89,8 +122,8 @@ pub fn watch_exit() {
     extern "C" fn at_exit() {
         if let Some(_inside) = Inside::enter().filter(|_| !IS_PASSIVE.load(Relaxed)) {
             timeline::close();
+            model().compare_all_snapshots();
             model().races.catch_up(true);
-            log::flush();
         }
     }
     // SAFETY: the library is never unloaded.
@@ -100,6 +133,7 @@ pub fn watch_exit() {
 extern "C" fn in_child() {
     IS_PASSIVE.store(true, Relaxed);
     guard::fork::in_child();
+    mask::stop_pretending();
 }
 
 fn spawn_background() {
@@ -111,13 +145,13 @@ fn spawn_background() {
                 std::thread::sleep(OPEN_FOR);
                 guard::close_again();
             }
+            model().check_watchpoints();
             model().races.catch_up(false);
             timeline::harvest(Harvest::Observed, None);
-            log::flush();
         }
     };
     // The program's signals are not for this thread, and it inherits the mask.
-    let spawned = fault::with_signals_blocked(|| {
+    let spawned = mask::with_signals_blocked(|| {
         std::thread::Builder::new().name("curail-watch".into()).spawn(serve)
     });
     spawned.into_iter().for_each(|handle| _ = BACKGROUND.set(handle.thread().clone()));

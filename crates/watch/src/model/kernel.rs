@@ -27,12 +27,12 @@ pub struct Kernel {
     /// Where each parameter lies in the block of all of them, if that is known.
     pub parameters: Option<Vec<Range<usize>>>,
     pub code: Option<Program>,
-    lore: Mutex<Lore>,
+    history: Mutex<LaunchHistory>,
 }
 
 /// What a kernel's launches have shown.
 #[derive(Default)]
-struct Lore {
+struct LaunchHistory {
     /// One for each word of the parameters.
     words: Vec<Word>,
     launches: u64,
@@ -67,20 +67,20 @@ impl Kernel {
         let parameters = parameters.or_else(|| Some(code.as_ref()?.parameters.clone()));
         // Code whose parameters are not the driver's is not the code that runs.
         let code = code.filter(|code| Some(&code.parameters) == parameters.as_ref());
-        Self { name, parameters, code, lore: Mutex::default() }
+        Self { name, parameters, code, history: Mutex::default() }
     }
 
     /// What its code says of a launch.
     pub fn footprint(&self, shape: Shape, block: &[u8]) -> Option<Arc<Footprint>> {
-        let (code, lore) = (self.code.as_ref()?, &mut *lock(&self.lore));
-        if lore.footprints.len() > MOST_REMEMBERED {
-            lore.footprints.clear();
+        let (code, history) = (self.code.as_ref()?, &mut *lock(&self.history));
+        if history.footprints.len() > MOST_REMEMBERED {
+            history.footprints.clear();
         }
         let follow = || {
-            lore.followed += 1;
-            code.footprint(shape, block, lore.followed <= MOST_THOROUGH).into()
+            history.followed += 1;
+            code.footprint(shape, block, history.followed <= MOST_THOROUGH).into()
         };
-        Some(lore.footprints.entry((shape, block.into())).or_insert_with(follow).clone())
+        Some(history.footprints.entry((shape, block.into())).or_insert_with(follow).clone())
     }
 
     /// What a launch with this `block` of parameters touches.
@@ -133,10 +133,10 @@ impl Kernel {
     }
 
     fn add_pointers(&self, touches: &mut Touches, block: &[u8], stream: u64, memory: &Allocations) {
-        let (lore, known, followed) = (&mut *lock(&self.lore), memory.span(), touches.len());
-        lore.words.resize(lore.words.len().max(block.len() / 8), Word::default());
+        let (history, known, followed) = (&mut *lock(&self.history), memory.span(), touches.len());
+        history.words.resize(history.words.len().max(block.len() / 8), Word::default());
         for (index, address, parameter) in self.words(block) {
-            let word = &mut lore.words[index];
+            let word = &mut history.words[index];
             if !known.contains(&address) {
                 word.has_been_number |= address != 0;
                 continue;
@@ -152,11 +152,11 @@ impl Kernel {
                 _ if self.code.is_some() => PointerPlace::Unfollowed,
                 8 => PointerPlace::Plain,
                 _ if word.has_been_number => continue,
-                _ if is_padded_number(address) => PointerPlace::Buried,
+                _ if is_padded_number(address) => PointerPlace::InStruct,
                 size if size <= SMALL_PARAMETER || parameter.start == 8 * index => {
                     PointerPlace::Plain
                 }
-                _ => PointerPlace::Buried,
+                _ => PointerPlace::InStruct,
             };
             if parameter.len() == 8 {
                 let now =
@@ -171,7 +171,7 @@ impl Kernel {
                 allocation.claim(address..address + 1, Access::Read),
                 Evidence::Pointer { word: index, place },
             );
-            touches.push(Touch { allocation: allocation.clone(), claim, evidence });
+            touches.push(memory.touch_of(allocation, claim, evidence));
         }
     }
 
@@ -189,17 +189,17 @@ impl Kernel {
 
     /// Counts a launch on `stream`, and says whether to probe it.
     pub fn wants_probe(&self, stream: u64) -> bool {
-        let lore = &mut *lock(&self.lore);
-        lore.launches += 1;
-        if lore.probes_by_stream.len() < MOST_REMEMBERED {
-            lore.probes_by_stream.entry(stream).or_insert(FIRST_PROBES);
+        let history = &mut *lock(&self.history);
+        history.launches += 1;
+        if history.probes_by_stream.len() < MOST_REMEMBERED {
+            history.probes_by_stream.entry(stream).or_insert(FIRST_PROBES);
         }
-        let left = lore.probes_by_stream.get_mut(&stream).filter(|left| **left > 0);
-        left.map(|left| *left -= 1).is_some() || lore.launches.is_power_of_two()
+        let left = history.probes_by_stream.get_mut(&stream).filter(|left| **left > 0);
+        left.map(|left| *left -= 1).is_some() || history.launches.is_power_of_two()
     }
 
     pub fn note_probe(&self, has_changed: bool) {
-        *lock(&self.lore).has_written.get_or_insert(false) |= has_changed;
+        *lock(&self.history).has_written.get_or_insert(false) |= has_changed;
     }
 
     /// Every kernel writes something. One that never does so at its pointers works at offsets from
@@ -210,12 +210,13 @@ impl Kernel {
     pub fn works_at_offset(&self, touch: &Touch) -> bool {
         let Evidence::Pointer { word, .. } = touch.evidence else { return false };
         let is_plain = |parameters: &Vec<_>| parameters.contains(&(8 * word..8 * word + 8));
-        self.parameters.as_ref().is_none_or(is_plain) && lock(&self.lore).has_written == Some(false)
+        self.parameters.as_ref().is_none_or(is_plain)
+            && lock(&self.history).has_written == Some(false)
     }
 
     /// Notes that a launch has been seen to write through this word, and only through it.
     pub fn learn_write(&self, word: usize) {
-        lock(&self.lore).words[word].is_written = true;
+        lock(&self.history).words[word].is_written = true;
     }
 
     /// What a launch does to the byte that `touch` points to, if it is fair to say that it touches it.
@@ -223,12 +224,12 @@ impl Kernel {
         let Evidence::Pointer { word, place } = touch.evidence else {
             return Some(touch.claim.access);
         };
-        let word = &lock(&self.lore).words[word];
+        let word = &lock(&self.history).words[word];
         match place {
             _ if word.bases.contains(&touch.span().start) => None,
             _ if has_changed => Some(Access::Write),
             PointerPlace::Unfollowed => None,
-            PointerPlace::Buried if word.has_been_number => None,
+            PointerPlace::InStruct if word.has_been_number => None,
             _ => Some(if word.is_written { Access::Write } else { Access::Read }),
         }
     }

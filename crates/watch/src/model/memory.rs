@@ -2,14 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use curail_analysis::watch::{AllocationKind, Memory};
+use curail_analysis::watch::{AllocationKind, Memory, SiteId};
 use curail_order::{Access, Claim, Pattern, ResourceId};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::streams::{Context, new_id};
-use crate::guard::PAGE;
+use crate::cpu::protection::Protection;
+use crate::process::{PAGE, lock};
 use crate::site::Site;
 
 pub struct Allocation {
@@ -24,11 +26,22 @@ pub struct Allocation {
     /// The GPU that was current when it was made.
     pub device: i32,
     pub made: Arc<Site>,
-    /// The pages that hold nothing else, if the CPU can reach them and they may be protected.
-    pub own_pages: Range<u64>,
+    /// Whether it is a block of a caching allocator, which keeps many arrays in it over time.
+    pub is_cached: bool,
+    /// Whether the driver was asked for whole pages, which is more than the program has asked for.
+    pub is_rounded: bool,
+    /// How its [own pages](Self::own_pages) are guarded, if they can be.
+    pub protection: Option<Protection>,
     /// For managed memory that pinned memory stands in for: the real allocation, which takes its
     /// advice and is never touched.
     pub shadow: Option<u64>,
+}
+
+/// A buffer of curail's own library, which is a part of some allocation.
+pub struct LibraryBuffer {
+    pub bytes: Range<u64>,
+    pub made: Arc<Site>,
+    pub label: Mutex<Option<String>>,
 }
 
 /// Rows of bytes.
@@ -44,6 +57,7 @@ pub struct PitchedBytes {
 #[derive(Clone)]
 pub struct Touch {
     pub allocation: Arc<Allocation>,
+    pub buffer: Option<Arc<LibraryBuffer>>,
     pub claim: Claim,
     pub evidence: Evidence,
 }
@@ -63,13 +77,18 @@ pub enum PointerPlace {
     /// It is a parameter, or is like a pointer and at the head of one or in a small one.
     Plain,
     /// It is in a structure, whose padding and unused parts may hold what earlier calls left there.
-    Buried,
+    InStruct,
     /// The kernel's code is known, and is not sure to follow it.
     Unfollowed,
 }
 
 #[derive(Default)]
-pub struct Allocations(BTreeMap<u64, Arc<Allocation>>);
+pub struct Allocations {
+    by_address: BTreeMap<u64, Arc<Allocation>>,
+    /// By address, each with the number that the library knows it by.
+    buffers: BTreeMap<u64, (u64, Arc<LibraryBuffer>)>,
+    buffers_by_number: FxHashMap<u64, Arc<LibraryBuffer>>,
+}
 
 impl Allocation {
     pub fn new(
@@ -90,7 +109,9 @@ impl Allocation {
             context,
             device,
             made,
-            own_pages: 0..0,
+            is_cached: false,
+            is_rounded: false,
+            protection: None,
             shadow: None,
         }
     }
@@ -113,8 +134,16 @@ impl Allocation {
         Memory {
             kind: self.kind,
             size: (self.bytes.end - self.bytes.start) as usize,
-            made: self.made.sent(),
+            made: (!self.is_cached).then(|| self.made.sent()),
+            label: None,
         }
+    }
+
+    /// The pages that hold nothing else.
+    pub fn own_pages(&self) -> Range<u64> {
+        let Range { start, end } = self.bytes;
+        let end = if self.is_rounded { start + (end - start).next_multiple_of(*PAGE) } else { end };
+        start.next_multiple_of(*PAGE)..end - end % *PAGE
     }
 
     /// A claim on the bytes between two addresses.
@@ -145,17 +174,53 @@ impl Touch {
         address(self.claim.range.start)..address(self.claim.range.end)
     }
 
-    /// The pages to protect. A system call fails on a protected page, so those of pinned memory are
-    /// taken only if all that the program has there is in flight.
-    pub fn pages(&self) -> Range<u64> {
-        let (Range { start, end }, Allocation { bytes, own_pages, kind, .. }) =
-            (self.span(), &*self.allocation);
-        let (down, up) = (|at: u64| at - at % *PAGE, |at: u64| at.next_multiple_of(*PAGE));
-        let (start, end) = match kind {
-            AllocationKind::Managed => (down(start), up(end)),
-            _ => (up(start), if end == bytes.end { up(end) } else { down(end) }),
+    /// The addresses of each of its rows. Bytes without gaps are one row.
+    pub fn rows(&self) -> impl Iterator<Item = Range<u64>> {
+        let span = self.span();
+        let (width, pitch) = match self.claim.pattern.as_deref() {
+            Some(&Pattern::Rows { width, pitch }) => (width as u64, pitch),
+            _ => (span.end - span.start, usize::MAX),
         };
-        start.max(own_pages.start)..end.min(own_pages.end)
+        span.step_by(pitch).map(move |start| start..start + width)
+    }
+
+    /// The pages on which the program has nothing but bytes of `row`.
+    pub fn pages_within(&self, row: &Range<u64>) -> Range<u64> {
+        let own = self.allocation.own_pages();
+        let is_last = row.end == self.allocation.bytes.end;
+        row.start.next_multiple_of(*PAGE)..if is_last { own.end } else { row.end - row.end % *PAGE }
+    }
+
+    /// Whether the operation may change the bytes.
+    pub fn may_write(&self) -> bool {
+        self.claim.access == Access::Write || self.evidence != Evidence::Exact
+    }
+
+    /// The same allocation's `bytes`, as the CPU has touched them.
+    pub fn narrowed(&self, bytes: Range<u64>, access: Access) -> Self {
+        Self {
+            claim: self.allocation.claim(bytes, access),
+            evidence: Evidence::Exact,
+            ..self.clone()
+        }
+    }
+
+    /// What tells its memory from other memory, for the folding of findings.
+    pub fn memory_key(&self) -> Option<SiteId> {
+        let made = self.buffer.as_ref().map(|buffer| &buffer.made);
+        made.or((!self.allocation.is_cached).then_some(&self.allocation.made)).map(|site| site.id)
+    }
+
+    /// Its memory as the user knows it, and where in that these bytes of the resource are.
+    pub fn describe(&self, bytes: &Range<usize>) -> (Memory, Range<usize>) {
+        let (mut memory, mut start) = (self.allocation.describe(), self.allocation.offset);
+        if let Some(buffer) = &self.buffer {
+            memory.size = (buffer.bytes.end - buffer.bytes.start) as usize;
+            (memory.made, memory.label) = (Some(buffer.made.sent()), lock(&buffer.label).clone());
+            start += buffer.bytes.start.saturating_sub(self.allocation.bytes.start);
+        }
+        let [start, end] = [bytes.start, bytes.end].map(|at| at.saturating_sub(start as usize));
+        (memory, start..end)
     }
 }
 
@@ -163,34 +228,37 @@ impl Allocations {
     /// Adds one, and returns those that it has taken the place of.
     pub fn insert(&mut self, new: Arc<Allocation>) -> Vec<Arc<Allocation>> {
         let replaced = self.remove(&new.bytes);
-        self.0.insert(new.bytes.start, new);
+        self.by_address.insert(new.bytes.start, new);
         replaced
     }
 
     /// Removes those that have any of `bytes`.
     pub fn remove(&mut self, bytes: &Range<u64>) -> Vec<Arc<Allocation>> {
         let removed: Vec<_> = self.overlapping(bytes).cloned().collect();
-        removed.iter().for_each(|allocation| drop(self.0.remove(&allocation.bytes.start)));
+        for allocation in &removed {
+            self.by_address.remove(&allocation.bytes.start);
+            self.remove_buffers(&allocation.bytes);
+        }
         removed
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Arc<Allocation>> {
-        self.0.values()
+        self.by_address.values()
     }
 
     /// The lowest address of any, and the end of the highest.
     pub fn span(&self) -> Range<u64> {
-        let ends = self.0.values().next().zip(self.0.values().next_back());
+        let ends = self.by_address.values().next().zip(self.by_address.values().next_back());
         ends.map_or(0..0, |(first, last)| first.bytes.start..last.bytes.end)
     }
 
     pub fn find(&self, address: u64) -> Option<&Arc<Allocation>> {
-        let (_, before) = self.0.range(..=address).next_back()?;
+        let (_, before) = self.by_address.range(..=address).next_back()?;
         before.bytes.contains(&address).then_some(before)
     }
 
     pub fn overlapping(&self, bytes: &Range<u64>) -> impl Iterator<Item = &Arc<Allocation>> {
-        let before = self.0.range(..bytes.end).rev().map(|(_, allocation)| allocation);
+        let before = self.by_address.range(..bytes.end).rev().map(|(_, allocation)| allocation);
         before.take_while(|allocation| allocation.bytes.end > bytes.start && !bytes.is_empty())
     }
 
@@ -207,12 +275,41 @@ impl Allocations {
                     pattern: has_gaps.then(|| pattern.into()),
                     ..allocation.claim(within, access)
                 };
-                touches.push(Touch {
-                    allocation: allocation.clone(),
-                    claim,
-                    evidence: Evidence::Exact,
-                });
+                touches.push(self.touch_of(allocation, claim, Evidence::Exact));
             }
+        }
+    }
+
+    pub fn touch_of(
+        &self,
+        allocation: &Arc<Allocation>,
+        claim: Claim,
+        evidence: Evidence,
+    ) -> Touch {
+        let touch = Touch { allocation: allocation.clone(), buffer: None, claim, evidence };
+        let first = touch.span().start;
+        let buffer = self.buffers.range(..=first).next_back().map(|(_, (_, buffer))| buffer);
+        Touch { buffer: buffer.filter(|buffer| buffer.bytes.contains(&first)).cloned(), ..touch }
+    }
+
+    /// Adds a buffer of curail's, in the place of those that had its bytes before.
+    pub fn add_buffer(&mut self, number: u64, buffer: LibraryBuffer) {
+        self.remove_buffers(&buffer.bytes);
+        let buffer = Arc::new(buffer);
+        self.buffers.insert(buffer.bytes.start, (number, buffer.clone()));
+        self.buffers_by_number.insert(number, buffer);
+    }
+
+    pub fn buffer(&self, number: u64) -> Option<&LibraryBuffer> {
+        self.buffers_by_number.get(&number).map(Arc::as_ref)
+    }
+
+    fn remove_buffers(&mut self, bytes: &Range<u64>) {
+        while let Some((&start, (number, buffer))) = self.buffers.range(..bytes.end).next_back()
+            && bytes.start < buffer.bytes.end
+        {
+            self.buffers_by_number.remove(number);
+            self.buffers.remove(&start);
         }
     }
 }

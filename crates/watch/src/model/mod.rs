@@ -3,6 +3,7 @@
 //! The program's own locks cannot be seen, so the host counts as one thread: what any thread has
 //! waited for, all of them have. An operation joins the model when its call has succeeded.
 
+mod cpu_access;
 pub mod jetson;
 pub mod kernel;
 pub mod memory;
@@ -17,24 +18,27 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use curail_analysis::races::RaceCheck;
-use curail_analysis::watch::{AllocationKind, Counter, Deed};
+use curail_analysis::watch::{AllocationKind, Counter, StepKind};
 use curail_order::{Access, OpId};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use self::cpu_access::{CpuAccess, CpuWatch, reach_of};
 use self::jetson::Jetson;
-use self::memory::{Allocation, Allocations, Evidence, PitchedBytes, Touch, Touches};
-use self::races::{Checked, Entry, Placed, Probed, Races, Rival, Steps};
-use self::step::{Queued, Step};
+use self::memory::{Allocation, Allocations, Evidence, PitchedBytes, Touches};
+use self::races::{Checked, Entry, OtherWriter, Placed, Probed, Races, Steps};
+use self::step::{Origin, Queued, Step};
 use self::streams::{Context, Handles, Stream};
 use self::waits::Wait;
-use crate::guard::{self, Reason};
+use crate::cpu::{guard, overlap};
 use crate::log;
-use crate::process::{SETTINGS, lock};
+use crate::process::{SETTINGS, lock, thread_id};
 use crate::site::Site;
 
 /// Beyond this many stream-ordered frees that nobody has waited for, the oldest is forgotten.
 const MOST_FREED: usize = 4096;
+/// Beyond this many threads, their last waits are forgotten.
+const MOST_THREADS: usize = 4096;
 
 /// No driver call that can block is made under its lock.
 pub fn model() -> MutexGuard<'static, Model> {
@@ -48,12 +52,14 @@ pub struct Model {
     pub memory: Allocations,
     pub races: Races,
     pub jetson: Jetson,
+    cpu: CpuWatch,
     /// The order alone. Unlike that of `races`, it is always up to date.
     pub order: RaceCheck<()>,
     /// Operations are numbered across all streams, so their numbers also say which came first.
     last_operation: u64,
     progress: FxHashMap<u64, Progress>,
-    last_host_wait: Option<Wait>,
+    /// By thread.
+    last_host_waits: FxHashMap<u64, Wait>,
     /// The first and the last gate of each kind on each stream, until the host has waited for them.
     gates: FxHashMap<(u64, Gate), Range<u64>>,
     /// Stream-ordered memory stays known until then too, since a use after its free is a race.
@@ -80,6 +86,8 @@ pub enum Gate {
 #[derive(Default)]
 pub struct Operation {
     pub steps: Option<Steps>,
+    /// Where it was launched, if it is a graph.
+    pub launch: Option<Arc<Site>>,
     pub probed: Option<Probed>,
     pub after: SmallVec<[OpId; 1]>,
     /// What `after` comes from, if that is an event.
@@ -97,9 +105,32 @@ pub fn is_like_jetson(context: &Context) -> bool {
 }
 
 impl Model {
+    /// Compares the snapshots that an operation could make worthless once the driver has it. It may
+    /// change their bytes, and if it `tells_host` that earlier work is done, then the CPU may.
+    pub fn prepare_for(&mut self, stream: &Stream, steps: &[Arc<Step>], tells_host: bool) {
+        let earlier = if tells_host { self.all_before(stream) } else { Vec::new() };
+        let touches = || steps.iter().flat_map(|step| &step.touches);
+        let changes = self.cpu.take_changes(|op, bytes| {
+            earlier.iter().any(|&last| self.order.precedes(op, last))
+                || touches().any(|touch| touch.may_write() && overlap(&reach_of(touch), bytes))
+        });
+        self.check_cpu(changes);
+    }
+
+    /// Notes that a stream is about to write a value at `address`.
+    pub fn prepare_for_value(&mut self, address: u64) {
+        let mut touches = Touches::new();
+        self.memory.touch(&mut touches, PitchedBytes::line(address, 8), Access::Write);
+        for touch in touches.iter().filter(|touch| touch.allocation.is_on_host()) {
+            self.cpu.note_gpu_write(touch, None, &self.order);
+        }
+    }
+
     /// Takes an operation that has been queued.
     pub fn queue(&mut self, stream: &Arc<Stream>, operation: Operation) -> OpId {
-        let Operation { steps, mut probed, after, wait, gate, is_work, is_over } = operation;
+        let Operation { steps, launch, mut probed, after, wait, gate, is_work, is_over } =
+            operation;
+        self.check_watchpoints();
         self.last_operation += 1;
         let op = OpId { stream: stream.id, seq: self.last_operation };
         let placed = Placed { op, kind: stream.kind, context: stream.context.id, after };
@@ -119,24 +150,29 @@ impl Model {
         if behind == Some(Gate::Any) && steps.is_some() {
             log::count(Counter::Gated);
         }
+        for step in steps.iter().flat_map(Steps::as_slice) {
+            let by = (step.kind != StepKind::Kernel).then_some(op);
+            let written =
+                step.touches.iter().filter(|it| it.allocation.is_on_host() && it.may_write());
+            written.for_each(|touch| self.cpu.note_gpu_write(touch, by, &self.order));
+        }
         let checked = steps.filter(|_| behind != Some(Gate::Any)).map(|steps| {
+            let origin = Origin { stream: stream.clone(), op, thread: thread_id(), launch };
             let binds_cpu = behind.is_none() && gate.is_none();
             for step in steps.as_slice() {
-                self.note_rivals(op, step, probed.as_mut());
-                step.touches
-                    .iter()
-                    .filter(|touch| touch.allocation.is_on_host() && !is_over)
-                    .for_each(|touch| protect(op, touch, binds_cpu));
+                self.note_other_writers(op, step, probed.as_mut());
+                if !is_over {
+                    self.watch_cpu(stream, op, step, binds_cpu);
+                }
                 if is_work && is_like_jetson(&stream.context) {
-                    let stays_busy = !is_over && step.deed != Deed::StagedUpload;
-                    self.jetson.queue(
-                        Queued { step: step.clone(), stream: stream.clone(), op },
-                        stays_busy,
-                    );
+                    let stays_busy = !is_over && step.kind != StepKind::StagedUpload;
+                    self.jetson
+                        .queue(Queued { step: step.clone(), origin: origin.clone() }, stays_busy);
                 }
             }
-            let waits = [self.progress[&stream.id].last_wait.clone(), self.last_host_wait.clone()];
-            Checked { stream: stream.clone(), steps, waits, binds_cpu, probed }
+            let host_wait = self.last_host_waits.get(&origin.thread).cloned();
+            let waits = [self.progress[&stream.id].last_wait.clone(), host_wait];
+            Checked { origin, steps, waits, binds_cpu, probed }
         });
         self.races.push(Entry::Operation(placed, checked));
         if is_over {
@@ -181,68 +217,104 @@ impl Model {
             made: now,
             last_work,
             is_pointless,
+            thread: thread_id(),
         }
     }
 
     /// Notes that the host has waited for `ops`, by `wait` if it has done so on purpose.
     pub fn observe(&mut self, ops: &[OpId], wait: Option<Wait>) {
+        self.check_watchpoints();
         if let Some(wait) = wait {
-            self.last_host_wait = Some(Wait { made: self.last_operation, ..wait });
+            if self.last_host_waits.len() > MOST_THREADS {
+                self.last_host_waits.clear();
+            }
+            self.last_host_waits.insert(thread_id(), Wait { made: self.last_operation, ..wait });
         }
-        let mut is_news = false;
-        for &op in ops {
-            is_news |= !self.order.is_observed(op);
-            self.order.observe(op);
-            self.races.push(Entry::Observed(op));
+        let is_news = ops.iter().any(|&op| !self.order.is_observed(op));
+        ops.iter().for_each(|&op| self.order.observe(op));
+        let openers = if is_news { self.observe_through_gates() } else { Vec::new() };
+        // The race check must get the CPU's changes before it learns of the wait.
+        let changes = self.cpu.take_changes(|op, _| self.order.is_observed(op));
+        self.check_cpu(changes);
+        ops.iter().chain(&openers).for_each(|&op| self.races.push(Entry::Observed(op)));
+        if is_news {
+            let order = &self.order;
+            self.gates
+                .retain(|&(stream, _), seqs| !order.is_observed(OpId { stream, seq: seqs.end }));
+            self.cpu.release(order);
+            self.jetson.observe(order);
+            self.forget_freed();
         }
-        if !is_news {
-            return;
-        }
-        self.observe_through_gates();
-        let order = &self.order;
-        self.gates.retain(|&(stream, _), seqs| !order.is_observed(OpId { stream, seq: seqs.end }));
-        if guard::may_cover(&(0..u64::MAX)) {
-            guard::lift(
-                |_, reason| matches!(reason, Reason::InFlight(op) if order.is_observed(op)),
-            );
-        }
-        self.jetson.observe(order);
-        self.forget_freed();
     }
 
     /// Any work may have opened a gate that the host has now waited for. So all work counts as waited
-    /// for, unless it is behind a gate that is still shut.
-    fn observe_through_gates(&mut self) {
+    /// for, unless it is behind a gate that is still shut. Returns that work.
+    fn observe_through_gates(&mut self) -> Vec<OpId> {
         let order = &self.order;
         let gates = self.gates.iter().filter(|((_, gate), _)| *gate == Gate::Any);
         let gates = gates
             .map(|(&(stream, _), seqs)| [seqs.start, seqs.end].map(|seq| OpId { stream, seq }));
-        if gates.clone().any(|[first, _]| order.is_observed(first)) {
-            let is_shut_out = |op| {
-                gates.clone().any(|[_, last]| !order.is_observed(last) && order.precedes(last, op))
-            };
-            let mut openers = order.unobserved(|_| true);
-            openers.retain(|&op| !is_shut_out(op));
-            for op in openers {
-                self.order.observe(op);
-                self.races.push(Entry::Observed(op));
-            }
+        if !gates.clone().any(|[first, _]| order.is_observed(first)) {
+            return Vec::new();
+        }
+        let is_shut_out = |op| {
+            gates.clone().any(|[_, last]| !order.is_observed(last) && order.precedes(last, op))
+        };
+        let mut openers = order.unobserved(|_| true);
+        openers.retain(|&op| !is_shut_out(op));
+        openers.iter().for_each(|&op| self.order.observe(op));
+        openers
+    }
+
+    /// Keeps the CPU off the memory of `step` until the host has waited for `op`.
+    fn watch_cpu(&mut self, stream: &Stream, op: OpId, step: &Step, binds_cpu: bool) {
+        for touch in step.touches.iter().filter(|touch| touch.allocation.is_on_host()) {
+            log::count(match touch.allocation.kind {
+                // The CPU is kept off all of such an allocation.
+                AllocationKind::Managed if !stream.context.has_concurrent_managed_access => {
+                    Counter::Guarded
+                }
+                _ if binds_cpu => self.cpu.watch(op, &step.site, touch, &self.order),
+                _ => Counter::Unguarded,
+            });
         }
     }
 
-    /// Takes an access by the CPU that a guard has stopped.
+    /// Takes an access by this thread that a fault has shown.
     pub fn touch_from_cpu(&mut self, bytes: Range<u64>, writes: bool, site: Arc<Site>) {
         let (mut touches, rows) =
             (Touches::new(), PitchedBytes::line(bytes.start, (bytes.end - bytes.start) as usize));
         self.memory.touch(&mut touches, rows, if writes { Access::Write } else { Access::Read });
-        let step = Step { deed: Deed::Cpu, kernel: None, site, touches };
-        self.jetson.check_cpu(&step, &self.last_host_wait);
-        self.races.push(Entry::Cpu(step, self.last_host_wait.clone()));
+        let step = Step { kind: StepKind::Cpu, kernel: None, site, touches };
+        self.jetson.check_cpu(&step, &self.last_host_waits.get(&thread_id()).cloned());
+        self.check_cpu(vec![CpuAccess { step, thread: Some(thread_id()) }]);
+    }
+
+    /// This is for before memory goes away with its context or its process.
+    pub fn compare_all_snapshots(&mut self) {
+        self.check_watchpoints();
+        let changes = self.cpu.take_changes(|_, _| true);
+        self.check_cpu(changes);
+    }
+
+    /// Hits are taken before anything else changes, so that they are checked against the model as
+    /// it was when they happened.
+    pub fn check_watchpoints(&mut self) {
+        let hits = self.cpu.take_hits();
+        self.check_cpu(hits);
+    }
+
+    fn check_cpu(&mut self, accesses: Vec<CpuAccess>) {
+        for CpuAccess { step, thread } in accesses {
+            let wait = thread.and_then(|thread| self.last_host_waits.get(&thread)).cloned();
+            self.races.push(Entry::Cpu(step, wait));
+        }
     }
 
     pub fn add_allocation(&mut self, new: Allocation) -> Arc<Allocation> {
         let new = Arc::new(new);
         self.memory.insert(new.clone()).iter().for_each(|old| self.forget(old));
+        new.protection.inspect(|&protection| guard::allow(&new.own_pages(), protection));
         new
     }
 
@@ -285,8 +357,13 @@ impl Model {
     }
 
     fn forget(&mut self, allocation: &Allocation) {
-        if !allocation.own_pages.is_empty() {
-            guard::lift_within(&allocation.own_pages);
+        if allocation.is_on_host() {
+            // A source may have been changed while in flight, and be freed without any other wait.
+            self.check_watchpoints();
+            let changes = self.cpu.take_changes(|_, bytes| overlap(bytes, &allocation.bytes));
+            self.check_cpu(changes);
+            self.cpu.forget(allocation.resource);
+            guard::forbid(&allocation.bytes);
         }
         self.jetson.remove(allocation);
         // Virtual memory may have other mappings, and is forgotten with its handle.
@@ -311,44 +388,31 @@ impl Model {
     }
 
     /// Notes where `step` may run beside a launch that is being probed, and touch its windows.
-    fn note_rivals(&mut self, op: OpId, step: &Step, mut own: Option<&mut Probed>) {
+    fn note_other_writers(&mut self, op: OpId, step: &Step, mut own: Option<&mut Probed>) {
         let order = &self.order;
         self.races.each_probed(|earlier, probed| {
             if order.precedes(earlier, op) {
                 return;
             }
             for window in &mut probed.windows {
-                let meets = |bytes: &Range<u64>| {
-                    bytes.start < window.bytes.end && window.bytes.start < bytes.end
-                };
+                let meets = |bytes: &Range<u64>| overlap(bytes, &window.bytes);
                 for ours in own
                     .iter_mut()
                     .flat_map(|own| &mut own.windows)
                     .filter(|ours| meets(&ours.bytes))
                 {
-                    ours.rival = ours.rival.max(Rival::Pointer);
+                    ours.other_writer = ours.other_writer.max(OtherWriter::Pointer);
                 }
-                let rivals =
+                let others =
                     step.touches.iter().filter(|touch| meets(&touch.span())).map(|touch| {
                         match (touch.evidence, touch.claim.access) {
-                            (Evidence::Exact, Access::Write) => Rival::Writer,
-                            (Evidence::Exact, Access::Read) => Rival::None,
-                            (Evidence::Pointer { .. }, _) => Rival::Pointer,
+                            (Evidence::Exact, Access::Write) => OtherWriter::Writer,
+                            (Evidence::Exact, Access::Read) => OtherWriter::None,
+                            (Evidence::Pointer { .. }, _) => OtherWriter::Pointer,
                         }
                     });
-                window.rival = rivals.fold(window.rival, Rival::max);
+                window.other_writer = others.fold(window.other_writer, OtherWriter::max);
             }
         });
     }
-}
-
-/// Keeps the CPU off the pages of `touch` until the host has waited for `op`.
-fn protect(op: OpId, touch: &Touch, binds_cpu: bool) {
-    let pages = touch.pages();
-    if pages.is_empty() || !binds_cpu {
-        return log::count(Counter::Unguarded);
-    }
-    log::count(Counter::Guarded);
-    let may_write = touch.claim.access == Access::Write || touch.evidence != Evidence::Exact;
-    guard::add(pages, may_write, Reason::InFlight(op));
 }

@@ -9,14 +9,13 @@ use std::sync::Arc;
 
 use curail_analysis::StreamKind;
 use curail_analysis::races::{MemoryAccess, QueuedOperation, RaceCheck, Unordered};
-use curail_analysis::watch::Observed;
+use curail_analysis::watch::{Counter, Observed, StepKind};
 use curail_order::{Access, Claim, OpId, ResourceId};
 use smallvec::SmallVec;
 
 use super::memory::{Evidence, PointerPlace, Touch};
 use super::probe::Probe;
-use super::step::{Queued, Step};
-use super::streams::Stream;
+use super::step::{Origin, Queued, Step};
 use super::waits::{Wait, wrong_wait};
 use crate::log;
 
@@ -24,6 +23,9 @@ use crate::log;
 const LONGEST_QUEUE: usize = 1 << 14;
 /// Work that is this many operations old may be forgotten, even if the program never waits for it.
 const HORIZON: u64 = 1 << 15;
+/// A blocking upload of up to this many bytes is seldom late, and programs make many of them. So it
+/// races only with work that is known to touch its bytes.
+const SMALL_UPLOAD: usize = 64 << 10;
 
 /// An operation's place in the order.
 #[derive(Clone)]
@@ -36,7 +38,7 @@ pub struct Placed {
 
 /// The steps of an operation.
 pub struct Checked {
-    pub stream: Arc<Stream>,
+    pub origin: Origin,
     pub steps: Steps,
     /// The last waits of its stream and of the host.
     pub waits: [Option<Wait>; 2],
@@ -58,11 +60,11 @@ pub struct Probed {
 
 pub struct Window {
     pub bytes: Range<u64>,
-    pub rival: Rival,
+    pub other_writer: OtherWriter,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Rival {
+pub enum OtherWriter {
     None,
     /// Another of the launch's pointers leads there, so a change does not show which is written through.
     Alias,
@@ -152,6 +154,7 @@ impl Races {
             return self.take(entry);
         }
         self.queue.push_back(entry);
+        log::set(Counter::Backlog, self.queue.len());
         self.catch_up(false);
     }
 
@@ -166,6 +169,7 @@ impl Races {
             }
             self.taken += 1;
             self.queue.pop_front().into_iter().for_each(|entry| self.take(entry));
+            log::set(Counter::Backlog, self.queue.len());
         }
     }
 
@@ -228,9 +232,10 @@ impl Races {
                 && let Some(window) =
                     next_window.next().filter(|&window| probed.probe.has_changed(window))
             {
-                let rival = self.rival(placed.op, touch, &probed.windows[window]);
-                (has_changed, is_own_change) = (rival < Rival::Writer, rival <= Rival::Alias);
-                if rival == Rival::None {
+                let other_writer = self.other_writer(placed.op, touch, &probed.windows[window]);
+                (has_changed, is_own_change) =
+                    (other_writer < OtherWriter::Writer, other_writer <= OtherWriter::Alias);
+                if other_writer == OtherWriter::None {
                     kernel.learn_write(word);
                 }
             }
@@ -239,16 +244,15 @@ impl Races {
                 .as_ref()
                 .map_or(Some(touch.claim.access), |kernel| kernel.direction(touch, has_changed));
             let Some(access) = direction else { continue };
-            let is_buried =
-                matches!(touch.evidence, Evidence::Pointer { place: PointerPlace::Buried, .. });
+            let is_in_struct =
+                matches!(touch.evidence, Evidence::Pointer { place: PointerPlace::InStruct, .. });
             // A change that may be another's write does not show that the pointer is a real one.
             let known =
                 step.kernel.as_ref().and_then(|kernel| kernel.direction(touch, is_own_change));
             let is_offset =
                 step.kernel.as_ref().is_some_and(|kernel| kernel.works_at_offset(touch));
-            let is_doubtful = is_offset || is_buried && known != Some(Access::Write);
-            let queued =
-                Queued { step: step.clone(), stream: checked.stream.clone(), op: placed.op };
+            let is_doubtful = is_offset || is_in_struct && known != Some(Access::Write);
+            let queued = Queued { step: step.clone(), origin: checked.origin.clone() };
             let note = Note { queued, is_doubtful, binds_cpu: checked.binds_cpu };
             let accesses = [MemoryAccess {
                 claim: Claim { access, ..touch.claim.clone() },
@@ -257,7 +261,7 @@ impl Races {
             for race in placed.add_to(&mut self.check, None, &accesses, Some(note)) {
                 self.report(
                     race,
-                    (step, Some(&checked.stream), touch, access),
+                    (step, Some(&checked.origin), touch, access),
                     is_doubtful,
                     &checked.waits,
                 );
@@ -266,34 +270,42 @@ impl Races {
     }
 
     /// What else may have changed a window of `op`, now that the earlier operations are known.
-    fn rival(&mut self, op: OpId, touch: &Touch, window: &Window) -> Rival {
+    fn other_writer(&mut self, op: OpId, touch: &Touch, window: &Window) -> OtherWriter {
         let writers =
             self.check.conflicts(&touch.allocation.claim(window.bytes.clone(), Access::Read));
         if writers.into_iter().all(|writer| self.check.precedes(writer, op)) {
-            window.rival
+            window.other_writer
         } else {
-            Rival::Writer
+            OtherWriter::Writer
         }
     }
 
     fn report(
         &self,
         race: Unordered<Note>,
-        later: (&Step, Option<&Stream>, &Touch, Access),
+        later: (&Step, Option<&Origin>, &Touch, Access),
         is_doubtful: bool,
         waits: &[Option<Wait>],
     ) {
-        let ((step, stream, touch, access), (earlier, earlier_access)) = (later, race.earlier);
-        let (first, is_doubtful) = (earlier.queued, is_doubtful || earlier.is_doubtful);
-        let key = (first.step.key(), step.key(), touch.allocation.made.id, is_doubtful);
-        let within = |at: usize| at.saturating_sub(touch.allocation.offset as usize);
-        log::report(key, || Observed::Race {
-            memory: touch.allocation.describe(),
-            bytes: within(race.range.start)..within(race.range.end),
-            sides: [first.party(earlier_access), step.party(stream, access)],
-            wrong_wait: wrong_wait(waits, first.op),
-            is_in_graph: self.is_graph,
-            is_doubtful,
+        let ((step, origin, touch, access), (earlier, earlier_access)) = (later, race.earlier);
+        let first = earlier.queued;
+        let is_small_upload = first.step.kind == StepKind::StagedUpload
+            && first.step.touches.iter().all(|touch| touch.claim.range.len() <= SMALL_UPLOAD);
+        let is_doubtful = is_doubtful
+            || earlier.is_doubtful
+            || is_small_upload && touch.evidence != Evidence::Exact;
+        let launches = [Some(&first.origin), origin].map(|side| Some(side?.launch.as_ref()?.id));
+        let key = (first.step.key(), step.key(), launches, touch.memory_key(), is_doubtful);
+        log::report(key, || {
+            let (memory, bytes) = touch.describe(&race.range);
+            Observed::Race {
+                memory,
+                bytes,
+                sides: [first.party(earlier_access), step.party(origin, access)],
+                wrong_wait: wrong_wait(waits, &first.origin),
+                is_in_graph: self.is_graph,
+                is_doubtful,
+            }
         });
     }
 }

@@ -126,8 +126,8 @@ impl Handles {
         if let Some(known) = self.contexts.get(&new.raw) {
             return known.clone();
         }
-        let rivals = self.contexts.values().filter(|other| other.device == new.device);
-        if let Some(first) = rivals.min_by_key(|other| other.id) {
+        let others = self.contexts.values().filter(|other| other.device == new.device);
+        if let Some(first) = others.min_by_key(|other| other.id) {
             let key = ("second context", first.made.id, new.made.id);
             log::report(key, || Observed::SecondContext([first.origin(), new.origin()]));
         }

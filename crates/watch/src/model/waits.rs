@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use curail_analysis::StreamKind;
 use curail_analysis::watch::WrongWait;
-use curail_order::OpId;
 
+use super::step::Origin;
 use super::streams::Stream;
 use crate::site::Site;
 
@@ -22,14 +22,20 @@ pub struct Wait {
     /// The number of the last real work that it covers, and whether that had been waited for already.
     pub last_work: u64,
     pub is_pointless: bool,
+    /// The thread that has recorded the event, or waited for the stream.
+    pub thread: u64,
 }
 
 /// What is wrong with the latest of `waits`, if it was made after `missed` and seems meant for it.
-pub fn wrong_wait(waits: &[Option<Wait>], missed: OpId) -> Option<WrongWait> {
+///
+/// Only a call by the thread that has queued the work is sure to come after it in every run. Changing
+/// another thread's call would not fix the race.
+pub fn wrong_wait(waits: &[Option<Wait>], missed: &Origin) -> Option<WrongWait> {
+    let (thread, missed) = (missed.thread, missed.op);
     let wait = waits
         .iter()
         .flatten()
-        .filter(|wait| wait.made >= missed.seq)
+        .filter(|wait| wait.made >= missed.seq && wait.thread == thread)
         .max_by_key(|wait| wait.made)?;
     // A wait that covers other work may be right, and then it is a second one that is missing.
     let is_on_legacy = wait.stream.kind == StreamKind::Legacy && wait.last_work < missed.seq;

@@ -27,6 +27,18 @@ const VENDORS: [&str; 12] = [
     "libnpp",
     "libnv",
 ];
+/// Parts of the paths of libraries that allocate in large blocks, and keep those for many arrays.
+const CACHING_ALLOCATORS: [&str; 9] = [
+    "/libc10_cuda",
+    "/libtorch",
+    "/cupy/",
+    "/jaxlib/",
+    "/xla_cuda",
+    "/libtensorflow",
+    "/libonnxruntime",
+    "/librmm",
+    "/rmm/",
+];
 /// How every linker writes where `.eh_frame` is: as four signed bytes, counted from themselves.
 const USUAL_HEADER: [u8; 2] = [1, 0x1b];
 
@@ -46,6 +58,7 @@ struct Library {
     bias: u64,
     path: String,
     maker: Maker,
+    caches_memory: bool,
 }
 
 #[derive(Default)]
@@ -79,6 +92,10 @@ impl Libraries {
 
     pub fn maker_of(&self, address: u64) -> Maker {
         self.find(address).map_or(Maker::Other, |library| library.maker)
+    }
+
+    pub fn caches_memory(&self, address: u64) -> bool {
+        self.find(address).is_some_and(|library| library.caches_memory)
     }
 
     pub fn frame(&self, address: u64) -> Option<StackFrame> {
@@ -117,7 +134,8 @@ impl Libraries {
             name if VENDORS.iter().any(|vendor| name.starts_with(vendor)) => Maker::Vendor,
             _ => Maker::Other,
         };
-        self.sorted.push(Library { code: code.clone(), bias, path, maker });
+        let caches_memory = CACHING_ALLOCATORS.iter().any(|part| path.contains(part));
+        self.sorted.push(Library { code: code.clone(), bias, path, maker, caches_memory });
 
         // SAFETY: the range is loaded. It is read only for an address in the library, and a library
         // that has a frame on the stack is still there.

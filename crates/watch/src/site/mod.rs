@@ -4,11 +4,11 @@ mod libraries;
 mod native;
 mod python;
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex};
 
-use curail_analysis::watch::{Message, SiteId, StackFrame};
-pub use native::Registers;
+use curail_analysis::watch::{SiteId, StackFrame};
+pub use native::{Registers, ThreadState};
 use rustc_hash::FxHashMap;
 
 use self::libraries::{Libraries, Maker};
@@ -25,23 +25,32 @@ pub struct Site {
     pub id: SiteId,
     frames: Vec<StackFrame>,
     is_sent: AtomicBool,
+    /// How often work from here has used the host's memory while the budget for guards was spent.
+    pub uses_over_budget: AtomicU64,
 }
 
 impl Site {
     /// The stack of the call that this thread is in.
     pub fn here() -> Arc<Self> {
-        Self::of(Registers::here())
+        Self::of(&Registers::here().into())
     }
 
-    pub fn of(registers: Registers) -> Arc<Self> {
+    pub fn unknown() -> Arc<Self> {
+        Self::intern(&[], Vec::new)
+    }
+
+    pub fn of(thread: &ThreadState) -> Arc<Self> {
         // Native frames would show only the interpreter and a framework, and take far longer.
-        if let Some(frame) = python::users_frame() {
-            return Self::intern(&frame.key(), || vec![frame.describe()]);
+        if python::is_loaded() && !thread.is_current() {
+            return Self::unknown();
+        }
+        if let Some(stack) = python::PythonStack::here() {
+            return Self::intern(&stack.key(), || stack.describe());
         }
         let (libraries, mut addresses) = (Libraries::current(), native::Addresses::new());
         // In a Python process this is a framework's own thread, which has no frame of the user's.
         let most = if python::is_loaded() { 4 } else { addresses.inline_size() };
-        native::unwind(&libraries, registers, |address| {
+        native::unwind(&libraries, thread, |address| {
             if matches!(libraries.maker_of(address), Maker::Other) {
                 addresses.push(address);
             }
@@ -55,7 +64,7 @@ impl Site {
     /// Its id, for a message that is about to be sent.
     pub fn sent(&self) -> SiteId {
         if !self.is_sent.swap(true, Relaxed) {
-            log::send(&Message::Site(self.id, self.frames.clone()));
+            log::send_site(self.id, self.frames.clone());
         }
         self.id
     }
@@ -67,7 +76,8 @@ impl Site {
             return known.clone();
         }
         let frames = if key.is_empty() { Vec::new() } else { describe() };
-        let site = Arc::new(Self { id: sites.len() as SiteId, frames, is_sent: false.into() });
+        let (id, (is_sent, uses_over_budget)) = (sites.len() as SiteId, Default::default());
+        let site = Arc::new(Self { id, frames, is_sent, uses_over_budget });
         sites.insert(key.into(), site.clone());
         site
     }
@@ -76,18 +86,34 @@ impl Site {
 /// Whether one of NVIDIA's libraries, such as cuBLAS, is making this call for reasons of its own.
 pub fn is_called_by_vendor() -> bool {
     let (libraries, mut caller) = (Libraries::current(), Maker::Interposer);
-    native::unwind(&libraries, Registers::here(), |address| {
+    native::unwind(&libraries, &Registers::here().into(), |address| {
         caller = libraries.maker_of(address);
         matches!(caller, Maker::Interposer | Maker::Runtime)
     });
     matches!(caller, Maker::Vendor | Maker::Driver)
 }
 
-/// Whether the thread that has these registers is in the driver, or has been called by it.
-pub fn is_in_driver(registers: Registers) -> bool {
+/// Whether a framework's caching allocator is making this call.
+pub fn is_called_by_caching_allocator() -> bool {
+    has_frame(&Registers::here().into(), Libraries::caches_memory)
+}
+
+/// Whether the thread is in the driver, or has been called by it.
+pub fn is_in_driver(thread: &ThreadState) -> bool {
+    has_frame(thread, |libraries, address| matches!(libraries.maker_of(address), Maker::Driver))
+}
+
+/// Whether the thread is in a driver call, on our side of it or on the driver's.
+pub fn is_in_driver_call(thread: &ThreadState) -> bool {
+    has_frame(thread, |libraries, address| {
+        matches!(libraries.maker_of(address), Maker::Driver | Maker::Interposer)
+    })
+}
+
+fn has_frame(thread: &ThreadState, is_wanted: impl Fn(&Libraries, u64) -> bool) -> bool {
     let (libraries, mut is_found) = (Libraries::current(), false);
-    native::unwind(&libraries, registers, |address| {
-        is_found = matches!(libraries.maker_of(address), Maker::Driver);
+    native::unwind(&libraries, thread, |address| {
+        is_found = is_wanted(&libraries, address);
         !is_found
     });
     is_found

@@ -27,7 +27,38 @@ pub struct Registers {
     link: u64,
 }
 
+/// A thread's registers and its stack, as they are now or as they were.
+pub struct ThreadState {
+    registers: Registers,
+    /// A copy of the top of the stack. Without one, the stack is the calling thread's own.
+    saved_stack: Option<Box<[u64]>>,
+}
+
+impl ThreadState {
+    pub fn saved(registers: Registers, stack: Box<[u64]>) -> Self {
+        Self { registers, saved_stack: Some(stack) }
+    }
+
+    pub fn is_current(&self) -> bool {
+        self.saved_stack.is_none()
+    }
+
+    pub fn instruction(&self) -> u64 {
+        self.registers.instruction
+    }
+}
+
+impl From<Registers> for ThreadState {
+    fn from(registers: Registers) -> Self {
+        Self { registers, saved_stack: None }
+    }
+}
+
 impl Registers {
+    pub fn new(instruction: u64, stack: u64, frame: u64) -> Self {
+        Self { instruction, stack, frame, link: 0 }
+    }
+
     /// The caller's. They hold for as long as its frame does.
     #[inline(always)]
     pub fn here() -> Self {
@@ -62,16 +93,18 @@ impl Registers {
 }
 
 /// Calls `visit` with an address in each frame's instruction, innermost first, until it returns false.
-pub fn unwind(libraries: &Libraries, from: Registers, mut visit: impl FnMut(u64) -> bool) {
-    let Registers { instruction, stack, frame, link } = from;
+pub fn unwind(libraries: &Libraries, from: &ThreadState, mut visit: impl FnMut(u64) -> bool) {
+    let Registers { instruction, stack, frame, link } = from.registers;
     let first = if cfg!(target_arch = "aarch64") { link } else { instruction };
     // A wrong table must not make us read outside the stack. A coroutine's is not walked at all.
-    let (lowest, end) = own_stack();
+    let (lowest, end) = if from.is_current() { own_stack() } else { (0, 0) };
     let readable =
         if (lowest..end).contains(&stack) { stack.saturating_sub(128)..end - 7 } else { 0..0 };
-    let mut read = |at| {
+    let mut read = |at: u64| match &from.saved_stack {
+        Some(words) => words.get(at.wrapping_sub(stack) as usize / 8).copied().ok_or(()),
         // SAFETY: that part of the thread's stack is in use, or is its red zone.
-        readable.contains(&at).then(|| unsafe { (at as *const u64).read_unaligned() }).ok_or(())
+        None if readable.contains(&at) => Ok(unsafe { (at as *const u64).read_unaligned() }),
+        None => Err(()),
     };
     let mut walk = |rules: &mut _| {
         let registers = UnwindRegsNative::new(first, stack, frame);

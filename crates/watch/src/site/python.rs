@@ -1,4 +1,4 @@
-//! Finds the line of Python that a thread is running.
+//! Finds the lines of Python that a thread is running.
 //!
 //! Frameworks let go of the interpreter's lock before they call the driver, and to take it back could
 //! deadlock. But a thread's own frames cannot change while it is in a call. So this reads them in
@@ -9,6 +9,7 @@ use std::sync::{LazyLock, Mutex};
 
 use curail_analysis::watch::StackFrame;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use crate::process::lock;
 
@@ -30,8 +31,17 @@ struct Layout {
     to_frame: &'static [usize],
     previous: usize,
     code: usize,
+    /// The frame's place in its code: an index before version 3.11, and then a pointer.
+    instruction: usize,
     /// In a code object. The function's name follows it.
     file: usize,
+}
+
+impl Layout {
+    fn new(to_frame: &'static [usize], in_frame: [usize; 3], file: usize) -> Self {
+        let [previous, code, instruction] = in_frame;
+        Self { to_frame, previous, code, instruction, file }
+    }
 }
 
 struct Interpreter {
@@ -47,18 +57,22 @@ struct Interpreter {
 
 /// A frame of this thread's. It must not be kept past the call that the thread is in.
 #[derive(Clone, Copy)]
-pub struct PythonFrame {
+struct PythonFrame {
     python: &'static Interpreter,
     frame: Object,
     code: Object,
 }
 
+/// This thread's frames from its innermost one to the first that is the user's. If none is the user's,
+/// it has only the innermost.
+pub struct PythonStack(SmallVec<[PythonFrame; 16]>);
+
 pub fn is_loaded() -> bool {
     INTERPRETER.is_some()
 }
 
-/// The thread's innermost frame that is not a library's, or else its innermost one.
-pub fn users_frame() -> Option<PythonFrame> {
+/// The thread's frames, innermost first.
+fn frames() -> Option<impl Iterator<Item = PythonFrame>> {
     let python = INTERPRETER.as_ref()?;
     let layout = &python.layout;
     // SAFETY: the state is this thread's, and has the layout of its version.
@@ -69,7 +83,7 @@ pub fn users_frame() -> Option<PythonFrame> {
     // SAFETY: as above, for each of its frames.
     let frames =
         std::iter::successors(innermost, |&frame| unsafe { follow(frame, layout.previous) });
-    let frames = frames.take(DEEPEST).filter_map(|frame| {
+    Some(frames.take(DEEPEST).filter_map(move |frame| {
         // SAFETY: as above. From 3.14 the low bits of the pointer are flags, and an object's type
         // follows its count of references.
         unsafe {
@@ -80,39 +94,62 @@ pub fn users_frame() -> Option<PythonFrame> {
                 code,
             })
         }
-    });
-    let mut known = lock(&IS_USERS);
-    if known.len() > MOST_FILES {
-        known.clear();
+    }))
+}
+
+impl PythonStack {
+    pub fn here() -> Option<Self> {
+        let (frames, mut known, mut stack) = (frames()?, lock(&IS_USERS), SmallVec::new());
+        if known.len() > MOST_FILES {
+            known.clear();
+        }
+        for frame in frames {
+            stack.push(frame);
+            let is_users = || {
+                let file = frame.text(0);
+                !LIBRARY_PATHS.iter().any(|part| file.contains(part))
+            };
+            if *known.entry([frame.code.addr(), frame.name(0).addr()]).or_insert_with(is_users) {
+                return Some(Self(stack));
+            }
+        }
+        stack.truncate(1);
+        (!stack.is_empty()).then_some(Self(stack))
     }
-    let mut is_users = |frame: &PythonFrame| {
-        *known.entry([frame.code.addr(), frame.name(0).addr()]).or_insert_with(|| {
-            let file = frame.text(0);
-            !LIBRARY_PATHS.iter().any(|part| file.contains(part))
-        })
-    };
-    frames.clone().find(&mut is_users).or_else(|| frames.clone().next())
+
+    /// What tells it from other stacks. No native stack begins with zero.
+    pub fn key(&self) -> SmallVec<[u64; 64]> {
+        let frames = self.0.iter().flat_map(|frame| {
+            [frame.code as u64, frame.name(0) as u64, frame.instruction().into()]
+        });
+        std::iter::once(0).chain(frames).collect()
+    }
+
+    pub fn describe(&self) -> Vec<StackFrame> {
+        let describe = |frame: &PythonFrame| {
+            let (file, line, function) = (frame.text(0), frame.line(), frame.text(1));
+            StackFrame::Python { file, line, function }
+        };
+        self.0.iter().map(describe).collect()
+    }
 }
 
 impl PythonFrame {
-    /// What tells it from other frames. No native stack begins with zero.
-    pub fn key(self) -> [u64; 4] {
-        [0, self.code as u64, self.name(0) as u64, self.line().into()]
-    }
-
-    pub fn describe(self) -> StackFrame {
-        StackFrame::Python { file: self.text(0), line: self.line(), function: self.text(1) }
+    /// It tells the places in one function apart, and is far quicker to find than the line.
+    fn instruction(self) -> u32 {
+        // SAFETY: the frame is live, and has the layout of its version.
+        unsafe { self.frame.byte_add(self.python.layout.instruction).cast::<u32>().read() }
     }
 
     fn line(self) -> u32 {
-        const LAST_INSTRUCTION: usize = 56;
         const FIRST_INSTRUCTION: usize = 184;
         // SAFETY: the frame is live, and those are the offsets of version 3.11.
         let line = unsafe {
             match self.python.line_of_frame {
                 Some(line_of) => line_of(self.frame),
                 None => {
-                    let at = follow(self.frame, LAST_INSTRUCTION).map_or(0, <*const _>::addr);
+                    let at = follow(self.frame, self.python.layout.instruction)
+                        .map_or(0, <*const _>::addr);
                     (self.python.line_of_offset)(
                         self.code,
                         at.wrapping_sub(self.code.addr() + FIRST_INSTRUCTION) as c_int,
@@ -146,10 +183,11 @@ impl Interpreter {
             let minor = version.strip_prefix("3.")?.split('.').next()?.parse().ok()?;
             let layout = match minor {
                 _ if version.contains("free-threading") => return None,
-                8..=10 => Layout { to_frame: &[24], previous: 24, code: 32, file: 104 },
-                11 => Layout { to_frame: &[56, 8], previous: 48, code: 32, file: 112 },
-                12 => Layout { to_frame: &[56, 0], previous: 8, code: 0, file: 112 },
-                13 | 14 => Layout { to_frame: &[72], previous: 8, code: 0, file: 112 },
+                8 | 9 => Layout::new(&[24], [24, 32, 104], 104),
+                10 => Layout::new(&[24], [24, 32, 96], 104),
+                11 => Layout::new(&[56, 8], [48, 32, 56], 112),
+                12 => Layout::new(&[56, 0], [8, 0, 56], 112),
+                13 | 14 => Layout::new(&[72], [8, 0, 56], 112),
                 _ => return None,
             };
             Some(Self {

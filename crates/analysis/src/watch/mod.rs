@@ -1,15 +1,17 @@
 //! What a watched program tells `curail run`.
 //!
-//! The two share a folder. The command puts its [`Settings`] there. Each process appends
-//! [`Message`]s to a file of its own, one line of JSON each, and keeps its [`Counter`]s in a second
-//! file that it maps. So all that a process has found is there even if it is killed.
+//! The two share a folder. The command puts its [`Settings`] there, and a [`Log`] that every process
+//! maps. A process appends its [`Message`]s to the log, and keeps its [`Counter`]s in it.
 //!
 //! Both sides are of one build, so none of this is a stored format.
 
 #![allow(missing_docs, reason = "a field has a comment where its name does not say enough")]
 
+mod log;
+
 use std::ops::Range;
 
+pub use log::{Log, LogRecord, LogSection};
 use serde::{Deserialize, Serialize};
 
 use crate::trace::format::{ContextFacts, DeviceFacts, RunFacts, StreamFacts};
@@ -17,8 +19,7 @@ use crate::trace::format::{ContextFacts, DeviceFacts, RunFacts, StreamFacts};
 /// The name under which the folder has the real driver.
 pub const DRIVER_LINK: &str = "libcurail_driver.so";
 pub const SETTINGS_FILE: &str = "settings.json";
-pub const MESSAGES_EXTENSION: &str = "messages";
-pub const COUNTERS_EXTENSION: &str = "counters";
+pub const LOG_FILE: &str = "log";
 /// A process reports at most this many distinct findings.
 pub const MOST_FINDINGS: usize = 1000;
 
@@ -27,9 +28,12 @@ pub struct Settings {
     pub as_jetson: bool,
     /// How many records the timeline may have.
     pub timeline_records: u64,
+    /// What `PR_GET_SECCOMP` gives in the command, if its filter lets a process survive the uncommon
+    /// system calls that the interposer would like to make.
+    pub permissive_seccomp_mode: Option<i32>,
 }
 
-/// An index into the counters. The repeats of finding `n` are counted at `FirstFinding + n`.
+/// An index into the counters of a [`Message::Process`].
 #[derive(Clone, Copy)]
 pub enum Counter {
     Calls,
@@ -48,10 +52,19 @@ pub enum Counter {
     GraphsUnseen,
     /// Operations behind a wait for a flag, a semaphore or another process.
     Gated,
-    /// Operations on memory that the CPU can reach, whose pages were protected or could not be.
+    /// Uses of the host's memory in which every access by the CPU would have been seen.
     Guarded,
+    /// Those in which only some accesses would have been seen.
+    PartlyGuarded,
+    /// Those in which none would have been seen.
     Unguarded,
-    /// Managed allocations that were replaced by pinned memory, and those that were too large.
+    /// Those of managed memory, on a machine that has no protection keys.
+    ManagedUnguarded,
+    /// Guards that were left out, because they would have slowed the program too much.
+    OverBudget,
+    /// Changes of the GPU's work after which only some of a Jetson's forbidden memory was guarded.
+    AttachmentsUnguarded,
+    /// Managed allocations that pinned memory stood in for, and those for which it could not.
     ManagedReplaced,
     ManagedUnseen,
     /// Functions of which the program took a newer version than the ones that are watched.
@@ -60,19 +73,21 @@ pub enum Counter {
     RecordsDropped,
     /// Operations that were given events.
     TimingsBegun,
+    /// How many operations are waiting to be checked.
+    Backlog,
     /// One if a bug in the interposer made it stop watching.
     GaveUp,
-    FirstFinding,
 }
 
 /// How many counters a process has.
-pub const COUNTERS: usize = Counter::FirstFinding as usize + MOST_FINDINGS;
+pub const COUNTERS: usize = Counter::GaveUp as usize + 1;
 
 /// Names a call stack that an earlier [`Message::Site`] has given.
 pub type SiteId = u32;
 
 #[derive(Serialize, Deserialize)]
 pub enum Message {
+    /// Its record has the process's counters.
     Process {
         id: u32,
         command: String,
@@ -80,7 +95,7 @@ pub enum Message {
     },
     /// The innermost frame comes first.
     Site(SiteId, Vec<StackFrame>),
-    /// They are numbered from zero, in this order.
+    /// Its record has one counter, for how often it has happened.
     Finding(Box<Observed>),
     Device(DeviceFacts),
     Context(ContextFacts),
@@ -117,7 +132,7 @@ pub enum StackFrame {
 #[derive(Serialize, Deserialize)]
 pub struct TimedWork {
     pub id: (u64, u64),
-    pub deed: Deed,
+    pub kind: StepKind,
     pub kernel: Option<String>,
     pub thread: u64,
     /// The host's times around the call.
@@ -138,7 +153,7 @@ pub enum HostActivity {
 
 /// What an operation or the CPU does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Deed {
+pub enum StepKind {
     Kernel,
     Upload,
     /// An upload by a call that looks as if it blocked, but returns once its source has been read.
@@ -154,6 +169,8 @@ pub enum Deed {
     /// It only records or waits for an event, or the like.
     Order,
     Cpu,
+    /// An access by the CPU that is not known to be a write, and so is checked as a read.
+    CpuReadOrWrite,
 }
 
 /// A finding, as the watched process knows it.
@@ -185,6 +202,8 @@ pub enum Observed {
         site: SiteId,
         code: u32,
         name: String,
+        /// The memory whose end the call would have gone past, and how many bytes it needed of it.
+        overrun: Option<(Memory, usize)>,
     },
     Jetson {
         memory: Memory,
@@ -196,13 +215,15 @@ pub enum Observed {
 /// One side of a finding.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Party {
-    pub deed: Deed,
+    pub kind: StepKind,
     /// As it is mangled.
     pub kernel: Option<String>,
     /// `None` for the host.
     pub stream: Option<StreamName>,
     pub writes: bool,
     pub site: SiteId,
+    /// Where its graph was launched, if it is a node of one.
+    pub launch: Option<SiteId>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -216,7 +237,11 @@ pub struct StreamName {
 pub struct Memory {
     pub kind: AllocationKind,
     pub size: usize,
-    pub made: SiteId,
+    /// `None` for a block of a caching allocator. The call that first needed the block may have
+    /// nothing to do with the array that is in it now.
+    pub made: Option<SiteId>,
+    /// The label of a buffer of curail's.
+    pub label: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
