@@ -107,6 +107,43 @@ fn the_gpus_own_writes_to_a_source_are_not_taken_for_the_cpus() {
     program.run("fixed").has(&[]);
 }
 
+#[test]
+fn a_kernels_unknown_write_to_a_source_is_not_taken_for_the_cpus() {
+    let program = twins(|gpu, [one, _], _| {
+        let host = pinned_memory(PAGES);
+        copy(device_memory(4), host, 4, one);
+        launch(function(gpu.testing, c"count_atomically"), one, &[host, 100]);
+    });
+    program.run("fixed").has(&[]);
+}
+
+#[test]
+fn text_beside_a_result_may_be_printed() {
+    let program = twins(|_, [one, _], _| {
+        let record = pinned_memory(64);
+        word(record).store(u32::from_ne_bytes(*b"abc\0"), SeqCst);
+        copy(record + 8, upload(&[0; 4], one), 4, one);
+        assert_eq!(unsafe { libc::strlen(record as _) }, 3);
+    });
+    program.run("fixed").has(&[]);
+}
+
+#[test]
+fn a_thread_that_blocked_all_signals_before_cuda_began_survives_its_race() {
+    let program = program(|_| {
+        let (sender, receiver) = std::sync::mpsc::channel();
+        let mut all = unsafe { std::mem::zeroed() };
+        unsafe { libc::sigfillset(&mut all) };
+        unsafe { libc::pthread_sigmask(libc::SIG_BLOCK, &all, null_mut()) };
+        let worker = std::thread::spawn(move || word(receiver.recv().unwrap()).load(SeqCst));
+        let _gpu = Gpu::take();
+        sender.send(downloading(stream())).unwrap();
+        worker.join().unwrap();
+        ok!(cuCtxSynchronize());
+    });
+    program.run("racy").has(RACE);
+}
+
 /// Whether this process may set hardware watchpoints, as a container often may not.
 fn has_watchpoints() -> bool {
     static WATCHED: AtomicU32 = AtomicU32::new(0);

@@ -217,6 +217,7 @@ fn sizes_and_overruns_are_as_they_are_alone() {
         let (mut start, mut size) = (0, 0);
         let found = cu!(cuMemGetAddressRange_v2(&mut start, &mut size, host + 8));
         println!("{found} {size} {}", pointer_attribute(CU_POINTER_ATTRIBUTE_RANGE_SIZE, host));
+        println!("{}", cu!(cuMemsetD8Async(host + 1000, 0, 4, one)));
         for size in [1000, 1001, 4096] {
             let down = cu!(cuMemcpyAsync(host, x, size, one));
             let up = cu!(cuMemcpyAsync(x, host + 1, size - 1, one));
@@ -292,8 +293,10 @@ fn a_blocked_fault_signal_is_seen_as_blocked_and_stays_pending() {
             mask(SIG_SETMASK, before);
             println!("{:?} {SENT:?}", blocked());
         }
-        mask(SIG_SETMASK, all_signals());
-        println!("{:?}", std::thread::spawn(blocked).join().unwrap());
+        for set in [all_signals(), all_others] {
+            mask(SIG_SETMASK, set);
+            println!("{:?}", std::thread::spawn(blocked).join().unwrap());
+        }
     });
     program.runs_as_alone("fixed").has(&[]);
 }

@@ -106,14 +106,40 @@ fn every_signal_arrives_once_whether_it_is_sent_to_the_command_or_to_its_group()
 
 #[test]
 fn a_job_is_seen_to_stop_and_goes_on() {
-    let (mut child, id, mut lines) = start(&shell("echo ready; sleep 1; echo done"));
-    let mut status = 0;
-    unsafe { libc::killpg(id, libc::SIGTSTP) };
-    unsafe { libc::waitpid(id, &mut status, libc::WUNTRACED) };
-    assert_eq!(std::process::ExitStatus::from_raw(status).stopped_signal(), Some(libc::SIGTSTP));
-    unsafe { libc::killpg(id, libc::SIGCONT) };
-    assert_eq!(lines.next().unwrap().unwrap(), "done");
-    assert!(child.wait().unwrap().success());
+    for whom in 0..3 {
+        let (mut child, id, mut lines) = start(&shell("echo ready; echo $$; exec sleep 1"));
+        let (program, mut status) = (lines.next().unwrap().unwrap().parse().unwrap(), 0);
+        let target = [-id, id, program][whom];
+        unsafe { libc::kill(target, libc::SIGTSTP) };
+        unsafe { libc::waitpid(id, &mut status, libc::WUNTRACED) };
+        assert_eq!(
+            std::process::ExitStatus::from_raw(status).stopped_signal(),
+            Some(libc::SIGTSTP)
+        );
+        unsafe { libc::kill(target, libc::SIGCONT) };
+        assert!(child.wait().unwrap().success());
+    }
+}
+
+#[test]
+fn a_signal_to_the_command_is_not_taken_for_an_earlier_one_to_the_group() {
+    let script =
+        shell("trap 'echo got' USR1; echo ready; sleep 0.2; sleep 0.2; sleep 0.2; sleep 0.2");
+    let (mut child, id, mut lines) = start(&script);
+    for target in [-id, id] {
+        std::thread::sleep(Duration::from_millis(100));
+        unsafe { libc::kill(target, libc::SIGUSR1) };
+        assert_eq!(lines.next().unwrap().unwrap(), "got");
+    }
+    child.wait().unwrap();
+}
+
+#[test]
+fn the_reader_sees_the_end_of_the_output_when_the_program_closes_it() {
+    let (mut child, id, mut lines) = start(&shell("echo ready; exec sleep 20 >&-"));
+    assert!(lines.next().is_none() && child.try_wait().unwrap().is_none());
+    unsafe { libc::kill(id, libc::SIGTERM) };
+    assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGTERM));
 }
 
 #[test]

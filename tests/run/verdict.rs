@@ -89,9 +89,33 @@ fn a_process_that_ends_before_its_work_is_checked_is_not_passed() {
         let (add, x) = (closed(c"add_scalar"), device_memory(64));
         launch(gpu.spin, one, &[2_000_000_000]);
         launch(add, one, &[x, x, 1, 1]);
-        unsafe { libc::_exit(0) };
+        unsafe { libc::raise(libc::SIGKILL) };
     });
     is_refused(program.with(STRICT).watch(&alone("fixed")), "ended abruptly");
+}
+
+#[test]
+fn a_process_that_dies_of_a_guard_is_not_passed() {
+    let program = twins(|_, [one, _], _| unsafe {
+        let (host, mut faults) = (pinned_memory(PAGES), std::mem::zeroed());
+        libc::sigaddset(&mut faults, libc::SIGSEGV);
+        copy(host, device_memory(PAGES), PAGES, one);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &faults, std::ptr::null_mut());
+        (host as *const u8).read_volatile();
+    });
+    is_refused(program.with(STRICT).watch(&alone("racy")), "ended abruptly");
+}
+
+#[test]
+fn a_process_that_calls_exit_without_handlers_is_checked_to_its_end() {
+    let program = twins(|_, [one, _], fixed| {
+        let host = pinned_memory(PAGES);
+        copy(device_memory(64), host, 64, one);
+        (!fixed).then(|| unsafe { ((host + 32) as *mut u8).write(!*((host + 32) as *const u8)) });
+        unsafe { libc::_exit(0) };
+    });
+    assert!(program.clone().with(STRICT).run("fixed").text().contains("found no race"));
+    program.run("racy").has(&["cpu-race"]);
 }
 
 #[test]

@@ -6,15 +6,11 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitStatus};
 use std::ptr::null_mut;
 use std::sync::OnceLock;
-use std::time::Duration;
 
-use libc::{SIGCHLD, SIGCONT, SIGPIPE, SIGSTOP, SIGTSTP, siginfo_t};
+use libc::{SIGCHLD, SIGPIPE};
 
-use crate::witness::Witness;
-use crate::{Failure, signals};
-
-/// A sender that works through a list of processes gets this long to reach the witness too.
-const SENDERS_PAUSE: Duration = Duration::from_millis(10);
+use crate::relay::Relay;
+use crate::{Failure, descriptors, signals};
 
 /// What this process has inherited, and Rust's runtime changes before `main`.
 struct Inherited {
@@ -38,10 +34,12 @@ extern "C" fn note_inherited() {
     });
 }
 
-/// All signals stay blocked afterwards, so that a late one does not cost the report.
+/// Runs the program with the signal `mask` that this process had before it blocked all signals.
 pub fn run(
     command: &[OsString],
     environment: &[(&str, Option<OsString>)],
+    mask: libc::sigset_t,
+    relay: &mut Relay,
 ) -> Result<ExitStatus, Failure> {
     let mut program = Command::new(&command[0]);
     program.args(&command[1..]);
@@ -51,7 +49,7 @@ pub fn run(
             None => program.env_remove(name),
         };
     }
-    let (mask, inherited) = (signals::block_all(), INHERITED.get().expect("the loader has set it"));
+    let inherited = INHERITED.get().expect("the loader has set it");
     // SAFETY: we must be able to wait for the program, even if our parent ignores its own children.
     let on_child = unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) };
     // SAFETY: between fork and exec there are only system calls.
@@ -73,63 +71,10 @@ pub fn run(
         message: format!("cannot run {}: {why}", command[0].display()),
         status: if why.kind() == ErrorKind::NotFound { 127 } else { 126 },
     };
-    let witness = Witness::start();
-    Ok(supervise(program.spawn().map_err(refuse)?.id() as i32, witness))
-}
-
-/// Passes signals on until the program has ended.
-fn supervise(program: i32, mut witness: Witness) -> ExitStatus {
-    let mut is_asked_to_stop = false;
-    loop {
-        let mut status = 0;
-        // SAFETY: the program is our child, and the pointer is to a live local.
-        if unsafe { libc::waitpid(program, &mut status, libc::WNOHANG | libc::WUNTRACED) }
-            == program
-        {
-            match ExitStatus::from_raw(status).stopped_signal() {
-                None => return ExitStatus::from_raw(status),
-                // Whoever has stopped just the program will continue just the program.
-                Some(SIGSTOP) if !is_asked_to_stop => {}
-                // The shell waits for us, and must see the job stop.
-                Some(signal) => signals::suffer(signal),
-            }
-        }
-        let Some(first) = signals::take(None).filter(is_for_program) else { continue };
-        std::thread::sleep(SENDERS_PAUSE);
-        let taken: Vec<_> =
-            [first].into_iter().chain(signals::pending().filter(is_for_program)).collect();
-        witness.ask();
-        for signal in taken {
-            is_asked_to_stop =
-                signal.si_signo == SIGTSTP || is_asked_to_stop && signal.si_signo != SIGCONT;
-            pass_on(&signal, program, witness.has_had(&signal));
-        }
-    }
-}
-
-/// It is not if the kernel tells us of our own children with it, or if we have caused it ourselves.
-fn is_for_program(signal: &siginfo_t) -> bool {
-    // SAFETY: the record is plain data.
-    let sender = unsafe { signal.si_pid() };
-    !(signal.si_signo == SIGCHLD && signal.si_code > 0) && sender != std::process::id() as i32
-}
-
-fn pass_on(signal: &siginfo_t, program: i32, is_for_group: bool) {
-    // SAFETY: the record is plain data, and the program has not been reaped, so the id is still its.
-    unsafe {
-        let target = match (is_for_group, signal.si_pid() == program) {
-            // A program that has made a group of its own would alone have been the leader of ours.
-            (true, false) if libc::getpgid(program) != libc::getpgrp() => program,
-            (true, _) => return,
-            // The program has signalled its parent, as some servers do when they are ready.
-            (false, true) => libc::getppid(),
-            (false, false) => program,
-        };
-        match signal.si_code {
-            libc::SI_QUEUE => libc::sigqueue(target, signal.si_signo, signal.si_value()),
-            _ => libc::kill(target, signal.si_signo),
-        };
-    }
+    let id = program.spawn().map_err(refuse)?.id();
+    descriptors::close_inherited();
+    descriptors::close_input_and_output();
+    Ok(relay.until_end_of(id as i32))
 }
 
 /// The program's status. If a signal has ended it, this does not return.

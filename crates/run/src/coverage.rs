@@ -19,8 +19,12 @@ pub struct Coverage {
 /// What has gone wrong between the program and the command.
 pub struct Losses {
     pub records: u64,
-    /// How many processes that use CUDA have outlived the program.
-    pub still_running: usize,
+    /// Whether a process was not allowed to write to the log.
+    pub is_log_closed: bool,
+    /// Whether a process that uses CUDA has outlived the program.
+    pub has_cuda_survivor: bool,
+    /// How many processes have outlived it.
+    pub survivors: usize,
     pub is_folder_gone: bool,
 }
 
@@ -48,6 +52,12 @@ impl Coverage {
             .then(|| "what kernels reach through pointers in memory, textures or their data, and races within a kernel".into());
         let blind_spots = [
             always,
+            (losses.survivors > 0).then(|| {
+                format!(
+                    "the later work of {} that the program has left running",
+                    count(losses.survivors, "child program")
+                )
+            }),
             some(
                 LaunchesByPointers,
                 "kernel",
@@ -98,7 +108,7 @@ impl Coverage {
             ),
             (doubtful > 0).then(|| {
                 format!(
-                    "{} had a pointer whose first byte may not be touched; --json lists them",
+                    "{} may or may not touch the same bytes; --json lists them",
                     count(doubtful, "unordered pair")
                 )
             }),
@@ -120,8 +130,9 @@ impl Coverage {
             (sum(GaveUp) > 0).then(|| "the interposer failed, and stopped watching a process".into()),
             (losses.records > 0).then(|| format!("{} could not be saved", count(losses.records as usize, "record"))),
             some(FindingsDropped, "finding", &format!("came after a process's first {MOST_FINDINGS} distinct ones")),
-            (sum(Backlog) > 0).then(|| "a process ended abruptly before its last operations had been checked".into()),
-            (losses.still_running > 0).then(|| "a process that uses CUDA is still running".into()),
+            (sum(Backlog) + sum(IsGuarding) > 0 && !losses.has_cuda_survivor).then(|| "a process ended abruptly before its last operations had been checked".into()),
+            losses.is_log_closed.then(|| "a sandbox kept a process from saving its findings".into()),
+            losses.has_cuda_survivor.then(|| "a process that uses CUDA is still running".into()),
             losses.is_folder_gone.then(|| "the command's temporary folder was removed, so later processes were not watched".into()),
         ];
         let incomplete = incomplete.into_iter().flatten().collect();

@@ -116,6 +116,11 @@ impl Folder {
         users_of(self.outer.path())
     }
 
+    /// Whether the process with this id is running and is watched. It may have overwritten its environment.
+    pub fn is_mapped_by(&self, id: u32) -> bool {
+        names(Path::new(&format!("/proc/{id}/maps")), &self.path)
+    }
+
     /// Removes only the log. The processes that outlive the program still preload from the folder, and
     /// the loader would complain in each of their children if it were gone.
     pub fn leave_for_survivors(self) {
@@ -142,14 +147,18 @@ impl Folder {
 
 /// The ids of the processes whose environment names `folder`.
 fn users_of(folder: &Path) -> Vec<u32> {
-    let name = folder.as_os_str().as_bytes();
     let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
     let users = processes.filter_map(|entry| {
         let id = entry.file_name().to_str()?.parse().ok()?;
-        let environment = fs::read(entry.path().join("environ")).ok()?;
-        environment.windows(name.len()).any(|part| part == name).then_some(id)
+        names(&entry.path().join("environ"), folder).then_some(id)
     });
     users.collect()
+}
+
+/// Whether `file` has the last part of `folder`'s name in it, which is random.
+fn names(file: &Path, folder: &Path) -> bool {
+    let name = folder.file_name().unwrap_or_default().as_bytes();
+    fs::read(file).is_ok_and(|text| text.windows(name.len()).any(|part| part == name))
 }
 
 fn remove_stale(parent: &Path) {

@@ -6,10 +6,12 @@
 
 mod child;
 mod coverage;
+mod descriptors;
 mod finding;
 mod fix;
 mod folder;
 mod process;
+mod relay;
 mod report;
 mod seccomp;
 mod signals;
@@ -27,6 +29,7 @@ use curail_analysis::watch::Settings;
 
 use self::coverage::Losses;
 use self::folder::Folder;
+use self::relay::Relay;
 use self::report::Report;
 use self::suppress::Suppressions;
 use self::symbols::Symbols;
@@ -82,19 +85,32 @@ pub fn run(options: &Options) -> Result<u8, Failure> {
                 })?
             }
         };
-    let (as_jetson, permissive_seccomp_mode) = (options.as_jetson, seccomp::permissive_mode());
-    let folder = Folder::new(&Settings { as_jetson, timeline_records, permissive_seccomp_mode })?;
     let [json, trace] =
         [&options.json, &options.trace].map(|path| path.as_deref().map(Output::open).transpose());
     let (json, trace) = (json?, trace?);
 
-    let status = child::run(&options.command, &folder.environment())?;
-    let (survivors, (processes, records)) = (folder.users(), process::read_all(folder.log()));
-    let still_running = processes.iter().filter(|process| survivors.contains(&process.id)).count();
-    let losses = Losses { records, still_running, is_folder_gone: !folder.is_intact() };
-    match survivors.is_empty() {
-        true => drop(folder),
-        false => folder.leave_for_survivors(),
+    // They stay blocked afterwards, so that a late one does not cost the report.
+    let mask = signals::block_all();
+    let folder = Folder::new(&Settings {
+        command: std::process::id() as i32,
+        as_jetson: options.as_jetson,
+        timeline_records,
+        permissive_seccomp_mode: seccomp::permissive_mode(),
+    })?;
+    let mut relay = Relay::new();
+    let status = child::run(&options.command, &folder.environment(), mask, &mut relay)?;
+    let (processes, records) = process::read_all(folder.log());
+    let losses = Losses {
+        records,
+        is_log_closed: relay.is_log_closed,
+        is_folder_gone: !folder.is_intact(),
+        has_cuda_survivor: processes.iter().any(|process| folder.is_mapped_by(process.id)),
+        survivors: folder.users().len(),
+    };
+    drop(relay);
+    match losses.has_cuda_survivor || losses.survivors > 0 {
+        true => folder.leave_for_survivors(),
+        false => drop(folder),
     }
 
     let mut symbols = Symbols::default();

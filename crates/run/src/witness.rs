@@ -6,36 +6,60 @@
 //! got whenever it is asked.
 
 use std::io::{self, Read, Write};
-use std::os::unix::process::CommandExt;
+use std::os::unix::process::{CommandExt, parent_id};
 use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
 
-use crate::signals;
+use crate::{descriptors, signals};
 
 /// The witness is this same program under another name, so that `pkill curail` does not reach it.
 const NAME: &str = "signal-witness";
-/// How long after the witness has got a signal we may still get ours.
-const LONGEST_DELAY: Duration = Duration::from_millis(200);
+/// The request for the list of signals. Any other request is the id of a program that has stopped.
+const LIST: i32 = 0;
+const POLLING_MILLISECONDS: i32 = 20;
 
-pub struct Witness {
-    process: Option<Child>,
-    /// The signals that it has got lately, each with its sender and with when we learnt of it.
-    seen: Vec<([i32; 2], Instant)>,
-}
+/// A signal's number and its sender.
+pub type Identity = [i32; 2];
+
+pub struct Witness(Option<Child>);
 
 /// If this process was started as a witness, this does that job and exits.
 pub fn serve_if_witness() {
-    if std::env::args_os().next().is_some_and(|name| name == NAME) {
-        while io::stdin().read_exact(&mut [0]).is_ok() {
-            let numbers = signals::pending().flat_map(|signal| identity(&signal)).chain([0, 0]);
-            let answer: Vec<u8> = numbers.flat_map(i32::to_ne_bytes).collect();
-            _ = io::stdout().write_all(&answer).and_then(|()| io::stdout().flush());
+    if std::env::args_os().next().is_none_or(|name| name != NAME) {
+        return;
+    }
+    descriptors::close_inherited();
+    let mut request = [0; 4];
+    // SAFETY: the buffer is that long. Rust's `stdin` would read ahead, and hide a request from `poll`.
+    while unsafe { libc::read(0, request.as_mut_ptr().cast(), 4) } == 4 {
+        match i32::from_ne_bytes(request) {
+            LIST => {
+                let numbers = signals::pending().flat_map(|signal| identity(&signal)).chain([0, 0]);
+                let answer: Vec<u8> = numbers.flat_map(i32::to_ne_bytes).collect();
+                _ = io::stdout().write_all(&answer).and_then(|()| io::stdout().flush());
+            }
+            program => continue_parent_with(program as u32),
         }
-        std::process::exit(0);
+    }
+    std::process::exit(0);
+}
+
+/// Until the next request, continues the command if it is stopped although the program is not.
+fn continue_parent_with(program: u32) {
+    let is_stopped = |id: u32| {
+        let status = std::fs::read_to_string(format!("/proc/{id}/stat")).unwrap_or_default();
+        status.rsplit_once(')').is_some_and(|(_, rest)| rest.starts_with(" T"))
+    };
+    let mut requests = libc::pollfd { fd: 0, events: libc::POLLIN, revents: 0 };
+    // SAFETY: the pointer is to a live local.
+    while unsafe { libc::poll(&mut requests, 1, POLLING_MILLISECONDS) } == 0 {
+        if is_stopped(parent_id()) && !is_stopped(program) {
+            // SAFETY: this only sends a signal.
+            unsafe { libc::kill(parent_id() as i32, libc::SIGCONT) };
+        }
     }
 }
 
-fn identity(signal: &libc::siginfo_t) -> [i32; 2] {
+pub fn identity(signal: &libc::siginfo_t) -> Identity {
     // SAFETY: the record is plain data. For a signal from the kernel, the field is zero.
     [signal.si_signo, unsafe { signal.si_pid() }]
 }
@@ -50,37 +74,38 @@ impl Witness {
         };
         // SAFETY: between fork and exec there is only a system call.
         unsafe { witness.pre_exec(block_all) };
-        Self { process: witness.spawn().ok(), seen: Vec::new() }
+        Self(witness.spawn().ok())
     }
 
-    /// Learns which signals the group has got. This is for after we have taken our own.
-    pub fn ask(&mut self) -> Option<()> {
-        self.seen.retain(|(_, when)| when.elapsed() < LONGEST_DELAY);
-        let process = self.process.as_mut()?;
-        process.stdin.as_mut()?.write_all(&[0]).ok()?;
-        loop {
+    pub fn id(&self) -> Option<i32> {
+        self.0.as_ref().map(|process| process.id() as i32)
+    }
+
+    /// The signals that the group has got since the last call.
+    pub fn list(&mut self) -> Vec<Identity> {
+        let answers = self.request(LIST).and_then(|process| process.stdout.as_mut());
+        let Some(answers) = answers else { return Vec::new() };
+        let next = || {
             let mut answer = [[0; 4]; 2];
-            process.stdout.as_mut()?.read_exact(answer.as_flattened_mut()).ok()?;
-            match answer.map(i32::from_ne_bytes) {
-                [0, _] => return Some(()),
-                signal => self.seen.push((signal, Instant::now())),
-            }
-        }
+            answers.read_exact(answer.as_flattened_mut()).ok()?;
+            Some(answer.map(i32::from_ne_bytes)).filter(|&[signal, _]| signal != 0)
+        };
+        std::iter::from_fn(next).collect()
     }
 
-    pub fn has_had(&mut self, signal: &libc::siginfo_t) -> bool {
-        let found = self.seen.iter().position(|(seen, _)| *seen == identity(signal));
-        // Real-time signals are counted. The others merge while they are pending, so one that the
-        // witness has got may stand for several of ours.
-        found.filter(|_| signal.si_signo >= libc::SIGRTMIN()).map(|at| self.seen.remove(at));
-        found.is_some()
+    /// This is for before we stop along with `program`. Whoever continues it may not know of us.
+    pub fn continue_us_with(&mut self, program: i32) {
+        self.request(program);
+    }
+
+    fn request(&mut self, request: i32) -> Option<&mut Child> {
+        let process = self.0.as_mut()?;
+        process.stdin.as_mut()?.write_all(&request.to_ne_bytes()).ok().map(|()| process)
     }
 }
 
 impl Drop for Witness {
     fn drop(&mut self) {
-        self.process
-            .iter_mut()
-            .for_each(|process| _ = process.kill().and_then(|()| process.wait()));
+        self.0.iter_mut().for_each(|process| _ = process.kill().and_then(|()| process.wait()));
     }
 }

@@ -9,7 +9,7 @@ use curail_analysis::trace::format::RunFacts;
 use curail_analysis::watch::*;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::process::{FOLDER, lock};
+use crate::process::{FOLDER, SETTINGS, lock};
 
 /// A process that has outlived the command has none, and nobody to tell.
 pub static LOG: LazyLock<Option<Log>> = LazyLock::new(open);
@@ -30,7 +30,15 @@ fn open() -> Option<Log<'static>> {
 
 /// Tells the command of this process, unless that has been done. Nothing is logged before it.
 pub fn introduce(facts: RunFacts) {
-    let Some(log) = *LOG else { return };
+    let Some(log) = *LOG else {
+        // A sandbox may forbid the writing. Once the command has ended, the file is gone.
+        if SETTINGS.command > 0 && FOLDER.join(LOG_FILE).exists() {
+            let value = libc::sigval { sival_ptr: std::ptr::without_provenance_mut(LOG_IS_CLOSED) };
+            // SAFETY: any other process would ignore this signal.
+            unsafe { libc::sigqueue(SETTINGS.command, libc::SIGURG, value) };
+        }
+        return;
+    };
     PROCESS.get_or_init(|| {
         let program = std::env::current_exe().unwrap_or_default();
         let command = program.file_name().unwrap_or_default().to_string_lossy().into();

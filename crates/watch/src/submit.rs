@@ -122,13 +122,11 @@ pub fn submit_sized(
         operation.steps = Some(Steps::One(step.into()));
     }
 
-    let steps = operation.steps.as_ref().map_or(&[][..], Steps::as_slice);
-    let tells_host = returns != Returns::AtOnce || operation.gate.is_some();
-    if tells_host
-        || steps.iter().flat_map(|step| &step.touches).any(|it| it.allocation.is_on_host())
-    {
-        model().prepare_for(&stream, steps, tells_host);
-    }
+    model().prepare_for(
+        &stream,
+        &operation,
+        returns != Returns::AtOnce || operation.gate.is_some(),
+    );
 
     let is_timed = operation.is_work || matches!(kind, StepKind::HostFunction | StepKind::Prefetch);
     // SAFETY: the program is about to use the stream.

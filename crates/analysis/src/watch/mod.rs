@@ -20,11 +20,15 @@ use crate::trace::format::{ContextFacts, DeviceFacts, RunFacts, StreamFacts};
 pub const DRIVER_LINK: &str = "libcurail_driver.so";
 pub const SETTINGS_FILE: &str = "settings.json";
 pub const LOG_FILE: &str = "log";
+/// A process that may not write to the log sends the command `SIGURG` with this value.
+pub const LOG_IS_CLOSED: usize = 0x6375_7261;
 /// A process reports at most this many distinct findings.
 pub const MOST_FINDINGS: usize = 1000;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Settings {
+    /// The command's process id.
+    pub command: i32,
     pub as_jetson: bool,
     /// How many records the timeline may have.
     pub timeline_records: u64,
@@ -75,6 +79,8 @@ pub enum Counter {
     TimingsBegun,
     /// How many operations are waiting to be checked.
     Backlog,
+    /// One while the CPU is being kept from memory that is in flight.
+    IsGuarding,
     /// One if a bug in the interposer made it stop watching.
     GaveUp,
 }

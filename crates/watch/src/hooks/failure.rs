@@ -35,8 +35,10 @@ pub(super) fn within_bounds(
 ) -> bool {
     let overrun = spans.into_iter().find_map(|span| {
         let model = model();
-        let allocation =
-            model.memory.find(span.start).filter(|found| found.bytes.end < span.end)?;
+        let allocation = model
+            .memory
+            .find_rounded(span.start)
+            .filter(|found| found.bytes.end < span.end && !span.is_empty())?;
         Some((allocation.clone(), span.end - allocation.bytes.start))
     });
     let Some((allocation, needed)) = overrun else { return forward() };

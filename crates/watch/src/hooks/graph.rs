@@ -122,7 +122,10 @@ fn launch(
     let (_, op) = submit(call, stream, forward, |stream| {
         let mut request = Request::new(StepKind::Graph);
         log::count(Counter::GraphLaunches);
-        if executable.as_ref().is_none_or(|known| known.contents.is_partial) {
+        let contents = executable.as_ref().map(|known| &known.contents);
+        request.operation.has_unknown_writes =
+            contents.is_none_or(|it| it.is_partial || it.has_unknown_writes);
+        if contents.is_none_or(|contents| contents.is_partial) {
             log::count(Counter::GraphsUnseen);
         }
         if let Some(Executable { contents, steps, last_launch }) = executable.as_deref() {

@@ -29,6 +29,8 @@ pub(super) struct Contents {
     pub(super) tells_host: bool,
     /// Whether it has nodes whose memory is not known.
     pub(super) is_partial: bool,
+    /// Whether a node that is known may write memory that its step does not name.
+    pub(super) has_unknown_writes: bool,
 }
 
 impl Contents {
@@ -197,6 +199,7 @@ impl Contents {
             return Some(());
         };
         self.gate = self.gate.max(operation.gate);
+        self.has_unknown_writes |= operation.has_unknown_writes;
         if kernel.is_some() && returns == Returns::WhenDone {
             (self.gate, self.tells_host) = (self.gate.max(Some(Gate::Host)), true);
         }

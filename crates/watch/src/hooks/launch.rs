@@ -119,6 +119,7 @@ impl Launch {
     ) -> Request {
         let mut request =
             Request { kernel: Some(kernel.clone()), ..Request::new(StepKind::Kernel) };
+        request.operation.has_unknown_writes = true;
         // SAFETY: the caller's promise.
         let Some(block) = (unsafe { self.block(kernel) }) else {
             log::count(Counter::LaunchesUnseen);
@@ -130,6 +131,10 @@ impl Launch {
         } else {
             Counter::LaunchesByPointers
         });
+        if let (Some(code), Some(footprint)) = (&kernel.code, &footprint) {
+            request.operation.has_unknown_writes =
+                code.has_atomics || footprint.is_partial || footprint.polls;
+        }
         let memory = &model().memory;
         request.touches = kernel.touches(footprint.as_deref(), &block, stream, memory);
 

@@ -6,7 +6,6 @@ use std::ffi::{c_int, c_void};
 use std::mem::{transmute, zeroed};
 use std::ops::Range;
 use std::ptr::null_mut;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 
 use corosensei::stack::DefaultStack;
@@ -16,7 +15,7 @@ use libc::{SA_RESETHAND, SA_SIGINFO, SIG_DFL, SIG_IGN, SIGBUS, SIGSEGV, sighandl
 use super::mask;
 use crate::cpu::guard;
 use crate::model::model;
-use crate::process::{Errno, IS_IN_CALLBACK, IS_PASSIVE, Inside, in_context, lock};
+use crate::process::{Errno, IS_IN_CALLBACK, IS_PASSIVE, Inside, in_context};
 use crate::site::{self, Registers, Site, ThreadState};
 
 /// The program's alternate stack for signals may be too small for a report.
@@ -54,17 +53,18 @@ fn is_handled(signal: c_int) -> bool {
 }
 
 /// Puts our handler in front of the program's for `signal`, which is `SIGSEGV` or `SIGBUS`.
+#[inline]
 pub(super) fn install_handler(signal: c_int) {
-    static INSTALLING: Mutex<()> = Mutex::new(());
-    let _installing = lock(&INSTALLING);
-    if !is_handled(signal) {
+    let is_replaced = &TheirAction::of(signal).is_replaced;
+    if !is_replaced.load(Acquire) && !is_replaced.swap(true, AcqRel) {
         // SAFETY: an action is plain data, and the one that is read is valid.
         unsafe {
             let mut theirs = zeroed();
             real_sigaction(signal, std::ptr::null(), &mut theirs);
-            stand_in_for(signal, &theirs);
+            if theirs.sa_sigaction != on_fault as *const () as usize {
+                stand_in_for(signal, &theirs);
+            }
         }
-        TheirAction::of(signal).is_replaced.store(true, Release);
     }
 }
 

@@ -2,34 +2,32 @@
 //!
 //! The kernel kills a thread that faults with the signal blocked. Worker threads often block all
 //! signals, and would die at a race instead of having it reported. The driver's threads would even die
-//! in a correct program, when they copy guarded pages. So from the process's first driver call on, a
-//! thread that blocks all signals only seems to block this one. A thread that blocks it on purpose has
-//! it unblocked only during driver calls.
+//! in a correct program, when they copy guarded pages. So a thread that blocks all signals only seems to
+//! block this one. A thread that blocks it on purpose has it unblocked only during driver calls.
+//!
+//! A process is left alone until it calls the driver or starts a thread. Shells and most other helpers
+//! never do, so the programs that they start inherit the true mask.
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::mem::{transmute, zeroed};
 use std::ptr::null;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{SIG_BLOCK, SIG_UNBLOCK, SIGSEGV, sigset_t};
 
-use crate::process::{IS_PASSIVE, Inside};
+use crate::process::IS_PASSIVE;
 
 type MaskFunction = unsafe extern "C" fn(c_int, *const sigset_t, *mut sigset_t) -> c_int;
 
-static IS_ACTIVE: AtomicBool = AtomicBool::new(false);
-/// Whether any thread of the program's seems to block the signal, so that a new one may inherit that.
-static IS_ANY_PRETENDED: AtomicBool = AtomicBool::new(false);
-
 thread_local! {
-    static STATE: Cell<State> = const { Cell::new(State::Inherited) };
+    static STATE: Cell<State> = const { Cell::new(State::LeftAlone) };
 }
 
 /// What the thread's last change of its mask has done with the signal.
 #[derive(Clone, Copy, PartialEq)]
 enum State {
-    Inherited,
+    LeftAlone,
     Unblocked,
     /// It has blocked all signals, and we have unblocked this one.
     Pretended,
@@ -44,12 +42,8 @@ pub struct Lent(());
 /// Makes sure that the driver can fault on a guard in this thread, and in the threads that it starts.
 #[inline]
 pub fn unblock_for_driver() -> Option<Lent> {
-    if STATE.get() == State::Inherited {
-        super::fault::install_handler(SIGSEGV);
-        IS_ACTIVE.store(true, Relaxed);
-        stop_pretending();
-        pretend(true);
-    }
+    super::fault::install_handler(SIGSEGV);
+    (STATE.get() == State::LeftAlone).then(pretend);
     (STATE.get() == State::Blocked).then_some(())?;
     STATE.set(State::Lent);
     // A jump out of a handler changes the mask unseen, so the state may have been stale.
@@ -70,8 +64,7 @@ pub(super) fn is_blocked_for_program(mask: &sigset_t) -> bool {
     match STATE.get() {
         State::Lent => true,
         State::Pretended => is_full(mask),
-        State::Inherited => is_full(mask) && IS_ANY_PRETENDED.load(Relaxed),
-        State::Unblocked | State::Blocked => false,
+        State::LeftAlone | State::Unblocked | State::Blocked => false,
     }
 }
 
@@ -91,14 +84,20 @@ pub(super) fn keep_pending(mask: &mut sigset_t, is_for_thread: bool) {
 }
 
 /// Makes the real mask the one that the program has set.
-pub(super) fn stop_pretending() {
-    if is_blocked_for_program(&current()) {
+fn stop_pretending() {
+    if STATE.get() == State::Pretended && is_full(&current()) {
         change(SIG_BLOCK);
     }
 }
 
+/// The child of a fork may go on to start another program.
+pub(super) extern "C" fn leave_alone() {
+    stop_pretending();
+    STATE.set(State::LeftAlone);
+}
+
 /// Takes the real mask for the one that is wanted, and unblocks the signal if that blocks all.
-fn pretend(is_for_program: bool) {
+fn pretend() {
     let mask = current();
     STATE.set(match (has(&mask, SIGSEGV), is_full(&mask)) {
         (false, _) => State::Unblocked,
@@ -106,7 +105,7 @@ fn pretend(is_for_program: bool) {
         (true, true) => State::Pretended,
     });
     if STATE.get() == State::Pretended {
-        IS_ANY_PRETENDED.fetch_or(is_for_program, Relaxed);
+        super::fault::install_handler(SIGSEGV);
         change(SIG_UNBLOCK);
     }
 }
@@ -147,17 +146,61 @@ macro_rules! mask_functions {
     ($($name:ident),*) => {$(
         #[unsafe(no_mangle)]
         unsafe extern "C" fn $name(how: c_int, new: *const sigset_t, old: *mut sigset_t) -> c_int {
-            let is_active = IS_ACTIVE.load(Relaxed) && !IS_PASSIVE.load(Relaxed);
-            // During a driver call, the mask is the driver's to see.
-            (is_active && STATE.get() != State::Lent).then(stop_pretending);
+            stop_pretending();
             // SAFETY: that is the function's type, and the caller keeps its contract.
             let result = unsafe { transmute::<*mut c_void, MaskFunction>(next_function!($name))(how, new, old) };
-            is_active.then(|| pretend(Inside::enter().is_some()));
+            (STATE.get() != State::LeftAlone).then(pretend);
             result
         }
     )*};
 }
 mask_functions!(pthread_sigmask, sigprocmask);
+
+/// A thread may be cancelled or call `pthread_exit`, which unwinds.
+type Start = (unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void, *mut c_void);
+
+/// Has a new thread inherit the mask that the program has set, and then pretend for itself.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pthread_create(
+    thread: *mut libc::pthread_t,
+    attributes: *const libc::pthread_attr_t,
+    function: unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void,
+    argument: *mut c_void,
+) -> c_int {
+    unsafe extern "C-unwind" fn begin(start: *mut c_void) -> *mut c_void {
+        // SAFETY: this is what was stored below, and nobody else has it.
+        let (function, argument) = unsafe { start.cast::<Start>().read() };
+        // SAFETY: as above.
+        unsafe { libc::free(start) };
+        (!IS_PASSIVE.load(Relaxed)).then(pretend);
+        // SAFETY: this is the call that the program has asked for.
+        unsafe { function(argument) }
+    }
+    type Create = unsafe extern "C" fn(
+        *mut libc::pthread_t,
+        *const libc::pthread_attr_t,
+        *const (),
+        *mut c_void,
+    ) -> c_int;
+    // Our own allocator is safe across a fork only once the driver has started.
+    // SAFETY: `malloc` has no preconditions.
+    let start = unsafe { libc::malloc(size_of::<Start>()) };
+    if start.is_null() {
+        return libc::EAGAIN;
+    }
+    stop_pretending();
+    // SAFETY: the memory is new, that is the function's type, and the caller keeps its contract.
+    let result = unsafe {
+        start.cast::<Start>().write((function, argument));
+        transmute::<*mut c_void, Create>(next_function!(pthread_create))(
+            thread, attributes, begin as _, start,
+        )
+    };
+    // SAFETY: no thread has got it.
+    (result != 0).then(|| unsafe { libc::free(start) });
+    (!IS_PASSIVE.load(Relaxed)).then(pretend);
+    result
+}
 
 pub(super) fn with_signals_blocked<T>(body: impl FnOnce() -> T) -> T {
     // SAFETY: a set is plain data, and both are live.

@@ -27,7 +27,8 @@ mod fault;
 mod mask;
 mod system_calls;
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{LazyLock, Once, OnceLock};
 use std::thread::Thread;
 use std::time::Duration;
@@ -49,6 +50,8 @@ const REPORTING_INTERVAL: Duration = Duration::from_millis(20);
 /// How long the driver may have guarded pages before they are closed again.
 const OPEN_FOR: Duration = Duration::from_millis(1);
 
+/// The id of the process that has started the driver.
+static STARTED_IN: AtomicU32 = AtomicU32::new(0);
 static BACKGROUND: OnceLock<Thread> = OnceLock::new();
 
 at_load!(prepare);
@@ -60,6 +63,8 @@ extern "C" fn prepare() {
     LazyLock::force(&SETTINGS);
     LazyLock::force(&log::LOG);
     LazyLock::force(&PAGE);
+    // SAFETY: the handler only changes the signal mask, and the library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(mask::leave_alone)) };
 }
 
 /// Whether the program has started the driver. We never do that for it, as it may still want to fork.
@@ -93,6 +98,7 @@ fn start() -> bool {
                     )
                 };
                 DRIVER.get_or_init(|| driver);
+                STARTED_IN.store(std::process::id(), Relaxed);
                 spawn_background();
             }
         });
@@ -122,18 +128,30 @@ pub fn watch_exit() {
     extern "C" fn at_exit() {
         if let Some(_inside) = Inside::enter().filter(|_| !IS_PASSIVE.load(Relaxed)) {
             timeline::close();
-            model().compare_all_snapshots();
-            model().races.catch_up(true);
+            model().finish();
         }
     }
     // SAFETY: the library is never unloaded.
     ONCE.call_once(|| _ = unsafe { libc::atexit(at_exit) });
 }
 
+/// Python's worker processes end by this, which runs no handlers.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn _exit(status: c_int) -> ! {
+    // The child of a `vfork` shares our memory, and must leave it alone.
+    if STARTED_IN.load(Relaxed) == std::process::id()
+        && let Some(_inside) = Inside::enter().filter(|_| !IS_PASSIVE.load(Relaxed))
+    {
+        _ = std::panic::catch_unwind(|| model().finish());
+    }
+    type Exit = unsafe extern "C" fn(c_int) -> !;
+    // SAFETY: that is the function's type.
+    unsafe { std::mem::transmute::<*mut c_void, Exit>(next_function!(_exit))(status) }
+}
+
 extern "C" fn in_child() {
     IS_PASSIVE.store(true, Relaxed);
     guard::fork::in_child();
-    mask::stop_pretending();
 }
 
 fn spawn_background() {

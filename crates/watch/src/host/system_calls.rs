@@ -100,6 +100,7 @@ in_front! {
     pkey_mprotect: (start: *mut c_void, size: usize, rights: c_int, key: c_int) -> c_int => give_up_pages(start, size);
     read: (file: c_int, data: *mut c_void, size: usize) -> isize => touch(data, size, WRITES);
     __read_chk: (file: c_int, data: *mut c_void, size: usize, room: usize) -> isize => touch(data, size, WRITES);
+    getrandom: (data: *mut c_void, size: usize, flags: c_uint) -> isize => touch(data, size, WRITES);
     write: (file: c_int, data: *const c_void, size: usize) -> isize => touch(data, size, READS);
     pread | pread64: (file: c_int, data: *mut c_void, size: usize, at: off_t) -> isize => touch(data, size, WRITES);
     pwrite | pwrite64: (file: c_int, data: *const c_void, size: usize, at: off_t) -> isize => touch(data, size, READS);

@@ -36,6 +36,8 @@ pub struct CpuAccess {
     pub step: Step,
     /// The thread that did it, if that is known.
     pub thread: Option<u64>,
+    /// Whether what was seen may have another cause.
+    pub is_doubtful: bool,
 }
 
 struct Watched {
@@ -52,6 +54,8 @@ struct Snapshot {
     op: OpId,
     touch: Touch,
     bytes: Vec<u8>,
+    /// Whether a kernel may be running whose writes are not all known.
+    is_doubtful: bool,
 }
 
 /// Some bytes, and the copy that writes them until the host has waited for it. Without one they count
@@ -62,6 +66,10 @@ type GpuWrite = (Range<u64>, Option<OpId>);
 pub struct CpuWatch {
     watched: Vec<Watched>,
     snapshots: Vec<Snapshot>,
+    /// The last operation of each stream whose memory is watched, until the host has waited for it.
+    in_flight: FxHashMap<u64, OpId>,
+    /// The same for the operations whose writes are not all known.
+    unknown_writers: FxHashMap<u64, OpId>,
     /// Where the GPU may change pinned memory, so that a change there shows nothing.
     gpu_writes: FxHashMap<ResourceId, Vec<GpuWrite>>,
 }
@@ -75,6 +83,7 @@ impl CpuWatch {
         touch: &Touch,
         order: &RaceCheck<()>,
     ) -> Counter {
+        self.in_flight.insert(op.stream, op);
         let (mut is_allowed, mut rest, mut is_whole) = (None, Vec::new(), true);
         let mut is_allowed = |cost| *is_allowed.get_or_insert_with(|| budget::allows(site, cost));
         let may_guard = touch.evidence == Evidence::Exact && touch.allocation.protection.is_some();
@@ -133,7 +142,13 @@ impl CpuWatch {
         }
         let mut copy = vec![0; (bytes.end - bytes.start) as usize];
         let is_taken = self.snapshots.len() < MOST_SNAPSHOTS && read_memory(bytes.start, &mut copy);
-        let snapshot = || Snapshot { op, touch: touch.narrowed(bytes, Access::Write), bytes: copy };
+        let is_doubtful = !self.unknown_writers.is_empty();
+        let snapshot = || Snapshot {
+            op,
+            touch: touch.narrowed(bytes, Access::Write),
+            bytes: copy,
+            is_doubtful,
+        };
         self.snapshots.extend(is_taken.then(snapshot));
         is_taken
     }
@@ -185,7 +200,10 @@ impl CpuWatch {
             };
             let is_write = touch.claim.access == Access::Write;
             let kind = if is_write { StepKind::Cpu } else { StepKind::CpuReadOrWrite };
-            found.push(access(kind, Site::of(&hit), touch.clone(), Some(*thread)));
+            // The C library's string functions read past the end of their text.
+            let is_doubtful = !is_write && site::is_in_c_library(&hit);
+            let step = step(kind, Site::of(&hit), touch.clone());
+            found.push(CpuAccess { step, thread: Some(*thread), is_doubtful });
             false
         });
         found
@@ -194,24 +212,37 @@ impl CpuWatch {
     /// Compares and drops the snapshots that are `due`, which it gets the operation and the bytes of.
     pub fn take_changes(&mut self, due: impl Fn(OpId, &Range<u64>) -> bool) -> Vec<CpuAccess> {
         let snapshots = self.snapshots.extract_if(.., |it| due(it.op, &it.touch.span()));
-        let changes = snapshots.filter_map(|Snapshot { touch, bytes: before, .. }| {
-            let (start, mut now) = (touch.span().start, vec![0_u8; before.len()]);
-            (read_memory(start, &mut now) && now != before).then_some(())?;
-            let mut changed = (start..).zip(now.iter().zip(&before)).filter(|(_, (a, b))| a != b);
-            let first = changed.next()?.0;
-            let last = changed.last().map_or(first, |(at, _)| at);
-            let touch = touch.narrowed(first..last + 1, Access::Write);
-            Some(access(StepKind::Cpu, Site::unknown(), touch, None))
+        snapshots.filter_map(|snapshot| snapshot.change()).collect()
+    }
+
+    /// This is for before an operation that may write anywhere, as through a table of pointers. It returns
+    /// the changes so far. A later change may be that operation's.
+    pub fn expect_unknown_writes(&mut self) -> Vec<CpuAccess> {
+        let mut found = Vec::new();
+        self.snapshots.retain_mut(|snapshot| {
+            let change = (!snapshot.is_doubtful).then(|| snapshot.change()).flatten();
+            snapshot.is_doubtful = true;
+            change.map(|change| found.push(change)).is_none()
         });
-        changes.collect()
+        found
+    }
+
+    pub fn note_unknown_writer(&mut self, op: OpId) {
+        self.unknown_writers.insert(op.stream, op);
     }
 
     /// Stops watching for the operations that the host has waited for.
     pub fn release(&mut self, order: &RaceCheck<()>) {
         self.watched.retain(|watched| !order.is_observed(watched.op));
+        self.in_flight.retain(|_, &mut op| !order.is_observed(op));
+        self.unknown_writers.retain(|_, &mut op| !order.is_observed(op));
         if guard::may_cover(&(0..u64::MAX)) {
             guard::lift(|op| order.is_observed(op));
         }
+    }
+
+    pub fn is_watching(&self) -> bool {
+        !self.in_flight.is_empty()
     }
 
     /// Stops watching memory that is about to go away.
@@ -222,11 +253,25 @@ impl CpuWatch {
     }
 }
 
+impl Snapshot {
+    /// From the first byte that has changed to the last, if any has.
+    fn change(&self) -> Option<CpuAccess> {
+        let (start, mut now) = (self.touch.span().start, vec![0_u8; self.bytes.len()]);
+        (read_memory(start, &mut now) && now != self.bytes).then_some(())?;
+        let mut changed = (start..).zip(now.iter().zip(&self.bytes)).filter(|(_, (a, b))| a != b);
+        let first = changed.next()?.0;
+        let last = changed.last().map_or(first, |(at, _)| at);
+        let touch = self.touch.narrowed(first..last + 1, Access::Write);
+        let step = step(StepKind::Cpu, Site::unknown(), touch);
+        Some(CpuAccess { step, thread: None, is_doubtful: self.is_doubtful })
+    }
+}
+
 /// The bytes that the GPU may reach by `touch`. From a pointer it may reach all of the allocation.
 pub fn reach_of(touch: &Touch) -> Range<u64> {
     if touch.evidence == Evidence::Exact { touch.span() } else { touch.allocation.bytes.clone() }
 }
 
-fn access(kind: StepKind, site: Arc<Site>, touch: Touch, thread: Option<u64>) -> CpuAccess {
-    CpuAccess { step: Step { kind, kernel: None, site, touches: smallvec![touch] }, thread }
+fn step(kind: StepKind, site: Arc<Site>, touch: Touch) -> Step {
+    Step { kind, kernel: None, site, touches: smallvec![touch] }
 }

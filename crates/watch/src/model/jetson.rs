@@ -135,6 +135,10 @@ impl Jetson {
         self.update_guards();
     }
 
+    pub fn is_guarding(&self) -> bool {
+        !self.memory.is_empty() && !self.busy.is_empty()
+    }
+
     /// Whether the rules keep the CPU from `allocation` now.
     pub fn forbids(&self, allocation: &Allocation) -> bool {
         self.memory.get(&allocation.bytes.start).is_some_and(|it| it.is_forbidden(&self.busy))

@@ -257,6 +257,12 @@ impl Allocations {
         before.bytes.contains(&address).then_some(before)
     }
 
+    /// The same, but an allocation also has the bytes that rounding has added to it.
+    pub fn find_rounded(&self, address: u64) -> Option<&Arc<Allocation>> {
+        let (_, before) = self.by_address.range(..=address).next_back()?;
+        (address < before.bytes.end.max(before.own_pages().end)).then_some(before)
+    }
+
     pub fn overlapping(&self, bytes: &Range<u64>) -> impl Iterator<Item = &Arc<Allocation>> {
         let before = self.by_address.range(..bytes.end).rev().map(|(_, allocation)| allocation);
         before.take_while(|allocation| allocation.bytes.end > bytes.start && !bytes.is_empty())

@@ -93,6 +93,8 @@ pub struct Operation {
     /// What `after` comes from, if that is an event.
     pub wait: Option<Wait>,
     pub gate: Option<Gate>,
+    /// Whether it may write memory that its steps do not name.
+    pub has_unknown_writes: bool,
     /// Whether it is work for the GPU, and not only order.
     pub is_work: bool,
     /// Whether the host has waited for it already.
@@ -107,7 +109,15 @@ pub fn is_like_jetson(context: &Context) -> bool {
 impl Model {
     /// Compares the snapshots that an operation could make worthless once the driver has it. It may
     /// change their bytes, and if it `tells_host` that earlier work is done, then the CPU may.
-    pub fn prepare_for(&mut self, stream: &Stream, steps: &[Arc<Step>], tells_host: bool) {
+    pub fn prepare_for(&mut self, stream: &Stream, operation: &Operation, tells_host: bool) {
+        if !self.cpu.is_watching() {
+            return;
+        }
+        if operation.has_unknown_writes {
+            let changes = self.cpu.expect_unknown_writes();
+            self.check_cpu(changes);
+        }
+        let steps = operation.steps.as_ref().map_or(&[][..], Steps::as_slice);
         let earlier = if tells_host { self.all_before(stream) } else { Vec::new() };
         let touches = || steps.iter().flat_map(|step| &step.touches);
         let changes = self.cpu.take_changes(|op, bytes| {
@@ -128,7 +138,7 @@ impl Model {
 
     /// Takes an operation that has been queued.
     pub fn queue(&mut self, stream: &Arc<Stream>, operation: Operation) -> OpId {
-        let Operation { steps, launch, mut probed, after, wait, gate, is_work, is_over } =
+        let Operation { steps, launch, mut probed, after, wait, gate, is_work, is_over, .. } =
             operation;
         self.check_watchpoints();
         self.last_operation += 1;
@@ -149,6 +159,9 @@ impl Model {
         }
         if behind == Some(Gate::Any) && steps.is_some() {
             log::count(Counter::Gated);
+        }
+        if operation.has_unknown_writes {
+            self.cpu.note_unknown_writer(op);
         }
         for step in steps.iter().flat_map(Steps::as_slice) {
             let by = (step.kind != StepKind::Kernel).then_some(op);
@@ -175,6 +188,7 @@ impl Model {
             Checked { origin, steps, waits, binds_cpu, probed }
         });
         self.races.push(Entry::Operation(placed, checked));
+        self.note_guarding();
         if is_over {
             self.observe(&[op], None);
         }
@@ -243,6 +257,7 @@ impl Model {
                 .retain(|&(stream, _), seqs| !order.is_observed(OpId { stream, seq: seqs.end }));
             self.cpu.release(order);
             self.jetson.observe(order);
+            self.note_guarding();
             self.forget_freed();
         }
     }
@@ -287,7 +302,19 @@ impl Model {
         self.memory.touch(&mut touches, rows, if writes { Access::Write } else { Access::Read });
         let step = Step { kind: StepKind::Cpu, kernel: None, site, touches };
         self.jetson.check_cpu(&step, &self.last_host_waits.get(&thread_id()).cloned());
-        self.check_cpu(vec![CpuAccess { step, thread: Some(thread_id()) }]);
+        self.check_cpu(vec![CpuAccess { step, thread: Some(thread_id()), is_doubtful: false }]);
+    }
+
+    /// A process that dies meanwhile may have died of a guard, in a thread that had the signal blocked.
+    fn note_guarding(&self) {
+        log::set(Counter::IsGuarding, (self.cpu.is_watching() || self.jetson.is_guarding()).into());
+    }
+
+    /// Checks all that is left to check, as the process is ending.
+    pub fn finish(&mut self) {
+        self.compare_all_snapshots();
+        self.races.catch_up(true);
+        log::set(Counter::IsGuarding, 0);
     }
 
     /// This is for before memory goes away with its context or its process.
@@ -305,9 +332,9 @@ impl Model {
     }
 
     fn check_cpu(&mut self, accesses: Vec<CpuAccess>) {
-        for CpuAccess { step, thread } in accesses {
-            let wait = thread.and_then(|thread| self.last_host_waits.get(&thread)).cloned();
-            self.races.push(Entry::Cpu(step, wait));
+        for access in accesses {
+            let wait = access.thread.and_then(|thread| self.last_host_waits.get(&thread)).cloned();
+            self.races.push(Entry::Cpu(access, wait));
         }
     }
 

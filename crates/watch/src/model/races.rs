@@ -13,6 +13,7 @@ use curail_analysis::watch::{Counter, Observed, StepKind};
 use curail_order::{Access, Claim, OpId, ResourceId};
 use smallvec::SmallVec;
 
+use super::cpu_access::CpuAccess;
 use super::memory::{Evidence, PointerPlace, Touch};
 use super::probe::Probe;
 use super::step::{Origin, Queued, Step};
@@ -77,7 +78,7 @@ pub enum OtherWriter {
 
 pub enum Entry {
     Operation(Placed, Option<Checked>),
-    Cpu(Step, Option<Wait>),
+    Cpu(CpuAccess, Option<Wait>),
     Observed(OpId),
     StreamClosed(u64),
     Freed(ResourceId),
@@ -196,7 +197,7 @@ impl Races {
                         .for_each(|step| self.take_step(&placed, &checked, step));
                 }
             }
-            Entry::Cpu(step, wait) => {
+            Entry::Cpu(CpuAccess { step, is_doubtful, .. }, wait) => {
                 for touch in &step.touches {
                     let access =
                         MemoryAccess { claim: touch.claim.clone(), is_synchronized: false };
@@ -205,7 +206,7 @@ impl Races {
                             self.report(
                                 race,
                                 (&step, None, touch, touch.claim.access),
-                                false,
+                                is_doubtful,
                                 std::slice::from_ref(&wait),
                             );
                         }

@@ -110,6 +110,13 @@ pub fn is_in_driver_call(thread: &ThreadState) -> bool {
     })
 }
 
+/// Whether the thread's innermost frame is the C library's or the loader's.
+pub fn is_in_c_library(thread: &ThreadState) -> bool {
+    let names = ["/libc.so", "/libc-", "/ld-"];
+    matches!(Libraries::current().frame(thread.instruction()),
+        Some(StackFrame::Native { file, .. }) if names.iter().any(|name| file.contains(name)))
+}
+
 fn has_frame(thread: &ThreadState, is_wanted: impl Fn(&Libraries, u64) -> bool) -> bool {
     let (libraries, mut is_found) = (Libraries::current(), false);
     native::unwind(&libraries, thread, |address| {
