@@ -90,7 +90,7 @@ demo: $(addprefix $(EXAMPLES_DIR)/,devices frames frames_reference)
 TEST_BIN_DIR := $(call profile_dir,dev)/c-examples
 
 # The tests load the simulator and the interposer, which `cargo test` alone would not build.
-TESTED := --workspace --exclude curail-bench --features capi,cli,cuda-driver-sys
+TESTED := --workspace --exclude curail-bench --features capi,cuda-driver-sys
 
 test:
 	$(CARGO) build $(TESTED) --lib --tests

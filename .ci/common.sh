@@ -9,7 +9,7 @@ mkdir -p "$tools"
 unset CARGO_TARGET_DIR
 export CURAIL_DRIVER=sim PYTHONDONTWRITEBYTECODE=1
 
-features=capi,cli,cuda-driver-sys
+features=capi,cuda-driver-sys
 # These choose what `make test` has built. With other packages or features, cargo would build afresh.
 # shellcheck disable=SC2034
 tested=(--locked --workspace --exclude curail-bench --features "$features")
@@ -79,6 +79,23 @@ need_cuda_headers() {
     need_pip cuda-13 --no-deps nvidia-cuda-runtime==13.0.96 nvidia-cuda-crt==13.0.88
     # shellcheck disable=SC2034
     cuda_includes=("$tools"/cuda-{11,12}/nvidia/cuda_runtime/include "$tools/cuda-13/nvidia/cu13/include")
+}
+
+# Installs nvcc 13.0 from PyPI, and sets cuda to the folder that it is in.
+need_nvcc() {
+    need_pip nvcc nvidia-{cuda-nvcc,nvvm,cuda-crt}==13.0.88 nvidia-cuda-runtime==13.0.96 \
+        nvidia-cuda-cccl==13.0.85
+    cuda=$tools/nvcc/nvidia/cu13
+    # The wheels lack the names that a linker looks for.
+    ln -sfn lib "$cuda/lib64"
+    ln -sf libcudart.so.13 "$cuda/lib/libcudart.so"
+}
+
+# Puts that nvcc on the path. Programs that call the driver are linked with the interposer in its place.
+use_nvcc() {
+    need_nvcc
+    ln -sf "$root/target/debug/libcurail_watch.so" "$scratch/libcuda.so"
+    export PATH=$cuda/bin:$PATH LIBRARY_PATH=$scratch
 }
 
 # Switches to the oldest Rust that Cargo.toml allows, which also builds for the other platforms.

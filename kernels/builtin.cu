@@ -1,6 +1,6 @@
 /* The kernels that the library embeds. One end of a copy is often host memory, where each access
  * crosses the link: so accesses are wide and coalesced, with several loads in flight. */
-#include "portable.h"
+#include "common.h"
 
 typedef u32 u32x4 __attribute__((vector_size(16)));
 typedef u64 u64x2 __attribute__((vector_size(16)));
@@ -64,7 +64,6 @@ HELPER void copy_span(u8 *target, const u8 *source, u64 size, u64 lane, u64 lane
 KERNEL curail_copy_rows(u8 *target, u64 target_pitch, const u8 *source, u64 source_pitch,
                         u64 width, u64 rows, u64 slices, u64 target_slice_pitch,
                         u64 source_slice_pitch) {
-    TAKES(width * rows * slices / 25);
     u64 skew = ((u64)target ^ (u64)source) | (rows > 1 ? target_pitch ^ source_pitch : 0);
     u64 accesses = width >> __builtin_ctz(access_size(skew));
     u64 lanes = 1;
@@ -84,7 +83,6 @@ KERNEL curail_copy_rows(u8 *target, u64 target_pitch, const u8 *source, u64 sour
 
 /* Fills `size` bytes with a pattern of 16, which starts at every address that is a multiple of 16. */
 KERNEL curail_fill(u8 *target, u64 size, u64 low, u64 high) {
-    TAKES(size / 25);
     u64 head = smaller(-(u64)target & 15, size);
     u64 body = (size - head) & ~(u64)15;
     u64x2 pattern = {low, high};
@@ -97,14 +95,12 @@ KERNEL curail_fill(u8 *target, u64 size, u64 low, u64 high) {
 
 /* Copies `count` small items, each by one warp. */
 KERNEL curail_copy_items(const Item *items, u32 count) {
-    TAKES(count * 20ull);
-    FOLLOWS_POINTERS;
     u64 lanes = smaller(WARP, thread_count());
     u64 warp = thread_index() / WARP, warps = lanes < WARP ? 1 : thread_count() / WARP;
     if (warp >= warps) return;
     for (u64 i = warp; i < count; i += warps) {
         Item item = items[i];
-        copy_span((u8 *)follow(item.target), (const u8 *)follow(item.source), item.size,
+        copy_span((u8 *)item.target, (const u8 *)item.source, item.size,
                   thread_index() % WARP, lanes);
     }
 }

@@ -1,9 +1,8 @@
 /* The kernels of c-examples/cameras.cpp. Each is correct for any launch shape. */
-#include "portable.h"
+#include "common.h"
 
 /* Scales a packed NV12 frame to three planes, Y, U and V, of `side` by `side` samples each. */
 KERNEL nv12_to_square(const u8 *frame, u32 width, u32 height, u8 *planes, u32 side) {
-    TAKES((u64)side * side / 16);
     u64 area = (u64)side * side;
     FOR_EACH(i, area) {
         u64 x = i % side * width / side, y = i / side * height / side;
@@ -16,7 +15,6 @@ KERNEL nv12_to_square(const u8 *frame, u32 width, u32 height, u8 *planes, u32 si
 
 /* Stands in for a network. Score k of an image is a weighted sum of every `classes`th byte from k. */
 KERNEL score_images(const u8 *images, u32 count, u32 size, u32 *scores, u32 classes, u64 ns) {
-    TAKES(ns);
     wait_ns(ns);
     FOR_EACH(i, (u64)count * classes) {
         u32 sum = 0;

@@ -1,8 +1,7 @@
 /* Edge detection on video frames. */
-#include "portable.h"
+#include "common.h"
 
 KERNEL grey(const u8 *rgb, u8 *grey, u32 width, u32 height) {
-    TAKES((u64)width * height / 32);
     FOR_EACH(i, (u64)width * height) {
         const u8 *pixel = rgb + 3 * i;
         grey[i] = (u8)((77 * pixel[0] + 150 * pixel[1] + 29 * pixel[2] + 128) >> 8);
@@ -13,7 +12,6 @@ HELPER int magnitude(int value) { return value < 0 ? -value : value; }
 
 /* |gx| + |gy| of the 3x3 Sobel operator, clamped to 255, with the borders replicated. */
 KERNEL sobel(const u8 *grey, u8 *edges, u32 width, u32 height) {
-    TAKES((u64)width * height / 16);
     FOR_EACH(i, (u64)width * height) {
         u64 y = i / width;
         u32 x = (u32)(i - y * width);

@@ -1,20 +1,20 @@
 /* The kernels that `curail run` puts beside a program's own. */
-#include "portable.h"
+#include "common.h"
 
 typedef struct {
-    u64 address, words;
+    u64 start, end;
     volatile u64 hashes[2];
 } Window;
 
-/* Stores a hash of each window's words, which shows whether a kernel writes there. A hash is never
+/* Stores a hash of each window's bytes, which shows whether a kernel writes there. A hash is never
  * zero, so the host can tell when it has come. */
 KERNEL curail_hash_windows(Window *windows, u32 count, u32 which) {
-    FOLLOWS_POINTERS;
     FOR_EACH(i, count) {
-        const u32 *words = (const u32 *)follow(windows[i].address);
         u64 hash = 0;
-        for (u64 at = 0, end = windows[i].words; at < end; at++) {
-            hash = (hash ^ hash >> 32 ^ words[at]) * 0x9e3779b97f4a7c15ull;
+        for (u64 at = windows[i].start, end = windows[i].end, size; at < end; at += size) {
+            size = at % 4 == 0 && end - at >= 4 ? 4 : 1;
+            u32 value = size == 4 ? *(const u32 *)at : *(const u8 *)at;
+            hash = (hash ^ hash >> 32 ^ value) * 0x9e3779b97f4a7c15ull;
         }
         windows[i].hashes[which] = hash >> 1 | 1ull << 63;
     }

@@ -215,6 +215,7 @@ impl Drop for Allocation {
         }
         if let Some(listing) = self.listing() {
             address_index::remove(self, listing);
+            watcher::note_ordering(self.label.serial(), false);
         }
         let uses = TRACKER.lock().remove_resource(self.resource);
         let is_advised = self.managed.as_ref().is_some_and(|it| it.is_advised.load(Relaxed));

@@ -10,7 +10,7 @@ use crate::base::label::{Label, labelled};
 use crate::base::wait::Wait;
 use crate::diagnostics::check;
 use crate::diagnostics::trace::timing;
-use crate::diagnostics::trace::timing::Activity;
+use crate::diagnostics::trace::timing::HostActivity;
 use crate::driver::event::RawEvent;
 use crate::driver::sys::CUevent;
 use crate::schedule::backend::Fence;
@@ -82,7 +82,7 @@ impl Event {
     #[track_caller]
     pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
         Call::new("wait for the event").on(&self.0.label, |call| {
-            let _span = timing::host_span(Activity::Wait, call);
+            let _span = timing::host_span(HostActivity::Wait, call);
             wait.into().start().until(|| self.poll())?;
             self.0.raw.core.flush_printf();
             Ok(())

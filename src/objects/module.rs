@@ -88,10 +88,6 @@ impl LoadedModule {
         let result = unsafe { gpu.cuModuleGetFunction(&mut raw, self.raw(), c_name.as_ptr()) };
         gpu.check(result).map_err(|error| match error.kind() {
             ErrorKind::NotFound => not_found(error),
-            kind @ ErrorKind::InvalidCode if gpu.is_simulator() => error.because(
-                kind,
-                format!("the simulator needs a CPU version of {name:?}; see CURAIL_SIM_KERNELS"),
-            ),
             _ => error,
         })?;
         // SAFETY: the function is live, as its module is.

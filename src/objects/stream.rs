@@ -8,7 +8,7 @@ use crate::base::call::Call;
 use crate::base::error::Result;
 use crate::base::label::labelled;
 use crate::diagnostics::trace::timing;
-use crate::diagnostics::trace::timing::Activity;
+use crate::diagnostics::trace::timing::HostActivity;
 use crate::driver::context::ContextCore;
 use crate::driver::context::Entered;
 use crate::driver::stream::StreamShape;
@@ -70,7 +70,7 @@ impl Stream {
     #[track_caller]
     pub fn with_options(context: &Context, options: StreamOptions) -> Result<Self> {
         Call::new("create a stream").run(|call| {
-            let _span = timing::host_span(Activity::CreateStream, call);
+            let _span = timing::host_span(HostActivity::CreateStream, call);
             let shape = StreamShape { blocking: options.blocking, priority: options.priority };
             Ok(Self::over(context, StreamState::create(context.core(), shape)?))
         })

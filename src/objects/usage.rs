@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use curail_order::{Access, Claim, Pattern, ResourceId, ToClaim, Tracking};
 
 use super::allocation::{Allocation, Position};
 use super::buffer::Buffer;
 use crate::base::error::{Error, Result};
+use crate::base::watcher::Declaration;
 use crate::driver::context::ContextCore;
 use crate::driver::inspect;
 use crate::driver::memory_kind::MemoryKind;
@@ -227,6 +229,18 @@ impl<'a> Use<'a> {
     #[cold]
     pub(crate) fn blame(&self, error: Error) -> Error {
         self.allocation.label.name_in(error)
+    }
+
+    /// What `curail run` checks a kernel against. The program orders a manual buffer, so that may be written.
+    #[cold]
+    pub(crate) fn declaration(&self) -> Option<Declaration> {
+        let (start, size) = (self.address(), self.size as u64);
+        let (width, pitch) = match self.pattern.map(Arc::as_ref) {
+            Some(&Pattern::Rows { width, pitch }) => (width as u64, pitch as u64),
+            _ => (size, size),
+        };
+        let writes = self.access == Access::Write || self.allocation.is_manual.load(Relaxed);
+        (start != 0 && pitch > 0).then_some(Declaration { start, end: start + size, width, pitch, writes })
     }
 
     pub(crate) fn owned(&self) -> OwnedUse {

@@ -12,7 +12,7 @@ use crate::base::error::{Error, Result};
 use crate::base::os;
 use crate::base::wait::Wait;
 use crate::diagnostics::trace::timing;
-use crate::diagnostics::trace::timing::Activity;
+use crate::diagnostics::trace::timing::HostActivity;
 use crate::driver::memory_kind::{MemoryKind, Purpose};
 use crate::driver::raw_context::ContextOwnership;
 use crate::driver::sys;
@@ -282,5 +282,5 @@ impl<T: Texel> Buffer<T> {
 /// The result times the allocation for the trace.
 fn begin_allocation(call: Call) -> Result<impl Sized> {
     refuse_on_capturing_thread("a replay would not allocate again; allocate beforehand")?;
-    Ok(timing::host_span(Activity::Allocate, call))
+    Ok(timing::host_span(HostActivity::Allocate, call))
 }

@@ -5,6 +5,8 @@ use super::launch_config::{LaunchConfig, check_shape, enqueue_launch};
 use super::submit::OperationKind;
 use crate::base::call::Call;
 use crate::base::error::Result;
+use crate::base::watcher;
+use crate::objects::usage::Use;
 use crate::objects::kernel::{Kernel, KernelRef};
 use crate::objects::recording::Recording;
 use crate::objects::stream::Stream;
@@ -87,8 +89,9 @@ impl Stream {
                     // SAFETY: the kernel is live.
                     unsafe { check_shape(on.gpu, kernel.function(on.gpu), config) }?;
                 }
+                let declare = || arguments.uses.iter().filter_map(Use::declaration).collect();
                 // SAFETY: the caller vouches for the arguments, which outlive this call.
-                unsafe { enqueue_launch(on.gpu, *kernel, config, on.stream, arguments.parameters) }
+                watcher::with_declarations(declare, || unsafe { enqueue_launch(on.gpu, *kernel, config, on.stream, arguments.parameters) })
             },
         )
     }

@@ -15,7 +15,7 @@ use crate::base::os;
 use crate::base::wait::{Wait, Waiter};
 use crate::diagnostics::check;
 use crate::diagnostics::trace::timing;
-use crate::diagnostics::trace::timing::Activity;
+use crate::diagnostics::trace::timing::HostActivity;
 use crate::objects::buffer::Buffer;
 use crate::objects::busy::BusyWait;
 use crate::objects::usage::{OwnedUse, Use};
@@ -139,7 +139,7 @@ impl Drop for Mapping {
 }
 
 fn wait_for(call: Call, work: &Fences, waiter: &mut Waiter) -> Result<()> {
-    let _span = timing::host_span(Activity::Wait, call);
+    let _span = timing::host_span(HostActivity::Wait, call);
     work.iter().try_for_each(|fence| waiter.until(|| fence.poll()))
 }
 

@@ -15,7 +15,7 @@ use crate::base::thread;
 use crate::base::wait::{Backoff, Wait};
 use crate::diagnostics::check;
 use crate::diagnostics::trace::timing;
-use crate::diagnostics::trace::timing::Activity;
+use crate::diagnostics::trace::timing::HostActivity;
 use crate::driver::event::RawEvent;
 use crate::driver::sys::FunctionId;
 use crate::objects::context::Context;
@@ -41,7 +41,7 @@ impl Stream {
     pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
         self.call(Call::new("wait for the stream"), |call| {
             let (wait, mut last) = (wait.into(), self.state.progress.latest());
-            let _span = timing::host_span(Activity::Wait, call);
+            let _span = timing::host_span(HostActivity::Wait, call);
             let is_flushed = self.flush_printf_before(&last);
             if !self.is_idle(&last, false)? {
                 let mut waiter = wait.start();
@@ -80,7 +80,7 @@ impl Stream {
     /// Waits for work on the caller's own memory. It returns only when the work can no longer touch
     /// that memory, however often the driver fails to say so.
     pub(crate) fn wait_until_over(&self, call: Call, work: &Fence) -> Result<()> {
-        let _span = timing::host_span(Activity::Wait, call);
+        let _span = timing::host_span(HostActivity::Wait, call);
         let mut backoff = Backoff::new();
         loop {
             match work.poll() {
@@ -157,7 +157,7 @@ impl Context {
     pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
         let core = self.core();
         Call::new("wait for the context").on(&core.label, |call| {
-            let (mut waiter, _span) = (wait.into().start(), timing::host_span(Activity::Wait, call));
+            let (mut waiter, _span) = (wait.into().start(), timing::host_span(HostActivity::Wait, call));
             let refuse_captures = || match is_any_open_in(core) {
                 true => Err(Error::new(
                     ErrorKind::Capture,

@@ -18,7 +18,7 @@ use crate::base::thread;
 use crate::base::wait::Backoff;
 use crate::diagnostics::check;
 use crate::diagnostics::trace::timing;
-use crate::diagnostics::trace::timing::Activity;
+use crate::diagnostics::trace::timing::HostActivity;
 use crate::memory::staging::{Direction, Lease};
 use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
@@ -134,7 +134,7 @@ pub(super) fn run<'u, U: Deref<Target = [Use<'u>]>>(
     if is_download {
         thread::refuse_waiting_in_callback()?;
     }
-    let _span = timing::host_span(if is_download { Activity::Wait } else { Activity::Stage }, call);
+    let _span = timing::host_span(if is_download { HostActivity::Wait } else { HostActivity::Stage }, call);
     let (counters, method, lane) = (Counters::default(), plan.method(), plan.lane());
     let mut transfer = Transfer::new(stream, call, plan, &counters);
     transfer.is_whole_call = true;

@@ -19,7 +19,7 @@ use crate::base::thread;
 use crate::base::wait::Backoff;
 use crate::diagnostics::check;
 use crate::diagnostics::trace::timing;
-use crate::diagnostics::trace::timing::Activity;
+use crate::diagnostics::trace::timing::HostActivity;
 use crate::driver::memory_kind::MemoryKind;
 use crate::memory::staging::Direction;
 use crate::objects::buffer::Buffer;
@@ -73,7 +73,7 @@ pub fn process<I: Pod, O: Pod, E: From<Error>>(
     let mut failed_work = None;
     let processed = Call::new("process the array").run(|call| {
         thread::refuse_waiting_in_callback()?;
-        let _span = timing::host_span(Activity::Stage, call);
+        let _span = timing::host_span(HostActivity::Stage, call);
         if !input.len().is_multiple_of(items) || !output.len().is_multiple_of(items) {
             let detail = format!(
                 "arrays of {} and {} do not both divide into {items} items",

@@ -14,6 +14,7 @@ mod bindings;
 mod capture;
 mod contexts;
 mod header;
+mod instructions;
 mod kernels;
 mod memory;
 mod streams;

@@ -146,14 +146,6 @@ fn an_unknown_kernel_is_named_with_its_module() {
 }
 
 #[test]
-fn a_kernel_that_the_simulator_cannot_run_says_what_it_needs() {
-    sim::on_simulator("discrete", || {
-        let module = load(PTX.replace("add_scalar", "blur").as_bytes()).unwrap();
-        assert_fails(module.kernel("blur"), InvalidCode, &["\"blur\"", "CURAIL_SIM_KERNELS"]);
-    });
-}
-
-#[test]
 fn a_module_outlives_its_handles_until_its_launches_are_done() {
     sim::on_simulator("discrete", || {
         let (stream, numbers) = (gpu().stream(), gpu().buffer::<u32>(MemoryKind::Device, 1));

@@ -14,6 +14,7 @@ int main(int argc, char **argv) {
     for (int i = 0; i < 4; i++) {
         streams[i] = new_stream();
         staging[i] = managed(BYTES, cudaMemAttachHost);
+        memset(staging[i], 0, BYTES);
         OK(cudaMalloc(&x[i], BYTES));
         OK(cudaStreamAttachMemAsync(streams[i], staging[i], 0, cudaMemAttachSingle));
     }

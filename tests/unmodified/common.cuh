@@ -16,6 +16,10 @@
     } while (0)
 #define OK(call) EXPECT((call) == 0)
 
+#ifndef IS_SIMULATED
+#define IS_SIMULATED 0
+#endif
+
 constexpr int N = 1 << 16, BLOCK = 256, GRID = N / BLOCK;
 constexpr size_t BYTES = N * sizeof(int);
 constexpr auto UP = cudaMemcpyHostToDevice, DOWN = cudaMemcpyDeviceToHost;

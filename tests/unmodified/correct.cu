@@ -1,5 +1,7 @@
 // Correct programs that look racy to a tool that knows too little. Each checks its own results.
+#if !IS_SIMULATED
 #include <cublas_v2.h>
+#endif
 #include <cuda.h>
 #include <thrust/device_vector.h>
 #include <thrust/sort.h>
@@ -147,6 +149,7 @@ static void managed_memory_with_advice() {
     OK(cudaFree(x));
 }
 
+#if !IS_SIMULATED
 static void cublas_on_several_streams() {
     const int side = 256;
     const float alpha = 1, beta = 0;
@@ -161,6 +164,7 @@ static void cublas_on_several_streams() {
     OK(cudaDeviceSynchronize());
     OK(cublasDestroy(handle));
 }
+#endif
 
 static void thrust_on_several_threads() {
     std::vector<std::thread> threads;
@@ -195,7 +199,10 @@ int main(int argc, char **argv) {
                           shared_input_and_in_place_use,
                           flags_between_cpu_and_gpu, callback_tells_the_host, ring_waits_for_its_last_round,
                           copy_to_an_array_beside_a_reader, managed_memory_with_advice,
-                          cublas_on_several_streams, thrust_on_several_threads, device_is_reset}) {
+#if !IS_SIMULATED
+                          cublas_on_several_streams,
+#endif
+                          thrust_on_several_threads, device_is_reset}) {
         OK(cudaDeviceSynchronize());
         scenario();
     }

@@ -126,7 +126,8 @@ static void variable_is_copied_both_ways() {
     OK(cudaMemcpyFromSymbolAsync(back, table, BYTES, 0, DOWN, two));  // <- stream-race
 }
 
-static void memory_is_freed_on_another_stream() {
+static void memory_is_freed_on_another_stream() {  // It would fault the simulator.
+    if (IS_SIMULATED && !fixed) return;
     int *x;
     OK(cudaMallocAsync(&x, BYTES, one));
     OK(cudaStreamSynchronize(one));
@@ -134,7 +135,8 @@ static void memory_is_freed_on_another_stream() {
     OK(cudaFreeAsync(x, fixed ? one : two));  // <- stream-race
 }
 
-static void memory_is_used_before_its_allocation() {
+static void memory_is_used_before_its_allocation() {  // It would fault the simulator.
+    if (IS_SIMULATED && !fixed) return;
     int *x;
     OK(cudaMallocAsync(&x, BYTES, one));  // <- stream-race
     if (fixed) order(one, two);

@@ -1,12 +1,12 @@
 //! One trace: turns finished operations' events into times, and writes the file.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use curail_analysis::trace::format::{ContextFacts, DeviceFacts, RunFacts, StreamFacts};
-use curail_analysis::trace::{Records, TimedOperation};
+use curail_analysis::trace::{Bracketed, OperationRecord, Recorder, Records, TimedOperation, TimingEvent};
 
 use super::file::TraceOutput;
 use super::inbox;
@@ -14,15 +14,23 @@ use super::inbox::{BATCH, Inbox, PendingOperation};
 use crate::base::call::CallSite;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::label::Label;
-use crate::base::os;
 use crate::driver::event::RawEvent;
 use crate::driver::raw_context::ContextOwnership;
 use crate::driver::sys;
 use crate::driver::sys::Driver;
-use crate::schedule::backend::DriverStream;
+use crate::schedule::backend::{DriverStream, Fence};
 
-/// The driver gives intervals as `f32` milliseconds, which resolve 4 ns up to this many.
-const PRECISE_MILLISECONDS: f32 = 50.0;
+type Pending = Bracketed<RawEvent, (OperationRecord, Fence)>;
+
+impl TimingEvent for RawEvent {
+    fn context(&self) -> u64 {
+        self.core.serial()
+    }
+
+    fn milliseconds_after(&self, earlier: &Self) -> Option<f32> {
+        self.milliseconds_since(earlier).ok()
+    }
+}
 
 pub(super) struct Session {
     path: PathBuf,
@@ -30,32 +38,20 @@ pub(super) struct Session {
     records: Records<CallSite>,
     /// The labels of the streams, which may change until the file is written.
     labels: BTreeMap<u64, Arc<Label>>,
-    /// By stream, oldest first.
-    pending: BTreeMap<u64, VecDeque<PendingOperation>>,
-    /// For each context, a recent event and its time, from which others are measured.
-    references: BTreeMap<u64, (RawEvent, f64)>,
+    recorder: Recorder<RawEvent, (OperationRecord, Fence)>,
     untimed: u64,
 }
 
 impl Session {
     pub(super) fn new(path: &Path, driver: &Driver) -> Result<Self> {
         let file = TraceOutput::create(path).map_err(|error| unwritable(path, &error))?;
-        let connections = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok();
-        let run = RunFacts {
-            library: env!("CARGO_PKG_VERSION").into(),
-            driver: driver.version(),
-            simulated: driver.is_simulator(),
-            connections: connections.and_then(|text| text.parse().ok()).unwrap_or(8).clamp(1, 32),
-            launch_blocking: os::switch("CUDA_LAUNCH_BLOCKING"),
-            ..RunFacts::default()
-        };
+        let run = RunFacts::of_this_process(driver.version(), driver.is_simulator());
         Ok(Self {
             path: path.into(),
             file,
             records: Records::new(inbox::now(), run),
             labels: BTreeMap::new(),
-            pending: BTreeMap::new(),
-            references: BTreeMap::new(),
+            recorder: Recorder::default(),
             untimed: 0,
         })
     }
@@ -67,23 +63,22 @@ impl Session {
     /// Times some of the operations that are known to have finished. It takes more than have come in
     /// since the last call, so it keeps up.
     pub(super) fn collect(&mut self) {
-        self.gather(2 * BATCH, |pending| pending.fence.is_finished());
+        self.gather(2 * BATCH, |pending| pending.work.1.is_finished());
     }
 
     /// Times the last work of a context, and drops the events that would keep the context alive.
     pub(super) fn let_go_of(&mut self, context: u64) {
-        let is_its = |pending: &PendingOperation| pending.start.core.serial() == context;
         // A fault can leave a scope without an end.
-        Inbox::with(u64::MAX, |inbox| inbox.scopes.retain(|_, scope| !is_its(scope)));
-        self.gather(usize::MAX, is_its);
-        self.references.remove(&context);
+        Inbox::with(u64::MAX, |inbox| inbox.scopes.retain(|_, scope| scope.start.context() != context));
+        self.gather(usize::MAX, |pending| pending.start.context() == context);
+        self.recorder.forget(context);
     }
 
     pub(super) fn write(&mut self) -> Result<()> {
         // Work that a fault or a reset ended is over too, though it cannot be timed.
-        self.gather(usize::MAX, |pending| pending.fence.poll().unwrap_or(true));
+        self.gather(usize::MAX, |pending| pending.work.1.poll().unwrap_or(true));
         self.records.run.dropped = Inbox::refused() + self.untimed;
-        self.records.run.unfinished = self.pending.values().map(|queue| queue.len() as u64).sum();
+        self.records.run.unfinished = self.recorder.unfinished() as u64;
         for stream in self.records.streams.values_mut() {
             stream.label = self.labels[&stream.id].get().to_string();
         }
@@ -92,27 +87,24 @@ impl Session {
     }
 
     /// Times up to `most` operations of each stream.
-    fn gather(&mut self, most: usize, is_over: impl Fn(&PendingOperation) -> bool) {
+    fn gather(&mut self, most: usize, is_over: impl Fn(&Pending) -> bool) {
         let batch = Inbox::take_batch();
         self.untimed += batch.untimed;
         self.records.waits.extend(batch.waits);
         self.records.calls.extend(batch.calls);
-        for pending in batch.operations {
-            self.pending.entry(pending.record.id.stream).or_default().push_back(pending);
+        for PendingOperation { record, fence, start, end } in batch.operations {
+            self.recorder.add(record.id.stream, Bracketed { work: (record, fence), start, end });
         }
-        let mut queues = std::mem::take(&mut self.pending);
-        queues.retain(|_, queue| {
-            let over = queue.iter().take(most).take_while(|pending| is_over(pending)).count();
-            if over > 0 {
-                let core = queue[0].start.core.clone();
-                self.describe(&queue[0].fence.progress.backend);
-                // Saves a push and a pop for each event.
-                let _current = core.enter();
-                queue.drain(..over).for_each(|pending| self.finish(pending));
+        let (mut recorder, mut described) = (std::mem::take(&mut self.recorder), None);
+        recorder.collect(most, is_over, |(operation, fence), times| {
+            if described.replace(operation.id.stream) != Some(operation.id.stream) {
+                self.describe(&fence.progress.backend);
             }
-            !queue.is_empty()
+            self.untimed += u64::from(times.is_none());
+            let timed = times.map(|times| TimedOperation { operation, start: times.start, end: times.end });
+            self.records.operations.extend(timed);
         });
-        self.pending = queues;
+        self.recorder = recorder;
     }
 
     /// Notes the facts of a stream, its context and its device.
@@ -139,30 +131,6 @@ impl Session {
             };
             devices.insert(ordinal, facts);
         }
-    }
-
-    fn finish(&mut self, PendingOperation { record, start, end, .. }: PendingOperation) {
-        match self.times(start, &end) {
-            Ok((start, end)) => {
-                self.records.operations.push(TimedOperation { operation: record, start, end })
-            }
-            Err(_) => self.untimed += 1,
-        }
-    }
-
-    fn times(&mut self, start: RawEvent, end: &RawEvent) -> Result<(f64, f64)> {
-        let nanoseconds = |milliseconds: f32| f64::from(milliseconds) * 1e6;
-        let length = nanoseconds(end.milliseconds_since(&start)?);
-        let context = start.core.serial();
-        let (offset, base) = match self.references.get(&context) {
-            Some((reference, time)) => (start.milliseconds_since(reference)?, Some(*time)),
-            None => (0.0, None),
-        };
-        let time = base.unwrap_or(0.0) + nanoseconds(offset);
-        if base.is_none() || offset.abs() > PRECISE_MILLISECONDS {
-            self.references.insert(context, (start, time));
-        }
-        Ok((time, time + length))
     }
 }
 

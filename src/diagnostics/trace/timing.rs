@@ -1,6 +1,7 @@
 //! Times operations with a pair of events, and calls with the host's clock.
 
-use curail_analysis::trace::{CallRecord, OperationRecord, Title, WaitRecord};
+pub(crate) use curail_analysis::trace::HostActivity;
+use curail_analysis::trace::{BRIEF_CALL, CallRecord, OperationRecord, Title, WaitRecord};
 use curail_order::HoldId;
 
 use super::inbox::{BATCH, Inbox, PendingOperation, now};
@@ -14,9 +15,6 @@ use crate::driver::context::ContextCore;
 use crate::driver::event::RawEvent;
 use crate::schedule::backend::{Fence, busy_on};
 use crate::schedule::monitor;
-
-/// A call that is over in fewer nanoseconds has neither waited nor asked the driver for anything.
-const BRIEF_CALL: u64 = 2_000;
 
 /// Adds a wait to the trace, if that has room.
 pub(crate) fn note_wait(wait: impl FnOnce() -> WaitRecord) {
@@ -95,21 +93,11 @@ fn count_as_untimed(_: Error) {
     Inbox::with(u64::MAX, |inbox| inbox.batch.untimed += 1);
 }
 
-/// What a call may spend the host's time on.
-#[derive(Clone, Copy)]
-pub(crate) enum Activity {
-    Wait,
-    /// Copying between pageable and pinned memory.
-    Stage,
-    Allocate,
-    CreateStream,
-}
-
 /// Records the time until it is dropped.
-pub(crate) struct HostSpan(Activity, Call, u64);
+pub(crate) struct HostSpan(HostActivity, Call, u64);
 
 #[inline]
-pub(crate) fn host_span(activity: Activity, call: Call) -> Option<HostSpan> {
+pub(crate) fn host_span(activity: HostActivity, call: Call) -> Option<HostSpan> {
     Mode::Trace.is_on().then(|| HostSpan(activity, call, now()))
 }
 
@@ -119,14 +107,8 @@ impl Drop for HostSpan {
         if end - start < BRIEF_CALL || !Inbox::admits() {
             return;
         }
-        let category = match activity {
-            Activity::Wait => "wait",
-            Activity::Stage => "stage",
-            Activity::Allocate => "allocate",
-            Activity::CreateStream => "create-stream",
-        };
         let (name, site, thread) = (call.name.into(), call.site(), thread::id());
-        let record = CallRecord { category, name, site, thread, start, end };
+        let record = CallRecord { category: activity.name(), name, site, thread, start, end };
         Inbox::with(start, |inbox| inbox.batch.calls.push(record));
     }
 }

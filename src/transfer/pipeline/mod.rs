@@ -19,7 +19,7 @@ use crate::base::label::{Label, labelled};
 use crate::base::sync::Mutex;
 use crate::base::wait::{Wait, Waiter};
 use crate::diagnostics::trace::timing;
-use crate::diagnostics::trace::timing::Activity;
+use crate::diagnostics::trace::timing::HostActivity;
 use crate::driver::memory_kind::{MemoryKind, Purpose};
 use crate::memory::staging::Direction;
 use crate::objects::buffer::Buffer;
@@ -173,7 +173,7 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
     #[track_caller]
     pub fn acquire(&self, wait: impl Into<Wait>) -> Result<Slot<I, O>> {
         Call::new("acquire a slot").on(&self.0.label, |call| {
-            let _span = timing::host_span(Activity::Wait, call);
+            let _span = timing::host_span(HostActivity::Wait, call);
             let index = self.0.ring.acquire(&mut wait.into().start())?;
             Ok(Slot { pipeline: self.clone(), index, submitted: false })
         })
@@ -253,7 +253,7 @@ impl<I: Pod, O: Pod> Pipeline<I, O> {
             };
         };
         let mapping = Mapping::new(call, readback.bytes(0, size, Access::Read)?, waiter.rest())?;
-        let _span = timing::host_span(Activity::Stage, call);
+        let _span = timing::host_span(HostActivity::Stage, call);
         // SAFETY: the caller's promise, and the mapping has `size` bytes.
         unsafe { copy_job::copy(target, mapping.pointer(), size) }
     }

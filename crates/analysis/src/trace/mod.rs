@@ -3,6 +3,8 @@
 mod align;
 mod export;
 pub mod format;
+mod recorder;
 mod records;
 
+pub use recorder::*;
 pub use records::*;

@@ -1,0 +1,207 @@
+//! The whole report, as text and as data.
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+
+use crate::explain;
+use crate::text::{count, plain, wrap};
+use curail_protocol::{Counter, Observed};
+use serde::Serialize;
+
+use crate::run::Options;
+use crate::run::coverage::{Coverage, Losses};
+use crate::run::finding::{Describer, Finding};
+use crate::run::process::Process;
+use crate::run::suppress::Suppressions;
+use crate::run::symbols::Symbols;
+
+/// The text has this many findings in full. The data has them all.
+const MOST_PRINTED: usize = 20;
+
+#[derive(Serialize)]
+pub struct Report {
+    command: Vec<String>,
+    exit_code: Option<i32>,
+    signal: Option<i32>,
+    races: usize,
+    misuses: usize,
+    findings: Vec<Finding>,
+    suppressed: usize,
+    /// Unordered pairs that are not sure enough to be called races.
+    doubtful: Vec<Finding>,
+    #[serde(flatten)]
+    coverage: Coverage,
+    overlap: Option<explain::Report>,
+    notes: Vec<String>,
+}
+
+impl Report {
+    pub fn new(
+        options: &Options,
+        status: ExitStatus,
+        (processes, losses): (&[Process], &Losses),
+        timeline: Option<&[u8]>,
+        suppressions: &Suppressions,
+        symbols: &mut Symbols,
+    ) -> Self {
+        let (mut sure, mut doubtful) = (Vec::new(), Vec::new());
+        for process in processes {
+            for (observed, count) in &process.findings {
+                let list = if matches!(observed, Observed::Race { is_doubtful: true, .. }) {
+                    &mut doubtful
+                } else {
+                    &mut sure
+                };
+                let mut describer = Describer { process, symbols };
+                list.extend(
+                    (!describer.is_deliberate(observed) && !describer.follows_from_declaration(observed))
+                        .then(|| describer.finding(observed, *count)),
+                );
+            }
+        }
+        let (suppressed, findings): (Vec<_>, Vec<_>) =
+            folded(sure).into_iter().partition(|finding| suppressions.cover(finding));
+        let doubtful: Vec<_> =
+            folded(doubtful).into_iter().filter(|finding| !suppressions.cover(finding)).collect();
+        let explained = timeline.map(|file| {
+            let file = serde_json::from_slice(file).map_err(|why| why.to_string())?;
+            explain::explain(file, 0.0..f64::INFINITY, false)
+        });
+        let has_work = processes.iter().any(|process| process.count(Counter::TimingsBegun) > 0);
+        let is_slowed = processes.iter().any(|process| process.count(Counter::ManagedReplaced) > 0);
+        let notes = [
+            match &explained {
+                None => Some("The run was too long to time unasked. To see why its streams do not overlap, add --trace FILE.".into()),
+                Some(Err(why)) => Some(format!("The timeline cannot be explained: {why}.")),
+                Some(Ok(_)) => None,
+            },
+            is_slowed.then(|| "Pinned memory stood in for managed memory, so kernels that use it ran slower.".into()),
+        ];
+        let races = findings.iter().filter(|finding| finding.category == "race").count();
+        Self {
+            command: options.command.iter().map(|word| word.to_string_lossy().into()).collect(),
+            exit_code: status.code(),
+            signal: status.signal(),
+            races,
+            misuses: findings.len() - races,
+            findings,
+            suppressed: suppressed.len(),
+            coverage: Coverage::of(processes, losses, doubtful.len()),
+            doubtful,
+            overlap: explained.and_then(Result::ok).filter(|_| has_work).map(|(report, _)| report),
+            notes: notes.into_iter().flatten().collect(),
+        }
+    }
+
+    /// Whether the program was checked, and nothing was found.
+    pub fn is_clean(&self) -> bool {
+        self.findings.is_empty() && self.coverage.incomplete.is_empty()
+    }
+}
+
+/// Makes one of the findings that have the same lines of source, in whichever thread or process.
+fn folded(findings: Vec<Finding>) -> Vec<Finding> {
+    let (mut distinct, mut indices) = (Vec::<Finding>::new(), HashMap::new());
+    for finding in findings {
+        let mut sides: Vec<_> = finding
+            .operations
+            .iter()
+            .map(|action| {
+                (
+                    action.place.clone(),
+                    action.kernel.clone(),
+                    action.stack.last().cloned(),
+                    action.launch_place.clone(),
+                )
+            })
+            .collect();
+        // In a loop, each of two lines comes before the other.
+        sides.sort();
+        let index = *indices
+            .entry((finding.title.clone(), sides, finding.stacks.clone()))
+            .or_insert(distinct.len());
+        match distinct.get_mut(index) {
+            Some(first) => first.count += finding.count,
+            None => distinct.push(finding),
+        }
+    }
+    // A comparison of bytes finds the same race that a fault or a watchpoint has found with its place.
+    let is_unplaced = |it: &Finding| it.code == "cpu-race" && it.operations[1].place.is_unknown();
+    let source = |it: &Finding| {
+        (it.operations[0].place.clone(), it.memory.as_ref().map(|it| it.place.clone()))
+    };
+    let placed = distinct.iter().filter(|it| it.code == "cpu-race" && !is_unplaced(it));
+    let placed: HashSet<_> = placed.map(source).collect();
+    distinct.retain(|finding| !is_unplaced(finding) || !placed.contains(&source(finding)));
+    distinct
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Coverage { checked, incomplete, blind_spots } = &self.coverage;
+        let ending =
+            self.signal.map(|signal| format!(", which signal {signal} ended")).unwrap_or_default();
+        let (program, reasons) =
+            (format!("{}{ending}", plain(&self.command[0])), incomplete.join(", and "));
+        if !checked.has_work() && self.findings.is_empty() {
+            let why = match checked.processes {
+                0 => {
+                    "It may not have used CUDA, or may be linked statically, be setuid, or open the driver by its full path."
+                }
+                _ => {
+                    "It started the driver, but gave the GPU no work. CUDA may have failed to start in it."
+                }
+            };
+            return writeln!(
+                f,
+                "curail: nothing was checked, as {reasons} in {program}\n{}",
+                wrap("", why)
+            );
+        }
+        let some =
+            |number, noun| if number == 0 { format!("no {noun}") } else { count(number, noun) };
+        let suppressed = if self.suppressed > 0 {
+            format!(" ({} suppressed)", self.suppressed)
+        } else {
+            String::new()
+        };
+        let found = format!(
+            "found {} and {}{suppressed}",
+            some(self.races, "race"),
+            some(self.misuses, "misuse")
+        );
+        match (incomplete.is_empty(), self.findings.is_empty()) {
+            (true, _) => writeln!(f, "curail: {found} in {program}"),
+            (false, false) => {
+                writeln!(f, "curail: {found} in {program}; the check is incomplete, as {reasons}")
+            }
+            (false, true) => writeln!(
+                f,
+                "curail: the check is incomplete, as {reasons}; the rest showed nothing in {program}"
+            ),
+        }?;
+        for (number, finding) in (1..).zip(&self.findings).take(MOST_PRINTED) {
+            write!(f, "\n{number}. {finding}")?;
+            if checked.processes > 1 {
+                writeln!(f, "   Process: {}", plain(&finding.process))?;
+            }
+        }
+        if self.findings.len() > MOST_PRINTED {
+            writeln!(
+                f,
+                "\nThere are {} more, which --json FILE saves.",
+                self.findings.len() - MOST_PRINTED
+            )?;
+        }
+        if let Some(overlap) = self.overlap.as_ref().filter(|overlap| overlap.has_news()) {
+            writeln!(f, "\n{}", overlap.to_string().trim_end())?;
+        }
+        writeln!(f, "\n{}", wrap("Checked:  ", &format!("{}.", checked.sentence())))?;
+        blind_spots
+            .iter()
+            .try_for_each(|spot| writeln!(f, "{}", wrap("Not seen: ", &format!("{spot}."))))?;
+        self.notes.iter().try_for_each(|note| writeln!(f, "{}", wrap("Note:     ", note)))
+    }
+}

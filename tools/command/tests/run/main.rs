@@ -1,0 +1,19 @@
+//! `curail run`, on programs that call the driver directly.
+
+#![cfg(target_os = "linux")]
+#![allow(clippy::undocumented_unsafe_blocks, reason = "each is one call on a test's own objects")]
+
+mod watched;
+
+mod cpu;
+mod fixes;
+mod harmless;
+mod jetson;
+mod misuse;
+mod process;
+mod property;
+mod report;
+mod scale;
+mod signals;
+mod streams;
+mod verdict;

@@ -1,0 +1,445 @@
+//! What the program has made and queued, and what it has waited for.
+//!
+//! The program's own locks cannot be seen, so the host counts as one thread: what any thread has
+//! waited for, all of them have. An operation joins the model when its call has succeeded.
+
+mod cpu_access;
+pub mod jetson;
+pub mod kernel;
+pub mod memory;
+pub mod probe;
+pub mod races;
+pub mod step;
+pub mod streams;
+pub mod waits;
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
+
+use curail_analysis::races::RaceCheck;
+use curail_protocol::{AllocationKind, Counter, StepKind};
+use curail_order::{Access, OpId};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use self::cpu_access::{CpuAccess, CpuWatch, reach_of};
+use self::jetson::Jetson;
+use self::memory::{Allocation, Allocations, Evidence, PitchedBytes, Touches};
+use self::races::{Checked, Entry, OtherWriter, Placed, Probed, Races, Steps};
+use self::step::{Origin, Queued, Step};
+use self::streams::{Context, Handles, Stream};
+use self::waits::Wait;
+use crate::cpu::{guard, overlap};
+use crate::log;
+use crate::process::{SETTINGS, lock, thread_id};
+use crate::site::Site;
+
+/// Beyond this many stream-ordered frees that nobody has waited for, the oldest is forgotten.
+const MOST_FREED: usize = 4096;
+/// Beyond this many threads, their last waits are forgotten.
+const MOST_THREADS: usize = 4096;
+
+/// No driver call that can block is made under its lock.
+pub fn model() -> MutexGuard<'static, Model> {
+    static MODEL: LazyLock<Mutex<Model>> = LazyLock::new(Mutex::default);
+    lock(&MODEL)
+}
+
+#[derive(Default)]
+pub struct Model {
+    pub handles: Handles,
+    pub memory: Allocations,
+    pub races: Races,
+    pub jetson: Jetson,
+    cpu: CpuWatch,
+    /// The order alone. Unlike that of `races`, it is always up to date.
+    pub order: RaceCheck<()>,
+    /// Operations are numbered across all streams, so their numbers also say which came first.
+    last_operation: u64,
+    progress: FxHashMap<u64, Progress>,
+    /// By thread.
+    last_host_waits: FxHashMap<u64, Wait>,
+    /// The first and the last gate of each kind on each stream, until the host has waited for them.
+    gates: FxHashMap<(u64, Gate), Range<u64>>,
+    /// Stream-ordered memory stays known until then too, since a use after its free is a race.
+    freed: VecDeque<(OpId, Arc<Allocation>)>,
+}
+
+#[derive(Default)]
+struct Progress {
+    last_operation: u64,
+    last_work: u64,
+    last_wait: Option<Wait>,
+}
+
+/// An operation that may hold its stream until something happens that no call shows.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Gate {
+    /// The CPU may run, or be waited for, so the CPU's order with what follows is unknown.
+    Host,
+    /// It waits for a flag or the like, so all order with what follows is unknown.
+    Any,
+}
+
+/// An operation, as the model takes it.
+#[derive(Default)]
+pub struct Operation {
+    pub steps: Option<Steps>,
+    /// Where it was launched, if it is a graph.
+    pub launch: Option<Arc<Site>>,
+    pub probed: Option<Probed>,
+    pub after: SmallVec<[OpId; 1]>,
+    /// What `after` comes from, if that is an event.
+    pub wait: Option<Wait>,
+    pub gate: Option<Gate>,
+    /// Whether it may write memory that its steps do not name.
+    pub has_unknown_writes: bool,
+    /// Whether it is work for the GPU, and not only order.
+    pub is_work: bool,
+    /// Whether the host has waited for it already.
+    pub is_over: bool,
+}
+
+/// Whether the rules without concurrent managed access hold in `context`.
+pub fn is_like_jetson(context: &Context) -> bool {
+    SETTINGS.as_jetson || !context.has_concurrent_managed_access
+}
+
+impl Model {
+    /// Compares the snapshots that an operation could make worthless once the driver has it. It may
+    /// change their bytes, and if it `tells_host` that earlier work is done, then the CPU may.
+    pub fn prepare_for(&mut self, stream: &Stream, operation: &Operation, tells_host: bool) {
+        if !self.cpu.is_watching() {
+            return;
+        }
+        if operation.has_unknown_writes {
+            let changes = self.cpu.expect_unknown_writes();
+            self.check_cpu(changes);
+        }
+        let steps = operation.steps.as_ref().map_or(&[][..], Steps::as_slice);
+        let earlier = if tells_host { self.all_before(stream) } else { Vec::new() };
+        let touches = || steps.iter().flat_map(|step| &step.touches);
+        let changes = self.cpu.take_changes(|op, bytes| {
+            earlier.iter().any(|&last| self.order.precedes(op, last))
+                || touches().any(|touch| touch.may_write() && overlap(&reach_of(touch), bytes))
+        });
+        self.check_cpu(changes);
+    }
+
+    /// Notes that a stream is about to write a value at `address`.
+    pub fn prepare_for_value(&mut self, address: u64) {
+        let mut touches = Touches::new();
+        self.memory.touch(&mut touches, PitchedBytes::line(address, 8), Access::Write);
+        for touch in touches.iter().filter(|touch| touch.allocation.is_on_host()) {
+            self.cpu.note_gpu_write(touch, None, &self.order);
+        }
+    }
+
+    /// Takes an operation that has been queued.
+    pub fn queue(&mut self, stream: &Arc<Stream>, operation: Operation) -> OpId {
+        let Operation { steps, launch, mut probed, after, wait, gate, is_work, is_over, .. } =
+            operation;
+        self.check_watchpoints();
+        self.last_operation += 1;
+        let op = OpId { stream: stream.id, seq: self.last_operation };
+        let placed = Placed { op, kind: stream.kind, context: stream.context.id, after };
+        placed.add_order_to(&mut self.order);
+        let behind = self.gate_before(op);
+        let progress = self.progress.entry(stream.id).or_default();
+        progress.last_operation = op.seq;
+        if is_work {
+            progress.last_work = op.seq;
+        }
+        if let Some(wait) = wait {
+            progress.last_wait = Some(Wait { made: op.seq, ..wait });
+        }
+        if let Some(gate) = gate {
+            self.gates.entry((stream.id, gate)).or_insert(op.seq..op.seq).end = op.seq;
+        }
+        if behind == Some(Gate::Any) && steps.is_some() {
+            log::count(Counter::Gated);
+        }
+        if operation.has_unknown_writes {
+            self.cpu.note_unknown_writer(op);
+        }
+        for step in steps.iter().flat_map(Steps::as_slice) {
+            let by = (step.kind != StepKind::Kernel).then_some(op);
+            let written =
+                step.touches.iter().filter(|it| it.allocation.is_on_host() && it.may_write());
+            written.for_each(|touch| self.cpu.note_gpu_write(touch, by, &self.order));
+        }
+        let checked = steps.filter(|_| behind != Some(Gate::Any)).map(|steps| {
+            let origin = Origin { stream: stream.clone(), op, thread: thread_id(), launch };
+            let binds_cpu = behind.is_none() && gate.is_none();
+            for step in steps.as_slice() {
+                self.note_other_writers(op, step, probed.as_mut());
+                if !is_over {
+                    self.watch_cpu(stream, op, step, binds_cpu);
+                }
+                if is_work && is_like_jetson(&stream.context) {
+                    let stays_busy = !is_over && step.kind != StepKind::StagedUpload;
+                    self.jetson
+                        .queue(Queued { step: step.clone(), origin: origin.clone() }, stays_busy);
+                }
+            }
+            let host_wait = self.last_host_waits.get(&origin.thread).cloned();
+            let waits = [self.progress[&stream.id].last_wait.clone(), host_wait];
+            Checked { origin, steps, waits, binds_cpu, probed }
+        });
+        self.races.push(Entry::Operation(placed, checked));
+        self.note_guarding();
+        if is_over {
+            self.observe(&[op], None);
+        }
+        op
+    }
+
+    /// The strongest gate that `op`, or the work that follows it, has to pass first.
+    pub fn gate_before(&self, op: OpId) -> Option<Gate> {
+        let gates = self.gates.iter().filter(|&(&(stream, _), seqs)| {
+            self.order.precedes(OpId { stream, seq: seqs.start }, op)
+        });
+        gates.map(|(&(_, gate), _)| gate).max()
+    }
+
+    /// The last operation of `stream`.
+    pub fn tail(&self, stream: &Stream) -> OpId {
+        OpId {
+            stream: stream.id,
+            seq: self.progress.get(&stream.id).map_or(0, |known| known.last_operation),
+        }
+    }
+
+    /// The operations that are over when `stream` is idle.
+    pub fn all_before(&self, stream: &Stream) -> Vec<OpId> {
+        let mut ops = self.order.implied(stream.kind, stream.context.id);
+        ops.push(self.tail(stream));
+        ops
+    }
+
+    /// What a wait amounts to that covers the work of `stream` so far.
+    pub fn wait_for(&self, stream: &Arc<Stream>, site: Arc<Site>, is_for_event: bool) -> Wait {
+        let (last_work, now) =
+            (self.progress.get(&stream.id).map_or(0, |known| known.last_work), self.last_operation);
+        let is_pointless = self.order.is_observed(OpId { stream: stream.id, seq: last_work });
+        Wait {
+            stream: stream.clone(),
+            site,
+            is_for_event,
+            covers: now,
+            made: now,
+            last_work,
+            is_pointless,
+            thread: thread_id(),
+        }
+    }
+
+    /// Notes that the host has waited for `ops`, by `wait` if it has done so on purpose.
+    pub fn observe(&mut self, ops: &[OpId], wait: Option<Wait>) {
+        self.check_watchpoints();
+        if let Some(wait) = wait {
+            if self.last_host_waits.len() > MOST_THREADS {
+                self.last_host_waits.clear();
+            }
+            self.last_host_waits.insert(thread_id(), Wait { made: self.last_operation, ..wait });
+        }
+        let is_news = ops.iter().any(|&op| !self.order.is_observed(op));
+        ops.iter().for_each(|&op| self.order.observe(op));
+        let openers = if is_news { self.observe_through_gates() } else { Vec::new() };
+        // The race check must get the CPU's changes before it learns of the wait.
+        let changes = self.cpu.take_changes(|op, _| self.order.is_observed(op));
+        self.check_cpu(changes);
+        ops.iter().chain(&openers).for_each(|&op| self.races.push(Entry::Observed(op)));
+        if is_news {
+            let order = &self.order;
+            self.gates
+                .retain(|&(stream, _), seqs| !order.is_observed(OpId { stream, seq: seqs.end }));
+            self.cpu.release(order);
+            self.jetson.observe(order);
+            self.note_guarding();
+            self.forget_freed();
+        }
+    }
+
+    /// Any work may have opened a gate that the host has now waited for. So all work counts as waited
+    /// for, unless it is behind a gate that is still shut. Returns that work.
+    fn observe_through_gates(&mut self) -> Vec<OpId> {
+        let order = &self.order;
+        let gates = self.gates.iter().filter(|((_, gate), _)| *gate == Gate::Any);
+        let gates = gates
+            .map(|(&(stream, _), seqs)| [seqs.start, seqs.end].map(|seq| OpId { stream, seq }));
+        if !gates.clone().any(|[first, _]| order.is_observed(first)) {
+            return Vec::new();
+        }
+        let is_shut_out = |op| {
+            gates.clone().any(|[_, last]| !order.is_observed(last) && order.precedes(last, op))
+        };
+        let mut openers = order.unobserved(|_| true);
+        openers.retain(|&op| !is_shut_out(op));
+        openers.iter().for_each(|&op| self.order.observe(op));
+        openers
+    }
+
+    /// Keeps the CPU off the memory of `step` until the host has waited for `op`.
+    fn watch_cpu(&mut self, stream: &Stream, op: OpId, step: &Step, binds_cpu: bool) {
+        for touch in step.touches.iter().filter(|touch| touch.allocation.is_on_host()) {
+            log::count(match touch.allocation.kind {
+                // The CPU is kept off all of such an allocation.
+                AllocationKind::Managed if !stream.context.has_concurrent_managed_access => {
+                    Counter::Guarded
+                }
+                _ if binds_cpu => self.cpu.watch(op, &step.site, touch, &self.order),
+                _ => Counter::Unguarded,
+            });
+        }
+    }
+
+    /// Takes an access by this thread that a fault has shown.
+    pub fn touch_from_cpu(&mut self, bytes: Range<u64>, writes: bool, site: Arc<Site>) {
+        let (mut touches, rows) =
+            (Touches::new(), PitchedBytes::line(bytes.start, (bytes.end - bytes.start) as usize));
+        self.memory.touch(&mut touches, rows, if writes { Access::Write } else { Access::Read });
+        let step = Step { kind: StepKind::Cpu, kernel: None, site, touches };
+        self.jetson.check_cpu(&step, &self.last_host_waits.get(&thread_id()).cloned());
+        self.check_cpu(vec![CpuAccess { step, thread: Some(thread_id()), is_doubtful: false }]);
+    }
+
+    /// A process that dies meanwhile may have died of a guard, in a thread that had the signal blocked.
+    fn note_guarding(&self) {
+        log::set(Counter::IsGuarding, (self.cpu.is_watching() || self.jetson.is_guarding()).into());
+    }
+
+    /// Checks all that is left to check, as the process is ending.
+    pub fn finish(&mut self) {
+        self.compare_all_snapshots();
+        self.races.catch_up(true);
+        log::set(Counter::IsGuarding, 0);
+    }
+
+    /// This is for before memory goes away with its context or its process.
+    pub fn compare_all_snapshots(&mut self) {
+        self.check_watchpoints();
+        let changes = self.cpu.take_changes(|_, _| true);
+        self.check_cpu(changes);
+    }
+
+    /// Hits are taken before anything else changes, so that they are checked against the model as
+    /// it was when they happened.
+    pub fn check_watchpoints(&mut self) {
+        let hits = self.cpu.take_hits();
+        self.check_cpu(hits);
+    }
+
+    fn check_cpu(&mut self, accesses: Vec<CpuAccess>) {
+        for access in accesses {
+            let wait = access.thread.and_then(|thread| self.last_host_waits.get(&thread)).cloned();
+            self.races.push(Entry::Cpu(access, wait));
+        }
+    }
+
+    pub fn add_allocation(&mut self, new: Allocation) -> Arc<Allocation> {
+        let new = Arc::new(new);
+        self.memory.insert(new.clone()).iter().for_each(|old| self.forget(old));
+        new.protection.inspect(|&protection| guard::allow(&new.own_pages(), protection));
+        new
+    }
+
+    /// Forgets the allocations that have any of `bytes`, and lifts their guards.
+    pub fn remove_allocations(&mut self, bytes: &Range<u64>) -> Vec<Arc<Allocation>> {
+        let removed = self.memory.remove(bytes);
+        removed.iter().for_each(|old| self.forget(old));
+        removed
+    }
+
+    pub fn free_after(&mut self, op: OpId, allocation: Arc<Allocation>) {
+        self.freed.push_back((op, allocation));
+        self.forget_freed();
+    }
+
+    pub fn close_stream(&mut self, stream: &Stream) {
+        self.progress.remove(&stream.id);
+        self.jetson.detach_from(stream);
+        self.order.close_stream(stream.id);
+        self.races.push(Entry::StreamClosed(stream.id));
+    }
+
+    /// Forgets a context that is gone, with all that it had.
+    pub fn close_context(&mut self, context: &Context) {
+        self.observe(&self.order.unobserved(|id| id == context.id), None);
+        self.races.catch_up(true);
+        let is_its = |other: &Arc<Context>| other.id == context.id;
+        self.handles.contexts.retain(|_, other| !is_its(other));
+        self.handles.events.retain(|_, event| !is_its(&event.context));
+        let streams: Vec<_> =
+            self.handles.streams.extract_if(|_, stream| is_its(&stream.context)).collect();
+        streams.iter().for_each(|(_, stream)| self.close_stream(stream));
+        let owned: Vec<_> = self
+            .memory
+            .all()
+            .filter(|owned| owned.context.as_ref().is_some_and(is_its))
+            .cloned()
+            .collect();
+        owned.iter().for_each(|allocation| drop(self.remove_allocations(&allocation.bytes)));
+    }
+
+    fn forget(&mut self, allocation: &Allocation) {
+        if allocation.is_on_host() {
+            // A source may have been changed while in flight, and be freed without any other wait.
+            self.check_watchpoints();
+            let changes = self.cpu.take_changes(|_, bytes| overlap(bytes, &allocation.bytes));
+            self.check_cpu(changes);
+            self.cpu.forget(allocation.resource);
+            guard::forbid(&allocation.bytes);
+        }
+        self.jetson.remove(allocation);
+        // Virtual memory may have other mappings, and is forgotten with its handle.
+        if allocation.kind != AllocationKind::Virtual {
+            self.races.push(Entry::Freed(allocation.resource));
+        }
+    }
+
+    fn forget_freed(&mut self) {
+        while let Some((op, allocation)) = self.freed.front().cloned()
+            && (self.order.is_observed(op) || self.freed.len() > MOST_FREED)
+        {
+            self.freed.pop_front();
+            if self
+                .memory
+                .find(allocation.bytes.start)
+                .is_some_and(|now| Arc::ptr_eq(now, &allocation))
+            {
+                self.remove_allocations(&allocation.bytes);
+            }
+        }
+    }
+
+    /// Notes where `step` may run beside a launch that is being probed, and touch its windows.
+    fn note_other_writers(&mut self, op: OpId, step: &Step, mut own: Option<&mut Probed>) {
+        let order = &self.order;
+        self.races.each_probed(|earlier, probed| {
+            if order.precedes(earlier, op) {
+                return;
+            }
+            for window in &mut probed.windows {
+                let meets = |bytes: &Range<u64>| overlap(bytes, &window.bytes);
+                for ours in own
+                    .iter_mut()
+                    .flat_map(|own| &mut own.windows)
+                    .filter(|ours| meets(&ours.bytes))
+                {
+                    ours.other_writer = ours.other_writer.max(OtherWriter::Pointer);
+                }
+                let others =
+                    step.touches.iter().filter(|touch| meets(&touch.span())).map(|touch| {
+                        match (touch.evidence, touch.claim.access) {
+                            (Evidence::Exact, Access::Write) => OtherWriter::Writer,
+                            (Evidence::Exact, Access::Read) => OtherWriter::None,
+                            (Evidence::Pointer { .. }, _) => OtherWriter::Pointer,
+                        }
+                    });
+                window.other_writer = others.fold(window.other_writer, OtherWriter::max);
+            }
+        });
+    }
+}

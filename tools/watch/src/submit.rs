@@ -1,0 +1,353 @@
+//! The one path of an operation: its stream is found, it is probed, timed and passed on, and then the
+//! model takes it.
+
+use std::cell::{Cell, RefCell};
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, Mutex};
+use std::time::{Duration, Instant};
+
+use curail_analysis::StreamKind;
+use curail_analysis::trace::HostActivity;
+use curail_protocol::{Observed, StepKind, TimedWork};
+use curail_order::OpId;
+use curail_sys::*;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::call::Call;
+use crate::model::kernel::Kernel;
+use crate::model::memory::{Evidence, Touches};
+use crate::model::probe::{MOST_WINDOWS, Prober, WINDOW_SIZE};
+use crate::model::races::{OtherWriter, Probed, Steps, Window};
+use crate::model::step::Step;
+use crate::model::streams::{Context, Stream, StreamKey};
+use crate::model::{Gate, Operation, is_like_jetson, model};
+use crate::process::{IS_PASSIVE, Inside, ask, driver, in_context, lock, thread_id};
+use crate::site::Site;
+use crate::{host, log, timeline};
+
+const LONGEST_PROBE_WAIT: Duration = Duration::from_secs(10);
+
+/// Unless this is zero, a stream may be capturing.
+pub static OPEN_CAPTURES: AtomicUsize = AtomicUsize::new(0);
+/// Each node's graph, and where it was captured or added.
+type NodeSites = FxHashMap<usize, (usize, Arc<Site>)>;
+pub static NODE_SITES: LazyLock<Mutex<NodeSites>> = LazyLock::new(Mutex::default);
+
+thread_local! {
+    /// How many operations the thread has queued.
+    pub static QUEUED: Cell<u64> = const { Cell::new(0) };
+}
+
+/// What a call asks of a stream.
+pub struct Request {
+    pub kind: StepKind,
+    pub kernel: Option<Arc<Kernel>>,
+    pub touches: Touches,
+    /// Its order. Its steps are given only for a graph.
+    pub operation: Operation,
+    pub returns: Returns,
+    /// What the host is busy with, if the call takes long.
+    pub activity: Option<HostActivity>,
+    pub bytes: usize,
+}
+
+/// What is over when a call returns, or may be seen to be by a flag that the CPU polls.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Returns {
+    AtOnce,
+    AfterEarlierWork,
+    WhenDone,
+}
+
+impl Request {
+    pub fn new(kind: StepKind) -> Self {
+        let (kernel, touches, operation, activity, bytes) = Default::default();
+        Self { kind, kernel, touches, operation, returns: Returns::AtOnce, activity, bytes }
+    }
+}
+
+/// Passes on a call that queues work on the stream `handle`, and returns the operation if there is one.
+pub fn submit(
+    call: &Call,
+    handle: CUstream,
+    forward: impl FnOnce() -> bool,
+    describe: impl FnOnce(&Arc<Stream>) -> Request,
+) -> Option<(Arc<Stream>, OpId)> {
+    submit_sized(call, handle, forward, describe, |_| None)
+}
+
+/// The same for a kernel. If it is timed, `grid` gives its blocks, and how many of them fit at once.
+pub fn submit_sized(
+    call: &Call,
+    handle: CUstream,
+    forward: impl FnOnce() -> bool,
+    describe: impl FnOnce(&Arc<Stream>) -> Request,
+    grid: impl FnOnce(&Stream) -> Option<(u64, u64)>,
+) -> Option<(Arc<Stream>, OpId)> {
+    let stream = stream_of(call, handle)?;
+    if is_capturing(&stream) {
+        forward().then(|| note_captured_node(call, &stream));
+        return None;
+    }
+    host::watch_exit();
+    QUEUED.set(QUEUED.get() + 1);
+    // SAFETY: the program is about to use the stream, and so its context.
+    let prober = stream
+        .context
+        .prober
+        .get_or_init(|| unsafe { Prober::load(stream.context.handle()) })
+        .as_ref();
+    let Request { kind, kernel, touches, mut operation, returns, activity, bytes } =
+        describe(&stream);
+    operation.is_work = !matches!(
+        kind,
+        StepKind::Order
+            | StepKind::HostFunction
+            | StepKind::Allocate
+            | StepKind::Free
+            | StepKind::Prefetch
+    );
+    let probed = prober.zip(kernel.as_ref()).and_then(|(prober, kernel)| {
+        let windows = windows(&stream, kernel, &touches)?;
+        let probe = prober
+            .prepare(&windows.iter().map(|window| window.bytes.clone()).collect::<Vec<_>>())?;
+        // SAFETY: the program is about to use the stream and that memory, and a free waits for probes.
+        unsafe { prober.queue(&probe, stream.handle(), false) }.then_some(Probed { probe, windows })
+    });
+    if operation.steps.is_none()
+        && (!touches.is_empty() || operation.is_work && is_like_jetson(&stream.context))
+    {
+        let step = Step { kind, kernel: kernel.clone(), site: call.site().clone(), touches };
+        operation.steps = Some(Steps::One(step.into()));
+    }
+
+    model().prepare_for(
+        &stream,
+        &operation,
+        returns != Returns::AtOnce || operation.gate.is_some(),
+    );
+
+    let is_timed = operation.is_work || matches!(kind, StepKind::HostFunction | StepKind::Prefetch);
+    // SAFETY: the program is about to use the stream.
+    let timing = is_timed.then(|| unsafe { timeline::begin(&stream) }).flatten();
+    let started = activity.map(|activity| (activity, timeline::now()));
+    let is_queued = forward();
+    started.into_iter().for_each(|(activity, start)| timeline::note_call(call, activity, start));
+    // SAFETY: the program has just used the stream.
+    let timing = timing.map(|timing| (unsafe { timing.end(&stream) }, timing));
+    let finish = |probed: &Probed| {
+        // SAFETY: as for the first half of the probe.
+        prober.is_some_and(|prober| unsafe { prober.queue(&probed.probe, stream.handle(), true) })
+    };
+    operation.probed = probed.filter(finish);
+    is_queued.then_some(())?;
+
+    let (after, mut model) = (operation.after.clone(), model());
+    if returns == Returns::AfterEarlierWork {
+        let earlier = model.all_before(&stream);
+        model.observe(&earlier, None);
+    }
+    let op = model.queue(&stream, Operation { is_over: returns == Returns::WhenDone, ..operation });
+    drop(model);
+    after.into_iter().for_each(|awaited| timeline::note_wait(op, awaited));
+    if let Some((during, timing)) = timing {
+        let (id, kernel) = ((op.stream, op.seq), kernel.map(|kernel| kernel.name.clone()));
+        let work = TimedWork {
+            id,
+            kind,
+            kernel,
+            thread: thread_id(),
+            call: during,
+            run: 0.0..0.0,
+            bytes,
+            grid: grid(&stream),
+        };
+        timing.keep(&stream, work);
+    }
+    Some((stream, op))
+}
+
+/// The bytes behind a launch's first pointers, if it is to be probed.
+fn windows(stream: &Stream, kernel: &Kernel, touches: &Touches) -> Option<SmallVec<[Window; 4]>> {
+    let pointers = || touches.iter().filter(|touch| touch.evidence != Evidence::Exact);
+    (pointers().next().is_some() && kernel.wants_probe(stream.id)).then_some(())?;
+    let model = model();
+    // A probe behind a gate might not run for a long time, and its launch is not checked anyway.
+    (model.gate_before(model.tail(stream)) != Some(Gate::Any)).then_some(())?;
+    // A pointer that the kernel never follows may be to memory that this context cannot reach.
+    pointers().all(|touch| touch.allocation.is_reachable_from(&stream.context)).then_some(())?;
+    let windows = pointers().take(MOST_WINDOWS).map(|touch| {
+        let start = touch.span().start;
+        let others = || touches.iter().map(|other| other.span().start);
+        let end = others()
+            .filter(|&other| other > start)
+            .fold(touch.allocation.bytes.end.min(start + WINDOW_SIZE), u64::min);
+        let is_aliased =
+            others().filter(|&other| other <= start && start - other < WINDOW_SIZE).count() > 1;
+        Window {
+            bytes: start..end,
+            other_writer: if is_aliased { OtherWriter::Alias } else { OtherWriter::None },
+        }
+    });
+    Some(windows.collect())
+}
+
+/// Waits for the probes that are still to read any of `bytes`, which are about to go away. `after` is
+/// the stream that they go away on, if any.
+pub fn wait_for_probes(bytes: &Range<u64>, after: Option<&Stream>) {
+    let is_awaited = || {
+        let (model, mut is_awaited) = (&mut *model(), false);
+        let last = after.map(|stream| model.tail(stream));
+        model.races.each_probed(|op, probed| {
+            is_awaited |= probed.windows.iter().any(|window| bytes.contains(&window.bytes.start))
+                && !last.is_some_and(|last| model.order.precedes(op, last))
+                && !probed.probe.is_done();
+        });
+        is_awaited
+    };
+    // After a fault, a probe never runs.
+    let start = Instant::now();
+    while is_awaited() && start.elapsed() < LONGEST_PROBE_WAIT {
+        std::thread::sleep(Duration::from_micros(100));
+    }
+}
+
+/// The context that is current on this thread.
+pub fn current_context(call: &Call) -> Option<Arc<Context>> {
+    // SAFETY: the pointer is to a live local.
+    context_of(call, ask(|context| unsafe { driver().cuCtxGetCurrent(context) })?)
+}
+
+/// The runtime API may have made a context by means that cannot be seen, so one may be new here.
+pub fn context_of(call: &Call, raw: CUcontext) -> Option<Arc<Context>> {
+    if let Some(known) = model().handles.contexts.get(&raw.addr()) {
+        return Some(known.clone());
+    }
+    (!raw.is_null()).then_some(())?;
+    // SAFETY: the driver or the program has just named the context, and the pointer is to a live local.
+    let device = unsafe { in_context(raw, |driver| ask(|device| driver.cuCtxGetDevice(device))) }??;
+    let context = Context::new(raw, device, true, call.site().clone());
+    let mut model = model();
+    // A device has one primary context, so a second handle that nobody was seen to make is a green one.
+    let primary =
+        model.handles.contexts.values().find(|other| other.is_primary && other.device == device);
+    let Some(primary) = primary.cloned() else { return Some(model.handles.add_context(context)) };
+    primary.has_aliases.fetch_or(primary.raw != raw.addr(), Relaxed);
+    model.handles.contexts.insert(raw.addr(), primary.clone());
+    Some(primary)
+}
+
+/// What `handle` means in this call. A stream that we have not seen made is asked about.
+pub fn stream_of(call: &Call, handle: CUstream) -> Option<Arc<Stream>> {
+    let handle = match handle.is_null() {
+        true if call.is_per_thread => CU_STREAM_PER_THREAD,
+        true => CU_STREAM_LEGACY,
+        false => handle,
+    };
+    let is_default = [CU_STREAM_LEGACY, CU_STREAM_PER_THREAD].contains(&handle);
+    let current = if is_default {
+        // SAFETY: the pointer is to a live local.
+        ask(|context| unsafe { driver().cuCtxGetCurrent(context) })?
+    } else {
+        std::ptr::null_mut()
+    };
+    let thread = if handle == CU_STREAM_PER_THREAD { thread_id() } else { 0 };
+    let key = (handle.expose_provenance(), current.addr(), thread);
+    if let Some(known) = model().handles.streams.get(&key) {
+        return Some(known.clone());
+    }
+    let (context, flags) = match is_default {
+        true => (current, CU_STREAM_DEFAULT),
+        // SAFETY: the program is about to give the driver the same handle.
+        false => unsafe {
+            (
+                ask(|context| driver().cuStreamGetCtx(handle, context))?,
+                ask(|flags| driver().cuStreamGetFlags(handle, flags))?,
+            )
+        },
+    };
+    let (context, kind) = (
+        context_of(call, context)?,
+        if handle == CU_STREAM_LEGACY { StreamKind::Legacy } else { kind_of(flags) },
+    );
+    if thread != 0 {
+        _ = OWN_STREAMS.try_with(|own| own.0.borrow_mut().push(key));
+    }
+    let handles = &mut model().handles;
+    Some(
+        handles
+            .streams
+            .get(&key)
+            .cloned()
+            .unwrap_or_else(|| handles.add_stream(key, context, kind, None)),
+    )
+}
+
+pub fn kind_of(flags: u32) -> StreamKind {
+    if flags & CU_STREAM_NON_BLOCKING != 0 { StreamKind::NonBlocking } else { StreamKind::Blocking }
+}
+
+/// A thread's per-thread streams, which end with it.
+#[derive(Default)]
+struct OwnStreams(RefCell<Vec<StreamKey>>);
+
+thread_local! {
+    static OWN_STREAMS: OwnStreams = OwnStreams::default();
+}
+
+impl Drop for OwnStreams {
+    fn drop(&mut self) {
+        if let Some(_inside) = Inside::enter().filter(|_| !IS_PASSIVE.load(Relaxed)) {
+            let mut model = model();
+            for key in self.0.get_mut() {
+                model.handles.streams.remove(key).inspect(|stream| model.close_stream(stream));
+            }
+        }
+    }
+}
+
+/// Also true of the legacy stream while a capture forbids its use, as the call then fails.
+pub fn is_capturing(stream: &Stream) -> bool {
+    // SAFETY: the program is about to use the stream, and the pointer is to a live local.
+    let status = || ask(|status| unsafe { driver().cuStreamIsCapturing(stream.handle(), status) });
+    OPEN_CAPTURES.load(Relaxed) > 0 && status() != Some(CU_STREAM_CAPTURE_STATUS_NONE)
+}
+
+/// The node that a call has just added is the one that the stream's next would follow.
+fn note_captured_node(call: &Call, stream: &Stream) {
+    let (mut status, mut graph, mut nodes, mut count) =
+        (0, std::ptr::null_mut(), std::ptr::null(), 0);
+    // SAFETY: the program has just used the stream. The driver gives `count` nodes, which last until
+    // the next call on it.
+    let node = unsafe {
+        driver().cuStreamGetCaptureInfo_v2(
+            stream.handle(),
+            &mut status,
+            &mut 0,
+            &mut graph,
+            &mut nodes,
+            &mut count,
+        );
+        (count == 1).then(|| *nodes)
+    };
+    if let Some(node) = node {
+        let site = call.site().clone();
+        lock(&NODE_SITES).entry(node.addr()).or_insert((graph.addr(), site));
+    }
+}
+
+/// Reports that `call` has used a `handle` of the context `home` in the context `used_in`, if they differ.
+pub fn check_context(call: &Call, handle: &str, home: &Context, used_in: &Context) {
+    if home.id != used_in.id {
+        call.is_explained.set(true);
+        let site = call.site();
+        log::report(("wrong context", site.id, handle), || Observed::WrongContext {
+            function: call.function().into(),
+            site: site.sent(),
+            handle: handle.into(),
+            contexts: [home.origin(), used_in.origin()],
+        });
+    }
+}
