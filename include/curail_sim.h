@@ -34,15 +34,16 @@ typedef struct curail_sim_launch {
     void *(*variable)(const char *name);
 } curail_sim_launch;
 
-/* The CPU version of a kernel: one call does the work of the whole grid. It returns 0, or a
- * driver error code to fault its context with, such as 700 for an illegal address. */
+/* A twin, which runs on the CPU in the place of a kernel's PTX. One call does the work of the whole
+ * grid. It returns 0, or a driver error code to fault its context with, such as 700 for an illegal
+ * address. */
 typedef uint32_t (*curail_sim_kernel)(const curail_sim_launch *launch);
 
-/* Makes `kernel` the CPU version of each PTX entry called `name` that is looked up from now on.
+/* Makes `kernel` the twin of each kernel called `name` that is looked up from now on.
  * Returns 0, or -1 for a NULL argument. */
 int curail_sim_register_kernel(const char *name, curail_sim_kernel kernel);
 
-/* Defines the CPU version of `name` in the library that CURAIL_SIM_KERNELS names. */
+/* Defines the twin of `name` in the library that CURAIL_SIM_KERNELS names. */
 #ifdef __cplusplus
 #define CURAIL_SIM_KERNEL(name, launch) \
     extern "C" uint32_t curail_sim_kernel_##name(const curail_sim_launch *launch)

@@ -5,7 +5,8 @@ export PREFIX DESTDIR
 .PHONY: command install uninstall dist gpu-bundle abi-baseline
 
 command:
-	$(CARGO) build --locked --profile $(PROFILE) -p curail -p curail-watch --features curail/cli
+	$(CARGO) build --locked --profile $(PROFILE) --no-default-features \
+		-p curail-command -p curail-watch -p curail-cudart
 
 install dist: all command
 install uninstall dist:

@@ -1,10 +1,8 @@
 /* A program with a kernel of its own. It knows nothing of the simulator, and yet runs without a
- * GPU, once the simulator has the CPU version in square_on_cpu.c. With curail installed:
+ * GPU. With curail installed:
  *
  *   cc program.c $(pkg-config --cflags --libs curail) -o program
- *   cc -shared -fPIC square_on_cpu.c $(pkg-config --cflags curail) -o kernels.so
- *   export CURAIL_DRIVER=sim CURAIL_SIM_KERNELS=./kernels.so
- *   CURAIL_SIM_PROFILE=jetson-nano CURAIL_SIM_SEED=7 ./program square.ptx
+ *   CURAIL_DRIVER=sim CURAIL_SIM_PROFILE=jetson-nano CURAIL_SIM_SEED=7 ./program square.ptx
  */
 #include <curail.h>
 #include <stdio.h>

@@ -38,7 +38,8 @@ static WATCHER: OnceLock<Watcher> = OnceLock::new();
 pub(crate) fn find_in(driver: &Driver) {
     let names = ["failure", "buffer", "label", "ordering", "declarations"];
     let symbols = names.map(|name| driver.symbol(&format!("curail_watch_{name}")));
-    if let [Some(failure), Some(buffer), Some(label), Some(ordering), Some(declarations)] = symbols {
+    if let [Some(failure), Some(buffer), Some(label), Some(ordering), Some(declarations)] = symbols
+    {
         // SAFETY: the interposer gives the functions those types.
         WATCHER.get_or_init(|| unsafe {
             Watcher {
@@ -82,7 +83,10 @@ pub(crate) fn note_ordering(serial: u64, is_ordered: bool) {
 
 /// Runs `launch`, whose kernel is to touch no more than what `declare` gives.
 #[inline(always)]
-pub(crate) fn with_declarations<T>(declare: impl FnOnce() -> Vec<Declaration>, launch: impl FnOnce() -> T) -> T {
+pub(crate) fn with_declarations<T>(
+    declare: impl FnOnce() -> Vec<Declaration>,
+    launch: impl FnOnce() -> T,
+) -> T {
     let watched = WATCHER.get().map(|watcher| (watcher.declarations, declare()));
     // SAFETY: the list lives until it is taken back.
     watched.as_ref().inspect(|(hook, list)| unsafe { hook(list.as_ptr(), list.len()) });

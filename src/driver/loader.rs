@@ -1,5 +1,7 @@
 //! Chooses the driver, and loads it once for the process.
 
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::fs::DirEntry;
 use std::path::PathBuf;
 
 use curail_sys::*;
@@ -49,8 +51,8 @@ fn load() -> Result<Driver> {
             format!("{why}; update the NVIDIA driver, or correct CURAIL_DRIVER")
         }
         _ if is_simulator => format!(
-            "CURAIL_DRIVER is sim, but {why}; put the simulator beside the program or on the \
-             library path, or set CURAIL_DRIVER to its path"
+            "CURAIL_DRIVER is sim, but {why}; add curail-sim as a dev-dependency, put the \
+             simulator beside the program or on the library path, or set CURAIL_DRIVER to its path"
         ),
         _ if path.is_some() => format!("{why}; correct or unset CURAIL_DRIVER"),
         _ => format!(
@@ -62,20 +64,40 @@ fn load() -> Result<Driver> {
 }
 
 /// Looks where an installed tree and cargo put the simulator, then leaves it to the loader.
+///
+/// As a dependency, it has a hash in its name, and earlier builds may have left others beside it.
 fn simulator_path() -> PathBuf {
     let name = libloading::library_filename("curail_sim");
-    [os::own_file(), std::env::current_exe().ok()]
-        .iter()
-        .flatten()
-        .filter_map(|file| file.parent())
-        .flat_map(|folder| [".", "..", "../lib"].map(|near| folder.join(near).join(&name)))
+    let files = [os::own_file(), std::env::current_exe().ok()];
+    let near = |places: &'static [&str]| {
+        let folders = files.iter().flatten().filter_map(|file| file.parent());
+        folders.flat_map(move |folder| places.iter().map(move |place| folder.join(place)))
+    };
+    let is_hashed = |entry: &DirEntry| {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        name.starts_with(&format!("{DLL_PREFIX}curail_sim-")) && name.ends_with(DLL_SUFFIX)
+    };
+    let newest_dependency = || {
+        let entries =
+            near(&["../deps"]).filter_map(|folder| folder.read_dir().ok()).flatten().flatten();
+        entries
+            .filter(is_hashed)
+            .max_by_key(|entry| entry.metadata().and_then(|about| about.modified()).ok())
+    };
+    let mut candidates = near(&[".", "..", "../lib", "../deps"]).map(|folder| folder.join(&name));
+    let found = candidates
         .find(|candidate| candidate.is_file())
-        .unwrap_or_else(|| name.into())
+        .or_else(|| Some(newest_dependency()?.path()));
+    found.unwrap_or_else(|| name.into())
 }
 
 fn start_failure(path: PathBuf, code: CUresult, name: Option<&'static str>) -> Error {
     let (kind, remedy) = match code {
-        CUDA_ERROR_INVALID_VALUE if path.ends_with(libloading::library_filename("curail_sim")) => {
+        CUDA_ERROR_INVALID_VALUE
+            if path
+                .file_name()
+                .is_some_and(|name| name.to_string_lossy().contains("curail_sim")) =>
+        {
             (ErrorKind::NoDriver, "correct the CURAIL_SIM_ setting that it has printed")
         }
         CUDA_ERROR_NO_DEVICE => {

@@ -176,7 +176,10 @@ impl<T: Pod> Buffer<T> {
             let mut tracker = TRACKER.lock();
             tracker.set_policy(self.allocation.resource, policy);
             self.allocation.is_manual.store(policy == Policy::Manual, Relaxed);
-            crate::base::watcher::note_ordering(self.allocation.label.serial(), policy != Policy::Manual);
+            crate::base::watcher::note_ordering(
+                self.allocation.label.serial(),
+                policy != Policy::Manual,
+            );
             Ok(())
         })
     }

@@ -240,7 +240,13 @@ impl<'a> Use<'a> {
             _ => (size, size),
         };
         let writes = self.access == Access::Write || self.allocation.is_manual.load(Relaxed);
-        (start != 0 && pitch > 0).then_some(Declaration { start, end: start + size, width, pitch, writes })
+        (start != 0 && pitch > 0).then_some(Declaration {
+            start,
+            end: start + size,
+            width,
+            pitch,
+            writes,
+        })
     }
 
     pub(crate) fn owned(&self) -> OwnedUse {

@@ -6,10 +6,10 @@ use super::submit::OperationKind;
 use crate::base::call::Call;
 use crate::base::error::Result;
 use crate::base::watcher;
-use crate::objects::usage::Use;
 use crate::objects::kernel::{Kernel, KernelRef};
 use crate::objects::recording::Recording;
 use crate::objects::stream::Stream;
+use crate::objects::usage::Use;
 
 impl Stream {
     /// Queues `kernel` after all earlier work that conflicts with its arguments. Does not block.
@@ -91,7 +91,9 @@ impl Stream {
                 }
                 let declare = || arguments.uses.iter().filter_map(Use::declaration).collect();
                 // SAFETY: the caller vouches for the arguments, which outlive this call.
-                watcher::with_declarations(declare, || unsafe { enqueue_launch(on.gpu, *kernel, config, on.stream, arguments.parameters) })
+                watcher::with_declarations(declare, || unsafe {
+                    enqueue_launch(on.gpu, *kernel, config, on.stream, arguments.parameters)
+                })
             },
         )
     }

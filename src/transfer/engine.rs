@@ -134,7 +134,8 @@ pub(super) fn run<'u, U: Deref<Target = [Use<'u>]>>(
     if is_download {
         thread::refuse_waiting_in_callback()?;
     }
-    let _span = timing::host_span(if is_download { HostActivity::Wait } else { HostActivity::Stage }, call);
+    let _span =
+        timing::host_span(if is_download { HostActivity::Wait } else { HostActivity::Stage }, call);
     let (counters, method, lane) = (Counters::default(), plan.method(), plan.lane());
     let mut transfer = Transfer::new(stream, call, plan, &counters);
     transfer.is_whole_call = true;

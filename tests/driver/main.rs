@@ -13,6 +13,7 @@ extern crate curail_testing;
 mod bindings;
 mod capture;
 mod contexts;
+mod copy_kernels;
 mod header;
 mod instructions;
 mod kernels;

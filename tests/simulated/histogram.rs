@@ -19,13 +19,21 @@ fn last_digit(number: u32) -> usize {
 /// # Safety
 /// The pointers must be to `count` numbers, ten counters, and a sum for each warp.
 #[unsafe(no_mangle)]
-pub unsafe extern "ptx-kernel" fn histogram(numbers: *const u32, count: u32, digits: &[AtomicI32; 10], sums: *mut f32) {
+pub unsafe extern "ptx-kernel" fn histogram(
+    numbers: *const u32,
+    count: u32,
+    digits: &[AtomicI32; 10],
+    sums: *mut f32,
+) {
     // SAFETY: the caller's promise, and the instructions touch only their operands.
     unsafe {
-        let index = (nvptx::_block_idx_x() * nvptx::_block_dim_x() + nvptx::_thread_idx_x()) as usize;
+        let index =
+            (nvptx::_block_idx_x() * nvptx::_block_dim_x() + nvptx::_thread_idx_x()) as usize;
         let threads = (nvptx::_grid_dim_x() * nvptx::_block_dim_x()) as usize;
         let mut sum = 0.0_f32;
-        for i in core::iter::successors(Some(index), |i| Some(i + threads)).take_while(|&i| i < count as usize) {
+        for i in core::iter::successors(Some(index), |i| Some(i + threads))
+            .take_while(|&i| i < count as usize)
+        {
             digits[last_digit(*numbers.add(i)) % 10].fetch_add(1, Relaxed);
             let mut root = *numbers.add(i) as f32;
             asm!("sqrt.rn.f32 {0}, {0};", inout(reg32) root);

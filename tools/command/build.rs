@@ -20,16 +20,25 @@ fn main() -> Result<(), Box<dyn Error>> {
             files.extend(libraries(&out)?);
         }
     }
-    let entry = |path: &PathBuf| format!("({:?}, include_bytes!({path:?})),", path.file_name().unwrap_or_default());
-    Ok(fs::write(out.join("embedded.rs"), format!("&[{}]", String::from_iter(files.iter().map(entry))))?)
+    let entry = |path: &PathBuf| {
+        format!("({:?}, include_bytes!({path:?})),", path.file_name().unwrap_or_default())
+    };
+    Ok(fs::write(
+        out.join("embedded.rs"),
+        format!("&[{}]", String::from_iter(files.iter().map(entry))),
+    )?)
 }
 
 /// A library that stands in for NVIDIA's runtime. The loader takes each function from the simulator's
 /// runtime if that has it. The stand-in's own only say that they are missing.
 fn stand_in(out: &Path, name: &str) -> Result<PathBuf, Box<dyn Error>> {
-    let define = |function| format!("int {function}(void) {{ return curail_runtime_lacks(__func__); }}\n");
+    let define =
+        |function| format!("int {function}(void) {{ return curail_runtime_lacks(__func__); }}\n");
     let functions = String::from_iter(include_str!("../cudart/names.txt").lines().map(define));
-    fs::write(out.join("stand_in.c"), format!("int curail_runtime_lacks(const char *);\n{functions}"))?;
+    fs::write(
+        out.join("stand_in.c"),
+        format!("int curail_runtime_lacks(const char *);\n{functions}"),
+    )?;
     fs::write(out.join("versions"), format!("{name} {{ *; }};\n"))?;
     let mut compiler = cc::Build::new().opt_level(0).debug(false).get_compiler().to_command();
     compiler.current_dir(out).args(["-shared", "-nostdlib", "-s", "stand_in.c", "-o", name]);
@@ -39,7 +48,9 @@ fn stand_in(out: &Path, name: &str) -> Result<PathBuf, Box<dyn Error>> {
 
 /// Stable cargo cannot depend on a shared library's file, so a second cargo builds them.
 fn libraries(out: &Path) -> Result<Vec<PathBuf>, Box<dyn Error>> {
-    ["..", "../../crates", "../../kernels"].iter().for_each(|at| println!("cargo::rerun-if-changed={at}"));
+    ["..", "../../crates", "../../kernels"]
+        .iter()
+        .for_each(|at| println!("cargo::rerun-if-changed={at}"));
     let target = env::var("TARGET")?;
     let mut cargo = Command::new(env::var("CARGO")?);
     cargo.args(["build", "--locked", "--release", "--target", &target, "--target-dir"]).arg(out);

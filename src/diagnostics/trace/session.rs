@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use curail_analysis::trace::format::{ContextFacts, DeviceFacts, RunFacts, StreamFacts};
-use curail_analysis::trace::{Bracketed, OperationRecord, Recorder, Records, TimedOperation, TimingEvent};
+use curail_analysis::trace::{
+    Bracketed, OperationRecord, Recorder, Records, TimedOperation, TimingEvent,
+};
 
 use super::file::TraceOutput;
 use super::inbox;
@@ -69,7 +71,9 @@ impl Session {
     /// Times the last work of a context, and drops the events that would keep the context alive.
     pub(super) fn let_go_of(&mut self, context: u64) {
         // A fault can leave a scope without an end.
-        Inbox::with(u64::MAX, |inbox| inbox.scopes.retain(|_, scope| scope.start.context() != context));
+        Inbox::with(u64::MAX, |inbox| {
+            inbox.scopes.retain(|_, scope| scope.start.context() != context)
+        });
         self.gather(usize::MAX, |pending| pending.start.context() == context);
         self.recorder.forget(context);
     }
@@ -101,7 +105,8 @@ impl Session {
                 self.describe(&fence.progress.backend);
             }
             self.untimed += u64::from(times.is_none());
-            let timed = times.map(|times| TimedOperation { operation, start: times.start, end: times.end });
+            let timed =
+                times.map(|times| TimedOperation { operation, start: times.start, end: times.end });
             self.records.operations.extend(timed);
         });
         self.recorder = recorder;

@@ -14,7 +14,9 @@ pub struct Case {
 }
 
 pub fn cases() -> Vec<Case> {
-    let lines = include_str!("corpus.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let lines = include_str!("corpus.txt")
+        .lines()
+        .filter(|line| !line.is_empty() && !line.starts_with('#'));
     lines.flat_map(|line| expand(line, 1)).map(|line| Case::parse(&line)).collect()
 }
 
@@ -23,29 +25,60 @@ fn expand(line: &str, number: u32) -> Vec<String> {
     let Some((before, rest)) = line.split_once('<') else { return vec![line.into()] };
     let (choices, after) = rest.split_once('>').unwrap();
     let choices = choices.replace("\\,", "\0");
-    let with = |choice: String| format!("{before}{choice}{}", after.replace(&format!("${number}"), &choice));
-    choices.split(',').flat_map(|choice| expand(&with(choice.replace('\0', ",")), number + 1)).collect()
+    let with = |choice: String| {
+        format!("{before}{choice}{}", after.replace(&format!("${number}"), &choice))
+    };
+    choices
+        .split(',')
+        .flat_map(|choice| expand(&with(choice.replace('\0', ",")), number + 1))
+        .collect()
 }
 
 impl Case {
     fn parse(line: &str) -> Self {
-        let (name, tolerance) = line.split_once(" ~ ").map_or((line, None), |(name, rest)| (name, Some(rest)));
+        let (name, tolerance) =
+            line.split_once(" ~ ").map_or((line, None), |(name, rest)| (name, Some(rest)));
         let (head, ptx) = name.split_once(':').unwrap();
-        let (kinds, texture) = head.split_once('|').map_or((head, None), |(kinds, texture)| (kinds, Some(texture.into())));
+        let (kinds, texture) = head
+            .split_once('|')
+            .map_or((head, None), |(kinds, texture)| (kinds, Some(texture.into())));
         let mut inputs: Vec<_> = kinds.split_whitespace().map(|name| Kind(name.into())).collect();
         let tolerance = tolerance.map(|text| text.split_once(' ').unwrap_or((text, "0")));
-        let tolerance = tolerance.map(|(ulps, absolute)| (ulps.parse().unwrap(), absolute.parse().unwrap()));
-        Self { name: name.into(), result: inputs.remove(0), inputs, texture, tolerance, ptx: ptx.into() }
+        let tolerance =
+            tolerance.map(|(ulps, absolute)| (ulps.parse().unwrap(), absolute.parse().unwrap()));
+        Self {
+            name: name.into(),
+            result: inputs.remove(0),
+            inputs,
+            texture,
+            tolerance,
+            ptx: ptx.into(),
+        }
     }
 
     /// Each thread has 64 bytes of `memory`: its cell, its four inputs, and its result.
     pub fn kernel(&self, number: usize) -> String {
-        let declare = |kind: &Kind, name| if kind.is_predicate() { format!(".reg .pred {name};") } else { format!(".reg .b{} {name};", kind.bits().max(16)) };
-        let load = |((kind, name), offset): ((&Kind, char), usize)| match kind.is_predicate() {
-            true => format!("{} ld.global.u32 r, [cell+{offset}]; setp.ne.u32 {name}, r, 0;\n", declare(kind, name)),
-            false => format!("{} ld.global.b{} {name}, [cell+{offset}];\n", declare(kind, name), kind.bits().max(16)),
+        let declare = |kind: &Kind, name| {
+            if kind.is_predicate() {
+                format!(".reg .pred {name};")
+            } else {
+                format!(".reg .b{} {name};", kind.bits().max(16))
+            }
         };
-        let loads = String::from_iter(self.inputs.iter().zip("abce".chars()).zip((16..).step_by(8)).map(load));
+        let load = |((kind, name), offset): ((&Kind, char), usize)| match kind.is_predicate() {
+            true => format!(
+                "{} ld.global.u32 r, [cell+{offset}]; setp.ne.u32 {name}, r, 0;\n",
+                declare(kind, name)
+            ),
+            false => format!(
+                "{} ld.global.b{} {name}, [cell+{offset}];\n",
+                declare(kind, name),
+                kind.bits().max(16)
+            ),
+        };
+        let loads = String::from_iter(
+            self.inputs.iter().zip("abce".chars()).zip((16..).step_by(8)).map(load),
+        );
         let store = match self.result.is_predicate() {
             true => "selp.u32 r, 1, 0, d; st.global.u32 [cell+48], r;".into(),
             false => format!("st.global.b{} [cell+48], d;", self.result.bits().max(16)),

@@ -26,7 +26,9 @@ pub fn read(name: &str) -> io::Result<Cow<'static, [u8]>> {
     }
     let missing = || {
         let advice = "`make install` puts it there, and `cargo build --workspace` builds it";
-        io::Error::other(format!("{name} is neither beside this command nor in ../lib/curail; {advice}"))
+        io::Error::other(format!(
+            "{name} is neither beside this command nor in ../lib/curail; {advice}"
+        ))
     };
     Ok(fs::read(near_command(name).ok_or_else(missing)?)?.into())
 }
@@ -43,7 +45,8 @@ fn near_command(name: &str) -> Option<PathBuf> {
 /// # Safety
 /// The process must have no other thread.
 pub unsafe fn offer_simulator() -> Option<tempfile::NamedTempFile> {
-    let bytes = embedded(SIMULATOR).filter(|_| env::var_os("CURAIL_DRIVER") == Some("sim".into()))?;
+    let bytes =
+        embedded(SIMULATOR).filter(|_| env::var_os("CURAIL_DRIVER") == Some("sim".into()))?;
     let file = tempfile::Builder::new().suffix(SIMULATOR).tempfile().ok()?;
     fs::write(&file, bytes).ok()?;
     // SAFETY: the caller's promise.

@@ -43,7 +43,10 @@ pub fn set_device(device: CUdevice) -> Result<CUcontext> {
 fn find_current() -> Result<std::result::Result<CUcontext, CUdevice>> {
     // SAFETY: the pointer is to a live local.
     let context = get(|context| unsafe { cu::cuCtxGetCurrent(context) })?;
-    let was_reset = lock(&PRIMARIES).iter().find(|(_, state)| **state == (context as usize, false)).map(|(&device, _)| device);
+    let was_reset = lock(&PRIMARIES)
+        .iter()
+        .find(|(_, state)| **state == (context as usize, false))
+        .map(|(&device, _)| device);
     Ok(if context.is_null() { Err(DEVICE.get()) } else { was_reset.map_or(Ok(context), Err) })
 }
 
@@ -59,7 +62,8 @@ pub fn current_device() -> Result<CUdevice> {
 
 pub fn reset_device() -> Result {
     let device = current_device()?;
-    let was_retained = lock(&PRIMARIES).get_mut(&device).is_some_and(|state| std::mem::take(&mut state.1));
+    let was_retained =
+        lock(&PRIMARIES).get_mut(&device).is_some_and(|state| std::mem::take(&mut state.1));
     // SAFETY: the program has asked for the reset, and the reference is ours.
     unsafe {
         cu::cuDevicePrimaryCtxReset(device)?;

@@ -56,10 +56,16 @@ impl Volume {
     pub fn convert(&self, counts_texels: bool) -> Result<CUDA_MEMCPY3D> {
         require(self.kind <= INFERRED, INVALID_DIRECTION)?;
         let Self { source, target, size, .. } = *self;
-        let unit = |end: End| if counts_texels && !end.array.is_null() { texel_size(end.array) } else { Ok(1) };
+        let unit = |end: End| {
+            if counts_texels && !end.array.is_null() { texel_size(end.array) } else { Ok(1) }
+        };
         let WidthInBytes = size.width.saturating_mul(unit(source)?.max(unit(target)?));
         let type_of = |end: End| match end.array.is_null() {
-            true => require(end.memory.pitch >= WidthInBytes, if major_version() < 13 { INVALID_PITCH } else { CUDA_ERROR_INVALID_VALUE }).map(|()| CU_MEMORYTYPE_UNIFIED),
+            true => require(
+                end.memory.pitch >= WidthInBytes,
+                if major_version() < 13 { INVALID_PITCH } else { CUDA_ERROR_INVALID_VALUE },
+            )
+            .map(|()| CU_MEMORYTYPE_UNIFIED),
             false => Ok(CU_MEMORYTYPE_ARRAY),
         };
         Ok(CUDA_MEMCPY3D {
@@ -91,19 +97,34 @@ impl Volume {
         // A copy within the device never makes the host wait.
         let stream = stream.or((self.kind == WITHIN).then_some(std::ptr::null_mut()));
         // SAFETY: the program vouches for the memory and the stream.
-        unsafe { stream.map_or_else(|| cu::cuMemcpy3D_v2(&copy), |stream| cu::cuMemcpy3DAsync_v2(&copy, stream)) }
+        unsafe {
+            stream.map_or_else(
+                || cu::cuMemcpy3D_v2(&copy),
+                |stream| cu::cuMemcpy3DAsync_v2(&copy, stream),
+            )
+        }
     }
 }
 
 fn is_managed(address: CUdeviceptr) -> Result<bool> {
     let mut attribute = CU_POINTER_ATTRIBUTE_IS_MANAGED;
     // SAFETY: the pointers are to live locals.
-    get(|answer: *mut u32| unsafe { cu::cuPointerGetAttributes(1, &mut attribute, &mut answer.cast(), address) }).map(|answer| answer != 0)
+    get(|answer: *mut u32| unsafe {
+        cu::cuPointerGetAttributes(1, &mut attribute, &mut answer.cast(), address)
+    })
+    .map(|answer| answer != 0)
 }
 
-unsafe fn copy(target: CUdeviceptr, source: CUdeviceptr, size: usize, kind: u32, stream: Option<CUstream>) -> Result {
+unsafe fn copy(
+    target: CUdeviceptr,
+    source: CUdeviceptr,
+    size: usize,
+    kind: u32,
+    stream: Option<CUstream>,
+) -> Result {
     // Managed memory that is attached to the host is the host's, even where the program calls it the device's.
-    let is_doubtful = [UP, WITHIN].contains(&kind) && is_managed(target)? || [DOWN, WITHIN].contains(&kind) && is_managed(source)?;
+    let is_doubtful = [UP, WITHIN].contains(&kind) && is_managed(target)?
+        || [DOWN, WITHIN].contains(&kind) && is_managed(source)?;
     let kind = if is_doubtful { INFERRED } else { kind };
     // SAFETY: the program vouches for the memory and the stream.
     unsafe {
@@ -122,10 +143,17 @@ unsafe fn copy(target: CUdeviceptr, source: CUdeviceptr, size: usize, kind: u32,
 }
 
 /// The address of `size` bytes of a variable, for a copy that goes in `direction` or within the device.
-fn in_variable(symbol: *const c_void, offset: usize, size: usize, kind: u32, direction: u32) -> Result<CUdeviceptr> {
+fn in_variable(
+    symbol: *const c_void,
+    offset: usize,
+    size: usize,
+    kind: u32,
+    direction: u32,
+) -> Result<CUdeviceptr> {
     let (address, whole) = variable(symbol)?;
     valid(offset.saturating_add(size) <= whole)?;
-    require([direction, WITHIN, INFERRED].contains(&kind), INVALID_DIRECTION).map(|()| address + offset as u64)
+    require([direction, WITHIN, INFERRED].contains(&kind), INVALID_DIRECTION)
+        .map(|()| address + offset as u64)
 }
 
 /// Exports each copy's blocking form, and its asynchronous form with a stream after the same parameters.
@@ -190,14 +218,27 @@ copies! {
 
 /// Cuts bytes that run on from row to row of an array into a first row, whole rows and a last row. Each
 /// part has its end in the array, its end in memory, its width and its number of rows.
-fn packed_rows(array: CUarray, x: usize, y: usize, memory: CUdeviceptr, size: usize) -> Result<[(End, End, usize, usize); 3]> {
+fn packed_rows(
+    array: CUarray,
+    x: usize,
+    y: usize,
+    memory: CUdeviceptr,
+    size: usize,
+) -> Result<[(End, End, usize, usize); 3]> {
     // SAFETY: the simulator checks the handle, and the pointer is to a live local.
-    let descriptor: CUDA_ARRAY3D_DESCRIPTOR = get(|descriptor| unsafe { cu::cuArray3DGetDescriptor_v2(descriptor, array) })?;
+    let descriptor: CUDA_ARRAY3D_DESCRIPTOR =
+        get(|descriptor| unsafe { cu::cuArray3DGetDescriptor_v2(descriptor, array) })?;
     let row = descriptor.Width * texel_size(array)?;
     let first = size.min(given(row.checked_sub(x))?);
     let whole = (size - first) / row;
-    let part = |x, y, offset: usize, width, rows| (End::in_array(array, x, y), End::rows(memory + offset as u64, row), width, rows);
-    Ok([part(x, y, 0, first, 1), part(0, y + 1, first, row, whole), part(0, y + 1 + whole, first + whole * row, (size - first) % row, 1)])
+    let part = |x, y, offset: usize, width, rows| {
+        (End::in_array(array, x, y), End::rows(memory + offset as u64, row), width, rows)
+    };
+    Ok([
+        part(x, y, 0, first, 1),
+        part(0, y + 1, first, row, whole),
+        part(0, y + 1 + whole, first + whole * row, (size - first) % row, 1),
+    ])
 }
 
 exports! { in_context:

@@ -22,7 +22,8 @@ static DRIVER: LazyLock<Result<usize>> = LazyLock::new(|| {
     unsafe {
         let library = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY);
         require(!library.is_null(), INSUFFICIENT_DRIVER)?;
-        let init: extern "C" fn(c_uint) -> CUresult = std::mem::transmute(symbol(library.addr(), "cuInit\0")?);
+        let init: extern "C" fn(c_uint) -> CUresult =
+            std::mem::transmute(symbol(library.addr(), "cuInit\0")?);
         check(init(0)).map(|()| library.expose_provenance())
     }
 });
@@ -48,7 +49,8 @@ macro_rules! variants {
 for_each_per_thread_function!(variants);
 
 fn find(name: &str) -> Result<*mut c_void> {
-    let variant = IS_PER_THREAD.get().then(|| VARIANTS.iter().find(|pair| pair.0 == name)).flatten();
+    let variant =
+        IS_PER_THREAD.get().then(|| VARIANTS.iter().find(|pair| pair.0 == name)).flatten();
     symbol((*DRIVER)?, variant.map_or(name, |pair| pair.1))
 }
 

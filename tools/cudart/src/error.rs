@@ -52,11 +52,22 @@ const OWN_NAMES: [(CUresult, &str); 24] = [
 
 /// The name and the description of each code.
 static TEXTS: LazyLock<BTreeMap<CUresult, [CString; 2]>> = LazyLock::new(|| {
-    let drivers = CONSTANTS.iter().filter_map(|&(name, code)| Some((code as CUresult, name.strip_prefix("CUDA_ERROR_")?)));
+    let drivers = CONSTANTS
+        .iter()
+        .filter_map(|&(name, code)| Some((code as CUresult, name.strip_prefix("CUDA_ERROR_")?)));
     let describe = |(code, words): (CUresult, &str)| {
-        let capitalised = words.split('_').map(|word| word[..1].to_owned() + &word[1..].to_lowercase());
-        let name = if code == CUDA_SUCCESS { "cudaSuccess".into() } else { format!("cudaError{}", String::from_iter(capitalised)) };
-        (code, [name, words.replace('_', " ").to_lowercase()].map(|text| CString::new(text).unwrap_or_default()))
+        let capitalised =
+            words.split('_').map(|word| word[..1].to_owned() + &word[1..].to_lowercase());
+        let name = if code == CUDA_SUCCESS {
+            "cudaSuccess".into()
+        } else {
+            format!("cudaError{}", String::from_iter(capitalised))
+        };
+        (
+            code,
+            [name, words.replace('_', " ").to_lowercase()]
+                .map(|text| CString::new(text).unwrap_or_default()),
+        )
     };
     drivers.chain(OWN_NAMES).map(describe).collect()
 });
@@ -111,6 +122,9 @@ pub unsafe extern "C" fn curail_runtime_lacks(name: *const c_char) -> CUresult {
     // SAFETY: the caller's promise.
     let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
     // With standard error closed there is nobody to tell.
-    _ = writeln!(std::io::stderr(), "curail-sim: the simulator's runtime does not have {name}, so this call fails with cudaErrorNotSupported");
+    _ = writeln!(
+        std::io::stderr(),
+        "curail-sim: the simulator's runtime does not have {name}, so this call fails with cudaErrorNotSupported"
+    );
     conclude(Err(CUDA_ERROR_NOT_SUPPORTED))
 }

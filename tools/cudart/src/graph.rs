@@ -12,7 +12,9 @@ type Nodes = *const CUgraphNode;
 
 /// `cudaKernelNodeParams` is the driver's structure, with a `__global__` function in it.
 fn resolved(node: Option<&CUDA_KERNEL_NODE_PARAMS_v1>) -> Result<CUDA_KERNEL_NODE_PARAMS_v1> {
-    given(node).and_then(|node| Ok(CUDA_KERNEL_NODE_PARAMS_v1 { func: function(node.func.cast())?, ..*node }))
+    given(node).and_then(|node| {
+        Ok(CUDA_KERNEL_NODE_PARAMS_v1 { func: function(node.func.cast())?, ..*node })
+    })
 }
 
 forward! {

@@ -39,15 +39,40 @@ fn narrow(shared_bytes: usize) -> Result<u32> {
 
 /// Before CUDA 13, a grid or a block that no device takes has an error of its own.
 fn blame_shape(code: CUresult, Dim3(gx, gy, gz): Dim3, Dim3(x, y, z): Dim3) -> CUresult {
-    let is_impossible = [gx, gy, gz, x, y, z].contains(&0) || gy.max(gz) > 65535 || z > 64 || u64::from(x) * u64::from(y) > 1024 / u64::from(z.max(1));
-    if code == CUDA_ERROR_INVALID_VALUE && is_impossible && major_version() < 13 { INVALID_CONFIGURATION } else { code }
+    let is_impossible = [gx, gy, gz, x, y, z].contains(&0)
+        || gy.max(gz) > 65535
+        || z > 64
+        || u64::from(x) * u64::from(y) > 1024 / u64::from(z.max(1));
+    if code == CUDA_ERROR_INVALID_VALUE && is_impossible && major_version() < 13 {
+        INVALID_CONFIGURATION
+    } else {
+        code
+    }
 }
 
-unsafe fn launch(kernel: *const c_void, (grid, block, shared_bytes, stream): Configuration, arguments: Arguments) -> Result {
+unsafe fn launch(
+    kernel: *const c_void,
+    (grid, block, shared_bytes, stream): Configuration,
+    arguments: Arguments,
+) -> Result {
     let (Dim3(gx, gy, gz), Dim3(x, y, z)) = (grid, block);
     // SAFETY: the program gives a value for each parameter.
-    unsafe { cu::cuLaunchKernel(function(kernel)?, gx, gy, gz, x, y, z, narrow(shared_bytes)?, stream, arguments, null_mut()) }
-        .map_err(|code| blame_shape(code, grid, block))
+    unsafe {
+        cu::cuLaunchKernel(
+            function(kernel)?,
+            gx,
+            gy,
+            gz,
+            x,
+            y,
+            z,
+            narrow(shared_bytes)?,
+            stream,
+            arguments,
+            null_mut(),
+        )
+    }
+    .map_err(|code| blame_shape(code, grid, block))
 }
 
 exports! {

@@ -38,7 +38,11 @@ struct PointerAttributes {
 }
 
 /// The runtime gives a null pointer for an empty allocation, which the driver refuses.
-unsafe fn allocate(out: *mut CUdeviceptr, size: usize, otherwise: impl FnOnce() -> Result) -> Result {
+unsafe fn allocate(
+    out: *mut CUdeviceptr,
+    size: usize,
+    otherwise: impl FnOnce() -> Result,
+) -> Result {
     // SAFETY: the pointer is null or the program's output.
     if size == 0 { given(unsafe { out.as_mut() }).map(|out| *out = 0) } else { otherwise() }
 }
@@ -46,7 +50,11 @@ unsafe fn allocate(out: *mut CUdeviceptr, size: usize, otherwise: impl FnOnce() 
 fn allocate_rows(width: usize, rows: usize) -> Result<(CUdeviceptr, usize)> {
     let (mut address, mut pitch) = (0, 0);
     // SAFETY: the pointers are to live locals.
-    unsafe { allocate(&mut 0, width.min(rows), || cu::cuMemAllocPitch_v2(&mut address, &mut pitch, width, rows, 4)) }?;
+    unsafe {
+        allocate(&mut 0, width.min(rows), || {
+            cu::cuMemAllocPitch_v2(&mut address, &mut pitch, width, rows, 4)
+        })
+    }?;
     Ok((address, pitch))
 }
 
@@ -91,7 +99,9 @@ forward! {
 unsafe fn fill_box(target: Pitched, value: u8, size: Extent, stream: CUstream) -> Result {
     let start = |slice| target.address + (slice * target.height * target.pitch) as u64;
     // SAFETY: the program vouches for the memory and the stream.
-    (0..size.depth).try_for_each(|slice| unsafe { cu::cuMemsetD2D8Async(start(slice), target.pitch, value, size.width, size.height, stream) })
+    (0..size.depth).try_for_each(|slice| unsafe {
+        cu::cuMemsetD2D8Async(start(slice), target.pitch, value, size.width, size.height, stream)
+    })
 }
 
 exports! { in_context:

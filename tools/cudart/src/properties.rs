@@ -39,7 +39,13 @@ const LAYOUT: &[(Fields, RangeInclusive<u32>)] = &[
     // The limits of textures and surfaces.
     (Ints(&[21, 77]), ALL),
     (Ints(&[69]), BEFORE_13),
-    (Ints(&[22, 23, 73, 74, 70, 71, 72, 45, 46, 24, 25, 26, 47, 48, 49, 52, 42, 43, 27, 28, 29, 53, 54]), ALL),
+    (
+        Ints(&[
+            22, 23, 73, 74, 70, 71, 72, 45, 46, 24, 25, 26, 47, 48, 49, 52, 42, 43, 27, 28, 29, 53,
+            54,
+        ]),
+        ALL,
+    ),
     (Ints(&[55, 56, 57, 58, 59, 60, 61, 62, 63, 64, 65, 66, 67, 68]), ALL),
     (Sizes(&[30]), ALL),
     // From concurrentKernels to localL1CacheSupported.
@@ -67,7 +73,10 @@ fn properties(device: CUdevice) -> Result<Vec<u8>> {
     let (memory, driver) = unsafe {
         cu::cuDeviceGetName(bytes.as_mut_ptr().cast(), NAME_SIZE as i32, device)?;
         cu::cuDeviceGetUuid(bytes[NAME_SIZE..].as_mut_ptr().cast(), device)?;
-        (get(|size| cu::cuDeviceTotalMem_v2(size, device))?, get(|version| cu::cuDriverGetVersion(version))?)
+        (
+            get(|size| cu::cuDeviceTotalMem_v2(size, device))?,
+            get(|version| cu::cuDriverGetVersion(version))?,
+        )
     };
     bytes.extend(memory.to_le_bytes());
     for (fields, _) in LAYOUT.iter().filter(|(_, versions)| versions.contains(&version)) {
@@ -78,9 +87,14 @@ fn properties(device: CUdevice) -> Result<Vec<u8>> {
         bytes.resize(bytes.len().next_multiple_of(size), 0);
         for &attribute in attributes {
             // An older driver refuses the question, and `curail run` would report that.
-            let is_unknown = attribute == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED && driver < 11020;
+            let is_unknown =
+                attribute == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED && driver < 11020;
             // SAFETY: the pointer is to a live local.
-            let value = if is_unknown { 0 } else { get(|value| unsafe { cu::cuDeviceGetAttribute(value, attribute, device) })? };
+            let value = if is_unknown {
+                0
+            } else {
+                get(|value| unsafe { cu::cuDeviceGetAttribute(value, attribute, device) })?
+            };
             bytes.extend(&i64::from(value).to_le_bytes()[..size]);
         }
     }

@@ -9,7 +9,8 @@ use std::sync::Mutex;
 use crate::context::{current, lock};
 use crate::entry::*;
 
-static REGISTRY: Mutex<Registry> = Mutex::new(Registry { fatbins: BTreeMap::new(), symbols: BTreeMap::new() });
+static REGISTRY: Mutex<Registry> =
+    Mutex::new(Registry { fatbins: BTreeMap::new(), symbols: BTreeMap::new() });
 
 struct Registry {
     /// By the address of each one's wrapper, which is also its handle.
@@ -40,16 +41,23 @@ impl Registry {
         let known = self.fatbins.get_mut(&fatbin).ok_or(CUDA_ERROR_INVALID_HANDLE)?;
         let (options, values) = (std::ptr::null_mut(), std::ptr::null_mut());
         // SAFETY: a registered wrapper stays until it is unregistered, and there are no options.
-        let load = |library| unsafe { cu::cuLibraryLoadData(library, fatbin as _, options, values, 0, options, values, 0) };
+        let load = |library| unsafe {
+            cu::cuLibraryLoadData(library, fatbin as _, options, values, 0, options, values, 0)
+        };
         Ok(*known.insert(known.map_or_else(|| get(load), Ok)?))
     }
 
     fn variable(&mut self, host: usize) -> Result<(CUdeviceptr, usize)> {
-        let symbol = self.symbols.get(&host).filter(|symbol| !matches!(symbol.kind, Kind::Kernel(_))).ok_or(INVALID_SYMBOL)?;
+        let symbol = self
+            .symbols
+            .get(&host)
+            .filter(|symbol| !matches!(symbol.kind, Kind::Kernel(_)))
+            .ok_or(INVALID_SYMBOL)?;
         let (name, mut address, mut size) = (symbol.name.clone(), 0, 0);
         let library = self.library(symbol.fatbin)?;
         // SAFETY: the library is loaded, and the pointers are to live locals.
-        unsafe { cu::cuLibraryGetGlobal(&mut address, &mut size, library, name.as_ptr()) }.map(|()| (address, size))
+        unsafe { cu::cuLibraryGetGlobal(&mut address, &mut size, library, name.as_ptr()) }
+            .map(|()| (address, size))
     }
 }
 
@@ -59,13 +67,22 @@ pub fn kernel(host: *const c_void) -> Result<CUkernel> {
     match registry.symbols.get(&host.addr()) {
         Some(&Symbol { kind: Kind::Kernel(Some(known)), .. }) => Ok(known),
         Some(&Symbol { kind: Kind::Kernel(None), fatbin, .. }) => {
-            let (library, symbol) = (registry.library(fatbin)?, given(registry.symbols.get_mut(&host.addr()))?);
+            let (library, symbol) =
+                (registry.library(fatbin)?, given(registry.symbols.get_mut(&host.addr()))?);
             // SAFETY: the library is loaded, and the pointer is to a live local.
-            let kernel = get(|kernel| unsafe { cu::cuLibraryGetKernel(kernel, library, symbol.name.as_ptr()) })?;
+            let kernel = get(|kernel| unsafe {
+                cu::cuLibraryGetKernel(kernel, library, symbol.name.as_ptr())
+            })?;
             symbol.kind = Kind::Kernel(Some(kernel));
             Ok(kernel)
         }
-        _ if registry.symbols.values().any(|symbol| symbol.kind == Kind::Kernel(Some(host as _))) => Ok(host as _),
+        _ if registry
+            .symbols
+            .values()
+            .any(|symbol| symbol.kind == Kind::Kernel(Some(host as _))) =>
+        {
+            Ok(host as _)
+        }
         _ => Err(INVALID_DEVICE_FUNCTION),
     }
 }
@@ -82,8 +99,15 @@ pub fn variable(host: *const c_void) -> Result<(CUdeviceptr, usize)> {
     let registry = &mut lock(&REGISTRY);
     // A program names a managed variable by its real address, since it knows it only through the pointer.
     // SAFETY: such a key is the address of that pointer.
-    let is_pointer = |(&key, symbol): (&usize, &Symbol)| (symbol.kind == Kind::Managed && unsafe { *(key as *const usize) } == host.addr()).then_some(key);
-    let key = if registry.symbols.contains_key(&host.addr()) { None } else { registry.symbols.iter().find_map(is_pointer) };
+    let is_pointer = |(&key, symbol): (&usize, &Symbol)| {
+        (symbol.kind == Kind::Managed && unsafe { *(key as *const usize) } == host.addr())
+            .then_some(key)
+    };
+    let key = if registry.symbols.contains_key(&host.addr()) {
+        None
+    } else {
+        registry.symbols.iter().find_map(is_pointer)
+    };
     registry.variable(key.unwrap_or(host.addr()))
 }
 
@@ -91,7 +115,9 @@ pub fn variable(host: *const c_void) -> Result<(CUdeviceptr, usize)> {
 /// `name` must be a C string.
 unsafe fn register(fatbin: usize, host: usize, name: *const c_char, kind: Kind) {
     // SAFETY: the caller's promise.
-    lock(&REGISTRY).symbols.insert(host, Symbol { fatbin, name: unsafe { CStr::from_ptr(name) }.into(), kind });
+    lock(&REGISTRY)
+        .symbols
+        .insert(host, Symbol { fatbin, name: unsafe { CStr::from_ptr(name) }.into(), kind });
 }
 
 #[unsafe(no_mangle)]
@@ -114,7 +140,10 @@ extern "C" fn __cudaInitModule(fatbin: usize) -> bool {
     let set_pointers = || {
         current()?;
         let registry = &mut lock(&REGISTRY);
-        let managed = registry.symbols.iter().filter(|(_, symbol)| (symbol.fatbin, symbol.kind) == (fatbin, Kind::Managed));
+        let managed = registry
+            .symbols
+            .iter()
+            .filter(|(_, symbol)| (symbol.fatbin, symbol.kind) == (fatbin, Kind::Managed));
         for pointer in Vec::from_iter(managed.map(|(&pointer, _)| pointer)) {
             // SAFETY: nvcc's code has registered this as the place of the variable's address.
             unsafe { *(pointer as *mut CUdeviceptr) = registry.variable(pointer)?.0 };

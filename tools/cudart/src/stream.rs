@@ -10,7 +10,8 @@ type Callback = unsafe extern "C" fn(CUstream, CUresult, *mut c_void);
 unsafe extern "C" fn call_back(call: *mut c_void) {
     // SAFETY: `cudaStreamAddCallback` has made the box, and the program vouched for its function.
     unsafe {
-        let (callback, stream, user) = *Box::<(Callback, CUstream, *mut c_void)>::from_raw(call.cast());
+        let (callback, stream, user) =
+            *Box::<(Callback, CUstream, *mut c_void)>::from_raw(call.cast());
         callback(stream, CUDA_SUCCESS, user);
     }
 }

@@ -38,9 +38,20 @@ impl Channels {
 
     fn of(array: CUarray) -> Result<(Self, CUDA_ARRAY3D_DESCRIPTOR)> {
         // SAFETY: the simulator checks the handle, and the pointer is to a live local.
-        let descriptor: CUDA_ARRAY3D_DESCRIPTOR = get(|descriptor| unsafe { cu::cuArray3DGetDescriptor_v2(descriptor, array) })?;
-        let &(_, kind, bits) = FORMATS.iter().find(|format| format.0 == descriptor.Format).ok_or(INVALID_CHANNEL_DESCRIPTOR)?;
-        Ok((Self { bits: [0, 1, 2, 3].map(|index| if index < descriptor.NumChannels { bits } else { 0 }), kind }, descriptor))
+        let descriptor: CUDA_ARRAY3D_DESCRIPTOR =
+            get(|descriptor| unsafe { cu::cuArray3DGetDescriptor_v2(descriptor, array) })?;
+        let &(_, kind, bits) = FORMATS
+            .iter()
+            .find(|format| format.0 == descriptor.Format)
+            .ok_or(INVALID_CHANNEL_DESCRIPTOR)?;
+        Ok((
+            Self {
+                bits: [0, 1, 2, 3]
+                    .map(|index| if index < descriptor.NumChannels { bits } else { 0 }),
+                kind,
+            },
+            descriptor,
+        ))
     }
 }
 
@@ -61,15 +72,31 @@ struct Resource {
 
 impl Resource {
     fn convert(&self) -> Result<CUDA_RESOURCE_DESC> {
-        let (mut converted, devPtr, [width, height, pitchInBytes]) = (CUDA_RESOURCE_DESC { resType: self.kind, ..Default::default() }, self.memory, self.sizes);
+        let (mut converted, devPtr, [width, height, pitchInBytes]) = (
+            CUDA_RESOURCE_DESC { resType: self.kind, ..Default::default() },
+            self.memory,
+            self.sizes,
+        );
         match self.kind {
             CU_RESOURCE_TYPE_LINEAR => {
                 let (format, numChannels) = self.channels.format()?;
-                converted.res.linear = CUDA_RESOURCE_DESC_res_linear { devPtr, format, numChannels, sizeInBytes: width };
+                converted.res.linear = CUDA_RESOURCE_DESC_res_linear {
+                    devPtr,
+                    format,
+                    numChannels,
+                    sizeInBytes: width,
+                };
             }
             CU_RESOURCE_TYPE_PITCH2D => {
                 let (format, numChannels) = self.channels.format()?;
-                converted.res.pitch2D = CUDA_RESOURCE_DESC_res_pitch2D { devPtr, format, numChannels, width, height, pitchInBytes };
+                converted.res.pitch2D = CUDA_RESOURCE_DESC_res_pitch2D {
+                    devPtr,
+                    format,
+                    numChannels,
+                    width,
+                    height,
+                    pitchInBytes,
+                };
             }
             _ => converted.res.array.hArray = self.memory as CUarray,
         }
@@ -77,7 +104,13 @@ impl Resource {
     }
 
     fn has_floats(&self) -> Result<bool> {
-        Ok(if self.kind == CU_RESOURCE_TYPE_ARRAY { Channels::of(self.memory as CUarray)?.0 } else { self.channels }.kind == FORMATS[7].1)
+        Ok(if self.kind == CU_RESOURCE_TYPE_ARRAY {
+            Channels::of(self.memory as CUarray)?.0
+        } else {
+            self.channels
+        }
+        .kind
+            == FORMATS[7].1)
     }
 }
 
@@ -93,13 +126,31 @@ struct Sampling {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn cudaCreateChannelDesc(x: c_int, y: c_int, z: c_int, w: c_int, kind: c_int) -> Channels {
+extern "C" fn cudaCreateChannelDesc(
+    x: c_int,
+    y: c_int,
+    z: c_int,
+    w: c_int,
+    kind: c_int,
+) -> Channels {
     Channels { bits: [x, y, z, w], kind }
 }
 
-unsafe fn create_array(array: *mut CUarray, channels: Option<&Channels>, size: Extent, Flags: u32) -> Result {
+unsafe fn create_array(
+    array: *mut CUarray,
+    channels: Option<&Channels>,
+    size: Extent,
+    Flags: u32,
+) -> Result {
     let (Format, NumChannels) = given(channels)?.format()?;
-    let descriptor = CUDA_ARRAY3D_DESCRIPTOR { Width: size.width, Height: size.height, Depth: size.depth, Format, NumChannels, Flags };
+    let descriptor = CUDA_ARRAY3D_DESCRIPTOR {
+        Width: size.width,
+        Height: size.height,
+        Depth: size.depth,
+        Format,
+        NumChannels,
+        Flags,
+    };
     // SAFETY: the output is the program's.
     unsafe { cu::cuArray3DCreate_v2(array, &descriptor) }
 }

@@ -27,8 +27,6 @@ pub struct Region {
 }
 
 impl Region {
-    pub(crate) const EMPTY: Self = Self { start: 0, size: 0, host: std::ptr::null_mut(), is_writable: false };
-
     pub(crate) fn holds(&self, address: u64, size: u64) -> bool {
         let offset = address.wrapping_sub(self.start);
         offset < self.size && size <= self.size - offset

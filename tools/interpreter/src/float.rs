@@ -31,9 +31,14 @@ pub enum Rounding {
 }
 
 impl Rounding {
+    #[inline(always)]
     pub fn to_integer(self, value: f64) -> f64 {
         match self {
-            Self::NearestEven => value.round_ties_even(),
+            // Adding 2^52 leaves no fraction. On x86-64, `round_ties_even` is a slow call into a library.
+            Self::NearestEven if value.abs() < power_of_two(52) => {
+                ((value.abs() + power_of_two(52)) - power_of_two(52)).copysign(value)
+            }
+            Self::NearestEven => value,
             Self::NearestAway => value.round(),
             Self::Zero => value.trunc(),
             Self::Down => value.floor(),
@@ -51,16 +56,19 @@ impl Rounding {
     }
 }
 
+#[inline(always)]
 fn power_of_two(exponent: i32) -> f64 {
     f64::from_bits(((exponent + 1023) as u64) << 52)
 }
 
 impl Format {
+    #[inline(always)]
     pub fn sign(self) -> u64 {
         1 << (self.exponent_bits + self.fraction_bits)
     }
 
     /// The NaN that a GPU makes. In doubles it keeps an operand's instead.
+    #[inline(always)]
     pub fn nan(self) -> u64 {
         self.sign() - 1
     }
@@ -73,11 +81,12 @@ impl Format {
         2 - (1 << (self.exponent_bits - 1))
     }
 
+    #[inline(always)]
     pub fn is_subnormal(self, bits: u64) -> bool {
         (1..1 << self.fraction_bits).contains(&(bits & self.nan()))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn decode(self, bits: u64) -> f64 {
         match self {
             F64 => f64::from_bits(bits),
@@ -86,12 +95,14 @@ impl Format {
         }
     }
 
+    #[inline]
     fn decode_narrow(self, bits: u64) -> f64 {
         let magnitude = bits & self.nan();
         let value = if magnitude < self.infinity() {
             let scale = (magnitude >> self.fraction_bits).saturating_sub(1);
             let steps = magnitude - (scale << self.fraction_bits);
-            steps as f64 * power_of_two(scale as i32 + self.lowest_exponent() - self.fraction_bits as i32)
+            steps as f64
+                * power_of_two(scale as i32 + self.lowest_exponent() - self.fraction_bits as i32)
         } else if magnitude == self.infinity() && self != E4M3 {
             f64::INFINITY
         } else {
@@ -101,7 +112,7 @@ impl Format {
     }
 
     /// With `is_finite`, the largest number takes the place of infinity.
-    #[inline]
+    #[inline(always)]
     pub fn encode(self, value: f64, rounding: Rounding, is_finite: bool) -> u64 {
         match self {
             F64 => value.to_bits(),
@@ -111,11 +122,15 @@ impl Format {
         }
     }
 
+    #[inline]
     fn encode_narrow(self, value: f64, rounding: Rounding, is_finite: bool) -> u64 {
-        let exponent = ((value.abs().to_bits() >> 52) as i32 - 1023).clamp(self.lowest_exponent(), 1000);
-        let steps = rounding.to_integer(value * power_of_two(self.fraction_bits as i32 - exponent)).abs();
+        let exponent =
+            ((value.abs().to_bits() >> 52) as i32 - 1023).clamp(self.lowest_exponent(), 1000);
+        let steps =
+            rounding.to_integer(value * power_of_two(self.fraction_bits as i32 - exponent)).abs();
         // The leading bit of the steps carries into the exponent.
-        let magnitude = (((exponent - self.lowest_exponent()) as u64) << self.fraction_bits).saturating_add(steps as u64);
+        let magnitude = (((exponent - self.lowest_exponent()) as u64) << self.fraction_bits)
+            .saturating_add(u64::from(steps as u32));
         let rounds_inwards = match rounding {
             Rounding::Zero => true,
             Rounding::Down => value > 0.0,
@@ -128,7 +143,7 @@ impl Format {
 }
 
 /// How an instruction reads, rounds and writes its numbers.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub struct Arithmetic {
     pub format: Format,
     pub rounding: Rounding,
@@ -143,20 +158,42 @@ pub struct Arithmetic {
 }
 
 impl Arithmetic {
-    #[inline]
-    pub fn flush(self, bits: u64) -> u64 {
-        if self.flushes && self.format.is_subnormal(bits) { bits & self.format.sign() } else { bits }
+    /// That of an instruction with no modifier but `.rn`.
+    pub const fn plain(format: Format) -> Self {
+        Self {
+            format,
+            rounding: Rounding::NearestEven,
+            flushes: false,
+            saturates: false,
+            rectifies: false,
+            is_finite: false,
+        }
     }
 
-    #[inline]
+    #[inline(always)]
+    pub fn flush(self, bits: u64) -> u64 {
+        if self.flushes && self.format.is_subnormal(bits) {
+            bits & self.format.sign()
+        } else {
+            bits
+        }
+    }
+
+    #[inline(always)]
     pub fn read(self, bits: u64) -> f64 {
         self.format.decode(self.flush(bits))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(self, value: f64) -> u64 {
         let value = match value {
-            _ if self.saturates => if value > 0.0 { value.min(1.0) } else { 0.0 },
+            _ if self.saturates => {
+                if value > 0.0 {
+                    value.min(1.0)
+                } else {
+                    0.0
+                }
+            }
             ..=0.0 if self.rectifies => 0.0,
             _ => value,
         };
@@ -164,8 +201,12 @@ impl Arithmetic {
     }
 
     /// The host rounds doubles only to the nearest, so the other modes take a library.
-    #[inline]
-    fn directed<const N: usize>(self, operands: [f64; N], operation: fn([Double; N], Round) -> StatusAnd<Double>) -> Option<f64> {
+    #[inline(always)]
+    fn directed<const N: usize>(
+        self,
+        operands: [f64; N],
+        operation: fn([Double; N], Round) -> StatusAnd<Double>,
+    ) -> Option<f64> {
         let round = match self.rounding {
             _ if self.format != F64 => return None,
             Rounding::NearestEven | Rounding::NearestAway => return None,
@@ -173,32 +214,40 @@ impl Arithmetic {
             Rounding::Down => Round::TowardNegative,
             Rounding::Up => Round::TowardPositive,
         };
-        let result = operation(operands.map(|value| Double::from_bits(value.to_bits().into())), round);
+        let result =
+            operation(operands.map(|value| Double::from_bits(value.to_bits().into())), round);
         Some(f64::from_bits(result.value.to_bits() as u64))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn add(self, a: f64, b: f64) -> f64 {
-        if self.format == F64 {
+        if self.format == F64 || self.rounding == Rounding::NearestEven {
             return self.directed([a, b], |[a, b], round| a.add_r(b, round)).unwrap_or(a + b);
         }
+        self.narrow_sum(a, b)
+    }
+
+    /// A sum that can be rounded once more, in any mode, to a format that is narrower than a double.
+    #[inline(always)]
+    fn narrow_sum(self, a: f64, b: f64) -> f64 {
         // Numbers that cancel give a negative zero when they are rounded down.
         let sum = if self.rounding == Rounding::Down { -(-a - b) } else { a + b };
         let part_of_b = sum - a;
         round_to_odd(sum, (a - (sum - part_of_b)) + (b - part_of_b))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn multiply(self, a: f64, b: f64) -> f64 {
         self.directed([a, b], |[a, b], round| a.mul_r(b, round)).unwrap_or(a * b)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn multiply_add(self, a: f64, b: f64, c: f64) -> f64 {
         if self.format != F64 {
-            return self.add(a * b, c);
+            return self.narrow_sum(a * b, c);
         }
-        self.directed([a, b, c], |[a, b, c], round| a.mul_add_r(b, c, round)).unwrap_or_else(|| a.mul_add(b, c))
+        self.directed([a, b, c], |[a, b, c], round| a.mul_add_r(b, c, round))
+            .unwrap_or_else(|| a.mul_add(b, c))
     }
 
     pub fn divide(self, a: f64, b: f64) -> f64 {
@@ -225,12 +274,12 @@ impl Arithmetic {
 }
 
 /// Of the two doubles around an inexact result, the odd one rounds to a narrower format as the result would.
-#[inline]
+#[inline(always)]
 fn round_to_odd(nearest: f64, excess: f64) -> f64 {
-    match excess {
-        _ if nearest.to_bits() & 1 == 1 => nearest,
-        _ if excess > 0.0 => nearest.next_up(),
-        _ if excess < 0.0 => nearest.next_down(),
-        _ => nearest,
-    }
+    // It has no branch, since the CPU could not predict one. An infinite result has a NaN for its excess.
+    let (is_inexact, is_too_large) =
+        (excess.abs() > 0.0, (nearest.to_bits() ^ excess.to_bits()) >> 63 == 1);
+    f64::from_bits(
+        nearest.to_bits().wrapping_sub((is_inexact & is_too_large).into()) | u64::from(is_inexact),
+    )
 }

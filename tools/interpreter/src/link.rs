@@ -39,10 +39,13 @@ impl Code {
 
     /// What `name` means in a file. Several files may define a template's variable, and all mean the first.
     pub fn resolve(&self, file: usize, name: &str) -> Option<Item> {
-        let is_visible = |item: &Item| self.variable(*item).is_some_and(|variable| variable.is_visible);
+        let is_visible =
+            |item: &Item| self.variable(*item).is_some_and(|variable| variable.is_visible);
         let own = self.find_in(file, name);
         let all = || (0..self.files.len()).filter_map(|file| self.find_in(file, name));
-        own.filter(|own| !is_visible(own)).or_else(|| all().find(is_visible)).or_else(|| all().next())
+        own.filter(|own| !is_visible(own))
+            .or_else(|| all().find(is_visible))
+            .or_else(|| all().next())
     }
 
     /// The item, if it is a function.
@@ -66,7 +69,11 @@ impl Code {
     }
 
     /// The first bytes of a variable's first value. It may hold the addresses of other variables.
-    pub fn initial_bytes<E>(&self, item: Item, mut address_of: impl FnMut(Item) -> Result<u64, E>) -> Result<Vec<u8>, E> {
+    pub fn initial_bytes<E>(
+        &self,
+        item: Item,
+        mut address_of: impl FnMut(Item) -> Result<u64, E>,
+    ) -> Result<Vec<u8>, E> {
         let Some(variable) = self.variable(item) else { return Ok(Vec::new()) };
         let mut bytes = variable.initial.clone();
         for relocation in &variable.relocations {
@@ -76,7 +83,10 @@ impl Code {
                 None => 0,
             };
             let value = address.wrapping_add(relocation.addend) >> relocation.shift;
-            bytes[relocation.bytes.clone()].iter_mut().zip(value.to_le_bytes()).for_each(|(byte, new)| *byte = new);
+            bytes[relocation.bytes.clone()]
+                .iter_mut()
+                .zip(value.to_le_bytes())
+                .for_each(|(byte, new)| *byte = new);
         }
         Ok(bytes)
     }

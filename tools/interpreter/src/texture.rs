@@ -83,7 +83,9 @@ impl Texture {
         Some(match self.address_modes[axis] {
             AddressMode::Border => (0..size).contains(&index).then_some(index)?,
             AddressMode::Wrap if self.has_normalized_coordinates => index.rem_euclid(size),
-            AddressMode::Mirror if self.has_normalized_coordinates => index.rem_euclid(2 * size).min((-1 - index).rem_euclid(2 * size)),
+            AddressMode::Mirror if self.has_normalized_coordinates => {
+                index.rem_euclid(2 * size).min((-1 - index).rem_euclid(2 * size))
+            }
             _ => index.clamp(0, size - 1),
         } as u64)
     }
@@ -99,11 +101,15 @@ impl Texture {
         let value = match self.channel {
             Channel::Float if self.channel_size == 2 => F16.decode(stored.into()) as f32,
             Channel::Unsigned if self.gives_floats() => stored as f32 / (u32::MAX >> unused) as f32,
-            Channel::Signed if self.gives_floats() => (signed as f32 / (i32::MAX >> unused) as f32).max(-1.0),
+            Channel::Signed if self.gives_floats() => {
+                (signed as f32 / (i32::MAX >> unused) as f32).max(-1.0)
+            }
             Channel::Signed => return signed as u32,
             Channel::Float | Channel::Unsigned => return stored,
         };
-        let is_colour = self.is_srgb && (self.channel, self.channel_size) == (Channel::Unsigned, 1) && index < 3;
+        let is_colour = self.is_srgb
+            && (self.channel, self.channel_size) == (Channel::Unsigned, 1)
+            && index < 3;
         match value {
             _ if !is_colour => value,
             ..=0.04045 => value / 12.92,

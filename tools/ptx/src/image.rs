@@ -44,7 +44,8 @@ pub struct PackedPtx {
 /// It must point to a whole image or wrapper, which outlives the result.
 pub unsafe fn images_at<'a>(pointer: *const c_void) -> Vec<&'a [u8]> {
     // SAFETY: the caller's promise. Text ends with a zero, and no magic number has one.
-    let starts_with = |magic: [u8; 4]| (0..4).all(|at| unsafe { *pointer.cast::<u8>().add(at) } == magic[at]);
+    let starts_with =
+        |magic: [u8; 4]| (0..4).all(|at| unsafe { *pointer.cast::<u8>().add(at) } == magic[at]);
     // SAFETY: the caller's promise, for each kind of image.
     unsafe {
         if starts_with(WRAPPER_MAGIC) {
@@ -89,8 +90,10 @@ pub fn find_ptx(image: &[u8], architecture: u32) -> Vec<PackedPtx> {
     if is_text(image) {
         return vec![PackedPtx { bytes: image.into(), flags: 0, size: image.len() }];
     }
-    let all = image.starts_with(&FATBIN_MAGIC).then(|| members(image)).flatten().unwrap_or_default();
-    let distance = |target: u64| (target > architecture.into(), target.abs_diff(architecture.into()));
+    let all =
+        image.starts_with(&FATBIN_MAGIC).then(|| members(image)).flatten().unwrap_or_default();
+    let distance =
+        |target: u64| (target > architecture.into(), target.abs_diff(architecture.into()));
     let best = all.iter().map(|&(target, ..)| target).min_by_key(|&target| distance(target));
     let chosen = all.into_iter().filter(|&(target, ..)| Some(target) == best);
     let packed = chosen.map(|(_, header, payload)| {
@@ -131,7 +134,8 @@ impl PackedPtx {
             let decoder = ruzstd::decoding::StreamingDecoder::new(&self.bytes[..]).ok()?;
             decoder.take(self.size as u64).read_to_end(&mut text).ok()?;
         } else if self.flags & FLAG_LZ4 != 0 {
-            text = lz4_flex::decompress(&self.bytes, self.size.min(LZ4_RATIO * self.bytes.len())).ok()?;
+            text = lz4_flex::decompress(&self.bytes, self.size.min(LZ4_RATIO * self.bytes.len()))
+                .ok()?;
         } else {
             text.clone_from(&self.bytes);
         }

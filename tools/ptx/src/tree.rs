@@ -126,7 +126,11 @@ pub enum Operand {
     /// As in `{a, b}`, `(a, b)` or `a|b`.
     List(Vec<Operand>),
     /// As in `[a+4]`. That of a texture or a surface has more operands after its base.
-    Address { base: Box<Operand>, offset: u64, more: Vec<Operand> },
+    Address {
+        base: Box<Operand>,
+        offset: u64,
+        more: Vec<Operand>,
+    },
     /// `_`, a result that is not wanted.
     Sink,
 }
@@ -180,6 +184,7 @@ impl Function {
 /// The size in bytes of a type such as `u32`, `bf16` or `f16x2`.
 pub fn size_of_type(name: &str) -> Option<usize> {
     let (name, count) = name.strip_suffix("x2").map_or((name, 1), |name| (name, 2));
-    let bits: usize = name.strip_prefix("bf").or(name.strip_prefix(['b', 'u', 's', 'f']))?.parse().ok()?;
+    let bits: usize =
+        name.strip_prefix("bf").or(name.strip_prefix(['b', 'u', 's', 'f']))?.parse().ok()?;
     [8, 16, 32, 64, 128].contains(&bits).then_some(count * bits / 8)
 }

@@ -129,7 +129,9 @@ fn atomic_operations_flags_and_fences_are_told_from_plain_accesses() {
 #[test]
 fn a_cut_module_gives_no_kernel_or_the_whole_one() {
     let whole = launch(TESTING, "add", linear(1, 32), &[IN, IN, OUT, 32]).touches;
-    let cuts = (0..TESTING.len()).filter(|&at| at % 37 == 0 || TESTING[..at].ends_with("}\n")).map(|length| &TESTING[..length]);
+    let cuts = (0..TESTING.len())
+        .filter(|&at| at % 37 == 0 || TESTING[..at].ends_with("}\n"))
+        .map(|length| &TESTING[..length]);
     let (found, lost): (Vec<_>, Vec<_>) = cuts.partition(|cut| entry(cut, "add").is_some());
     assert!(!found.is_empty() && !lost.is_empty());
     found.iter().for_each(|cut| {

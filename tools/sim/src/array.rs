@@ -51,7 +51,11 @@ fn texel_size(format: u32, channels: u32) -> Result<usize> {
 }
 
 /// How a kernel reads `image`.
-fn sampler_of(image: Image, (format, channels): (u32, u32), sampling: &CUDA_TEXTURE_DESC) -> curail_interpreter::Texture {
+fn sampler_of(
+    image: Image,
+    (format, channels): (u32, u32),
+    sampling: &CUDA_TEXTURE_DESC,
+) -> curail_interpreter::Texture {
     let has = |flag| sampling.flags & flag != 0;
     let mut sampler = curail_interpreter::Texture {
         address: image.address as u64,
@@ -60,7 +64,9 @@ fn sampler_of(image: Image, (format, channels): (u32, u32), sampling: &CUDA_TEXT
         channels: channels as usize,
         channel: match format {
             CU_AD_FORMAT_HALF | CU_AD_FORMAT_FLOAT => Channel::Float,
-            CU_AD_FORMAT_SIGNED_INT8 | CU_AD_FORMAT_SIGNED_INT16 | CU_AD_FORMAT_SIGNED_INT32 => Channel::Signed,
+            CU_AD_FORMAT_SIGNED_INT8 | CU_AD_FORMAT_SIGNED_INT16 | CU_AD_FORMAT_SIGNED_INT32 => {
+                Channel::Signed
+            }
             _ => Channel::Unsigned,
         },
         channel_size: image.texel / channels as usize,
@@ -78,7 +84,8 @@ fn sampler_of(image: Image, (format, channels): (u32, u32), sampling: &CUDA_TEXT
     };
     // A texture over linear memory has no pitch. It gives zeros outside, whatever its sampling says.
     if image.pitch == 0 {
-        (sampler.address_modes, sampler.border, sampler.is_filtered) = ([AddressMode::Border; 3], [0; 4], false);
+        (sampler.address_modes, sampler.border, sampler.is_filtered) =
+            ([AddressMode::Border; 3], [0; 4], false);
     }
     sampler
 }
@@ -142,13 +149,19 @@ impl Sim {
             CU_RESOURCE_TYPE_LINEAR => {
                 let texel = texel_size(line.format, line.numChannels)?;
                 let size = [(line.sizeInBytes / texel).max(1), 1, 1];
-                (Image { address: line.devPtr as usize, texel, size, pitch: 0 }, (line.format, line.numChannels))
+                (
+                    Image { address: line.devPtr as usize, texel, size, pitch: 0 },
+                    (line.format, line.numChannels),
+                )
             }
             CU_RESOURCE_TYPE_PITCH2D => {
                 valid(rows.pitchInBytes.is_multiple_of(32) && rows.width > 0 && rows.height > 0)?;
                 let texel = texel_size(rows.format, rows.numChannels)?;
                 let size = [rows.width, rows.height, 1];
-                (Image { address: rows.devPtr as usize, texel, size, pitch: rows.pitchInBytes }, (rows.format, rows.numChannels))
+                (
+                    Image { address: rows.devPtr as usize, texel, size, pitch: rows.pitchInBytes },
+                    (rows.format, rows.numChannels),
+                )
             }
             _ => return Err(CUDA_ERROR_NOT_SUPPORTED),
         };
@@ -156,7 +169,8 @@ impl Sim {
         let image = Image { address: self.unaliased(image.address), ..image };
         let found = self.memory.find(image.address).ok_or(CUDA_ERROR_INVALID_VALUE)?;
         let address = image.address | if self.is_aliased(found) { ALIAS } else { 0 };
-        let (sampler, memory) = (sampler_of(Image { address, ..image }, format, sampling), found.id);
+        let (sampler, memory) =
+            (sampler_of(Image { address, ..image }, format, sampling), found.id);
         put(object, self.textures.insert(Texture { context, image, sampler, memory }) as u64)
     }
 

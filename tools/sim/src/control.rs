@@ -6,11 +6,11 @@ use std::ffi::{CStr, c_char, c_int};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::clock::Span;
-use crate::twin::Twin;
 use crate::memory::Allocation;
 use crate::state::{self, Sim};
 use crate::stream::Role;
 use crate::table::Handle;
+use crate::twin::Twin;
 use curail_sys::{CUresult, ENTRY_POINTS};
 
 const LOG_LENGTH: usize = 4096;
@@ -19,8 +19,6 @@ pub struct Controls {
     pub device_limit: u64,
     pub pinned_limit: u64,
     pub kernels: FxHashMap<&'static CStr, Twin>,
-    /// How many warp instructions the kernels that have ended have executed.
-    pub instructions: u64,
     /// The call that took the lock last is to report an injected failure.
     pub is_failing_this_call: bool,
     calls: FxHashMap<&'static str, i64>,
@@ -55,7 +53,6 @@ impl Default for Controls {
             device_limit: u64::MAX,
             pinned_limit: u64::MAX,
             kernels: FxHashMap::default(),
-            instructions: 0,
             is_failing_this_call: false,
             calls: FxHashMap::default(),
             failure: None,
@@ -121,7 +118,6 @@ impl Sim {
             "contexts_made" => {
                 return Some(self.devices.get(device).map_or(0, |device| device.contexts_made));
             }
-            "instructions" => return Some(if device == 0 { self.controls.instructions } else { 0 }),
             "contexts" => self
                 .contexts
                 .values()

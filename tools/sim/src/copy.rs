@@ -279,7 +279,14 @@ impl Fill {
         let element = [4, 2].into_iter().find(|&size| self.width.is_multiple_of(size)).unwrap_or(1);
         let (dst, value) = (self.target.address as u64, u32::from_ne_bytes(self.pattern));
         let (elementSize, width) = (element as u32, self.width / element);
-        CUDA_MEMSET_NODE_PARAMS { dst, pitch: self.target.pitch, value, elementSize, width, height: self.rows }
+        CUDA_MEMSET_NODE_PARAMS {
+            dst,
+            pitch: self.target.pitch,
+            value,
+            elementSize,
+            width,
+            height: self.rows,
+        }
     }
 
     pub fn run(&self, sim: &mut Guard, stream: Handle) -> Result {
@@ -287,7 +294,9 @@ impl Fill {
         with_access(sim, &[self.target.address], || {
             for start in (0..self.rows).map(|row| self.target.address + row * self.target.pitch) {
                 // SAFETY: the row lies in a live allocation.
-                let (words, rest) = unsafe { slice::from_raw_parts_mut(start as *mut u8, self.width) }.as_chunks_mut();
+                let (words, rest) =
+                    unsafe { slice::from_raw_parts_mut(start as *mut u8, self.width) }
+                        .as_chunks_mut();
                 words.fill(self.pattern);
                 rest.copy_from_slice(&self.pattern[..rest.len()]);
             }
@@ -312,7 +321,14 @@ fn copy(
 }
 
 /// `rows` has their number and their pitch.
-fn fill(sim: &mut Guard, target: usize, value: &[u8], count: usize, rows: (usize, usize), stream: Handle) -> Result {
+fn fill(
+    sim: &mut Guard,
+    target: usize,
+    value: &[u8],
+    count: usize,
+    rows: (usize, usize),
+    stream: Handle,
+) -> Result {
     let stream = sim.stream_for_work(stream)?;
     if count == 0 || rows.0 == 0 {
         return Ok(());

@@ -48,8 +48,12 @@ pub fn attribute_of(profile: &Profile, attribute: u32) -> Result<u32> {
         CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Y => MAX_GRID[1],
         CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_Z => MAX_GRID[2],
         CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK => SHARED_BYTES_PER_BLOCK,
-        CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => profile.most_shared_bytes_per_block(),
-        CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR => profile.shared_bytes_per_multiprocessor,
+        CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN => {
+            profile.most_shared_bytes_per_block()
+        }
+        CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR => {
+            profile.shared_bytes_per_multiprocessor
+        }
         CU_DEVICE_ATTRIBUTE_MAX_BLOCKS_PER_MULTIPROCESSOR => BLOCKS_PER_MULTIPROCESSOR,
         CU_DEVICE_ATTRIBUTE_WARP_SIZE => WARP,
         CU_DEVICE_ATTRIBUTE_TOTAL_CONSTANT_MEMORY

@@ -37,7 +37,14 @@ pub const fn since(function: FunctionId) -> i32 {
     match (entry.name.as_bytes(), entry.since) {
         // A program that was built with a new toolkit is to run on every profile. The simulator's runtime
         // loads and launches kernels with the first three, and CUDA 13 gives `cuCtxCreate` the last name.
-        ([b'c', b'u', b'L', b'i', b'b', ..] | [b'c', b'u', b'K', ..] | b"cuLaunchKernelEx" | b"cuCtxCreate_v4", _) | (_, None) => 0,
+        (
+            [b'c', b'u', b'L', b'i', b'b', ..]
+            | [b'c', b'u', b'K', ..]
+            | b"cuLaunchKernelEx"
+            | b"cuCtxCreate_v4",
+            _,
+        )
+        | (_, None) => 0,
         (_, Some(version)) => version,
     }
 }

@@ -41,29 +41,44 @@ pub struct Execution {
 
 impl Execution {
     pub fn new(sim: &mut Sim, program: Arc<Program>, launch: Arc<Launch>) -> Result<Self> {
-        let variables = program.variables.iter().map(|&item| sim.variable(launch.kernel.module, item).map(|at| at as u64));
+        let variables = program
+            .variables
+            .iter()
+            .map(|&item| sim.variable(launch.kernel.module, item).map(|at| at as u64));
         let variables = variables.collect::<Result<_>>().inspect_err(|_| {
-            complain(format_args!("there is no memory for the variables of the kernel {}", readable(launch.kernel.name)))
+            complain(format_args!(
+                "there is no memory for the variables of the kernel {}",
+                readable(launch.kernel.name)
+            ))
         })?;
         let workspace = launch.is_cooperative.then(Box::<AtomicU64>::default);
-        let grid = Grid::new(program.clone(), curail_interpreter::Launch {
-            shape: launch.shape,
-            cluster: launch.cluster,
-            shared_bytes: launch.shared_bytes,
-            arguments: launch.arguments.to_vec(),
-            variables,
-            workspace: workspace.as_ref().map_or(0, |word| word.as_ptr() as u64),
-            multiprocessors: sim.settings.profile.multiprocessors,
-            resident_blocks: launch.resident_blocks,
-            seed: sim.scheduler.random.u64(..),
-            is_recorded: launch.observer.is_some(),
-        });
+        let grid = Grid::new(
+            program.clone(),
+            curail_interpreter::Launch {
+                shape: launch.shape,
+                cluster: launch.cluster,
+                shared_bytes: launch.shared_bytes,
+                arguments: launch.arguments.to_vec(),
+                variables,
+                workspace: workspace.as_ref().map_or(0, |word| word.as_ptr() as u64),
+                multiprocessors: sim.settings.profile.multiprocessors,
+                resident_blocks: launch.resident_blocks,
+                seed: sim.scheduler.random.u64(..),
+                is_recorded: launch.observer.is_some(),
+            },
+        );
         Ok(Self { grid, program, launch, workspace, waiting_since: None })
     }
 
     pub fn resume(&mut self, sim: &mut Guard, stream: Handle) -> Result<Option<Pause>> {
         let workspace = self.workspace.as_deref();
-        let mut gpu = Gpu { stream, function: self.launch.function, workspace, opened: Vec::new(), printed: Vec::new() };
+        let mut gpu = Gpu {
+            stream,
+            function: self.launch.function,
+            workspace,
+            opened: Vec::new(),
+            printed: Vec::new(),
+        };
         let status = Guard::unlocked(sim, || {
             let _running = SLICES.read();
             // A bug in the interpreter must not take the program down with it.
@@ -73,9 +88,12 @@ impl Execution {
         sim.printed.append(&mut gpu.printed);
         match status.or(Err(CUDA_ERROR_UNKNOWN))?.map_err(|fault| self.report(sim, &fault))? {
             Status::Done => {
-                sim.controls.instructions += self.grid.instructions;
                 self.launch.observer.as_ref().inspect(|observer| {
-                    Guard::unlocked(sim, || self.grid.for_each_touch(|touch| observer.tell(&touch, self.source_of(touch.operation))))
+                    Guard::unlocked(sim, || {
+                        self.grid.for_each_touch(|touch| {
+                            observer.tell(&touch, self.source_of(touch.operation))
+                        })
+                    })
                 });
                 Ok(None)
             }
@@ -94,14 +112,19 @@ impl Execution {
     fn source_of(&self, operation: usize) -> (Option<&str>, u32) {
         let site = self.program.site(operation);
         let files = &self.launch.kernel.image.code.files[site.file].files;
-        site.source.and_then(|(file, line)| Some((Some(&**files.get(&file)?), line))).unwrap_or((None, site.line))
+        site.source
+            .and_then(|(file, line)| Some((Some(&**files.get(&file)?), line)))
+            .unwrap_or((None, site.line))
     }
 
     fn report(&self, sim: &mut Sim, fault: &Fault) -> CUresult {
-        let [thread, block] = [fault.thread, fault.block].map(|[x, y, z]| format!("({x}, {y}, {z})"));
+        let [thread, block] =
+            [fault.thread, fault.block].map(|[x, y, z]| format!("({x}, {y}, {z})"));
         let place = match self.source_of(fault.operation) {
             (Some(file), line) => format!("{file}:{line}"),
-            (None, line) => format!("line {line} of its PTX; compile with -lineinfo to get the line of the source"),
+            (None, line) => format!(
+                "line {line} of its PTX; compile with -lineinfo to get the line of the source"
+            ),
         };
         sim.flush_printed();
         complain(format_args!(
@@ -133,19 +156,32 @@ struct Gpu<'a> {
 // Managed memory stays open until the slice's end.
 unsafe impl Device for Gpu<'_> {
     fn region(&mut self, bytes: Range<u64>) -> std::result::Result<Region, String> {
-        if let Some(host) = self.workspace.map(AtomicU64::as_ptr).filter(|&word| bytes.start & !7 == word as u64) {
-            return Ok(Region { start: host as u64, size: 8, host: host.cast(), is_writable: true });
+        if let Some(host) =
+            self.workspace.map(AtomicU64::as_ptr).filter(|&word| bytes.start & !7 == word as u64)
+        {
+            return Ok(Region {
+                start: host as u64,
+                size: 8,
+                host: host.cast(),
+                is_writable: true,
+            });
         }
         let mut sim = state::lock();
         let address = sim.unaliased(bytes.start as usize);
         let found = sim.memory.find(address).ok_or_else(|| describe_unallocated(&sim, address))?;
         let alias = if sim.is_aliased(found) { ALIAS } else { 0 };
         if address | alias != bytes.start as usize {
-            return Err("is the host's address for registered memory, and this device has another".into());
+            return Err(
+                "is the host's address for registered memory, and this device has another".into()
+            );
         }
         sim.obstacle_for_kernels(found, self.stream).map_or(Ok(()), Err)?;
-        let (start, size, is_writable) = ((found.address | alias) as u64, found.size as u64, !found.is_read_only);
-        let (region, key) = (Region { start, size, host: found.address as *mut u8, is_writable }, (found.address, found.id));
+        let (start, size, is_writable) =
+            ((found.address | alias) as u64, found.size as u64, !found.is_read_only);
+        let (region, key) = (
+            Region { start, size, host: found.address as *mut u8, is_writable },
+            (found.address, found.id),
+        );
         if found.managed.is_some() {
             self.opened.push(key);
             sim.count_users(&[key], 1);
@@ -163,19 +199,33 @@ unsafe impl Device for Gpu<'_> {
 
     fn allocate(&mut self, size: u64) -> u64 {
         let sim = &mut *state::lock();
-        let Ok(context) = sim.function(self.function).map(|function| function.context) else { return 0 };
+        let Ok(context) = sim.function(self.function).map(|function| function.context) else {
+            return 0;
+        };
         let home = &sim.contexts[context];
         if size == 0 || size > home.limits.kernel_heap.saturating_sub(home.kernel_heap_used) {
             return 0;
         }
-        let Ok(address) = sim.allocate(Kind::KernelHeap, context, home.device, 0, size as usize).map(|new| new.address) else { return 0 };
+        let Ok(address) = sim
+            .allocate(Kind::KernelHeap, context, home.device, 0, size as usize)
+            .map(|new| new.address)
+        else {
+            return 0;
+        };
         sim.contexts[context].kernel_heap_used += size;
         address as u64
     }
 
     fn free(&mut self, address: u64) -> bool {
         let sim = &mut *state::lock();
-        let Some(found) = sim.memory.allocations.get(&(address as usize)).filter(|found| found.kind == Kind::KernelHeap) else { return false };
+        let Some(found) = sim
+            .memory
+            .allocations
+            .get(&(address as usize))
+            .filter(|found| found.kind == Kind::KernelHeap)
+        else {
+            return false;
+        };
         sim.contexts[found.context].kernel_heap_used -= found.size as u64;
         sim.finish_free(found.address, found.id);
         true
@@ -184,9 +234,18 @@ unsafe impl Device for Gpu<'_> {
 
 fn describe_unallocated(sim: &Sim, address: usize) -> String {
     let before = sim.memory.allocations.range(..address).next_back().map(|(_, found)| found);
-    match before.filter(|found| found.block.is_none_or(|block| block.holds(address)) && address - found.address - found.size < NEARBY) {
-        Some(found) => format!("is at offset {} of its allocation, whose size is {}", address - found.address, found.size),
-        None if sim.memory.heap.contains(address) => "is not allocated: it may have been freed, or lie outside an allocation".into(),
+    match before.filter(|found| {
+        found.block.is_none_or(|block| block.holds(address))
+            && address - found.address - found.size < NEARBY
+    }) {
+        Some(found) => format!(
+            "is at offset {} of its allocation, whose size is {}",
+            address - found.address,
+            found.size
+        ),
+        None if sim.memory.heap.contains(address) => {
+            "is not allocated: it may have been freed, or lie outside an allocation".into()
+        }
         None => "is not memory that the GPU can reach".into(),
     }
 }

@@ -42,7 +42,9 @@ impl Graph {
         while sorted.len() < self.nodes.len() {
             let placed = sorted.len();
             for (index, node) in self.nodes.iter().enumerate() {
-                if let (None, Some(after)) = (places[index], node.after.iter().map(|&earlier| places[earlier]).collect()) {
+                if let (None, Some(after)) =
+                    (places[index], node.after.iter().map(|&earlier| places[earlier]).collect())
+                {
                     places[index] = Some(sorted.len());
                     sorted.push(Node { after, ..node.clone() });
                 }
@@ -97,7 +99,10 @@ impl Sim {
         };
         require(*result == CU_GRAPH_EXEC_UPDATE_SUCCESS, CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE)?;
         // Its nodes are still known by the handles of the graph that it was made from.
-        Arc::make_mut(&mut nodes).iter_mut().zip(executable.nodes.iter()).for_each(|(new, old)| new.id = old.id);
+        Arc::make_mut(&mut nodes)
+            .iter_mut()
+            .zip(executable.nodes.iter())
+            .for_each(|(new, old)| new.id = old.id);
         (executable.nodes, executable.objects) = (nodes, graph.objects[..].into());
         Ok(())
     }

@@ -55,7 +55,9 @@ impl Image {
     }
 
     pub fn kernel(&self, name: &[u8]) -> Option<Item> {
-        self.code.find(str::from_utf8(name).ok()?).filter(|&item| self.code.function(item).is_some_and(|it| it.is_kernel))
+        self.code
+            .find(str::from_utf8(name).ok()?)
+            .filter(|&item| self.code.function(item).is_some_and(|it| it.is_kernel))
     }
 
     pub fn kernels(&self) -> impl Iterator<Item = Item> {
@@ -77,9 +79,15 @@ impl Sim {
         for part in parts {
             for packed in find_ptx(part, profile.architecture()) {
                 if !self.settings.compiles_ptx {
-                    return Err(Rejection { code: CUDA_ERROR_JIT_COMPILATION_DISABLED, log: String::new() });
+                    return Err(Rejection {
+                        code: CUDA_ERROR_JIT_COMPILATION_DISABLED,
+                        log: String::new(),
+                    });
                 }
-                let damaged = || Rejection { code: CUDA_ERROR_INVALID_IMAGE, log: "error   : the PTX is damaged, or larger than 256 MiB".into() };
+                let damaged = || Rejection {
+                    code: CUDA_ERROR_INVALID_IMAGE,
+                    log: "error   : the PTX is damaged, or larger than 256 MiB".into(),
+                };
                 let module = Module::parse(packed.unpack().ok_or_else(damaged)?)?;
                 check_parameters(&module)?;
                 // One build of a program is to be tested on every profile, so a fatbin's PTX may be newer.
@@ -97,10 +105,20 @@ impl Sim {
 }
 
 fn check_parameters(module: &Module) -> Result<(), curail_ptx::Error> {
-    let is_too_large = |kernel: &&_| curail_ptx::tree::Function::parameter_layout(kernel).last().is_some_and(|last| last.end > MAX_ARGUMENT_BYTES);
-    module.functions.iter().filter(|function| function.is_kernel).find(is_too_large).map_or(Ok(()), |kernel| {
-        Err(curail_ptx::Error { line: kernel.line(), what: format!("Entry function '{}' uses too much parameter space", kernel.name) })
-    })
+    let is_too_large = |kernel: &&_| {
+        curail_ptx::tree::Function::parameter_layout(kernel)
+            .last()
+            .is_some_and(|last| last.end > MAX_ARGUMENT_BYTES)
+    };
+    module.functions.iter().filter(|function| function.is_kernel).find(is_too_large).map_or(
+        Ok(()),
+        |kernel| {
+            Err(curail_ptx::Error {
+                line: kernel.line(),
+                what: format!("Entry function '{}' uses too much parameter space", kernel.name),
+            })
+        },
+    )
 }
 
 fn check_versions(module: &Module, profile: &Profile) -> Result<(), Rejection> {
@@ -111,13 +129,23 @@ fn check_versions(module: &Module, profile: &Profile) -> Result<(), Rejection> {
         _ => (9, 0),
     };
     if module.version > newest {
-        let [given, known] = [module.version, newest].map(|(major, minor)| format!("{major}.{minor}"));
+        let [given, known] =
+            [module.version, newest].map(|(major, minor)| format!("{major}.{minor}"));
         // The code of its own came with CUDA 11.1.
-        let code = if newest > (7, 0) { CUDA_ERROR_UNSUPPORTED_PTX_VERSION } else { CUDA_ERROR_INVALID_PTX };
-        return Err(Rejection { code, ..rejection(format!("Unsupported .version {given}; current version is '{known}'")) });
+        let code = if newest > (7, 0) {
+            CUDA_ERROR_UNSUPPORTED_PTX_VERSION
+        } else {
+            CUDA_ERROR_INVALID_PTX
+        };
+        return Err(Rejection {
+            code,
+            ..rejection(format!("Unsupported .version {given}; current version is '{known}'"))
+        });
     }
     match module.target > profile.architecture() {
-        true => Err(rejection("SM version specified by .target is higher than default SM version assumed".into())),
+        true => Err(rejection(
+            "SM version specified by .target is higher than default SM version assumed".into(),
+        )),
         false => Ok(()),
     }
 }

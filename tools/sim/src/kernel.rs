@@ -44,28 +44,40 @@ impl Sim {
     /// A twin takes the place of the kernel's PTX.
     pub fn make_kernel(&mut self, module: Handle, item: Item) -> Result<Kernel> {
         let image = self.modules[module].image.clone();
-        let (file, function) = (&image.code.files[item.file], image.code.function(item).ok_or(CUDA_ERROR_NOT_FOUND)?);
-        let name = self.controls.intern(&std::ffi::CString::new(&*function.name).or(Err(CUDA_ERROR_INVALID_VALUE))?);
+        let (file, function) =
+            (&image.code.files[item.file], image.code.function(item).ok_or(CUDA_ERROR_NOT_FOUND)?);
+        let name = self
+            .controls
+            .intern(&std::ffi::CString::new(&*function.name).or(Err(CUDA_ERROR_INVALID_VALUE))?);
         let body = match self.find_twin(name) {
             Some(twin) => Body::Twin(twin),
             None => {
                 let program = image.program(item).map_err(|rejection| {
-                    complain(format_args!("the kernel {} cannot be read: {}", readable(name), rejection.log));
+                    complain(format_args!(
+                        "the kernel {} cannot be read: {}",
+                        readable(name),
+                        rejection.log
+                    ));
                     rejection.code
                 })?;
-                let timing = program.may_idle.then(|| footprint::Program::of(file, function)).flatten();
+                let timing =
+                    program.may_idle.then(|| footprint::Program::of(file, function)).flatten();
                 Body::Ptx(program, timing)
             }
         };
-        let (parameters, target, most_threads, cluster) = (function.parameter_layout(), file.target, function.most_threads, function.cluster);
+        let (parameters, target, most_threads, cluster) =
+            (function.parameter_layout(), file.target, function.most_threads, function.cluster);
         Ok(Kernel { name, parameters, module, image, body, target, most_threads, cluster })
     }
 }
 
 /// A name as its source has it.
 pub fn readable(name: &CStr) -> String {
-    let demangled = cpp_demangle::Symbol::new(name.to_bytes()).ok().and_then(|symbol| symbol.demangle().ok());
-    demangled.filter(|_| name.to_bytes().starts_with(b"_Z")).unwrap_or_else(|| name.to_string_lossy().into())
+    let demangled =
+        cpp_demangle::Symbol::new(name.to_bytes()).ok().and_then(|symbol| symbol.demangle().ok());
+    demangled
+        .filter(|_| name.to_bytes().starts_with(b"_Z"))
+        .unwrap_or_else(|| name.to_string_lossy().into())
 }
 
 impl Kernel {
@@ -84,7 +96,9 @@ impl Launch {
         match &self.kernel.body {
             Body::Twin(_) => (waves.ceil() * WAVE_NS) as u64,
             Body::Ptx(_, timing) => {
-                let idle = timing.as_ref().map_or(0, |timing| timing.idle_time(self.shape, self.argument_bytes()));
+                let idle = timing
+                    .as_ref()
+                    .map_or(0, |timing| timing.idle_time(self.shape, self.argument_bytes()));
                 idle.saturating_add((waves * WAVE_NS) as u64)
             }
         }
@@ -128,8 +142,12 @@ impl From<Result> for Outcome {
 impl Run {
     pub fn start(sim: &mut Guard, launch: Arc<Launch>, stream: Handle) -> Outcome {
         let run = match &launch.kernel.body {
-            Body::Ptx(program, _) => Execution::new(sim, program.clone(), launch.clone()).map(|it| Self::Ptx(it.into())),
-            &Body::Twin(twin) => twin::Call::new(sim, twin, launch, stream).map(|it| Self::Twin(it.into())),
+            Body::Ptx(program, _) => {
+                Execution::new(sim, program.clone(), launch.clone()).map(|it| Self::Ptx(it.into()))
+            }
+            &Body::Twin(twin) => {
+                twin::Call::new(sim, twin, launch, stream).map(|it| Self::Twin(it.into()))
+            }
         };
         run.map_or_else(Outcome::Faulted, |run| run.resume(sim, stream))
     }

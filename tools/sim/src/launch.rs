@@ -9,8 +9,8 @@ use crate::clock::Demand;
 use crate::device::*;
 use crate::entry::*;
 use crate::kernel::{Body, Kernel};
-use crate::observer::Observer;
 use crate::memory::ALIAS;
+use crate::observer::Observer;
 use crate::queue::{self, Work};
 use crate::settings::Profile;
 use crate::state::{Guard, Sim};
@@ -67,7 +67,8 @@ impl Sim {
         let (profile, function) = (&self.settings.profile, self.function(function)?);
         let product = |sides: [u32; 3]| sides.into_iter().fold(1, u32::saturating_mul);
         valid((1..=MAX_THREADS_PER_BLOCK).contains(&product(block)))?;
-        let blocks = profile.multiprocessors * profile.occupancy(&function.kernel, product(block), shared);
+        let blocks =
+            profile.multiprocessors * profile.occupancy(&function.kernel, product(block), shared);
         let size = grouping.cluster.map_or(1, product);
         let most = if function.allows_large_clusters { 16 } else { 8 };
         Ok(if (1..=most).contains(&size) { blocks - blocks % size } else { 0 })
@@ -175,14 +176,24 @@ impl Profile {
 /// # Safety
 /// `values` must be null or hold, for each parameter, null or the address of a value of its size. `extra`
 /// must be null or as `cuLaunchKernel` takes it.
-unsafe fn gather(kernel: &Kernel, values: *const *const u8, extra: *const usize) -> Result<SmallVec<[u128; 4]>> {
+unsafe fn gather(
+    kernel: &Kernel,
+    values: *const *const u8,
+    extra: *const usize,
+) -> Result<SmallVec<[u128; 4]>> {
     let size = kernel.parameters.last().map_or(0, |last| last.end);
     valid(size == 0 || values.is_null() != extra.is_null())?;
     let mut block: SmallVec<[u128; 4]> = smallvec![0_u128; size.div_ceil(16)];
     let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut block);
     for (index, place) in kernel.parameters.iter().enumerate() {
         // SAFETY: the caller's promise.
-        let value = unsafe { if extra.is_null() { *values.add(index) } else { packed(extra, size)?.wrapping_add(place.start) } };
+        let value = unsafe {
+            if extra.is_null() {
+                *values.add(index)
+            } else {
+                packed(extra, size)?.wrapping_add(place.start)
+            }
+        };
         valid(!value.is_null())?;
         // SAFETY: the value has the parameter's size.
         unsafe { value.copy_to(bytes[place.clone()].as_mut_ptr(), place.len()) };
@@ -196,9 +207,18 @@ unsafe fn gather(kernel: &Kernel, values: *const *const u8, extra: *const usize)
 /// `extra` must have pairs of a key and a value, up to a null key.
 unsafe fn packed(extra: *const usize, size: usize) -> Result<*const u8> {
     // SAFETY: the caller's promise.
-    let pairs = (0..).step_by(2).map_while(|at| unsafe { (*extra.add(at) != 0).then(|| (*extra.add(at), *extra.add(at + 1))) });
-    let value = |key: *mut c_void| pairs.clone().find(|pair| pair.0 == key.addr() && pair.1 != 0).map(|pair| pair.1).ok_or(CUDA_ERROR_INVALID_VALUE);
-    let (start, given) = (value(CU_LAUNCH_PARAM_BUFFER_POINTER)?, value(CU_LAUNCH_PARAM_BUFFER_SIZE)?);
+    let pairs = (0..).step_by(2).map_while(|at| unsafe {
+        (*extra.add(at) != 0).then(|| (*extra.add(at), *extra.add(at + 1)))
+    });
+    let value = |key: *mut c_void| {
+        pairs
+            .clone()
+            .find(|pair| pair.0 == key.addr() && pair.1 != 0)
+            .map(|pair| pair.1)
+            .ok_or(CUDA_ERROR_INVALID_VALUE)
+    };
+    let (start, given) =
+        (value(CU_LAUNCH_PARAM_BUFFER_POINTER)?, value(CU_LAUNCH_PARAM_BUFFER_SIZE)?);
     // SAFETY: that value is the address of the size.
     valid(unsafe { *(given as *const usize) } >= size).map(|()| start as *const u8)
 }
@@ -317,7 +337,8 @@ pub unsafe fn prepare(
     // SAFETY: the caller's promise.
     let arguments = unsafe { gather(&kernel, values, extra) }?;
     let profile = &sim.settings.profile;
-    let resident_blocks = (profile.multiprocessors * profile.occupancy(&kernel, threads, shared_bytes)).max(1);
+    let resident_blocks =
+        (profile.multiprocessors * profile.occupancy(&kernel, threads, shared_bytes)).max(1);
     let mut launch = Launch {
         function: handle,
         kernel,

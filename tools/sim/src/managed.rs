@@ -114,7 +114,8 @@ impl Sim {
     pub fn count_users(&mut self, allocations: &[(usize, u64)], change: isize) {
         for &(address, id) in allocations {
             if let Some(allocation) = self.memory.same(address, id) {
-                allocation.change(|managed| managed.users = managed.users.saturating_add_signed(change));
+                allocation
+                    .change(|managed| managed.users = managed.users.saturating_add_signed(change));
             }
         }
     }

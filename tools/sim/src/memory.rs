@@ -108,11 +108,17 @@ impl Sim {
     }
 
     /// Why kernels on `stream` may not use an allocation, if they may not.
-    pub fn obstacle_for_kernels(&self, allocation: &Allocation, stream: Handle) -> Option<&'static str> {
-        let Some(own) = self.streams.get(stream).map(|stream| &self.contexts[stream.context]) else {
+    pub fn obstacle_for_kernels(
+        &self,
+        allocation: &Allocation,
+        stream: Handle,
+    ) -> Option<&'static str> {
+        let Some(own) = self.streams.get(stream).map(|stream| &self.contexts[stream.context])
+        else {
             return Some("is of a context that has ended");
         };
-        let is_peers = self.contexts.get(allocation.context).is_some_and(|home| own.peers.contains(&home.id));
+        let is_peers =
+            self.contexts.get(allocation.context).is_some_and(|home| own.peers.contains(&home.id));
         let is_everywhere = allocation.kind.is_host() || allocation.kind == Kind::Managed;
         if !self.is_reached(allocation.valid_from) {
             Some("is not yet allocated")

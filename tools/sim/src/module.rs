@@ -41,7 +41,9 @@ pub struct Function {
 
 impl Function {
     pub fn most_threads(&self) -> u32 {
-        self.kernel.most_threads.map_or(MAX_THREADS_PER_BLOCK, |most| most.min(MAX_THREADS_PER_BLOCK))
+        self.kernel
+            .most_threads
+            .map_or(MAX_THREADS_PER_BLOCK, |most| most.min(MAX_THREADS_PER_BLOCK))
     }
 }
 
@@ -78,9 +80,14 @@ impl Sim {
 
     /// A library's module in the current context.
     fn module_of(&mut self, library: Handle) -> Result<Handle> {
-        let (context, found) = (self.current()?, self.libraries.get(library).ok_or(CUDA_ERROR_INVALID_HANDLE)?);
+        let (context, found) =
+            (self.current()?, self.libraries.get(library).ok_or(CUDA_ERROR_INVALID_HANDLE)?);
         let id = self.contexts[context].id;
-        let module = found.modules.get(&id).copied().unwrap_or_else(|| self.add_module(context, self.libraries[library].image.clone()));
+        let module = found
+            .modules
+            .get(&id)
+            .copied()
+            .unwrap_or_else(|| self.add_module(context, self.libraries[library].image.clone()));
         Ok(*self.libraries[library].modules.entry(id).or_insert(module))
     }
 

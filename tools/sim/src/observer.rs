@@ -40,7 +40,17 @@ impl Observer {
     pub fn tell(&self, Touch { access, bytes, .. }: &Touch, (file, line): (Option<&str>, u32)) {
         let (file, writes) = (file.unwrap_or_default(), *access != Access::Read);
         // SAFETY: the interposer vouched for the function, and the name is that long.
-        unsafe { (self.0.tell)(self.0.user, bytes.start, bytes.end, writes, file.as_ptr(), file.len(), line) }
+        unsafe {
+            (self.0.tell)(
+                self.0.user,
+                bytes.start,
+                bytes.end,
+                writes,
+                file.as_ptr(),
+                file.len(),
+                line,
+            )
+        }
     }
 }
 

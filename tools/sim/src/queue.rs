@@ -65,7 +65,9 @@ impl Work {
     fn demand(&self) -> (Demand, &'static std::ffi::CStr, usize) {
         match self {
             Self::Transfer(transfer) => (transfer.demand(), transfer.name(), transfer.bytes()),
-            Self::Fill(fill) => (Demand::Fill { bytes: fill.bytes() as u64 }, c"fill", fill.bytes()),
+            Self::Fill(fill) => {
+                (Demand::Fill { bytes: fill.bytes() as u64 }, c"fill", fill.bytes())
+            }
             Self::Kernel(launch) => (launch.demand, launch.kernel.name, 0),
             _ => (Demand::Nothing, c"", 0),
         }

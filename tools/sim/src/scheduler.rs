@@ -190,7 +190,8 @@ impl Sim {
         self.streams[stream].queue.front().is_some_and(|oldest| match &oldest.stage {
             Stage::Running => false,
             Stage::Paused(_, pause) => {
-                pause.may_continue_at < pass.began && (pause.due_at.is_some() || oldest.seq <= pass.last_seq)
+                pause.may_continue_at < pass.began
+                    && (pause.due_at.is_some() || oldest.seq <= pass.last_seq)
             }
             Stage::Queued(Work::Value(value)) if !value.is_ready(self) => false,
             Stage::Queued(_) => {
@@ -213,7 +214,9 @@ impl Sim {
         let oldest =
             self.scheduler.busy_streams.iter().filter_map(|&s| self.streams[s].queue.front());
         let times = oldest.filter_map(|operation| match &operation.stage {
-            Stage::Paused(_, pause) => pause.due_at.or((operation.seq <= last_seq).then_some(pause.may_continue_at)),
+            Stage::Paused(_, pause) => {
+                pause.due_at.or((operation.seq <= last_seq).then_some(pause.may_continue_at))
+            }
             Stage::Queued(Work::Value(_)) => Some(Instant::now() + HOST_FUNCTION_LATENESS),
             _ => None,
         });

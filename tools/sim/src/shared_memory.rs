@@ -99,10 +99,13 @@ impl Sim {
 
     /// The address, the size and the device of the mappings that make up exactly these bytes.
     fn mappings(&self, address: usize, size: usize) -> Result<Vec<(usize, usize, usize)>> {
-        let at = |start: usize| self.shared.mapped.get(&start).map(|&(size, device)| (start, size, device));
+        let at = |start: usize| {
+            self.shared.mapped.get(&start).map(|&(size, device)| (start, size, device))
+        };
         let following = std::iter::successors(at(address), |&(start, size, _)| at(start + size));
         let found = Vec::from_iter(following.take_while(|&(start, ..)| start - address < size));
-        valid(found.last().is_some_and(|(start, length, _)| start + length - address == size)).map(|()| found)
+        valid(found.last().is_some_and(|(start, length, _)| start + length - address == size))
+            .map(|()| found)
     }
 }
 

@@ -13,10 +13,10 @@ use crate::control::Controls;
 use crate::device::Device;
 use crate::event::Event;
 use crate::graph::{Executable, Graph};
+use crate::image::Image;
 use crate::memory::Memory;
 use crate::module::{Function, Library, Module};
 use crate::pool::Pool;
-use crate::image::Image;
 use crate::scheduler::Scheduler;
 use crate::settings::Settings;
 use crate::shared_memory::SharedMemory;
@@ -70,7 +70,12 @@ impl Sim {
 
     /// Hands the kernels' output to the program's `stdout`, in order with what that has printed itself.
     pub fn flush_printed(&mut self) {
-        for part in self.printed.split(|&byte| byte == 0).flat_map(|part| part.chunks(1 << 20)).filter(|part| !part.is_empty()) {
+        for part in self
+            .printed
+            .split(|&byte| byte == 0)
+            .flat_map(|part| part.chunks(1 << 20))
+            .filter(|part| !part.is_empty())
+        {
             // SAFETY: the text has the length that the format is given.
             unsafe {
                 libc::printf(c"%.*s".as_ptr(), part.len() as libc::c_int, part.as_ptr());

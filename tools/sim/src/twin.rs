@@ -58,15 +58,20 @@ impl Sim {
 
     /// The addresses among a launch's arguments, and those behind its textures.
     fn addresses_of(&self, launch: &Launch) -> impl Iterator<Item = usize> {
-        launch.possible_addresses().map(|word| self.textures.get(word).map_or(word, |texture| texture.image.address))
+        launch
+            .possible_addresses()
+            .map(|word| self.textures.get(word).map_or(word, |texture| texture.image.address))
     }
 
     /// A twin's accesses cannot be seen, so it faults if its arguments point to memory that it may not use.
     fn check_arguments(&self, launch: &Launch, stream: Handle) -> Result {
-        let is_ours = |&word: &usize| self.memory.heap.contains(word) || self.unaliased(word) != word;
+        let is_ours =
+            |&word: &usize| self.memory.heap.contains(word) || self.unaliased(word) != word;
         for address in self.addresses_of(launch).filter(is_ours) {
             let problem = match self.memory.find(address) {
-                None if self.unaliased(address) != address => Some("is registered, by its host address"),
+                None if self.unaliased(address) != address => {
+                    Some("is registered, by its host address")
+                }
                 // The end of a range is a fair argument.
                 None if self.memory.find(address - 1).is_some() => None,
                 None => Some("is not allocated"),
@@ -74,7 +79,9 @@ impl Sim {
             };
             if let Some(problem) = problem {
                 let (name, address) = (launch.kernel.name, self.unaliased(address));
-                complain(format_args!("the kernel {name:?} is given memory at {address:#x} that {problem}"));
+                complain(format_args!(
+                    "the kernel {name:?} is given memory at {address:#x} that {problem}"
+                ));
                 return Err(CUDA_ERROR_ILLEGAL_ADDRESS);
             }
         }
@@ -96,14 +103,19 @@ impl Call {
     pub fn new(sim: &Sim, twin: Twin, launch: Arc<Launch>, stream: Handle) -> Result<Self> {
         sim.check_arguments(&launch, stream)?;
         let spare = SPARE_STACKS.lock().pop();
-        let stack = spare.or_else(|| DefaultStack::new(STACK_BYTES).ok()).ok_or(CUDA_ERROR_LAUNCH_FAILED)?;
+        let stack = spare
+            .or_else(|| DefaultStack::new(STACK_BYTES).ok())
+            .ok_or(CUDA_ERROR_LAUNCH_FAILED)?;
         let running = launch.clone();
         let coroutine = Coroutine::with_stack(stack, move |exit, ()| {
             swap_exit(exit);
-            let (arguments, shape, shared_bytes) = (running.arguments(), running.shape, running.shared_bytes);
+            let (arguments, shape, shared_bytes) =
+                (running.arguments(), running.shape, running.shared_bytes);
             let (arguments, grid, block) = (arguments.as_ptr(), shape.grid, shape.block);
             // SAFETY: whoever launched the kernel vouched for its arguments, and its author for the twin.
-            unsafe { twin(&TwinLaunch { arguments, grid, block, shared_bytes, sleep, texel, variable }) }
+            unsafe {
+                twin(&TwinLaunch { arguments, grid, block, shared_bytes, sleep, texel, variable })
+            }
         });
         Ok(Self { coroutine: Some(ManuallyDrop::new(coroutine)), launch })
     }
@@ -111,7 +123,11 @@ impl Call {
     pub fn resume(&mut self, sim: &mut Guard, stream: Handle) -> Result<Option<Pause>> {
         let mut coroutine = self.coroutine.take().ok_or(CUDA_ERROR_UNKNOWN)?;
         // It may follow pointers in memory to any managed allocation that is attached for its stream.
-        let attached = sim.memory.guarded.iter().filter(|start| sim.memory.allocations[start].is_attached_for(stream));
+        let attached = sim
+            .memory
+            .guarded
+            .iter()
+            .filter(|start| sim.memory.allocations[start].is_attached_for(stream));
         let reach: Vec<_> = sim.addresses_of(&self.launch).chain(attached.copied()).collect();
         MODULE.set(self.launch.kernel.module);
         let result = with_access(sim, &reach, || thread::as_callback(|| coroutine.resume(())));
@@ -146,9 +162,18 @@ extern "C" fn sleep(ns: u64) {
 extern "C" fn texel(object: u64, x: i32, y: i32, z: i32) -> usize {
     let sim = state::lock();
     let Some(image) = sim.live_texture(object).map(|texture| texture.image) else { return 0 };
-    let [x, y, z] = [0, 1, 2].map(|axis| ([x, y, z][axis].max(0) as usize).min(image.size[axis] - 1));
+    let [x, y, z] =
+        [0, 1, 2].map(|axis| ([x, y, z][axis].max(0) as usize).min(image.size[axis] - 1));
     let address = image.address + (z * image.size[1] + y) * image.pitch + x * image.texel;
-    if sim.memory.find(image.address).is_some_and(|found| found.holds(image.address, address - image.address + image.texel)) { address } else { 0 }
+    if sim
+        .memory
+        .find(image.address)
+        .is_some_and(|found| found.holds(image.address, address - image.address + image.texel))
+    {
+        address
+    } else {
+        0
+    }
 }
 
 /// # Safety

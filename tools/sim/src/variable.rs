@@ -20,7 +20,9 @@ impl Sim {
         let mut new = Vec::new();
         let address = self.place_variable(module, item, &mut new)?;
         while let Some((item, start)) = new.pop() {
-            let bytes = image.code.initial_bytes(item, |other| self.place_variable(module, other, &mut new).map(|at| at as u64))?;
+            let bytes = image.code.initial_bytes(item, |other| {
+                self.place_variable(module, other, &mut new).map(|at| at as u64)
+            })?;
             // SAFETY: the memory is new and still open, and has the variable's size.
             unsafe { bytes.as_ptr().copy_to(start as *mut u8, bytes.len()) };
             if image.code.variable(item).is_some_and(|variable| variable.is_managed) {
@@ -31,14 +33,21 @@ impl Sim {
     }
 
     /// Gives a variable zeroed memory, and adds it to `new`, unless it has some.
-    fn place_variable(&mut self, module: Handle, item: Item, new: &mut Vec<(Item, usize)>) -> Result<usize> {
+    fn place_variable(
+        &mut self,
+        module: Handle,
+        item: Item,
+        new: &mut Vec<(Item, usize)>,
+    ) -> Result<usize> {
         let found = &self.modules[module];
         if let Some(&(address, _)) = found.variables.get(&item) {
             return Ok(address);
         }
         let variable = found.image.code.variable(item).ok_or(CUDA_ERROR_NOT_FOUND)?;
-        let (kind, size) = (if variable.is_managed { Kind::Managed } else { Kind::Device }, variable.size.max(1));
-        let memory = self.allocate(kind, found.context, self.contexts[found.context].device, 0, size)?;
+        let (kind, size) =
+            (if variable.is_managed { Kind::Managed } else { Kind::Device }, variable.size.max(1));
+        let memory =
+            self.allocate(kind, found.context, self.contexts[found.context].device, 0, size)?;
         let (address, id) = (memory.address, memory.id);
         // SAFETY: the memory is new, and has that size.
         unsafe { (address as *mut u8).write_bytes(0, size) };
@@ -51,13 +60,19 @@ impl Sim {
     ///
     /// # Safety
     /// Unless it is null, `name` must be a C string.
-    pub unsafe fn variable_named(&mut self, module: Handle, name: *const c_char) -> Result<(usize, usize)> {
+    pub unsafe fn variable_named(
+        &mut self,
+        module: Handle,
+        name: *const c_char,
+    ) -> Result<(usize, usize)> {
         valid(!name.is_null())?;
         // SAFETY: the caller's promise.
         let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
         let code = &self.modules.get(module).ok_or(CUDA_ERROR_INVALID_HANDLE)?.image.code;
         let found = code.find(&name).and_then(|item| Some((item, code.variable(item)?)));
-        let (item, variable) = found.filter(|(_, variable)| variable.space != Space::Shared).ok_or(CUDA_ERROR_NOT_FOUND)?;
+        let (item, variable) = found
+            .filter(|(_, variable)| variable.space != Space::Shared)
+            .ok_or(CUDA_ERROR_NOT_FOUND)?;
         let size = variable.size;
         Ok((self.variable(module, item)?, size))
     }

@@ -9,8 +9,8 @@ use std::time::{Duration, Instant};
 
 use curail_analysis::StreamKind;
 use curail_analysis::trace::HostActivity;
-use curail_protocol::{Observed, StepKind, TimedWork};
 use curail_order::OpId;
+use curail_protocol::{Observed, StepKind, TimedWork};
 use curail_sys::*;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;

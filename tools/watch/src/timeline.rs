@@ -6,8 +6,8 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use curail_analysis::trace::format::{ContextFacts, DeviceFacts, StreamFacts};
 use curail_analysis::trace::{BRIEF_CALL, Bracketed, HostActivity, Recorder, TimingEvent};
-use curail_protocol::{Counter, Message, TimedWork};
 use curail_order::OpId;
+use curail_protocol::{Counter, Message, TimedWork};
 use curail_sys::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -112,7 +112,11 @@ pub unsafe fn begin(stream: &Stream) -> Option<Timing> {
     if timeline.recorder.unfinished() >= MOST_PENDING {
         timeline.harvest(Harvest::Finished);
     }
-    let pool = timeline.pools.entry(stream.context.id).or_insert_with(|| EventPool::new(&stream.context)).clone();
+    let pool = timeline
+        .pools
+        .entry(stream.context.id)
+        .or_insert_with(|| EventPool::new(&stream.context))
+        .clone();
     if timeline.described.insert(stream.id) {
         let (id, label, context, kind) =
             (stream.id, stream.label.clone(), stream.context.id, stream.kind);
@@ -188,7 +192,10 @@ impl EventPool {
         unsafe { driver().cuDeviceGetName(name.as_mut_ptr().cast(), 255, device) };
         log::send_to_timeline(&Message::Device(DeviceFacts {
             ordinal: device as u32,
-            name: std::ffi::CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
+            name: std::ffi::CStr::from_bytes_until_nul(&name)
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into(),
             multiprocessors: attribute(device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) as u32,
             copy_engines: attribute(device, CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT) as u32,
             concurrent_kernels: attribute(device, CU_DEVICE_ATTRIBUTE_CONCURRENT_KERNELS) != 0,
@@ -197,13 +204,19 @@ impl EventPool {
         }));
         let label = if context.is_primary { "primary context" } else { "separate context" }.into();
         let (id, primary) = (context.id, context.is_primary);
-        log::send_to_timeline(&Message::Context(ContextFacts { id, label, device: device as u32, primary }));
+        log::send_to_timeline(&Message::Context(ContextFacts {
+            id,
+            label,
+            device: device as u32,
+            primary,
+        }));
         Arc::new(Self { context: context.clone(), spare: Mutex::default() })
     }
 
     fn take(self: &Arc<Self>) -> Option<Event> {
         // SAFETY: the pointer is to a live local.
-        let create = |driver: &Driver| ask(|new| unsafe { driver.cuEventCreate(new, CU_EVENT_DEFAULT) });
+        let create =
+            |driver: &Driver| ask(|new| unsafe { driver.cuEventCreate(new, CU_EVENT_DEFAULT) });
         let spare = lock(&self.spare).pop();
         Some(Event(spare.or_else(|| Some(self.call(create)??.expose_provenance()))?, self.clone()))
     }
@@ -246,12 +259,14 @@ impl TimingEvent for Event {
     fn milliseconds_after(&self, earlier: &Self) -> Option<f32> {
         let (start, end) = (earlier.handle(), self.handle());
         // SAFETY: the events are ours, and the pointer is to a live local. The newer call is far quicker.
-        let measure = |driver: &Driver| ask(|time| unsafe {
-            match driver.supports(FunctionId::cuEventElapsedTime_v2) {
-                true => driver.cuEventElapsedTime_v2(time, start, end),
-                false => driver.cuEventElapsedTime(time, start, end),
-            }
-        });
+        let measure = |driver: &Driver| {
+            ask(|time| unsafe {
+                match driver.supports(FunctionId::cuEventElapsedTime_v2) {
+                    true => driver.cuEventElapsedTime_v2(time, start, end),
+                    false => driver.cuEventElapsedTime(time, start, end),
+                }
+            })
+        };
         self.1.call(measure)?
     }
 }

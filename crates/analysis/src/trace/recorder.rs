@@ -40,7 +40,8 @@ impl HostActivity {
 impl RunFacts {
     /// The facts of this process, whose driver has this version.
     pub fn of_this_process(driver: i32, simulated: bool) -> Self {
-        let setting = |name| std::env::var(name).ok().and_then(|text| text.trim().parse::<usize>().ok());
+        let setting =
+            |name| std::env::var(name).ok().and_then(|text| text.trim().parse::<usize>().ok());
         Self {
             library: env!("CARGO_PKG_VERSION").into(),
             driver,

@@ -7,18 +7,32 @@ use crate::run::symbols::Place;
 
 impl Describer<'_> {
     /// The title, the operations and the fix.
-    pub fn misdeclaration(&mut self, by: &Party, line: Option<&KernelLine>, mistake: Misdeclaration) -> (&'static str, Vec<Action>, String) {
+    pub fn misdeclaration(
+        &mut self,
+        by: &Party,
+        line: Option<&KernelLine>,
+        mistake: Misdeclaration,
+    ) -> (&'static str, Vec<Action>, String) {
         let launch = self.access(by);
         let (verb, at) = (if by.writes { "writes" } else { "reads" }, &launch.place);
-        let name = |argument: Option<usize>| argument.map_or("An indirect use or a texture".into(), |index| format!("Argument {index}"));
+        let name = |argument: Option<usize>| {
+            argument
+                .map_or("An indirect use or a texture".into(), |index| format!("Argument {index}"))
+        };
         let (title, fix) = match mistake {
             Misdeclaration::DeclaredAsRead(argument) => (
                 "A kernel writes what its launch declares as read",
-                format!("{} is declared in(), but the kernel writes it. Declare it out() at {at}; in Rust, that is Arg::output or Use::write.", name(argument)),
+                format!(
+                    "{} is declared in(), but the kernel writes it. Declare it out() at {at}; in Rust, that is Arg::output or Use::write.",
+                    name(argument)
+                ),
             ),
             Misdeclaration::Outside(argument) => (
                 "A kernel goes outside what its launch declares",
-                format!("{} declares other bytes than those that the kernel {verb}. Declare them all at {at}, or correct the kernel's index.", name(argument)),
+                format!(
+                    "{} declares other bytes than those that the kernel {verb}. Declare them all at {at}, or correct the kernel's index.",
+                    name(argument)
+                ),
             ),
             Misdeclaration::Undeclared => (
                 "A kernel touches a buffer that its launch does not declare",
@@ -30,7 +44,11 @@ impl Describer<'_> {
         };
         let in_kernel = line.map(|KernelLine { file, line }| Action {
             what: format!("the kernel {verb} it"),
-            place: Place { file: Some(file.clone().unwrap_or("PTX".into())), line: Some(*line), ..Place::default() },
+            place: Place {
+                file: Some(file.clone().unwrap_or("PTX".into())),
+                line: Some(*line),
+                ..Place::default()
+            },
             stream: None,
             stream_place: None,
             stack: Vec::new(),

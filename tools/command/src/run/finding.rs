@@ -190,7 +190,13 @@ impl Describer<'_> {
             }
             Observed::Misdeclared { memory, bytes, by, line, mistake } => {
                 let (title, operations, fix) = self.misdeclaration(by, line.as_ref(), *mistake);
-                ("wrong-declaration", title.into(), Some((memory, Some([bytes.start, bytes.end]))), operations, fix)
+                (
+                    "wrong-declaration",
+                    title.into(),
+                    Some((memory, Some([bytes.start, bytes.end]))),
+                    operations,
+                    fix,
+                )
             }
             Observed::Jetson { memory, by, breach } => {
                 let (title, operations, fix) = self.breach(by, breach);
@@ -413,7 +419,9 @@ impl fmt::Display for Finding {
         {
             let part = match touched {
                 Some([start, end]) if end - start == 1 => format!("byte {start} of "),
-                Some([start, end]) if (*start, end) != (0, bytes) => format!("bytes {start}..{end} of "),
+                Some([start, end]) if (*start, end) != (0, bytes) => {
+                    format!("bytes {start}..{end} of ")
+                }
                 _ => String::new(),
             };
             let origin = match *kind == kind_name(AllocationKind::Foreign) {

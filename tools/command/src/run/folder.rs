@@ -55,7 +55,10 @@ impl Contents {
         match &driver {
             None => files.push((DRIVER_LINK, read(SIMULATOR)?)),
             Some(driver) if driver.with_file_name(DRIVER_LINK).exists() => {
-                return Err("this is already running under `curail run`, which watches child processes too".into());
+                return Err(
+                    "this is already running under `curail run`, which watches child processes too"
+                        .into(),
+                );
             }
             Some(_) => {}
         }
@@ -107,12 +110,8 @@ impl Folder {
         if let code @ 1.. = unsafe { libc::posix_fallocate(log.as_raw_fd(), 0, size) } {
             return Err(io::Error::from_raw_os_error(code));
         }
-        let modes = [
-            (outer.path(), 0o711),
-            (&path, 0o755),
-            (&settings_file, 0o644),
-            (&log_file, 0o666),
-        ];
+        let modes =
+            [(outer.path(), 0o711), (&path, 0o755), (&settings_file, 0o644), (&log_file, 0o666)];
         modes
             .iter()
             .try_for_each(|(at, mode)| fs::set_permissions(at, Permissions::from_mode(*mode)))?;

@@ -152,7 +152,10 @@ fn watch(options: &Options) -> Result<u8, Failure> {
         trace.zip(timeline).map(|(file, timeline)| file.save(&timeline)),
     ];
     saved.into_iter().flatten().collect::<Result<(), _>>()?;
-    Ok(options.error_exitcode.filter(|&status| status != 0 && !report.is_clean()).unwrap_or_else(|| child::end_as(status)))
+    Ok(options
+        .error_exitcode
+        .filter(|&status| status != 0 && !report.is_clean())
+        .unwrap_or_else(|| child::end_as(status)))
 }
 
 /// A file that is opened before the run, so that a bad path costs no time, and emptied only after it.

@@ -56,8 +56,9 @@ impl Report {
                 };
                 let mut describer = Describer { process, symbols };
                 list.extend(
-                    (!describer.is_deliberate(observed) && !describer.follows_from_declaration(observed))
-                        .then(|| describer.finding(observed, *count)),
+                    (!describer.is_deliberate(observed)
+                        && !describer.follows_from_declaration(observed))
+                    .then(|| describer.finding(observed, *count)),
                 );
             }
         }

@@ -4,9 +4,9 @@ use std::collections::HashMap;
 use std::fmt;
 use std::path::Path;
 
+use crate::text::plain;
 use addr2line::Loader;
 use cpp_demangle::{DemangleOptions, Symbol};
-use crate::text::plain;
 use curail_protocol::StackFrame;
 use serde::Serialize;
 

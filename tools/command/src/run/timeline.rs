@@ -6,8 +6,8 @@ use curail_analysis::trace::format::{ContextFacts, StreamFacts};
 use curail_analysis::trace::{
     CallRecord, OperationRecord, Records, TimedOperation, Title, WaitRecord,
 };
-use curail_protocol::{Counter, Message, StepKind, TimedWork};
 use curail_order::OpId;
+use curail_protocol::{Counter, Message, StepKind, TimedWork};
 
 use crate::run::finding::Describer;
 use crate::run::process::Process;

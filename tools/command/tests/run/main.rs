@@ -6,6 +6,7 @@
 mod watched;
 
 mod cpu;
+mod declarations;
 mod fixes;
 mod harmless;
 mod jetson;

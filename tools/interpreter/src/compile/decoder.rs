@@ -6,7 +6,7 @@
 use curail_ptx::tree::{Instruction, Operand, Space, Symbol};
 
 use super::layout::{Builder, Location, Scope};
-use super::types::{Kind, Type, U64};
+use super::types::{Kind, Type, U64, array_of};
 use crate::fault::Result;
 use crate::float::{Arithmetic, F32, F64, Format, Rounding};
 use crate::run::memory::{LOCAL, PARAMETERS, Place, SHARED};
@@ -33,11 +33,36 @@ pub fn elements(operand: &Operand) -> &[Operand] {
     if let Operand::List(elements) = operand { elements } else { std::slice::from_ref(operand) }
 }
 
+pub fn lanewise<const N: usize>(
+    function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
+) -> Function {
+    Box::new(move |operands, results| {
+        for (lane, result) in (0..WARP).zip(results) {
+            *result = function(array_of(|index| operands[index][lane]));
+        }
+    })
+}
+
 impl<'a, 'b> Decoder<'a, 'b> {
-    pub fn new(builder: &'a mut Builder<'b>, scope: &'a mut Scope, index: usize, instruction: &'a Instruction) -> Self {
+    pub fn new(
+        builder: &'a mut Builder<'b>,
+        scope: &'a mut Scope,
+        index: usize,
+        instruction: &'a Instruction,
+    ) -> Self {
         let mut words = instruction.opcode.split('.');
         let (name, operands) = (words.next().unwrap_or_default(), &instruction.operands);
-        Self { builder, scope, name, problem: None, index, instruction, guard: None, modifiers: words.collect(), operands }
+        Self {
+            builder,
+            scope,
+            name,
+            problem: None,
+            index,
+            instruction,
+            guard: None,
+            modifiers: words.collect(),
+            operands,
+        }
     }
 
     pub fn guard(&mut self) -> Option<()> {
@@ -56,7 +81,11 @@ impl<'a, 'b> Decoder<'a, 'b> {
 
     /// Takes the first modifier that `read` makes something of.
     pub fn take<T>(&mut self, read: impl Fn(&'a str) -> Option<T>) -> Option<T> {
-        let (index, found) = self.modifiers.iter().enumerate().find_map(|(index, word)| Some((index, read(word)?)))?;
+        let (index, found) = self
+            .modifiers
+            .iter()
+            .enumerate()
+            .find_map(|(index, word)| Some((index, read(word)?)))?;
         self.modifiers.remove(index);
         Some(found)
     }
@@ -88,7 +117,10 @@ impl<'a, 'b> Decoder<'a, 'b> {
     }
 
     pub fn vector_length(&mut self) -> usize {
-        self.take(|word| word.strip_prefix('v')?.parse().ok().filter(|length| [2, 4, 8].contains(length))).unwrap_or(1)
+        self.take(|word| {
+            word.strip_prefix('v')?.parse().ok().filter(|length| [2, 4, 8].contains(length))
+        })
+        .unwrap_or(1)
     }
 
     /// Takes a rounding mode with this suffix, which is "i" for rounding to an integer.
@@ -157,13 +189,17 @@ impl<'a, 'b> Decoder<'a, 'b> {
         let encode = |value| format.encode(value, Rounding::NearestEven, false);
         let value = match *operand {
             Operand::Register(register) => return Some(Source::Register(register)),
-            Operand::Not(register) => return Some(self.temporary([Source::Register(register)], |[a]| !a)),
+            Operand::Not(register) => {
+                return Some(self.temporary([Source::Register(register)], |[a]| !a));
+            }
             Operand::Symbol(ref symbol, offset) => return self.address_of(symbol, offset),
             Operand::Special(ref name) => {
                 let target = self.scope.new_register();
                 return self.read_special(target, name).map(|()| Source::Register(target));
             }
-            Operand::Integer(value) if matches!(of.kind, Kind::Float(F32 | F64)) => encode(value as i64 as f64),
+            Operand::Integer(value) if matches!(of.kind, Kind::Float(F32 | F64)) => {
+                encode(value as i64 as f64)
+            }
             Operand::Integer(value) => value,
             Operand::Single(bits) if format == F32 => bits.into(),
             Operand::Single(bits) => encode(f32::from_bits(bits).into()),
@@ -192,7 +228,8 @@ impl<'a, 'b> Decoder<'a, 'b> {
     fn locate(&mut self, symbol: &Symbol) -> Option<Location> {
         let location = self.scope.locate(self.builder, symbol);
         if let (None, Symbol::Outer(name)) = (location, symbol) {
-            self.problem = Some(format!("uses {name}, which neither its module nor the simulator defines"));
+            self.problem =
+                Some(format!("uses {name}, which neither its module nor the simulator defines"));
         }
         location
     }
@@ -202,10 +239,14 @@ impl<'a, 'b> Decoder<'a, 'b> {
         Some(match self.locate(symbol)? {
             Location::Fixed(_, address) => self.builder.constant(address.wrapping_add(offset)),
             Location::Variable(address) if offset == 0 => address,
-            Location::Variable(address) => self.temporary([address], move |[a]| a.wrapping_add(offset)),
+            Location::Variable(address) => {
+                self.temporary([address], move |[a]| a.wrapping_add(offset))
+            }
             Location::InFrame(start) => {
                 let target = self.scope.new_register();
-                self.fill(target, move |threads| [(threads.frame.local as u64 + start).wrapping_add(offset); WARP]);
+                self.fill(target, move |threads| {
+                    [(threads.frame.local as u64 + start).wrapping_add(offset); WARP]
+                });
                 Source::Register(target)
             }
         })
@@ -215,9 +256,16 @@ impl<'a, 'b> Decoder<'a, 'b> {
     pub fn place(&mut self, window: Option<u64>) -> Option<Place> {
         let Operand::Address { base, offset, more } = self.operand()? else { return None };
         more.is_empty().then_some(())?;
-        let mut place = Place { base: self.builder.constant(0), offset: *offset, window: window.unwrap_or(0), is_in_frame: false };
+        let mut place = Place {
+            base: self.builder.constant(0),
+            offset: *offset,
+            window: window.unwrap_or(0),
+            is_in_frame: false,
+        };
         let start = match &**base {
-            Operand::Symbol(symbol, start) => self.locate(symbol)?.apply_to(&mut place).wrapping_add(*start),
+            Operand::Symbol(symbol, start) => {
+                self.locate(symbol)?.apply_to(&mut place).wrapping_add(*start)
+            }
             other => self.source_of(other, U64).map(|base| place.base = base).map(|()| 0)?,
         };
         Some(Place { offset: offset.wrapping_add(start), ..place })
@@ -229,7 +277,10 @@ impl<'a, 'b> Decoder<'a, 'b> {
 
     /// Emits a jump back to this instruction, for the threads in which `predicate` holds.
     pub fn repeat_while(&mut self, predicate: usize) {
-        self.builder.program.operations.push(Operation { guard: Some((predicate, false)), action: Action::Jump(self.index) });
+        self.builder
+            .program
+            .operations
+            .push(Operation { guard: Some((predicate, false)), action: Action::Jump(self.index) });
     }
 
     pub fn effect(&mut self, effect: impl Fn(&mut Threads) -> Result + Send + Sync + 'static) {
@@ -237,7 +288,11 @@ impl<'a, 'b> Decoder<'a, 'b> {
     }
 
     /// Emits the writing of values that depend on more than operands.
-    pub fn fill(&mut self, target: usize, values: impl Fn(&mut Threads) -> [u64; WARP] + Send + Sync + 'static) {
+    pub fn fill(
+        &mut self,
+        target: usize,
+        values: impl Fn(&mut Threads) -> [u64; WARP] + Send + Sync + 'static,
+    ) {
         self.effect(move |threads| {
             let values = values(threads);
             threads.write(target, &values);
@@ -246,23 +301,44 @@ impl<'a, 'b> Decoder<'a, 'b> {
     }
 
     /// Emits `target = function(sources)`. It is also called for inactive lanes, with any values.
-    pub fn compute<const N: usize>(&mut self, target: usize, sources: [Source; N], function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static) {
-        let function: Function = Box::new(move |operands, results| {
-            for (lane, result) in (0..WARP).zip(results) {
-                *result = function(std::array::from_fn(|index| operands[index][lane]));
-            }
-        });
-        self.emit(Action::Compute { target, sources: std::array::from_fn(|index| sources[index % N]), function });
+    pub fn compute<const N: usize>(
+        &mut self,
+        target: usize,
+        sources: [Source; N],
+        function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
+    ) {
+        self.emit_function(target, sources, lanewise(function));
     }
 
-    pub fn temporary<const N: usize>(&mut self, sources: [Source; N], function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static) -> Source {
+    pub fn emit_function<const N: usize>(
+        &mut self,
+        target: usize,
+        sources: [Source; N],
+        function: Function,
+    ) {
+        self.emit(Action::Compute {
+            target,
+            sources: std::array::from_fn(|index| sources[index % N]),
+            function,
+        });
+    }
+
+    pub fn temporary<const N: usize>(
+        &mut self,
+        sources: [Source; N],
+        function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
+    ) -> Source {
         let target = self.scope.new_register();
         self.compute(target, sources, function);
         Source::Register(target)
     }
 
     /// For the usual instruction, whose operands are a target and `N` sources of one type.
-    pub fn map<const N: usize>(&mut self, of: Type, function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static) -> Option<()> {
+    pub fn map<const N: usize>(
+        &mut self,
+        of: Type,
+        function: impl Fn([u64; N]) -> u64 + Send + Sync + 'static,
+    ) -> Option<()> {
         let (target, sources) = (self.target()?, self.sources(of)?);
         self.compute(target, sources, function);
         Some(())
@@ -278,8 +354,11 @@ impl<'a, 'b> Decoder<'a, 'b> {
         (targets.len() <= M).then(|| {
             self.effect(move |threads| {
                 for lane in lanes(threads.mask) {
-                    let results = function(sources.map(|source| threads.read(source)[lane]));
-                    targets.iter().zip(results).for_each(|(&target, result)| threads.register(target)[lane] = result);
+                    let results = function(array_of(|index| threads.read(sources[index])[lane]));
+                    targets
+                        .iter()
+                        .zip(results)
+                        .for_each(|(&target, result)| threads.register(target)[lane] = result);
                 }
                 Ok(())
             })

@@ -47,7 +47,9 @@ impl<'a> Builder<'a> {
     }
 
     fn include(&mut self, function: Item) {
-        if self.code.function(function).is_some_and(|found| !found.is_kernel) && self.queued.insert(function) {
+        if self.code.function(function).is_some_and(|found| !found.is_kernel)
+            && self.queued.insert(function)
+        {
             self.queue.push(function);
         }
     }
@@ -67,7 +69,9 @@ impl<'a> Builder<'a> {
     /// All the arrays without a length are the same memory.
     fn shared_array(&mut self, name: &str, size: usize) -> Option<u64> {
         let arrays = &mut self.program.shared_arrays;
-        let is_same = |array: &SharedArray| (size, array.size) == (0, 0) || [name, &array.name] == [SharedArray::RESERVED; 2];
+        let is_same = |array: &SharedArray| {
+            (size, array.size) == (0, 0) || [name, &array.name] == [SharedArray::RESERVED; 2]
+        };
         let index = arrays.iter().position(is_same).unwrap_or_else(|| {
             arrays.push(SharedArray { name: name.into(), size });
             arrays.len() - 1
@@ -80,7 +84,8 @@ impl<'a> Builder<'a> {
     }
 
     fn place_shared(&mut self, variable: &Variable) -> Option<Location> {
-        self.shared_array(&variable.name, variable.size).map(|address| Location::Fixed(Space::Shared, address))
+        self.shared_array(&variable.name, variable.size)
+            .map(|address| Location::Fixed(Space::Shared, address))
     }
 
     fn locate(&mut self, item: Item) -> Option<Location> {
@@ -123,13 +128,23 @@ impl Scope {
         let mut place = |variable: &Variable| {
             let start = local_size.next_multiple_of(variable.alignment);
             // The limit is far above any stack, and only keeps the sum from overflowing.
-            (local_size, local_alignment) = ((start + variable.size).min(1 << 48), variable.alignment.max(local_alignment));
+            (local_size, local_alignment) =
+                ((start + variable.size).min(1 << 48), variable.alignment.max(local_alignment));
             start..local_size
         };
-        let parameters = function.parameters.iter().filter(|_| !function.is_kernel).map(&mut place).collect();
+        let parameters =
+            function.parameters.iter().filter(|_| !function.is_kernel).map(&mut place).collect();
         let results = function.results.iter().map(&mut place).collect();
-        let locals = body.variables.iter().map(|it| matches!(it.space, Space::Local | Space::Parameter).then(|| place(it))).collect();
-        let shared = body.variables.iter().map(|it| (it.space == Space::Shared).then(|| builder.place_shared(it))?).collect();
+        let locals = body
+            .variables
+            .iter()
+            .map(|it| matches!(it.space, Space::Local | Space::Parameter).then(|| place(it)))
+            .collect();
+        let shared = body
+            .variables
+            .iter()
+            .map(|it| (it.space == Space::Shared).then(|| builder.place_shared(it))?)
+            .collect();
         let (entry, registers) = (builder.program.operations.len(), body.registers);
         Self {
             file,
@@ -159,17 +174,22 @@ impl Scope {
     }
 
     pub fn upper_half(&mut self, register: usize) -> usize {
-        let upper = self.upper_halves.get(&register).copied().unwrap_or_else(|| self.new_register());
+        let upper =
+            self.upper_halves.get(&register).copied().unwrap_or_else(|| self.new_register());
         *self.upper_halves.entry(register).or_insert(upper)
     }
 
     pub fn locate(&self, builder: &mut Builder, symbol: &Symbol) -> Option<Location> {
         let in_frame = |place: &Range<usize>| Location::InFrame(place.start as u64);
         match *symbol {
-            Symbol::Parameter(index) if self.is_kernel => Some(Location::Fixed(Space::Parameter, self.kernel_parameters[index].start as u64)),
+            Symbol::Parameter(index) if self.is_kernel => {
+                Some(Location::Fixed(Space::Parameter, self.kernel_parameters[index].start as u64))
+            }
             Symbol::Parameter(index) => Some(in_frame(&self.routine.parameters[index])),
             Symbol::Result(index) => Some(in_frame(&self.routine.results[index])),
-            Symbol::Inner(index) => self.locals[index].as_ref().map(in_frame).or(self.shared[index]),
+            Symbol::Inner(index) => {
+                self.locals[index].as_ref().map(in_frame).or(self.shared[index])
+            }
             Symbol::Outer(ref name) => builder.locate(builder.code.resolve(self.file, name)?),
         }
     }

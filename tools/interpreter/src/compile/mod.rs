@@ -41,10 +41,14 @@ fn compile_function(builder: &mut Builder, item: Item) -> Result<Routine, Error>
         let start = builder.program.operations.len();
         starts.push(start);
         let decoder = &mut Decoder::new(builder, &mut scope, index, instruction);
-        if decoder.guard().and_then(|()| instructions::compile(decoder)).is_none() || !decoder.is_finished() {
+        if decoder.guard().and_then(|()| instructions::compile(decoder)).is_none()
+            || !decoder.is_finished()
+        {
             let what = decoder.problem.take().unwrap_or_else(|| lack_of(&instruction.opcode));
             decoder.builder.program.operations.truncate(start);
-            decoder.effect(move |threads| Err(threads.fault(threads.first_lane(), FaultKind::IllegalInstruction, &what)));
+            decoder.effect(move |threads| {
+                Err(threads.fault(threads.first_lane(), FaultKind::IllegalInstruction, &what))
+            });
         }
         site = Site { line: instruction.line, source: instruction.source, ..site };
         builder.program.sites.resize(builder.program.operations.len(), site);
@@ -56,7 +60,9 @@ fn compile_function(builder: &mut Builder, item: Item) -> Result<Routine, Error>
     for operation in &mut operations[scope.routine.entry..] {
         match &mut operation.action {
             Action::Jump(target) => *target = starts[*target],
-            Action::JumpByIndex { targets, .. } => targets.iter_mut().for_each(|target| *target = starts[*target]),
+            Action::JumpByIndex { targets, .. } => {
+                targets.iter_mut().for_each(|target| *target = starts[*target])
+            }
             _ => {}
         }
     }

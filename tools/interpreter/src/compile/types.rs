@@ -23,6 +23,16 @@ pub const U32: Type = Type { kind: Kind::Unsigned, bits: 32, is_pair: false };
 pub const U64: Type = Type { bits: 64, ..U32 };
 pub const SINGLE: Type = Type { kind: Kind::Float(F32), ..U32 };
 
+/// As `std::array::from_fn`, which the compiler leaves as a call in the loops over lanes.
+#[inline(always)]
+pub fn array_of<T: Copy + Default, const N: usize>(item: impl Fn(usize) -> T) -> [T; N] {
+    let mut items = [T::default(); N];
+    for (index, place) in items.iter_mut().enumerate() {
+        *place = item(index);
+    }
+    items
+}
+
 impl Type {
     pub fn parse(name: &str) -> Option<Self> {
         let (name, is_pair) = name.strip_suffix("x2").map_or((name, false), |name| (name, true));
@@ -36,7 +46,11 @@ impl Type {
             "e5m2" => (Kind::Float(E5M2), 8),
             "e4m3" => (Kind::Float(E4M3), 8),
             _ => {
-                let bits = name.strip_prefix(['b', 'u', 's'])?.parse().ok().filter(|bits| [8, 16, 32, 64].contains(bits))?;
+                let bits = name
+                    .strip_prefix(['b', 'u', 's'])?
+                    .parse()
+                    .ok()
+                    .filter(|bits| [8, 16, 32, 64].contains(bits))?;
                 (if name.starts_with('s') { Kind::Signed } else { Kind::Unsigned }, bits)
             }
         };
@@ -52,29 +66,29 @@ impl Type {
         u64::from(self.bits.div_ceil(8)) << u32::from(self.is_pair)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn mask(self) -> u64 {
         u64::MAX >> (64 - self.bits)
     }
 
-    #[inline]
+    #[inline(always)]
     fn sign(self) -> u64 {
         u64::from(self.kind == Kind::Signed) << (self.bits - 1)
     }
 
     /// The value in all 64 bits.
-    #[inline]
+    #[inline(always)]
     pub fn extend(self, value: u64) -> u64 {
         self.rank(value).wrapping_sub(self.sign())
     }
 
     /// An unsigned number that compares as the value does.
-    #[inline]
+    #[inline(always)]
     pub fn rank(self, value: u64) -> u64 {
         value & self.mask() ^ self.sign()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn value(self, bits: u64) -> i128 {
         i128::from(self.rank(bits)) - i128::from(self.sign())
     }
@@ -85,11 +99,16 @@ impl Type {
     }
 
     /// Applies `function` to the number, or to each of a pair.
-    #[inline]
-    pub fn each<const N: usize>(self, operands: [u64; N], function: impl Fn([u64; N]) -> u64) -> u64 {
+    #[inline(always)]
+    pub fn each<const N: usize>(
+        self,
+        operands: [u64; N],
+        function: impl Fn([u64; N]) -> u64,
+    ) -> u64 {
         let mut result = function(operands);
         if self.is_pair {
-            result = result & self.mask() | function(operands.map(|operand| operand >> self.bits)) << self.bits;
+            result = result & self.mask()
+                | function(array_of(|index| operands[index] >> self.bits)) << self.bits;
         }
         result
     }

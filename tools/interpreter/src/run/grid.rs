@@ -53,7 +53,15 @@ impl Grid {
     pub fn new(program: Arc<Program>, launch: Launch) -> Self {
         let variables = launch.variables.iter().map(|&address| [address; WARP]).collect();
         let random = fastrand::Rng::with_seed(launch.seed);
-        Self { program, launch, variables, random, touched: Touched::default(), clusters: Clusters::default(), instructions: 0 }
+        Self {
+            program,
+            launch,
+            variables,
+            random,
+            touched: Touched::default(),
+            clusters: Clusters::default(),
+            instructions: 0,
+        }
     }
 
     /// Runs one slice.

@@ -48,27 +48,37 @@ impl Threads<'_, '_> {
     /// Each thread's generic address.
     #[inline]
     pub fn addresses(&self, place: Place) -> [u64; WARP] {
-        let offset = place.offset.wrapping_add(if place.is_in_frame { self.frame.local as u64 } else { 0 });
+        let offset =
+            place.offset.wrapping_add(if place.is_in_frame { self.frame.local as u64 } else { 0 });
         let kept = if place.window == 0 { u64::MAX } else { u32::MAX.into() };
-        let bases = self.read(place.base);
-        std::array::from_fn(|lane| bases[lane].wrapping_add(offset) & kept | place.window)
+        let mut addresses = *self.read(place.base);
+        addresses
+            .iter_mut()
+            .for_each(|address| *address = address.wrapping_add(offset) & kept | place.window);
+        addresses
     }
 
     /// Where each thread has `size` bytes, which is a power of two. The pointers last for this operation.
     #[inline]
     pub fn pointers(&mut self, place: Place, size: u64, access: Access) -> Result<Pointers> {
         let addresses = self.addresses(place);
-        let (mut pointers, mut region) = ([std::ptr::null_mut(); WARP], Region::EMPTY);
+        // An address that is less than `reach` past `start` needs no other region.
+        let (mut pointers, mut start, mut reach, mut host) =
+            ([std::ptr::null_mut(); WARP], 0, 0, std::ptr::null_mut::<u8>());
         for lane in lanes(self.mask) {
             let address = addresses[lane];
             if address & (size - 1) != 0 {
                 return Err(self.misaligned(lane, address, size, access));
+            } else if address.wrapping_sub(start) >= reach {
+                let region = self.region(lane, address, size, access)?;
+                // Each thread has local memory of its own at the same addresses.
+                (start, reach, host) = (
+                    region.start,
+                    if region.start == LOCAL { 0 } else { region.size - size + 1 },
+                    region.host,
+                );
             }
-            // Each thread has local memory of its own at the same addresses.
-            if !region.holds(address, size) || region.start == LOCAL {
-                region = self.region(lane, address, size, access)?;
-            }
-            pointers[lane] = region.host.wrapping_add((address - region.start) as usize);
+            pointers[lane] = host.wrapping_add(address.wrapping_sub(start) as usize);
         }
         self.warp.spin.note(addresses[self.first_lane()]);
         if self.slice.launch.is_recorded {
@@ -78,7 +88,13 @@ impl Threads<'_, '_> {
     }
 
     /// Where one thread has `size` bytes, which need no alignment.
-    pub fn pointer(&mut self, lane: usize, address: u64, size: u64, access: Access) -> Result<*mut u8> {
+    pub fn pointer(
+        &mut self,
+        lane: usize,
+        address: u64,
+        size: u64,
+        access: Access,
+    ) -> Result<*mut u8> {
         let region = self.region(lane, address, size, access)?;
         if self.slice.launch.is_recorded {
             self.record([address].into_iter(), size, access);
@@ -116,7 +132,11 @@ impl Threads<'_, '_> {
             if (run.start..=run.end).contains(&address) {
                 run.end = run.end.max(address + size);
             } else {
-                self.slice.touched.add(self.operation, access, std::mem::replace(&mut run, address..address + size));
+                self.slice.touched.add(
+                    self.operation,
+                    access,
+                    std::mem::replace(&mut run, address..address + size),
+                );
             }
         }
         self.slice.touched.add(self.operation, access, run);
@@ -126,13 +146,15 @@ impl Threads<'_, '_> {
         let found = match window_of(address) {
             SHARED => self.shared_region(address, size),
             LOCAL => {
-                let (host, end) = (self.warp.local[lane].as_mut_ptr().cast(), self.frame.local_end as u64);
+                let (host, end) =
+                    (self.warp.local[lane].as_mut_ptr().cast(), self.frame.local_end as u64);
                 let region = Region { start: LOCAL, size: end, host, is_writable: true };
                 checked(region, address, size, || "the thread's local memory".into())
             }
             PARAMETERS => {
                 let arguments = &self.slice.launch.arguments[..];
-                let (host, end) = (arguments.as_ptr().cast_mut().cast(), size_of_val(arguments) as u64);
+                let (host, end) =
+                    (arguments.as_ptr().cast_mut().cast(), size_of_val(arguments) as u64);
                 let region = Region { start: PARAMETERS, size: end, host, is_writable: false };
                 checked(region, address, size, || "the kernel's parameters".into())
             }
@@ -152,14 +174,20 @@ impl Threads<'_, '_> {
         let rank = (named as usize).checked_sub(1).unwrap_or(self.warp.rank);
         let block = self.cluster.blocks.get_mut(rank).ok_or("is in no block of the cluster")?;
         let array = self.slice.shared_arrays.get(index).ok_or("is in no shared array")?;
-        let length = if array.size == 0 { self.slice.launch.shared_bytes as usize } else { array.size };
+        let length =
+            if array.size == 0 { self.slice.launch.shared_bytes as usize } else { array.size };
         let memory = &mut block.shared[index];
         memory.resize(length.div_ceil(16), POISON);
         let (start, host) = (address - offset + shared_address(index), memory.as_mut_ptr().cast());
-        checked(Region { start, size: length as u64, host, is_writable: true }, address, size, || match array.size {
-            0 => "the dynamic shared memory".into(),
-            _ => format!("the shared array {}", array.name),
-        })
+        checked(
+            Region { start, size: length as u64, host, is_writable: true },
+            address,
+            size,
+            || match array.size {
+                0 => "the dynamic shared memory".into(),
+                _ => format!("the shared array {}", array.name),
+            },
+        )
     }
 
     fn global_region(&mut self, address: u64, size: u64) -> std::result::Result<Region, String> {
@@ -175,11 +203,20 @@ impl Threads<'_, '_> {
 
     #[cold]
     pub fn misaligned(&self, lane: usize, address: u64, size: u64, access: Access) -> Box<Fault> {
-        self.fault(lane, FaultKind::MisalignedAddress, describe(address, size, access, "is misaligned"))
+        self.fault(
+            lane,
+            FaultKind::MisalignedAddress,
+            describe(address, size, access, "is misaligned"),
+        )
     }
 }
 
-fn checked(region: Region, address: u64, size: u64, name: impl FnOnce() -> String) -> std::result::Result<Region, String> {
+fn checked(
+    region: Region,
+    address: u64,
+    size: u64,
+    name: impl FnOnce() -> String,
+) -> std::result::Result<Region, String> {
     if region.holds(address, size) {
         return Ok(region);
     }

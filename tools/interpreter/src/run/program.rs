@@ -13,16 +13,27 @@ pub type Function = Box<dyn Fn([&Lanes; 4], &mut [u64]) + Send + Sync>;
 pub type Effect = Box<dyn Fn(&mut Threads) -> Result + Send + Sync>;
 
 pub enum Action {
-    Compute { target: usize, sources: [Source; 4], function: Function },
+    Compute {
+        target: usize,
+        sources: [Source; 4],
+        function: Function,
+    },
     Effect(Effect),
     Jump(usize),
-    JumpByIndex { index: Source, targets: Vec<usize> },
+    JumpByIndex {
+        index: Source,
+        targets: Vec<usize>,
+    },
     Call(Call),
     Return,
     Exit,
     Barrier(Barrier),
     /// The threads put a value in the warp's mailbox, and `finish` runs when all their members have.
-    Collective { members: Option<Source>, value: Source, finish: Effect },
+    Collective {
+        members: Option<Source>,
+        value: Source,
+        finish: Effect,
+    },
 }
 
 pub struct Call {

@@ -56,6 +56,10 @@ impl Spin {
             return Round::Unpolled;
         }
         let round = std::mem::replace(&mut self.round, 1);
-        if std::mem::replace(&mut self.last_round, round) == round { Round::Repeated } else { Round::Changed }
+        if std::mem::replace(&mut self.last_round, round) == round {
+            Round::Repeated
+        } else {
+            Round::Changed
+        }
     }
 }

@@ -210,6 +210,12 @@ impl Threads<'_, '_> {
     #[cold]
     pub fn fault(&self, lane: usize, kind: FaultKind, what: impl Into<String>) -> Box<Fault> {
         let thread = self.warp.thread_indices.map(|indices| indices[lane] as u32);
-        Box::new(Fault { kind, what: what.into(), thread, block: self.block_index(), operation: self.operation })
+        Box::new(Fault {
+            kind,
+            what: what.into(),
+            thread,
+            block: self.block_index(),
+            operation: self.operation,
+        })
     }
 }

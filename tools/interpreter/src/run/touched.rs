@@ -28,7 +28,8 @@ impl Touched {
         while !bytes.is_empty() {
             let count = (bytes.end - bytes.start).min(64 - bytes.start % 64);
             let piece = self.0.entry((operation, access, bytes.start / PIECE)).or_default();
-            piece[(bytes.start % PIECE / 64) as usize] |= u64::MAX >> (64 - count) << (bytes.start % 64);
+            piece[(bytes.start % PIECE / 64) as usize] |=
+                u64::MAX >> (64 - count) << (bytes.start % 64);
             bytes.start += count;
         }
     }
@@ -46,8 +47,16 @@ impl Touched {
                     let end = start + u64::from((word >> first).trailing_ones());
                     word &= word.wrapping_add(1 << first);
                     match &mut open {
-                        Some(run) if (run.operation, run.access, run.bytes.end) == (operation, access, start) => run.bytes.end = end,
-                        _ => open.replace(Touch { operation, access, bytes: start..end }).into_iter().for_each(&mut visit),
+                        Some(run)
+                            if (run.operation, run.access, run.bytes.end)
+                                == (operation, access, start) =>
+                        {
+                            run.bytes.end = end
+                        }
+                        _ => open
+                            .replace(Touch { operation, access, bytes: start..end })
+                            .into_iter()
+                            .for_each(&mut visit),
                     }
                 }
             }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::memory::POISON;
 use super::program::{Action, Barrier, Call, Program, Routine};
 use super::spin::Round;
-use super::threads::{Frame, Threads, WARP, lanes, mask_of};
+use super::threads::{Frame, Source, Threads, WARP, lanes, mask_of};
 use crate::fault::{FaultKind, Result};
 
 /// CUDA's limit on a thread's local memory.
@@ -75,7 +75,13 @@ pub struct Strands(Vec<Strand>);
 impl Strands {
     pub fn start(&mut self, program: &Program, threads: &mut Threads) -> Result {
         let frame = enter(&program.kernel, threads)?;
-        self.0.push(Strand { mask: threads.mask, next: program.kernel.entry, frame, callers: Vec::new(), state: State::Ready });
+        self.0.push(Strand {
+            mask: threads.mask,
+            next: program.kernel.entry,
+            frame,
+            callers: Vec::new(),
+            state: State::Ready,
+        });
         Ok(())
     }
 
@@ -105,7 +111,8 @@ impl Strands {
     fn merge(&mut self) {
         self.0.sort_by(|one, other| one.position().cmp(other.position()));
         self.0.dedup_by(|later, kept| {
-            let is_same = (later.next, later.state) == (kept.next, kept.state) && later.has_callers_of(kept);
+            let is_same =
+                (later.next, later.state) == (kept.next, kept.state) && later.has_callers_of(kept);
             kept.mask |= if is_same { later.mask } else { 0 };
             is_same
         });
@@ -119,12 +126,19 @@ impl Strands {
     }
 
     /// Runs a strand until it splits or waits, or reaches the operation at which another is `ahead`.
-    fn advance(&mut self, mut strand: Strand, ahead: usize, program: &Program, threads: &mut Threads) -> Result {
+    fn advance(
+        &mut self,
+        mut strand: Strand,
+        ahead: usize,
+        program: &Program,
+        threads: &mut Threads,
+    ) -> Result {
         threads.frame = strand.frame;
         loop {
             let (at, operation) = (strand.next, &program.operations[strand.next]);
             let mask = operation.guard.map_or(strand.mask, |(register, is_negated)| {
-                strand.mask & (mask_of(threads.register(register)) ^ if is_negated { u32::MAX } else { 0 })
+                strand.mask
+                    & (mask_of(threads.register(register)) ^ if is_negated { u32::MAX } else { 0 })
             });
             (threads.mask, threads.operation) = (mask, at);
             threads.slice.fuel -= 1;
@@ -133,12 +147,27 @@ impl Strands {
                 _ if mask == 0 => {}
                 Action::Compute { target, sources, function } => {
                     let mut values = [0; WARP];
-                    function(sources.map(|source| threads.read(source)), &mut values[..WARP - mask.leading_zeros() as usize]);
+                    function(
+                        [0, 1, 2, 3].map(
+                            #[inline(always)]
+                            |index| threads.read(sources[index]),
+                        ),
+                        &mut values[..WARP - mask.leading_zeros() as usize],
+                    );
                     threads.write(*target, &values);
                 }
                 Action::Effect(effect) => effect(threads)?,
+                Action::Collective { members, value, finish }
+                    if post(threads, *members, *value) =>
+                {
+                    finish(threads)?
+                }
                 &Action::Jump(target) => {
-                    let state = if target <= at && is_spinning(threads) { State::Spinning } else { State::Ready };
+                    let state = if target <= at && is_spinning(threads) {
+                        State::Spinning
+                    } else {
+                        State::Ready
+                    };
                     if mask != strand.mask {
                         let taken = self.split(&mut strand, mask);
                         (taken.next, taken.state) = (target, state);
@@ -163,13 +192,28 @@ impl Strands {
     }
 
     /// Takes the active threads out of `strand`, for an action after which the warp chooses anew.
-    fn transfer(&mut self, strand: &mut Strand, action: &Action, program: &Program, threads: &mut Threads) -> Result {
+    fn transfer(
+        &mut self,
+        strand: &mut Strand,
+        action: &Action,
+        program: &Program,
+        threads: &mut Threads,
+    ) -> Result {
         let (mask, at) = (threads.mask, threads.operation);
         match action {
             Action::JumpByIndex { index, targets } => {
-                for (index, mask) in groups(threads.read(*index).map(|index| index as u32 as u64), mask) {
-                    let outside = || threads.fault(mask.trailing_zeros() as usize, FaultKind::IllegalInstruction, "jumps by an index outside its table");
-                    self.split(strand, mask).next = *targets.get(index as usize).ok_or_else(outside)?;
+                for (index, mask) in
+                    groups(threads.read(*index).map(|index| index as u32 as u64), mask)
+                {
+                    let outside = || {
+                        threads.fault(
+                            mask.trailing_zeros() as usize,
+                            FaultKind::IllegalInstruction,
+                            "jumps by an index outside its table",
+                        )
+                    };
+                    self.split(strand, mask).next =
+                        *targets.get(index as usize).ok_or_else(outside)?;
                 }
             }
             Action::Call(call) => {
@@ -178,27 +222,27 @@ impl Strands {
                     self.split(strand, mask).call(call, address, program, threads)?;
                 }
             }
-            Action::Return if !strand.callers.is_empty() => self.split(strand, mask).leave(program, threads),
+            Action::Return if !strand.callers.is_empty() => {
+                self.split(strand, mask).leave(program, threads)
+            }
             Action::Return | Action::Exit => {
                 strand.mask &= !mask;
                 threads.warp.alive &= !mask;
                 let arrivals = &mut threads.cluster.arrivals[threads.warp.number];
                 lanes(mask).for_each(|lane| arrivals[lane] = u32::MAX);
             }
-            Action::Barrier(_) => {
+            Action::Barrier(_) | Action::Collective { .. } => {
                 let waiting = self.split(strand, mask);
-                (waiting.next, waiting.state) = (at, State::AtBarrier);
+                waiting.state = if matches!(action, Action::Barrier(_)) {
+                    State::AtBarrier
+                } else {
+                    State::AtCollective
+                };
+                waiting.next = at;
             }
-            Action::Collective { members, value, .. } => {
-                let members = members.map_or([mask.into(); WARP], |members| *threads.read(members));
-                let (values, mailbox) = (*threads.read(*value), &mut threads.warp.mailbox);
-                for lane in lanes(mask) {
-                    (mailbox.values[lane], mailbox.members[lane]) = (values[lane], members[lane] as u32);
-                }
-                let waiting = self.split(strand, mask);
-                (waiting.next, waiting.state) = (at, State::AtCollective);
+            Action::Compute { .. } | Action::Effect(_) | Action::Jump(_) => {
+                unreachable!("the strand runs those itself")
             }
-            Action::Compute { .. } | Action::Effect(_) | Action::Jump(_) => unreachable!("the strand runs those itself"),
         }
         Ok(())
     }
@@ -210,12 +254,15 @@ impl Strands {
         if arrived == 0 {
             return Ok(());
         }
-        let (alive, all) = (threads.warp.alive, groups(threads.warp.mailbox.members.map(u64::from), arrived));
+        let (alive, all) =
+            (threads.warp.alive, groups(threads.warp.mailbox.members.map(u64::from), arrived));
         let complete = all.filter(|&(members, mask)| members as u32 & alive & !mask == 0);
         let ready = complete.fold(0, |ready, (_, mask)| ready | mask);
         for index in 0..self.0.len() {
             let mut strand = self.0[index].clone();
-            let Action::Collective { finish, .. } = &program.operations[strand.next].action else { continue };
+            let Action::Collective { finish, .. } = &program.operations[strand.next].action else {
+                continue;
+            };
             if strand.mask & ready != 0 {
                 let mask = strand.mask & ready;
                 let going = self.split(&mut strand, mask);
@@ -231,23 +278,39 @@ impl Strands {
     /// For a warp in which no strand is ready.
     fn stop(&mut self, program: &Program, threads: &mut Threads) -> Result<Stop> {
         if self.0.iter().any(|strand| strand.state == State::Spinning) {
-            self.0.iter_mut().filter(|strand| strand.state == State::Spinning).for_each(|strand| strand.state = State::Ready);
+            self.0
+                .iter_mut()
+                .filter(|strand| strand.state == State::Spinning)
+                .for_each(|strand| strand.state = State::Ready);
             return Ok(Stop::Waiting);
         }
         let mut arrival: Option<Arrival> = None;
         for strand in &self.0 {
             let threads = strand.point(threads);
             let stuck = |what| threads.fault(threads.first_lane(), FaultKind::LaunchFailed, what);
-            let Action::Barrier(Barrier { id, count, waits, reduction }) = &program.operations[strand.next].action else {
-                return Err(stuck("waits for ever: other threads in the mask of this warp operation do not come to it"));
+            let Action::Barrier(Barrier { id, count, waits, reduction }) =
+                &program.operations[strand.next].action
+            else {
+                return Err(stuck(
+                    "waits for ever: other threads in the mask of this warp operation do not come to it",
+                ));
             };
-            let (id, count) = (threads.uniform(*id) as usize % BARRIERS, count.map(|count| threads.uniform(count) as u32));
-            let all = arrival.get_or_insert(Arrival { id, count, waits: *waits, threads: 0, votes: 0 });
+            let (id, count) = (
+                threads.uniform(*id) as usize % BARRIERS,
+                count.map(|count| threads.uniform(count) as u32),
+            );
+            let all =
+                arrival.get_or_insert(Arrival { id, count, waits: *waits, threads: 0, votes: 0 });
             if all.id != id {
-                return Err(stuck("waits for ever: other threads of its warp wait at another barrier"));
+                return Err(stuck(
+                    "waits for ever: other threads of its warp wait at another barrier",
+                ));
             }
             all.threads += strand.mask.count_ones();
-            all.votes += reduction.as_ref().map_or(0, |it| mask_of(threads.read(it.predicate)) & strand.mask).count_ones();
+            all.votes += reduction
+                .as_ref()
+                .map_or(0, |it| mask_of(threads.read(it.predicate)) & strand.mask)
+                .count_ones();
         }
         Ok(arrival.map_or(Stop::Exited, Stop::Arrived))
     }
@@ -255,8 +318,12 @@ impl Strands {
     /// `all` has the totals of every warp that came to the barrier.
     pub fn pass_barrier(&mut self, all: Arrival, program: &Program, threads: &mut Threads) {
         for strand in &mut self.0 {
-            if let Action::Barrier(Barrier { reduction: Some(reduction), .. }) = &program.operations[strand.next].action {
-                strand.point(threads).write(reduction.target, &[(reduction.result)(all.votes, all.threads); WARP]);
+            if let Action::Barrier(Barrier { reduction: Some(reduction), .. }) =
+                &program.operations[strand.next].action
+            {
+                strand
+                    .point(threads)
+                    .write(reduction.target, &[(reduction.result)(all.votes, all.threads); WARP]);
             }
             (strand.next, strand.state) = (strand.next + 1, State::Ready);
         }
@@ -269,12 +336,26 @@ impl Strands {
 }
 
 impl Strand {
-    fn call(&mut self, call: &Call, address: u64, program: &Program, threads: &mut Threads) -> Result {
+    fn call(
+        &mut self,
+        call: &Call,
+        address: u64,
+        program: &Program,
+        threads: &mut Threads,
+    ) -> Result {
         let Some(routine) = program.routines.get(&address) else {
-            return Err(threads.fault(threads.first_lane(), FaultKind::IllegalInstruction, format!("calls {address:#x}, which is not a function")));
+            return Err(threads.fault(
+                threads.first_lane(),
+                FaultKind::IllegalInstruction,
+                format!("calls {address:#x}, which is not a function"),
+            ));
         };
         if self.callers.len() == DEEPEST_CALL {
-            return Err(threads.fault(threads.first_lane(), FaultKind::IllegalAddress, format!("overflows its stack, with {DEEPEST_CALL} calls")));
+            return Err(threads.fault(
+                threads.first_lane(),
+                FaultKind::IllegalAddress,
+                format!("overflows its stack, with {DEEPEST_CALL} calls"),
+            ));
         }
         let frame = enter(routine, threads)?;
         pass(threads, (self.frame, &call.arguments), (frame, &routine.parameters));
@@ -286,7 +367,11 @@ impl Strand {
     fn leave(&mut self, program: &Program, threads: &mut Threads) {
         let Some((at, frame, address)) = self.callers.pop() else { return };
         if let Action::Call(call) = &program.operations[at].action {
-            pass(threads, (self.frame, &program.routines[&address].results), (frame, &call.results));
+            pass(
+                threads,
+                (self.frame, &program.routines[&address].results),
+                (frame, &call.results),
+            );
         }
         (self.next, self.frame) = (at + 1, frame);
     }
@@ -294,8 +379,16 @@ impl Strand {
 
 /// Makes room for a function's frame, after that of the threads.
 fn enter(routine: &Routine, threads: &mut Threads) -> Result<Frame> {
-    let (registers, local) = (threads.frame.registers_end, threads.frame.local_end.next_multiple_of(routine.local_alignment));
-    let frame = Frame { registers, registers_end: registers + routine.registers, local, local_end: local + routine.local_size };
+    let (registers, local) = (
+        threads.frame.registers_end,
+        threads.frame.local_end.next_multiple_of(routine.local_alignment),
+    );
+    let frame = Frame {
+        registers,
+        registers_end: registers + routine.registers,
+        local,
+        local_end: local + routine.local_size,
+    };
     if frame.local_end > MOST_LOCAL_BYTES {
         let what = format!("overflows its stack of {} KiB", MOST_LOCAL_BYTES >> 10);
         return Err(threads.fault(threads.first_lane(), FaultKind::IllegalAddress, what));
@@ -314,9 +407,23 @@ fn pass(threads: &mut Threads, from: (Frame, &[Range<usize>]), to: (Frame, &[Ran
         let local: &mut [u8] = bytemuck::cast_slice_mut(&mut threads.warp.local[lane]);
         for (source, target) in from.1.iter().zip(to.1) {
             let start = from.0.local + source.start;
-            local.copy_within(start..start + source.len().min(target.len()), to.0.local + target.start);
+            local.copy_within(
+                start..start + source.len().min(target.len()),
+                to.0.local + target.start,
+            );
         }
     }
+}
+
+/// Puts the threads' values in the warp's mailbox. Returns whether all their members are among them.
+fn post(threads: &mut Threads, members: Option<Source>, value: Source) -> bool {
+    let members = members.map_or([threads.mask.into(); WARP], |members| *threads.read(members));
+    let (values, mailbox, mut needed) = (*threads.read(value), &mut threads.warp.mailbox, 0);
+    for lane in lanes(threads.mask) {
+        (mailbox.values[lane], mailbox.members[lane]) = (values[lane], members[lane] as u32);
+        needed |= members[lane] as u32;
+    }
+    needed & threads.warp.alive & !threads.mask == 0
 }
 
 fn is_spinning(threads: &mut Threads) -> bool {
@@ -330,7 +437,8 @@ fn is_spinning(threads: &mut Threads) -> bool {
 pub fn groups(values: [u64; WARP], mut mask: u32) -> impl Iterator<Item = (u64, u32)> {
     std::iter::from_fn(move || {
         let value = values[lanes(mask).next()?];
-        let group = lanes(mask).fold(0, |group, lane| group | u32::from(values[lane] == value) << lane);
+        let group =
+            lanes(mask).fold(0, |group, lane| group | u32::from(values[lane] == value) << lane);
         mask &= !group;
         Some((value, group))
     })

@@ -22,8 +22,10 @@ impl Program {
         if !self.may_idle {
             return 0;
         }
-        let (positions, registers) = ([[0; 3], shape.block, [0; 3], shape.grid], vec![None; self.registers]);
-        let mut timed = Timed { thread: Thread { positions, parameters, registers }, next: 0, now: 0 };
+        let (positions, registers) =
+            ([[0; 3], shape.block, [0; 3], shape.grid], vec![None; self.registers]);
+        let mut timed =
+            Timed { thread: Thread { positions, parameters, registers }, next: 0, now: 0 };
         let (mut steps, mut last_reading) = (MOST_STEPS, None);
         while let Some(reading) = self.run_to_clock(&mut timed, &mut steps) {
             if last_reading.replace(reading) == Some(reading) {
@@ -56,7 +58,11 @@ impl Program {
 
     /// Runs up to the next reading of the clock, and returns that instruction. `None` if the thread ends
     /// first, or if its way depends on something unknown.
-    fn run_to_clock(&self, Timed { thread, next, now }: &mut Timed, steps: &mut u32) -> Option<usize> {
+    fn run_to_clock(
+        &self,
+        Timed { thread, next, now }: &mut Timed,
+        steps: &mut u32,
+    ) -> Option<usize> {
         loop {
             *steps = steps.checked_sub(1)?;
             let Instruction { guard, targets, action } = self.instructions.get(*next)?;

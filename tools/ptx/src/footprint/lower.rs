@@ -11,7 +11,8 @@ const CLOCKS: [&str; 4] = ["%clock", "%clock64", "%globaltimer", "%globaltimer_l
 impl Program {
     /// One of the module's kernels, if it can be understood.
     pub fn of(module: &Module, kernel: &Function) -> Option<Self> {
-        let body = module.body(kernel).ok().filter(|it| it.instructions.len() <= MOST_INSTRUCTIONS)?;
+        let body =
+            module.body(kernel).ok().filter(|it| it.instructions.len() <= MOST_INSTRUCTIONS)?;
         let (parameters, registers) = (kernel.parameter_layout(), body.registers);
         let mut program = Self { parameters, registers, ..Self::default() };
         for instruction in &body.instructions {
@@ -23,7 +24,8 @@ impl Program {
     }
 
     fn lower(&mut self, instruction: &tree::Instruction) -> Option<Instruction> {
-        let (words, operands) = (Vec::from_iter(instruction.opcode.split('.')), &instruction.operands[..]);
+        let (words, operands) =
+            (Vec::from_iter(instruction.opcode.split('.')), &instruction.operands[..]);
         let action = match (words[0], operands) {
             ("bra", &[tree::Operand::Label(target)]) => Action::Jump(target),
             // The targets of an indirect jump are not followed, so neither is the rest of the thread.
@@ -34,7 +36,9 @@ impl Program {
                 self.signals |= words.contains(&"sys");
                 Action::Other
             }
-            ("mov", [_, tree::Operand::Special(name)]) if CLOCKS.contains(&&**name) => Action::ReadClock,
+            ("mov", [_, tree::Operand::Special(name)]) if CLOCKS.contains(&&**name) => {
+                Action::ReadClock
+            }
             ("nanosleep", [time]) => Action::Sleep(self.operand(time)),
             _ => self.compute(&words, operands).unwrap_or(Action::Other),
         };
@@ -59,7 +63,9 @@ impl Program {
     fn access(&mut self, words: &[&str], operands: &[tree::Operand]) -> Option<Action> {
         let has = |any: &[&str]| words.iter().any(|word| any.iter().any(|w| word.starts_with(w)));
         let address = operands.iter().find_map(|operand| match operand {
-            tree::Operand::Address { base, offset, .. } => Some(Address { base: self.operand(base), offset: *offset }),
+            tree::Operand::Address { base, offset, .. } => {
+                Some(Address { base: self.operand(base), offset: *offset })
+            }
             _ => None,
         })?;
         let element = words.iter().rev().find_map(|word| size_of_type(word))?;
@@ -87,7 +93,9 @@ impl Program {
 
     /// `None` for an instruction whose result is not followed.
     fn compute(&self, words: &[&str], operands: &[tree::Operand]) -> Option<Action> {
-        let (integer, [tree::Operand::Register(_), rest @ ..]) = (integer(words.last()?)?, operands) else {
+        let (integer, [tree::Operand::Register(_), rest @ ..]) =
+            (integer(words.last()?)?, operands)
+        else {
             return None;
         };
         let mut sources = [Operand::Number(0); 3];
@@ -144,9 +152,9 @@ impl Program {
             tree::Operand::Not(register) => Operand::Not(register),
             tree::Operand::Integer(number) => Operand::Number(number),
             tree::Operand::Special(ref name) => position(name).unwrap_or(Operand::Unknown),
-            tree::Operand::Symbol(Symbol::Parameter(index), offset) => {
-                Operand::Number((PARAMETER_BASE + self.parameters[index].start as u64).wrapping_add(offset))
-            }
+            tree::Operand::Symbol(Symbol::Parameter(index), offset) => Operand::Number(
+                (PARAMETER_BASE + self.parameters[index].start as u64).wrapping_add(offset),
+            ),
             _ => Operand::Unknown,
         }
     }

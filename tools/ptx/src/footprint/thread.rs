@@ -121,7 +121,11 @@ impl Thread<'_> {
     }
 }
 
-pub(crate) fn compute(operator: Operator, integer: Integer, [a, b, c]: [Option<u64>; 3]) -> Option<u64> {
+pub(crate) fn compute(
+    operator: Operator,
+    integer: Integer,
+    [a, b, c]: [Option<u64>; 3],
+) -> Option<u64> {
     if operator == Operator::Select {
         return if c? != 0 { a } else { b };
     }

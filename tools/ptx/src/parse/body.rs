@@ -2,14 +2,17 @@
 
 use rustc_hash::FxHashMap;
 
-use super::tokens::{DEEPEST, Result, Tokens};
 use super::Declaration;
+use super::tokens::{DEEPEST, Result, Tokens};
 use crate::tree::*;
 
 #[derive(Clone)]
 enum Meaning<'a> {
     /// One register, or with a count all that have this prefix and a number below it.
-    Registers { count: Option<u32>, are_predicates: bool },
+    Registers {
+        count: Option<u32>,
+        are_predicates: bool,
+    },
     Known(Operand),
     /// The labels that an indirect branch chooses from.
     Table(Vec<&'a str>),
@@ -39,7 +42,10 @@ pub fn body(text: &str, line: u32, function: &Function) -> Result<Body> {
     let symbols = (0..).map(Symbol::Parameter).zip(&function.parameters);
     for (symbol, variable) in symbols.chain((0..).map(Symbol::Result).zip(&function.results)) {
         if variable.space == Space::Register {
-            return Err(crate::Error { line, what: "a function's parameters in registers are not supported".into() });
+            return Err(crate::Error {
+                line,
+                what: "a function's parameters in registers are not supported".into(),
+            });
         }
         outermost.names.insert(&variable.name, Meaning::Known(Operand::Symbol(symbol, 0)));
     }
@@ -103,9 +109,17 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn instruction(&mut self, guard: Option<Operand>, word: &str, line: u32, tokens: &mut Tokens<'a>) -> Result {
+    fn instruction(
+        &mut self,
+        guard: Option<Operand>,
+        word: &str,
+        line: u32,
+        tokens: &mut Tokens<'a>,
+    ) -> Result {
         let mut opcode = word.to_owned();
-        while tokens.next.starts_with('.') && !tokens.next[1..].starts_with(|c: char| c.is_ascii_digit()) {
+        while tokens.next.starts_with('.')
+            && !tokens.next[1..].starts_with(|c: char| c.is_ascii_digit())
+        {
             opcode += tokens.advance();
         }
         let is_call = opcode.starts_with("call");
@@ -114,9 +128,19 @@ impl<'a> Reader<'a> {
                 return tokens.list(")", |tokens| self.operand(tokens, 1)).map(Operand::List);
             }
             let first = self.operand(tokens, 0)?;
-            Ok(if tokens.accept("|") { Operand::List(vec![first, self.operand(tokens, 1)?]) } else { first })
+            Ok(if tokens.accept("|") {
+                Operand::List(vec![first, self.operand(tokens, 1)?])
+            } else {
+                first
+            })
         })?;
-        self.body.instructions.push(Instruction { guard, opcode, operands, line, source: self.source });
+        self.body.instructions.push(Instruction {
+            guard,
+            opcode,
+            operands,
+            line,
+            source: self.source,
+        });
         self.homes.push(self.current);
         Ok(())
     }
@@ -191,7 +215,11 @@ impl<'a> Reader<'a> {
             match self.find(name, home) {
                 Some((_, Meaning::Known(known))) => *last = known.clone(),
                 Some((_, Meaning::Table(names))) => {
-                    *last = names.iter().map(target).collect::<Option<_>>().map_or(Operand::Sink, Operand::Labels);
+                    *last = names
+                        .iter()
+                        .map(target)
+                        .collect::<Option<_>>()
+                        .map_or(Operand::Sink, Operand::Labels);
                 }
                 _ => {}
             }

@@ -14,13 +14,19 @@ const LARGEST_VARIABLE: usize = 1 << 40;
 
 pub fn module(text: &str) -> Result<Module> {
     if text.len() > LARGEST_MODULE {
-        return Err(Error { line: 1, what: format!("the module is larger than {} MiB", LARGEST_MODULE >> 20) });
+        return Err(Error {
+            line: 1,
+            what: format!("the module is larger than {} MiB", LARGEST_MODULE >> 20),
+        });
     }
     let tokens = &mut Tokens::new(text, 1);
     let (mut module, mut linkage) = (header(tokens)?, "");
     if !text.is_ascii() {
         let before = text.bytes().take_while(u8::is_ascii).filter(|&byte| byte == b'\n').count();
-        return Err(Error { line: before as u32 + 1, what: "Unexpected non-ASCII character encountered".into() });
+        return Err(Error {
+            line: before as u32 + 1,
+            what: "Unexpected non-ASCII character encountered".into(),
+        });
     }
     loop {
         let line = tokens.line;
@@ -45,21 +51,31 @@ pub fn module(text: &str) -> Result<Module> {
             }
             ".alias" => {
                 tokens.advance();
-                let [alias, original] = tokens.list(";", Tokens::name)?[..] else { return Err(tokens.syntax_error()) };
+                let [alias, original] = tokens.list(";", Tokens::name)?[..] else {
+                    return Err(tokens.syntax_error());
+                };
                 let definition = module.definitions.get(original).copied();
                 module.definitions.extend(definition.map(|found| (alias.into(), found)));
             }
             ".entry" | ".func" => {
                 if let Some(function) = function(tokens)? {
-                    module.definitions.insert(function.name.clone(), Definition::Function(module.functions.len()));
+                    module.definitions.insert(
+                        function.name.clone(),
+                        Definition::Function(module.functions.len()),
+                    );
                     module.functions.push(function);
                 }
             }
             _ => {
                 // Dynamic shared memory is declared as `extern`, and defined nowhere.
                 let declared = variables(tokens)?.into_iter();
-                for variable in declared.filter(|it| linkage != ".extern" || it.space == Space::Shared && it.size == 0) {
-                    module.definitions.insert(variable.name.clone(), Definition::Variable(module.variables.len()));
+                for variable in declared
+                    .filter(|it| linkage != ".extern" || it.space == Space::Shared && it.size == 0)
+                {
+                    module.definitions.insert(
+                        variable.name.clone(),
+                        Definition::Variable(module.variables.len()),
+                    );
                     module.variables.push(Variable { is_visible: !linkage.is_empty(), ..variable });
                 }
             }
@@ -72,13 +88,17 @@ fn header(tokens: &mut Tokens) -> Result<Module> {
     if !tokens.accept(".version") {
         return Err(Error { line: 0, what: "Binary format is not recognized".into() });
     }
-    let numbers = tokens.next.split_once('.').and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
+    let numbers = tokens
+        .next
+        .split_once('.')
+        .and_then(|(major, minor)| major.parse().ok().zip(minor.parse().ok()));
     let version = numbers.ok_or_else(|| tokens.syntax_error())?;
     tokens.advance();
     if !tokens.accept(".target") {
         return Err(tokens.error("Missing .target directive at start of file"));
     }
-    let number = tokens.next.strip_prefix("sm_").and_then(|it| it.trim_end_matches(['a', 'f']).parse().ok());
+    let number =
+        tokens.next.strip_prefix("sm_").and_then(|it| it.trim_end_matches(['a', 'f']).parse().ok());
     let target = number.ok_or_else(|| tokens.syntax_error())?;
     tokens.advance();
     while tokens.accept(",") {
@@ -105,7 +125,9 @@ fn function(tokens: &mut Tokens) -> Result<Option<Function>> {
                     (sides[axis % 3], axis) = (tokens.count()?, axis + 1);
                 }
                 match directive {
-                    ".maxntid" | ".reqntid" => most_threads = sides.into_iter().reduce(u32::saturating_mul),
+                    ".maxntid" | ".reqntid" => {
+                        most_threads = sides.into_iter().reduce(u32::saturating_mul)
+                    }
                     ".reqnctapercluster" => cluster = Some(sides),
                     _ => {}
                 }
@@ -149,7 +171,15 @@ impl Declaration {
             _ => return Err(tokens.syntax_error()),
         };
         tokens.advance();
-        let mut found = Self { space, element: 0, is_float: false, is_predicate: false, vector: 1, alignment: 1, is_managed: false };
+        let mut found = Self {
+            space,
+            element: 0,
+            is_float: false,
+            is_predicate: false,
+            vector: 1,
+            alignment: 1,
+            is_managed: false,
+        };
         // After `.ptr`, an alignment is that of what the parameter points to.
         let mut is_pointer = false;
         while let Some(word) = tokens.next.strip_prefix('.') {
@@ -175,7 +205,11 @@ impl Declaration {
                 }
             }
         }
-        if found.element > 0 && found.alignment.is_power_of_two() { Ok(found) } else { Err(tokens.syntax_error()) }
+        if found.element > 0 && found.alignment.is_power_of_two() {
+            Ok(found)
+        } else {
+            Err(tokens.syntax_error())
+        }
     }
 
     /// Reads a name, with its lengths and its first value.
@@ -183,18 +217,35 @@ impl Declaration {
         let (name, mut size) = (tokens.name()?.into(), self.element * self.vector);
         let (alignment, Self { space, is_managed, .. }) = (self.alignment.max(size), *self);
         while tokens.accept("[") {
-            size = size.saturating_mul(if tokens.next == "]" { 0 } else { tokens.integer()? as usize });
+            size = size.saturating_mul(if tokens.next == "]" {
+                0
+            } else {
+                tokens.integer()? as usize
+            });
             tokens.expect("]")?;
         }
         let (initial, relocations) = Default::default();
-        let mut variable = Variable { name, space, size, alignment, is_managed, is_visible: false, initial, relocations };
+        let mut variable = Variable {
+            name,
+            space,
+            size,
+            alignment,
+            is_managed,
+            is_visible: false,
+            initial,
+            relocations,
+        };
         if tokens.accept("=") {
             self.add_value(tokens, &mut variable, 0)?;
             variable.size = if size == 0 { variable.initial.len() } else { size };
         }
         match variable.size {
-            size if size > LARGEST_VARIABLE => Err(tokens.error("the variable is larger than 1 TiB")),
-            size if size < variable.initial.len() => Err(tokens.error("the variable has too many values")),
+            size if size > LARGEST_VARIABLE => {
+                Err(tokens.error("the variable is larger than 1 TiB"))
+            }
+            size if size < variable.initial.len() => {
+                Err(tokens.error("the variable has too many values"))
+            }
             _ => Ok(variable),
         }
     }
@@ -203,7 +254,9 @@ impl Declaration {
         if depth == DEEPEST {
             return Err(tokens.too_deep());
         } else if tokens.accept("{") {
-            return tokens.list("}", |tokens| self.add_value(tokens, variable, depth + 1)).map(drop);
+            return tokens
+                .list("}", |tokens| self.add_value(tokens, variable, depth + 1))
+                .map(drop);
         }
         let bytes = variable.initial.len()..variable.initial.len() + self.element;
         let mut value = 0;
@@ -213,7 +266,9 @@ impl Declaration {
                 (Operand::Single(bits), _) => bits.into(),
                 (Operand::Double(value), 4) => (value as f32).to_bits().into(),
                 (Operand::Double(value), _) => value.to_bits(),
-                (Operand::Integer(value), 4) if self.is_float => (value as i64 as f32).to_bits().into(),
+                (Operand::Integer(value), 4) if self.is_float => {
+                    (value as i64 as f32).to_bits().into()
+                }
                 (Operand::Integer(value), _) if self.is_float => (value as i64 as f64).to_bits(),
                 (Operand::Integer(value), _) => value,
                 _ => unreachable!("a constant is one of those"),
@@ -225,11 +280,14 @@ impl Declaration {
             let is_generic = tokens.accept("generic") && tokens.accept("(");
             let symbol = tokens.name()?.into();
             is_generic.then(|| tokens.expect(")")).transpose()?;
-            let (addend, shift) = (tokens.offset()?, if is_masked { value.trailing_zeros() % 64 } else { 0 });
+            let (addend, shift) =
+                (tokens.offset()?, if is_masked { value.trailing_zeros() % 64 } else { 0 });
             variable.relocations.push(Relocation { bytes: bytes.clone(), symbol, addend, shift });
         }
         is_masked.then(|| tokens.expect(")")).transpose()?;
-        variable.initial.extend(u128::from(value).to_le_bytes().into_iter().cycle().take(bytes.len()));
+        variable
+            .initial
+            .extend(u128::from(value).to_le_bytes().into_iter().cycle().take(bytes.len()));
         Ok(())
     }
 }

@@ -32,15 +32,21 @@ impl<'a> Tokens<'a> {
             self.line += passed.bytes().filter(|&byte| byte == b'\n').count() as u32;
             self.start += passed.len();
             let rest = &self.text[self.start..];
-            let through = |start: usize, end: &str| rest[start..].find(end).map_or(rest.len(), |at| start + at + end.len());
+            let through = |start: usize, end: &str| {
+                rest[start..].find(end).map_or(rest.len(), |at| start + at + end.len())
+            };
             let (length, is_token) = match rest.as_bytes() {
                 [] => (0, true),
                 [b'/', b'/', ..] => (through(2, "\n"), false),
                 [b'/', b'*', ..] => (through(2, "*/"), false),
                 [b'"', ..] => (through(1, "\""), true),
                 [b'<', b'<', ..] | [b'>', b'>', ..] => (2, true),
-                [first, ..] if first.is_ascii_whitespace() => (rest.len() - rest.trim_ascii_start().len(), false),
-                bytes => (word_length(bytes).max(rest.chars().next().map_or(1, char::len_utf8)), true),
+                [first, ..] if first.is_ascii_whitespace() => {
+                    (rest.len() - rest.trim_ascii_start().len(), false)
+                }
+                bytes => {
+                    (word_length(bytes).max(rest.chars().next().map_or(1, char::len_utf8)), true)
+                }
             };
             passed = &rest[..length];
             if is_token {
@@ -118,7 +124,11 @@ impl<'a> Tokens<'a> {
     }
 
     /// Items with commas between them, up to and with the `end`.
-    pub fn list<T>(&mut self, end: &str, mut item: impl FnMut(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+    pub fn list<T>(
+        &mut self,
+        end: &str,
+        mut item: impl FnMut(&mut Self) -> Result<T>,
+    ) -> Result<Vec<T>> {
         let mut items = Vec::new();
         while !self.accept(end) {
             if !items.is_empty() {
@@ -166,7 +176,8 @@ impl<'a> Tokens<'a> {
                 "+" => left.wrapping_add(right),
                 "-" => left.wrapping_sub(right),
                 "*" => left.wrapping_mul(right),
-                _ => (left as i64).checked_div(right as i64).ok_or_else(|| self.syntax_error())? as u64,
+                _ => (left as i64).checked_div(right as i64).ok_or_else(|| self.syntax_error())?
+                    as u64,
             };
         }
         Ok(left)
@@ -195,7 +206,12 @@ fn word_length(bytes: &[u8]) -> usize {
         length += match bytes[length..] {
             [b'.', ..] if length == 0 || bytes[0] != b'.' => 1,
             [b':', b':', ..] if length > 0 => 2,
-            [b'e' | b'E', b'+' | b'-', ..] if length > 0 && bytes[..length].iter().all(|&it| it == b'.' || it.is_ascii_digit()) => 2,
+            [b'e' | b'E', b'+' | b'-', ..]
+                if length > 0
+                    && bytes[..length].iter().all(|&it| it == b'.' || it.is_ascii_digit()) =>
+            {
+                2
+            }
             [byte, ..] if byte.is_ascii_alphanumeric() || b"_$%".contains(&byte) => 1,
             _ => return length,
         };
@@ -216,8 +232,12 @@ fn integer(word: &str) -> Option<u64> {
 fn float(word: &str) -> Option<Operand> {
     match word.as_bytes() {
         [b'0', b'f' | b'F', ..] => u32::from_str_radix(&word[2..], 16).ok().map(Operand::Single),
-        [b'0', b'd' | b'D', ..] => Some(Operand::Double(f64::from_bits(u64::from_str_radix(&word[2..], 16).ok()?))),
-        [b'0'..=b'9' | b'.', ..] if integer(word).is_none() => word.parse().ok().map(Operand::Double),
+        [b'0', b'd' | b'D', ..] => {
+            Some(Operand::Double(f64::from_bits(u64::from_str_radix(&word[2..], 16).ok()?)))
+        }
+        [b'0'..=b'9' | b'.', ..] if integer(word).is_none() => {
+            word.parse().ok().map(Operand::Double)
+        }
         _ => None,
     }
 }

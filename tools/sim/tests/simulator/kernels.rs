@@ -15,9 +15,7 @@ const SCALE_PTX: &str = "
 fn compile(compiler: &str, name: &str, flags: &[&str]) -> String {
     let output = format!("{}/{name}", env!("CARGO_TARGET_TMPDIR"));
     let mut command = Command::new(compiler);
-    command
-        .args(["-O1", "-Wall", "-Wextra", "-Werror", "-I../../include"])
-        .args(flags);
+    command.args(["-O1", "-Wall", "-Wextra", "-Werror", "-I../../include"]).args(flags);
     let status = command.arg(format!("tests/simulator/{name}.c")).args(["-o", &output]).status();
     assert!(status.unwrap().success());
     output

@@ -14,6 +14,7 @@ mod jetson;
 mod kernels;
 mod load;
 mod own_kernel;
+mod ptx;
 
 use std::ffi::{CStr, c_char};
 use std::process::Output;

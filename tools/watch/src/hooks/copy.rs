@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::ptr::null_mut;
 
 use curail_analysis::trace::HostActivity;
-use curail_protocol::{AllocationKind, Counter, StepKind};
 use curail_order::Access;
+use curail_protocol::{AllocationKind, Counter, StepKind};
 use curail_sys::*;
 
 use super::failure::within_bounds;

@@ -58,7 +58,9 @@ struct Observer {
 
 static OBSERVE: LazyLock<Option<extern "C" fn(Option<&Observer>)>> = LazyLock::new(|| {
     // SAFETY: the simulator gives the function that type.
-    driver().symbol("curail_sim_private_observe").map(|address| unsafe { std::mem::transmute(address) })
+    driver()
+        .symbol("curail_sim_private_observe")
+        .map(|address| unsafe { std::mem::transmute(address) })
 });
 
 struct DeclaredLaunch {
@@ -82,11 +84,18 @@ struct Excess {
     bytes: FxHashMap<(Option<KernelLine>, bool), Vec<Range<u64>>>,
 }
 
-fn merged(declarations: &[Declaration], is_wanted: impl Fn(&&Declaration) -> bool) -> Vec<Range<u64>> {
-    let rows = |&Declaration { start, end, width, pitch, .. }: &Declaration| (start..end).step_by(pitch as usize).map(move |row| row..row + width);
+fn merged(
+    declarations: &[Declaration],
+    is_wanted: impl Fn(&&Declaration) -> bool,
+) -> Vec<Range<u64>> {
+    let rows = |&Declaration { start, end, width, pitch, .. }: &Declaration| {
+        (start..end).step_by(pitch as usize).map(move |row| row..row + width)
+    };
     let mut ranges: Vec<_> = declarations.iter().filter(is_wanted).flat_map(rows).collect();
     ranges.sort_unstable_by_key(|range| range.start);
-    ranges.dedup_by(|next, kept| (next.start <= kept.end).then(|| kept.end = kept.end.max(next.end)).is_some());
+    ranges.dedup_by(|next, kept| {
+        (next.start <= kept.end).then(|| kept.end = kept.end.max(next.end)).is_some()
+    });
     ranges
 }
 
@@ -96,11 +105,20 @@ impl DeclaredLaunch {
         let allowed = &self.allowed[usize::from(writes)];
         let next = allowed.partition_point(|range| range.start <= bytes.start);
         let start = allowed[..next].last().map_or(bytes.start, |range| range.end.max(bytes.start));
-        Some(start..allowed.get(next).map_or(bytes.end, |range| range.start.min(bytes.end))).filter(|run| !run.is_empty())
+        Some(start..allowed.get(next).map_or(bytes.end, |range| range.start.min(bytes.end)))
+            .filter(|run| !run.is_empty())
     }
 
-    fn note(&self, excess: &mut Excess, bytes: Range<u64>, writes: bool, line: impl FnOnce() -> Option<KernelLine>) {
-        if let Some(bytes) = self.first_excess(bytes, writes).filter(|_| excess.bytes.len() < MOST_LINES) {
+    fn note(
+        &self,
+        excess: &mut Excess,
+        bytes: Range<u64>,
+        writes: bool,
+        line: impl FnOnce() -> Option<KernelLine>,
+    ) {
+        if let Some(bytes) =
+            self.first_excess(bytes, writes).filter(|_| excess.bytes.len() < MOST_LINES)
+        {
             let ranges = excess.bytes.entry((line(), writes)).or_default();
             ranges.extend((ranges.len() < MOST_RANGES).then_some(bytes));
         }
@@ -120,20 +138,31 @@ impl DeclaredLaunch {
         let touch_at = |start: u64| {
             let memory = &model().memory;
             let allocation = memory.find(start)?;
-            Some(memory.touch_of(allocation, allocation.claim(start..start + 1, Access::Read), Evidence::Exact))
+            Some(memory.touch_of(
+                allocation,
+                allocation.claim(start..start + 1, Access::Read),
+                Evidence::Exact,
+            ))
         };
         let mut touch = touch_at(bytes.start)?;
         let buffer = touch.buffer.as_ref().filter(|buffer| buffer.id < self.id);
         let home = buffer.map_or(&touch.allocation.bytes, |buffer| &buffer.bytes);
-        let below = self.declarations.iter().filter(|it| (touch.allocation.bytes.start..=bytes.start).contains(&it.start));
+        let below = self
+            .declarations
+            .iter()
+            .filter(|it| (touch.allocation.bytes.start..=bytes.start).contains(&it.start));
         let nearest = below.max_by_key(|it| it.start);
-        let is_declared = |word: u64| self.declarations.iter().any(|it| (it.start..it.end).contains(&word));
+        let is_declared =
+            |word: u64| self.declarations.iter().any(|it| (it.start..it.end).contains(&word));
         // A pointer that the launch passes and does not declare is one that the caller orders.
-        let is_callers = self.words.iter().any(|&(_, word)| home.contains(&word) && !is_declared(word));
+        let is_callers =
+            self.words.iter().any(|&(_, word)| home.contains(&word) && !is_declared(word));
         let is_ordered = buffer.map(|buffer| self.id < buffer.ordered_until.load(Relaxed));
         let argument = nearest.and_then(|nearest| self.argument_at(nearest));
         let mistake = match nearest {
-            _ if self.first_excess(bytes.start..bytes.start + 1, false).is_none() => Misdeclaration::DeclaredAsRead(argument),
+            _ if self.first_excess(bytes.start..bytes.start + 1, false).is_none() => {
+                Misdeclaration::DeclaredAsRead(argument)
+            }
             _ if is_callers || is_ordered == Some(false) => return None,
             Some(nearest) if home.contains(&nearest.start) => {
                 touch = touch_at(nearest.start)?;
@@ -142,9 +171,17 @@ impl DeclaredLaunch {
             _ => is_ordered.map(|_| Misdeclaration::Undeclared)?,
         };
         log::report(("declaration", self.site.id, touch.memory_key(), writes), || {
-            let (memory, bytes) = touch.describe(&touch.allocation.claim(bytes, Access::Read).range);
+            let (memory, bytes) =
+                touch.describe(&touch.allocation.claim(bytes, Access::Read).range);
             let (kernel, stream) = (Some(self.kernel.name.clone()), Some(self.stream.name()));
-            let by = Party { kind: StepKind::Kernel, kernel, stream, writes, site: self.site.sent(), launch: None };
+            let by = Party {
+                kind: StepKind::Kernel,
+                kernel,
+                stream,
+                writes,
+                site: self.site.sent(),
+                launch: None,
+            };
             Observed::Misdeclared { memory, bytes, by, line, mistake }
         });
         Some(())
@@ -152,23 +189,44 @@ impl DeclaredLaunch {
 }
 
 /// Runs `launch`, and checks it if the library has declared what it touches.
-pub(super) fn check<T>(site: &Arc<Site>, kernel: &Arc<Kernel>, stream: &Arc<Stream>, shape: Shape, block: &[u8], launch: impl FnOnce() -> T) -> T {
+pub(super) fn check<T>(
+    site: &Arc<Site>,
+    kernel: &Arc<Kernel>,
+    stream: &Arc<Stream>,
+    shape: Shape,
+    block: &[u8],
+    launch: impl FnOnce() -> T,
+) -> T {
     // SAFETY: the library keeps the list until its call has returned.
-    let Some(declarations) = DECLARED.take().map(|list| unsafe { &*list }.to_vec()) else { return launch() };
-    let index_of = |place: Range<usize>| kernel.parameters.iter().flatten().position(|known| *known == place).unwrap_or(0);
+    let Some(declarations) = DECLARED.take().map(|list| unsafe { &*list }.to_vec()) else {
+        return launch();
+    };
+    let index_of = |place: Range<usize>| {
+        kernel.parameters.iter().flatten().position(|known| *known == place).unwrap_or(0)
+    };
     let declared = Arc::new(DeclaredLaunch {
         id: new_id(),
         allowed: [merged(&declarations, |_| true), merged(&declarations, |it| it.writes)],
         declarations,
-        words: kernel.words(block).map(|(_, word, parameter)| (index_of(parameter), word)).collect(),
+        words: kernel
+            .words(block)
+            .map(|(_, word, parameter)| (index_of(parameter), word))
+            .collect(),
         kernel: kernel.clone(),
         site: site.clone(),
         stream: stream.clone(),
         excess: Mutex::default(),
     });
     for touch in kernel.footprint(shape, block).iter().flat_map(|footprint| &footprint.touches) {
-        for start in [0, touch.rows - 1].map(|row| touch.start.wrapping_add(row.wrapping_mul(touch.pitch))) {
-            declared.note(&mut lock(&declared.excess), start..start.saturating_add(touch.width), touch.writes, || None);
+        for start in
+            [0, touch.rows - 1].map(|row| touch.start.wrapping_add(row.wrapping_mul(touch.pitch)))
+        {
+            declared.note(
+                &mut lock(&declared.excess),
+                start..start.saturating_add(touch.width),
+                touch.writes,
+                || None,
+            );
         }
     }
     let user = Arc::into_raw(declared).cast_mut().cast();
@@ -182,15 +240,30 @@ pub(super) fn check<T>(site: &Arc<Site>, kernel: &Arc<Kernel>, stream: &Arc<Stre
     result
 }
 
-unsafe extern "C" fn tell(user: *mut c_void, start: u64, end: u64, writes: bool, file: *const u8, length: usize, line: u32) {
+unsafe extern "C" fn tell(
+    user: *mut c_void,
+    start: u64,
+    end: u64,
+    writes: bool,
+    file: *const u8,
+    length: usize,
+    line: u32,
+) {
     // SAFETY: the pointer is from an `Arc` that has not been released, and the name is that long.
-    let (launch, file) = unsafe { (std::mem::ManuallyDrop::new(Arc::from_raw(user.cast::<DeclaredLaunch>())), std::slice::from_raw_parts(file, length)) };
+    let (launch, file) = unsafe {
+        (
+            std::mem::ManuallyDrop::new(Arc::from_raw(user.cast::<DeclaredLaunch>())),
+            std::slice::from_raw_parts(file, length),
+        )
+    };
     let excess = &mut *lock(&launch.excess);
     if !excess.is_exact {
         *excess = Excess { is_exact: true, ..Excess::default() };
     }
     let was_clean = excess.bytes.is_empty();
-    launch.note(excess, start..end, writes, || Some(KernelLine { file: (length > 0).then(|| String::from_utf8_lossy(file).into()), line }));
+    launch.note(excess, start..end, writes, || {
+        Some(KernelLine { file: (length > 0).then(|| String::from_utf8_lossy(file).into()), line })
+    });
     if was_clean && !excess.bytes.is_empty() {
         launch.become_suspect();
     }

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use curail_protocol::{Observed, Party, SiteId, StepKind};
 use curail_order::OpId;
+use curail_protocol::{Observed, Party, SiteId, StepKind};
 use curail_sys::*;
 use smallvec::{SmallVec, smallvec};
 

@@ -9,8 +9,8 @@ use curail_ptx::Shape;
 use curail_sys::*;
 use smallvec::SmallVec;
 
-use super::{declarations, event};
 use super::module::{self, Function};
+use super::{declarations, event};
 use crate::call::Call;
 use crate::log;
 use crate::model::kernel::Kernel;
@@ -77,7 +77,9 @@ impl Launch {
             // SAFETY: the caller's promise.
             stream_of(call, handle).zip(unsafe { self.block(&kernel) })
         }) {
-            Some((stream, block)) => declarations::check(call.site(), &kernel, &stream, self.shape, &block, forward),
+            Some((stream, block)) => {
+                declarations::check(call.site(), &kernel, &stream, self.shape, &block, forward)
+            }
             None => forward(),
         };
         let describe = |stream: &Arc<Stream>| {

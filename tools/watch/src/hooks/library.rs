@@ -29,7 +29,13 @@ extern "C" fn curail_watch_failure(code: CUresult, is_passed_on: bool) {
 #[unsafe(no_mangle)]
 extern "C" fn curail_watch_buffer(number: u64, start: u64, end: u64) {
     if_watching(|| {
-        let buffer = LibraryBuffer { bytes: start..end, made: Site::here(), label: None.into(), id: new_id(), ordered_until: u64::MAX.into() };
+        let buffer = LibraryBuffer {
+            bytes: start..end,
+            made: Site::here(),
+            label: None.into(),
+            id: new_id(),
+            ordered_until: u64::MAX.into(),
+        };
         model().memory.add_buffer(number, buffer);
     });
 }

@@ -12,8 +12,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use curail_protocol::{AllocationKind, Breach, Counter, StepKind};
 use curail_order::Access;
+use curail_protocol::{AllocationKind, Breach, Counter, StepKind};
 use curail_sys::*;
 
 use super::failure::within_bounds;

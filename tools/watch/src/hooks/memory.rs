@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use curail_analysis::trace::HostActivity;
-use curail_protocol::{AllocationKind, StepKind};
 use curail_order::Access;
+use curail_protocol::{AllocationKind, StepKind};
 use curail_sys::*;
 use rustc_hash::FxHashMap;
 

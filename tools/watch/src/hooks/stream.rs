@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, Mutex};
 
 use curail_analysis::trace::HostActivity;
-use curail_protocol::{StepKind};
 use curail_order::OpId;
+use curail_protocol::StepKind;
 use curail_sys::*;
 use rustc_hash::FxHashMap;
 

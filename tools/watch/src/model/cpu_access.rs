@@ -10,8 +10,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use curail_analysis::races::RaceCheck;
-use curail_protocol::{AllocationKind, Counter, StepKind};
 use curail_order::{Access, OpId, ResourceId};
+use curail_protocol::{AllocationKind, Counter, StepKind};
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 

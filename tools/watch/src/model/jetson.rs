@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use curail_analysis::races::RaceCheck;
-use curail_protocol::{Breach, Counter, Memory, Observed, Party, SiteId};
 use curail_order::{Access, OpId};
+use curail_protocol::{Breach, Counter, Memory, Observed, Party, SiteId};
 use rustc_hash::FxHashMap;
 
 use super::memory::Allocation;

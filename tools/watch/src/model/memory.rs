@@ -5,8 +5,8 @@ use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
-use curail_protocol::{AllocationKind, Memory, SiteId};
 use curail_order::{Access, Claim, Pattern, ResourceId};
+use curail_protocol::{AllocationKind, Memory, SiteId};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 

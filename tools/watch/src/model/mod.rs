@@ -18,8 +18,8 @@ use std::ops::Range;
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard};
 
 use curail_analysis::races::RaceCheck;
-use curail_protocol::{AllocationKind, Counter, StepKind};
 use curail_order::{Access, OpId};
+use curail_protocol::{AllocationKind, Counter, StepKind};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 

@@ -9,8 +9,8 @@ use std::sync::Arc;
 
 use curail_analysis::StreamKind;
 use curail_analysis::races::{MemoryAccess, QueuedOperation, RaceCheck, Unordered};
-use curail_protocol::{Counter, Observed, StepKind};
 use curail_order::{Access, Claim, OpId, ResourceId};
+use curail_protocol::{Counter, Observed, StepKind};
 use smallvec::SmallVec;
 
 use super::cpu_access::CpuAccess;

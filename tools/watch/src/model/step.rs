@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use curail_protocol::{Party, StepKind};
 use curail_order::{Access, OpId};
+use curail_protocol::{Party, StepKind};
 
 use super::kernel::Kernel;
 use super::memory::Touches;

@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use curail_analysis::StreamKind;
-use curail_protocol::{ContextOrigin, Counter, Observed, StreamName};
 use curail_order::OpId;
+use curail_protocol::{ContextOrigin, Counter, Observed, StreamName};
 use curail_sys::*;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;

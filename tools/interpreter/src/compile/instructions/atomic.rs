@@ -19,11 +19,13 @@ type Update = Box<dyn Fn(u64, [u64; 2], bool) -> u64 + Send + Sync>;
 pub fn compile(decoder: &mut Decoder) -> Option<()> {
     take_ordering(decoder);
     let (window, of, length) = (decoder.window(), decoder.next_type()?, decoder.vector_length());
-    let name = decoder.one_of(&["add", "min", "max", "inc", "dec", "and", "or", "xor", "exch", "cas"])?;
+    let name =
+        decoder.one_of(&["add", "min", "max", "inc", "dec", "and", "or", "xor", "exch", "cas"])?;
     let update = update_of(decoder, name, of)?;
     let targets = if decoder.name == "atom" { decoder.targets()? } else { Vec::new() };
     let (place, operands) = (decoder.place(window)?, decoder.operand()?);
-    let second: &Operand = if name == "cas" { decoder.operand()? } else { elements(operands).first()? };
+    let second: &Operand =
+        if name == "cas" { decoder.operand()? } else { elements(operands).first()? };
     let (second, operands) = (decoder.source_of(second, of)?, decoder.sources_of(operands, of)?);
     take_cache_policy(decoder);
     (operands.len() == length && of.size() > 1).then_some(())?;
@@ -32,10 +34,14 @@ pub fn compile(decoder: &mut Decoder) -> Option<()> {
         let pointers = threads.pointers(place, of.size() * length as u64, Access::Atomic)?;
         for (index, &operand) in operands.iter().enumerate() {
             for lane in lanes(threads.mask) {
-                let (operands, is_shared) = ([operand, second].map(|it| threads.read(it)[lane]), window_of(addresses[lane]) == SHARED);
+                let (operands, is_shared) = (
+                    [operand, second].map(|it| threads.read(it)[lane]),
+                    window_of(addresses[lane]) == SHARED,
+                );
                 let pointer = pointers[lane].wrapping_add(index * of.size() as usize);
                 // SAFETY: each active lane has an aligned pointer to all the elements.
-                let old = unsafe { apply(pointer, of.size(), |old| update(old, operands, is_shared)) };
+                let old =
+                    unsafe { apply(pointer, of.size(), |old| update(old, operands, is_shared)) };
                 if let Some(&target) = targets.get(index) {
                     threads.register(target)[lane] = old;
                     threads.warp.spin.poll(old);
@@ -59,7 +65,9 @@ fn update_of(decoder: &mut Decoder, name: &str, of: Type) -> Option<Update> {
         };
         return Some(Box::new(move |old, [operand, _], is_shared| {
             let float = Arithmetic { flushes: format == F32 && !is_shared, ..exact };
-            of.each([old, operand], |[a, b]| float.write(operation(float, float.read(a), float.read(b))))
+            of.each([old, operand], |[a, b]| {
+                float.write(operation(float, float.read(a), float.read(b)))
+            })
         }));
     }
     let operation: fn(Type, u64, [u64; 2]) -> u64 = match name {
@@ -86,7 +94,8 @@ unsafe fn apply(pointer: *mut u8, size: u64, update: impl Fn(u64) -> u64) -> u64
         ($atomic:ty) => {{
             // SAFETY: the caller's promise.
             let word = unsafe { <$atomic>::from_ptr(pointer.cast()) };
-            let (Ok(old) | Err(old)) = word.fetch_update(SeqCst, SeqCst, |old| Some(update(old as _) as _));
+            let (Ok(old) | Err(old)) =
+                word.fetch_update(SeqCst, SeqCst, |old| Some(update(old as _) as _));
             old as _
         }};
     }

@@ -41,37 +41,60 @@ pub fn compile(decoder: &mut Decoder) -> Option<()> {
         "not" => decoder.map(of, |[a]| !a),
         "cnot" => decoder.map(of, move |[a]| (a & of.mask() == 0).into()),
         "lop3" => decoder.map(of, |[a, b, c, table]| {
-            let term = |row: u64| [(4, a), (2, b), (1, c)].iter().fold(u64::MAX, |all, &(bit, value)| all & if row & bit == 0 { !value } else { value });
+            let term = |row: u64| {
+                [(4, a), (2, b), (1, c)].iter().fold(u64::MAX, |all, &(bit, value)| {
+                    all & if row & bit == 0 { !value } else { value }
+                })
+            };
             (0..8).filter(|row| table >> row & 1 == 1).fold(0, |any, row| any | term(row))
         }),
         "shl" => decoder.map(of, |[a, count]| shift_left(a, count)),
         "shr" => decoder.map(of, move |[a, count]| shift_right(of, a, count)),
         "shf" => {
             let (is_left, limit) = (decoder.one_of(&["l", "r"])? == "l", count_limit(decoder)?);
-            decoder.map(of, move |[low, high, count]| (high << 32 | low & ones(32)) >> if is_left { 32 - limit(count) } else { limit(count) })
+            decoder.map(of, move |[low, high, count]| {
+                (high << 32 | low & ones(32))
+                    >> if is_left { 32 - limit(count) } else { limit(count) }
+            })
         }
         "popc" => decoder.map(of, move |[a]| (a & of.mask()).count_ones().into()),
-        "clz" => decoder.map(of, move |[a]| u64::from((a & of.mask()).leading_zeros()) + width - 64),
+        "clz" => {
+            decoder.map(of, move |[a]| u64::from((a & of.mask()).leading_zeros()) + width - 64)
+        }
         "brev" => decoder.map(of, move |[a]| a.reverse_bits() >> (64 - width)),
         "bfind" => {
             let counts_from_top = decoder.has("shiftamt");
-            decoder.map(of, move |[a]| match (if of.value(a) < 0 { !a } else { a } & of.mask()).checked_ilog2() {
-                Some(bit) if counts_from_top => width - 1 - u64::from(bit),
-                bit => bit.map_or(NOT_FOUND, u64::from),
+            decoder.map(of, move |[a]| {
+                match (if of.value(a) < 0 { !a } else { a } & of.mask()).checked_ilog2() {
+                    Some(bit) if counts_from_top => width - 1 - u64::from(bit),
+                    bit => bit.map_or(NOT_FOUND, u64::from),
+                }
             })
         }
-        "fns" => decoder.map(of, |[mask, base, offset]| find_nth_set(mask as u32, base as u32 % 32, offset as i32)),
+        "fns" => decoder.map(of, |[mask, base, offset]| {
+            find_nth_set(mask as u32, base as u32 % 32, offset as i32)
+        }),
         "bfe" => decoder.map(of, move |[a, start, length]| match length as u8 {
             0 => 0,
-            length => Type { bits: length.min(64).into(), ..of }.extend(shift_right(of, a, start & 0xff)),
+            length => {
+                Type { bits: length.min(64).into(), ..of }.extend(shift_right(of, a, start & 0xff))
+            }
         }),
         "bfi" => decoder.map(of, |[new, old, start, length]| {
             let field = shift_left(ones(length & 0xff), start & 0xff);
             old & !field | shift_left(new, start & 0xff) & field
         }),
-        "bmsk" => count_limit(decoder).and_then(|limit| decoder.map(of, move |[start, length]| ones(limit(length)) << limit(start))),
+        "bmsk" => count_limit(decoder).and_then(|limit| {
+            decoder.map(of, move |[start, length]| ones(limit(length)) << limit(start))
+        }),
         "szext" => count_limit(decoder).and_then(|limit| {
-            decoder.map(of, move |[a, length]| if limit(length) == 0 { 0 } else { Type { bits: limit(length) as u32, ..of }.extend(a) })
+            decoder.map(of, move |[a, length]| {
+                if limit(length) == 0 {
+                    0
+                } else {
+                    Type { bits: limit(length) as u32, ..of }.extend(a)
+                }
+            })
         }),
         _ => permute(decoder, of),
     }
@@ -82,7 +105,9 @@ fn find_nth_set(mask: u32, base: u32, offset: i32) -> u64 {
     let found = match offset {
         0 => lanes(mask & 1 << base).next(),
         1.. => lanes(mask & u32::MAX << base).nth(skipped),
-        _ => lanes((mask & u32::MAX >> (31 - base)).reverse_bits()).nth(skipped).map(|bit| 31 - bit),
+        _ => {
+            lanes((mask & u32::MAX >> (31 - base)).reverse_bits()).nth(skipped).map(|bit| 31 - bit)
+        }
     };
     found.map_or(NOT_FOUND, |bit| bit as u64)
 }

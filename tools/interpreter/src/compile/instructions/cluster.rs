@@ -11,7 +11,8 @@ pub fn barrier(decoder: &mut Decoder) -> Option<()> {
     decoder.ignore(|word| ["aligned", "release", "relaxed", "acquire"].contains(&word));
     if decoder.one_of(&["arrive", "wait"])? == "arrive" {
         decoder.effect(|threads| {
-            lanes(threads.mask).for_each(|lane| threads.cluster.arrivals[threads.warp.number][lane] += 1);
+            lanes(threads.mask)
+                .for_each(|lane| threads.cluster.arrivals[threads.warp.number][lane] += 1);
             Ok(())
         });
         return Some(());
@@ -30,11 +31,15 @@ pub fn address(decoder: &mut Decoder) -> Option<()> {
     decoder.has("shared::cluster");
     let of = decoder.next_type()?;
     if decoder.name == "mapa" {
-        return decoder.map(of, |[address, rank]| address & !RANK_BITS | (rank.wrapping_add(1) << RANK_SHIFT & RANK_BITS));
+        return decoder.map(of, |[address, rank]| {
+            address & !RANK_BITS | (rank.wrapping_add(1) << RANK_SHIFT & RANK_BITS)
+        });
     }
     let (target, address) = (decoder.target()?, decoder.source(U64)?);
     decoder.fill(target, move |threads| -> [u64; WARP] {
-        threads.read(address).map(|address| ((address & RANK_BITS) >> RANK_SHIFT).checked_sub(1).unwrap_or(threads.warp.rank as u64))
+        threads.read(address).map(|address| {
+            ((address & RANK_BITS) >> RANK_SHIFT).checked_sub(1).unwrap_or(threads.warp.rank as u64)
+        })
     });
     Some(())
 }

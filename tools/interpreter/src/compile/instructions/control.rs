@@ -17,7 +17,13 @@ pub fn compile(decoder: &mut Decoder) -> Option<()> {
     decoder.has("uni");
     let name = decoder.name;
     let action = match name {
-        "bra" => if let &Operand::Label(target) = decoder.operand()? { Action::Jump(target) } else { return None },
+        "bra" => {
+            if let &Operand::Label(target) = decoder.operand()? {
+                Action::Jump(target)
+            } else {
+                return None;
+            }
+        }
         "brx" => {
             let index = decoder.source(U32).filter(|_| decoder.has("idx"))?;
             let Operand::Labels(targets) = decoder.operand()? else { return None };
@@ -30,11 +36,16 @@ pub fn compile(decoder: &mut Decoder) -> Option<()> {
             let time = decoder.next_type().and_then(|of| decoder.source(of))?;
             decoder.builder.program.may_idle = true;
             Action::Effect(Box::new(move |threads| {
-                threads.warp.spin.sleep((threads.uniform(time) as u32).min(LONGEST_SLEEP_NS).into());
+                threads
+                    .warp
+                    .spin
+                    .sleep((threads.uniform(time) as u32).min(LONGEST_SLEEP_NS).into());
                 Ok(())
             }))
         }
-        "trap" | "brkpt" => Action::Effect(Box::new(|threads| Err(threads.fault(threads.first_lane(), FaultKind::LaunchFailed, "traps")))),
+        "trap" | "brkpt" => Action::Effect(Box::new(|threads| {
+            Err(threads.fault(threads.first_lane(), FaultKind::LaunchFailed, "traps"))
+        })),
         _ if decoder.has("cluster") => return cluster::barrier(decoder),
         _ if decoder.has("warp") => return warp::synchronize(decoder),
         _ => Action::Barrier(barrier(decoder)?),
@@ -68,9 +79,12 @@ fn barrier(decoder: &mut Decoder) -> Option<Barrier> {
 }
 
 fn call(decoder: &mut Decoder) -> Option<()> {
-    let (results, callee, arguments) = (parameters(decoder)?, decoder.operand()?, parameters(decoder)?);
+    let (results, callee, arguments) =
+        (parameters(decoder)?, decoder.operand()?, parameters(decoder)?);
     match callee {
-        Operand::Symbol(Symbol::Outer(name), _) if decoder.builder.code.find(name).is_none() && system_calls::is_defined(name) => {
+        Operand::Symbol(Symbol::Outer(name), _)
+            if decoder.builder.code.find(name).is_none() && system_calls::is_defined(name) =>
+        {
             return system_calls::compile(decoder, name, arguments, results);
         }
         Operand::Symbol(..) => {}

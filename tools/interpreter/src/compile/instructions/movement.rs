@@ -19,11 +19,17 @@ pub fn compile(decoder: &mut Decoder) -> Option<()> {
             let (window, is_to_space) = (decoder.window()?, decoder.has("to"));
             let change = if is_to_space { window.wrapping_neg() } else { window };
             let kept = if window == 0 || is_to_space { u64::MAX } else { u32::MAX.into() };
-            decoder.has("u64").then(|| decoder.map(U64, move |[address]| (address & kept).wrapping_add(change)))??;
+            decoder.has("u64").then(|| {
+                decoder.map(U64, move |[address]| (address & kept).wrapping_add(change))
+            })??;
         }
         "isspacep" => match (decoder.has("const"), decoder.window()) {
-            (false, Some(0)) => decoder.map(U64, |[address]| (address < SHARED || window_of(address) == PARAMETERS).into())?,
-            (false, Some(window)) => decoder.map(U64, move |[address]| (window_of(address) == window).into())?,
+            (false, Some(0)) => decoder.map(U64, |[address]| {
+                (address < SHARED || window_of(address) == PARAMETERS).into()
+            })?,
+            (false, Some(window)) => {
+                decoder.map(U64, move |[address]| (window_of(address) == window).into())?
+            }
             _ => return None,
         },
         "createpolicy" => {
@@ -49,8 +55,13 @@ fn emit_fence(decoder: &mut Decoder) {
 
 /// Takes the modifiers about caches, scopes and order. Returns whether the access synchronises.
 pub fn take_ordering(decoder: &mut Decoder) -> bool {
-    const HINTS: [&str; 12] = ["weak", "nc", "ca", "cg", "cs", "lu", "wb", "wt", "cta", "cluster", "gpu", "sys"];
-    decoder.ignore(|word| HINTS.contains(&word) || word.starts_with("L1::") || word.starts_with("L2::") && word != "L2::cache_hint");
+    const HINTS: [&str; 12] =
+        ["weak", "nc", "ca", "cg", "cs", "lu", "wb", "wt", "cta", "cluster", "gpu", "sys"];
+    decoder.ignore(|word| {
+        HINTS.contains(&word)
+            || word.starts_with("L1::")
+            || word.starts_with("L2::") && word != "L2::cache_hint"
+    });
     decoder.has("mmio");
     decoder.one_of(&["volatile", "cv", "relaxed", "acquire", "release", "acq_rel"]).is_some()
 }
@@ -65,7 +76,9 @@ pub fn take_cache_policy(decoder: &mut Decoder) {
 /// A 128-bit register is a pair of 64-bit ones.
 fn halves(decoder: &mut Decoder, operand: &Operand) -> Operand {
     match *operand {
-        Operand::Register(lower) => Operand::List([lower, decoder.scope.upper_half(lower)].map(Operand::Register).into()),
+        Operand::Register(lower) => {
+            Operand::List([lower, decoder.scope.upper_half(lower)].map(Operand::Register).into())
+        }
         _ => operand.clone(),
     }
 }
@@ -79,21 +92,34 @@ fn move_value(decoder: &mut Decoder) -> Option<()> {
         decoder.next_type()?
     };
     decoder.vector_length();
-    let targets: Vec<_> = elements(&to).iter().map(|element| decoder.target_of(element)).collect::<Option<_>>()?;
+    let targets: Vec<_> =
+        elements(&to).iter().map(|element| decoder.target_of(element)).collect::<Option<_>>()?;
     if let (&[target], Operand::Special(name)) = (&targets[..], &from) {
         return decoder.read_special(target, name);
     }
-    let part = Type { bits: (of.bits / targets.len().max(elements(&from).len()).max(1) as u32).max(1), ..of };
+    let part = Type {
+        bits: (of.bits / targets.len().max(elements(&from).len()).max(1) as u32).max(1),
+        ..of
+    };
     let sources = decoder.sources_of(&from, if targets.len() == 1 { part } else { of })?;
-    let pack = move |parts: &[u64]| parts.iter().rev().fold(0, |whole, value| whole << part.bits | value & part.mask());
+    let pack = move |parts: &[u64]| {
+        parts.iter().rev().fold(0, |whole, value| whole << part.bits | value & part.mask())
+    };
     match (&targets[..], &sources[..]) {
         (&[target], &[a, b]) => decoder.compute(target, [a, b], move |parts| pack(&parts)),
-        (&[target], &[a, b, c, d]) => decoder.compute(target, [a, b, c, d], move |parts| pack(&parts)),
+        (&[target], &[a, b, c, d]) => {
+            decoder.compute(target, [a, b, c, d], move |parts| pack(&parts))
+        }
         ([_, _] | [_, _, _, _], &[whole]) => {
-            decoder.compute_many(targets, [whole], move |[whole]| [0, 1, 2, 3].map(|index| whole.wrapping_shr(index * part.bits)))?;
+            decoder.compute_many(targets, [whole], move |[whole]| {
+                [0, 1, 2, 3].map(|index| whole.wrapping_shr(index * part.bits))
+            })?;
         }
         _ if targets.len() != sources.len() => return None,
-        _ => targets.iter().zip(sources).for_each(|(&target, source)| decoder.compute(target, [source], |[value]| value)),
+        _ => targets
+            .iter()
+            .zip(sources)
+            .for_each(|(&target, source)| decoder.compute(target, [source], |[value]| value)),
     }
     Some(())
 }
@@ -105,14 +131,21 @@ fn take_data(decoder: &mut Decoder) -> Option<(Type, Operand)> {
         return Some((U64, halves(decoder, data)));
     }
     let of = decoder.next_type().filter(|_| decoder.vector_length() == elements(data).len())?;
-    Some((if of.is_pair { Type { bits: 2 * of.bits, is_pair: false, ..of } } else { of }, data.clone()))
+    Some((
+        if of.is_pair { Type { bits: 2 * of.bits, is_pair: false, ..of } } else { of },
+        data.clone(),
+    ))
 }
 
 fn load(decoder: &mut Decoder) -> Option<()> {
-    let (polls, window, (of, data)) = (take_ordering(decoder), decoder.window(), take_data(decoder)?);
-    let targets: Vec<_> = elements(&data).iter().map(|element| decoder.target_of(element)).collect::<Option<_>>()?;
+    let (polls, window, (of, data)) =
+        (take_ordering(decoder), decoder.window(), take_data(decoder)?);
+    let targets: Vec<_> =
+        elements(&data).iter().map(|element| decoder.target_of(element)).collect::<Option<_>>()?;
     let (place, size) = (decoder.place(window)?, of.size() * targets.len() as u64);
-    let is_uniform = !matches!(place.base, Source::Register(_)) && !place.is_in_frame && window != Some(crate::run::memory::LOCAL);
+    let is_uniform = !matches!(place.base, Source::Register(_))
+        && !place.is_in_frame
+        && window != Some(crate::run::memory::LOCAL);
     take_cache_policy(decoder);
     size.is_power_of_two().then_some(())?;
     decoder.effect(move |threads| {
@@ -162,33 +195,40 @@ fn store(decoder: &mut Decoder) -> Option<()> {
 /// # Safety
 /// Each lane of `mask` must point to aligned elements of type `of`, more than `index` of them.
 unsafe fn read_lanes(register: &mut Lanes, mask: u32, pointers: &Pointers, index: usize, of: Type) {
-    for lane in lanes(mask) {
-        let pointer = pointers[lane];
-        // SAFETY: the caller's promise.
-        register[lane] = of.extend(unsafe {
-            match of.bits {
-                64 => pointer.cast::<u64>().add(index).read_volatile(),
-                32 => pointer.cast::<u32>().add(index).read_volatile().into(),
-                16 => pointer.cast::<u16>().add(index).read_volatile().into(),
-                _ => pointer.add(index).read_volatile().into(),
-            }
-        });
+    macro_rules! read {
+        ($type:ty) => {
+            // SAFETY: the caller's promise.
+            lanes(mask).for_each(|lane| {
+                register[lane] =
+                    of.extend(
+                        unsafe { pointers[lane].cast::<$type>().add(index).read_volatile() } as u64
+                    )
+            })
+        };
+    }
+    match of.bits {
+        64 => read!(u64),
+        32 => read!(u32),
+        16 => read!(u16),
+        _ => read!(u8),
     }
 }
 
 /// # Safety
 /// As for [`read_lanes`], and the elements must be writable.
 unsafe fn write_lanes(register: &Lanes, mask: u32, pointers: &Pointers, index: usize, of: Type) {
-    for lane in lanes(mask) {
-        let (pointer, value) = (pointers[lane], register[lane]);
-        // SAFETY: the caller's promise.
-        unsafe {
-            match of.bits {
-                64 => pointer.cast::<u64>().add(index).write_volatile(value),
-                32 => pointer.cast::<u32>().add(index).write_volatile(value as u32),
-                16 => pointer.cast::<u16>().add(index).write_volatile(value as u16),
-                _ => pointer.add(index).write_volatile(value as u8),
-            }
-        }
+    macro_rules! write {
+        ($type:ty) => {
+            // SAFETY: the caller's promise.
+            lanes(mask).for_each(|lane| unsafe {
+                pointers[lane].cast::<$type>().add(index).write_volatile(register[lane] as $type)
+            })
+        };
+    }
+    match of.bits {
+        64 => write!(u64),
+        32 => write!(u32),
+        16 => write!(u16),
+        _ => write!(u8),
     }
 }

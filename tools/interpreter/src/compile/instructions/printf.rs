@@ -8,7 +8,12 @@ use crate::run::threads::Threads;
 /// A longer conversion is cut short.
 const LONGEST_CONVERSION: usize = 1 << 16;
 
-pub fn read_string(threads: &mut Threads, lane: usize, address: u64, most: usize) -> Result<Vec<u8>> {
+pub fn read_string(
+    threads: &mut Threads,
+    lane: usize,
+    address: u64,
+    most: usize,
+) -> Result<Vec<u8>> {
     let mut text = Vec::new();
     while text.len() < most {
         match threads.read_number(lane, address.wrapping_add(text.len() as u64), 1)? {
@@ -34,13 +39,21 @@ impl Values {
 }
 
 /// Returns the text, and how many values it has.
-pub fn format(threads: &mut Threads, lane: usize, template: u64, values: u64) -> Result<(Vec<u8>, u64)> {
+pub fn format(
+    threads: &mut Threads,
+    lane: usize,
+    template: u64,
+    values: u64,
+) -> Result<(Vec<u8>, u64)> {
     let template = read_string(threads, lane, template, usize::MAX)?;
-    let (mut rest, mut text, mut values) = (&template[..], Vec::new(), Values { next: values, count: 0 });
+    let (mut rest, mut text, mut values) =
+        (&template[..], Vec::new(), Values { next: values, count: 0 });
     while let Some(&byte) = rest.split_off_first() {
         let length = rest.iter().take_while(|byte| b"#0- +.*123456789".contains(byte)).count();
         let size_length = rest[length..].iter().take_while(|byte| b"hlzjt".contains(byte)).count();
-        let conversion = rest.get(length + size_length).filter(|it| byte == b'%' && b"%cdiouxXpeEfFgGaAs".contains(it));
+        let conversion = rest
+            .get(length + size_length)
+            .filter(|it| byte == b'%' && b"%cdiouxXpeEfFgGaAs".contains(it));
         let Some(&conversion) = conversion else {
             text.push(byte);
             continue;
@@ -49,20 +62,35 @@ pub fn format(threads: &mut Threads, lane: usize, template: u64, values: u64) ->
         rest = &rest[length + size_length + 1..];
         let mut start = String::from("%");
         for &option in options {
-            start += &if option == b'*' { (values.take(threads, lane, 4)? as i32).to_string() } else { char::from(option).into() };
+            start += &if option == b'*' {
+                (values.take(threads, lane, 4)? as i32).to_string()
+            } else {
+                char::from(option).into()
+            };
         }
         let value = match conversion {
             b'%' => Value::Text(c"%".into()),
             b's' => {
                 let precision = start.split_once('.').and_then(|(_, digits)| digits.parse().ok());
                 let address = values.take(threads, lane, 8)?;
-                let bytes = if address == 0 { b"(null)".into() } else { read_string(threads, lane, address, precision.unwrap_or(usize::MAX))? };
+                let bytes = if address == 0 {
+                    b"(null)".into()
+                } else {
+                    read_string(threads, lane, address, precision.unwrap_or(usize::MAX))?
+                };
                 Value::Text(CString::new(bytes).unwrap_or_default())
             }
             b'p' => Value::Long(values.take(threads, lane, 8)?),
-            _ if b"eEfFgGaA".contains(&conversion) => Value::Double(f64::from_bits(values.take(threads, lane, 8)?)),
-            _ if conversion != b'c' && size.iter().any(|&letter| letter != b'h') => Value::Long(values.take(threads, lane, 8)?),
-            _ => Value::Int(values.take(threads, lane, 4)? as u32, size.len().min(if conversion == b'c' { 0 } else { 2 })),
+            _ if b"eEfFgGaA".contains(&conversion) => {
+                Value::Double(f64::from_bits(values.take(threads, lane, 8)?))
+            }
+            _ if conversion != b'c' && size.iter().any(|&letter| letter != b'h') => {
+                Value::Long(values.take(threads, lane, 8)?)
+            }
+            _ => Value::Int(
+                values.take(threads, lane, 4)? as u32,
+                size.len().min(if conversion == b'c' { 0 } else { 2 }),
+            ),
         };
         text.extend(value.format(start, conversion.into()));
     }
@@ -85,7 +113,8 @@ impl Value {
             Self::Text(_) => "s".into(),
             _ => conversion.into(),
         };
-        let (template, mut text) = (CString::new(start + &end).unwrap_or_default(), vec![0; LONGEST_CONVERSION]);
+        let (template, mut text) =
+            (CString::new(start + &end).unwrap_or_default(), vec![0; LONGEST_CONVERSION]);
         let (buffer, size, template) = (text.as_mut_ptr().cast(), text.len(), template.as_ptr());
         // SAFETY: the template has one conversion, of the value's type, and the buffer has the stated size.
         let length = unsafe {

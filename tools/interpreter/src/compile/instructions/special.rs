@@ -17,7 +17,9 @@ fn in_cluster(threads: &Threads) -> [u32; 3] {
 
 impl Decoder<'_, '_> {
     pub fn read_special(&mut self, target: usize, name: &str) -> Option<()> {
-        let (name, axis) = name.split_once('.').map_or(Some((name, 0)), |(name, axis)| Some((name, "xyz".find(axis)?)))?;
+        let (name, axis) = name
+            .split_once('.')
+            .map_or(Some((name, 0)), |(name, axis)| Some((name, "xyz".find(axis)?)))?;
         if name == "%tid" {
             self.fill(target, move |threads| threads.warp.thread_indices[axis]);
         } else if name.starts_with("%reserved_smem_offset_") {
@@ -28,10 +30,12 @@ impl Decoder<'_, '_> {
             self.fill(target, move |_| values);
         } else {
             let Some(value) = of_warp(name) else {
-                self.problem = Some(format!("reads {name}, and the simulator does not have that register"));
+                self.problem =
+                    Some(format!("reads {name}, and the simulator does not have that register"));
                 return None;
             };
-            self.builder.program.may_idle |= name.starts_with("%clock") || name.starts_with("%globaltimer");
+            self.builder.program.may_idle |=
+                name.starts_with("%clock") || name.starts_with("%globaltimer");
             self.fill(target, move |threads| [value(threads, axis); WARP]);
         }
         Some(())
@@ -62,19 +66,27 @@ fn of_warp(name: &str) -> Option<fn(&mut Threads, usize) -> u64> {
         "%nctaid" => |it, axis| it.slice.launch.shape.grid[axis].into(),
         "%warpid" => |it, _| it.warp.index as u64,
         "%nwarpid" => |_, _| WARP_SLOTS,
-        "%smid" => |it, _| linear(it.block_index(), it.slice.launch.shape.grid) % u64::from(it.slice.launch.multiprocessors),
+        "%smid" => |it, _| {
+            linear(it.block_index(), it.slice.launch.shape.grid)
+                % u64::from(it.slice.launch.multiprocessors)
+        },
         "%nsmid" => |it, _| it.slice.launch.multiprocessors.into(),
         "%gridid" => |it, _| it.slice.launch.seed,
         "%clock" | "%clock64" | "%globaltimer" | "%globaltimer_lo" => |it, _| read_clock(it),
         "%clock_hi" | "%globaltimer_hi" => |it, _| read_clock(it) >> 32,
         "%dynamic_smem_size" => |it, _| it.slice.launch.shared_bytes.into(),
-        "%total_smem_size" => |it, _| it.slice.shared_arrays.iter().map(SharedArray::declared_size).sum::<usize>() as u64 + u64::from(it.slice.launch.shared_bytes),
+        "%total_smem_size" => |it, _| {
+            it.slice.shared_arrays.iter().map(SharedArray::declared_size).sum::<usize>() as u64
+                + u64::from(it.slice.launch.shared_bytes)
+        },
         // The headers of cooperative groups find a grid's barrier through these.
         "%envreg1" => |it, _| it.slice.launch.workspace >> 32,
         "%envreg2" => |it, _| it.slice.launch.workspace,
         "%is_explicit_cluster" => |it, _| (it.slice.launch.cluster != [1; 3]).into(),
         "%clusterid" => |it, axis| (it.block_index()[axis] / it.slice.launch.cluster[axis]).into(),
-        "%nclusterid" => |it, axis| (it.slice.launch.shape.grid[axis] / it.slice.launch.cluster[axis]).into(),
+        "%nclusterid" => {
+            |it, axis| (it.slice.launch.shape.grid[axis] / it.slice.launch.cluster[axis]).into()
+        }
         "%cluster_ctaid" => |it, axis| in_cluster(it)[axis].into(),
         "%cluster_nctaid" => |it, axis| it.slice.launch.cluster[axis].into(),
         "%cluster_ctarank" => |it, _| it.warp.rank as u64,

@@ -19,8 +19,16 @@ fn find(name: &str) -> Option<SystemCall> {
             Ok(count)
         },
         "__assertfail" => |threads, lane, [condition, file, line, function, _]| {
-            let mut text = |address| read_string(threads, lane, address, usize::MAX).map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-            let what = format!("fails the assertion `{}` in {}, at {}:{line}", text(condition)?, text(function)?, text(file)?);
+            let mut text = |address| {
+                read_string(threads, lane, address, usize::MAX)
+                    .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+            };
+            let what = format!(
+                "fails the assertion `{}` in {}, at {}:{line}",
+                text(condition)?,
+                text(function)?,
+                text(file)?
+            );
             Err(threads.fault(lane, FaultKind::Assert, what))
         },
         "malloc" => |threads, _, [size, ..]| Ok(threads.slice.device.allocate(size)),
@@ -28,7 +36,11 @@ fn find(name: &str) -> Option<SystemCall> {
             threads.slice.regions.clear();
             match address == 0 || threads.slice.device.free(address) {
                 true => Ok(0),
-                false => Err(threads.fault(lane, FaultKind::IllegalAddress, format!("frees {address:#x}, which no kernel has allocated"))),
+                false => Err(threads.fault(
+                    lane,
+                    FaultKind::IllegalAddress,
+                    format!("frees {address:#x}, which no kernel has allocated"),
+                )),
             }
         },
         _ => return None,
@@ -39,18 +51,28 @@ pub fn is_defined(name: &str) -> bool {
     find(name).is_some()
 }
 
-pub fn compile(decoder: &mut Decoder, name: &str, parameters: Vec<Range<usize>>, results: Vec<Range<usize>>) -> Option<()> {
+pub fn compile(
+    decoder: &mut Decoder,
+    name: &str,
+    parameters: Vec<Range<usize>>,
+    results: Vec<Range<usize>>,
+) -> Option<()> {
     let function = find(name)?;
     decoder.effect(move |threads| {
         let frame = LOCAL + threads.frame.local as u64;
         for lane in lanes(threads.mask) {
             let mut arguments = [0; 5];
             for (argument, place) in arguments.iter_mut().zip(&parameters) {
-                *argument = threads.read_number(lane, frame + place.start as u64, place.len().min(8))?;
+                *argument =
+                    threads.read_number(lane, frame + place.start as u64, place.len().min(8))?;
             }
             let result = function(threads, lane, arguments)?.to_le_bytes();
             for place in &results {
-                threads.write_bytes(lane, frame + place.start as u64, &result[..place.len().min(8)])?;
+                threads.write_bytes(
+                    lane,
+                    frame + place.start as u64,
+                    &result[..place.len().min(8)],
+                )?;
             }
         }
         Ok(())

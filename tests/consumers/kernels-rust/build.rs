@@ -1,0 +1,3 @@
+fn main() {
+    curail_build::Build::new().file("src/kernels.cu").compile("kernels");
+}

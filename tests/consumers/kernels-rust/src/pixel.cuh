@@ -1,0 +1,1 @@
+__device__ inline float clipped(float value) { return fminf(value, 1.0f); }
