@@ -44,6 +44,9 @@ const GENERATED: [&str; 7] = [
 const RUNTIME_FUNCTIONS: [&str; 9] =
     ["cuda", "thrust::", "cub::", "curail_", "std::", "core::", "alloc::", "__gnu_cxx::", "__libc"];
 
+/// The crates below curail's library, by their places within its folder.
+const CURAILS_CRATES: [&str; 3] = ["/crates/sys", "/crates/order", "/crates/analysis"];
+
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct Place {
     pub file: Option<String>,
@@ -67,22 +70,16 @@ impl Symbols {
         if let Some(outermost @ StackFrame::Python { .. }) = frames.last() {
             return self.places_of(outermost).remove(0);
         }
-        let mut innermost = None;
+        let places: Vec<_> = frames.iter().flat_map(|frame| self.places_of(frame)).collect();
         // An inlined function of curail's may have only a bare name, so it is known by its folder.
-        let mut curails_folder = None;
-        for place in frames.iter().flat_map(|frame| self.places_of(frame)) {
-            let folder =
-                place.file.as_ref().and_then(|file| Some(file.rsplit_once("/src/")?.0.to_owned()));
-            if place.is_curails() && curails_folder.is_none() {
-                curails_folder.clone_from(&folder);
-            }
-            let is_runtimes = place.is_runtimes() || folder.is_some() && folder == curails_folder;
-            if !is_runtimes && (kernel.is_none() || place.function.as_deref() != kernel) {
-                return place;
-            }
-            innermost.get_or_insert(place);
-        }
-        innermost.unwrap_or_default()
+        let curails_folder =
+            places.iter().filter(|it| it.is_curails()).find_map(Place::crate_folder);
+        let is_users = |place: &&Place| {
+            !place.is_runtimes()
+                && (curails_folder.is_none() || place.crate_folder() != curails_folder)
+                && (kernel.is_none() || place.function.as_deref() != kernel)
+        };
+        places.iter().find(is_users).or(places.first()).cloned().unwrap_or_default()
     }
 
     /// The lines of Python's libraries that lead from the user's line to the call, outermost first.
@@ -192,6 +189,12 @@ impl Place {
                 }
                 None => begins(function, &RUNTIME_FUNCTIONS),
             }
+    }
+
+    /// The folder of its crate. The crates that curail's library is made of count as the library.
+    fn crate_folder(&self) -> Option<&str> {
+        let folder = self.file.as_ref()?.rsplit_once("/src/")?.0;
+        Some(CURAILS_CRATES.iter().find_map(|it| folder.strip_suffix(it)).unwrap_or(folder))
     }
 
     fn library_name(&self) -> Option<&str> {

@@ -43,11 +43,14 @@ fn a_write_to_what_is_declared_as_read_is_named_and_no_event_is_advised() {
         one.synchronize(curail::Wait::FOREVER).unwrap();
     });
     let phrases = [
-        "the buffer \"y\", 16 B",
+        "the buffer y, 16 B",
         "written by the kernel add_scalar",
         "Argument 1 is declared in(), but the kernel writes it",
     ];
-    program.finds(WRONG).says(&phrases);
+    let place = program.finds(WRONG).says(&phrases).findings()[0]["operations"][0]["place"].clone();
+    // A build without line numbers names the function.
+    assert!(place["file"].as_str().is_none_or(|file| file.ends_with(file!())), "{place}");
+    assert!(place["function"].as_str().is_some_and(|name| name.ends_with("launch")), "{place}");
     program.run("one stream").has(WRONG).says(&phrases);
     program
         .on_simulator("jetson-nano")
@@ -69,9 +72,7 @@ fn going_past_a_slice_is_named_by_its_argument_also_in_a_graph() {
         stream.replay(&capture.end().unwrap()).unwrap();
         download(&stream, &y);
     });
-    program
-        .finds(WRONG)
-        .says(&["bytes 12..16 of the buffer \"x\"", "Argument 0 declares other bytes"]);
+    program.finds(WRONG).says(&["bytes 12..16 of the buffer x", "Argument 0 declares other bytes"]);
 }
 
 #[test]
@@ -88,7 +89,7 @@ fn the_simulator_sees_a_buffer_that_is_reached_through_a_table() {
     program
         .on_simulator("discrete")
         .finds(WRONG)
-        .says(&["the buffer \"plane\"", "Add an indirect read"]);
+        .says(&["the buffer plane", "Add an indirect read"]);
 }
 
 #[test]

@@ -95,9 +95,12 @@ fn each_of_several_neighbours_is_reported() {
 fn an_idle_one_of_many_allocations_is_guarded_too() {
     let program = twins(|gpu, [one, _], _| {
         let all: Vec<_> = (0..200).map(|_| managed(CU_MEM_ATTACH_GLOBAL)).collect();
-        for round in 0..100 {
+        // On a GPU they are neighbours, and share one guard. The simulator leaves a gap after each, so
+        // there each needs its own, and the budget for guards lasts for fewer rounds.
+        let rounds = if curail_testing::sim::is_simulator() { 50 } else { 100 };
+        for round in 1..=rounds {
             gpu.add(one, all[199], all[199], 1);
-            (round == 99).then(|| word(all[0]).load(SeqCst));
+            (round == rounds).then(|| word(all[0]).load(SeqCst));
             ok!(cuStreamSynchronize(one));
         }
     });
