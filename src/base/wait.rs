@@ -145,7 +145,6 @@ impl Backoff {
     }
 
     /// For a caller that sleeps in a way of its own. It is zero during the spin.
-    #[cfg(target_os = "linux")]
     pub(crate) fn next_sleep(&mut self) -> Duration {
         Some(self.elapsed())
             .filter(|&elapsed| elapsed >= self.spin)

@@ -12,7 +12,9 @@ constexpr auto UP = cudaMemcpyHostToDevice, DOWN = cudaMemcpyDeviceToHost;
 
 __constant__ int offsets[2];
 __device__ int counter = 5;
+__managed__ int shared_total;
 
+__global__ void double_total() { shared_total *= 2; }
 __global__ void add(int *values, int amount) { values[blockIdx.x * blockDim.x + threadIdx.x] += amount + offsets[1]; }
 __global__ __launch_bounds__(64) void count() { atomicAdd(&counter, 1); }
 
@@ -176,6 +178,45 @@ static void graphs() {
     }
 }
 
+static void settings_that_only_tune() {
+    OK(cudaDestroyTextureObject(0));
+    OK(cudaDestroySurfaceObject(0));
+    OK(cudaDeviceSetLimit(cudaLimitMaxL2FetchGranularity, 32));
+    cudaDeviceProp properties;
+    OK(cudaGetDeviceProperties(&properties, 0));
+    EXPECT(properties.maxSurface2D[1] == 65536 && properties.maxSurface3D[2] == 16384);
+    if (!properties.clusterLaunch) return;
+
+    cudaLaunchAttribute attributes[2] = {};
+    attributes[0].id = cudaLaunchAttributeClusterDimension, attributes[0].val.clusterDim = {2, 1, 1};
+    attributes[1].id = cudaLaunchAttributeClusterSchedulingPolicyPreference;
+    cudaLaunchConfig_t config = {2, 16, 0, nullptr, attributes, 2};
+    int clusters = 0, *values = zeros<int>(32);
+    OK(cudaOccupancyMaxActiveClusters(&clusters, add, &config));
+    OK(cudaLaunchKernelEx(&config, add, values, 3));
+    EXPECT(clusters > 0 && to_host(values, 32)[31] == 3);
+}
+
+// A copy between two GPUs on the default stream is ordered with the work of both.
+static void peers() {
+    int devices = 0, *first = zeros<int>(32), amount = 0;
+    OK(cudaGetDeviceCount(&devices));
+#ifdef CUDA_API_PER_THREAD_DEFAULT_STREAM
+    devices = 1;
+#endif
+    for (int current = 0; devices > 1 && current < 2; current++) {
+        OK(cudaSetDevice(1));
+        int *second = zeros<int>(32);
+        OK(cudaSetDevice(0));
+        add<<<1, 32>>>(first, 7), amount += 7;
+        OK(cudaSetDevice(current));
+        OK(cudaMemcpyPeer(second, 1, first, 0, 128));
+        OK(cudaSetDevice(1));
+        EXPECT(to_host(second, 32)[31] == amount);
+        OK(cudaSetDevice(0));
+    }
+}
+
 static void symbols_and_a_reset() {
     int ten = 10, blocks = 0, *values = zeros<int>(32);
     size_t size = 0;
@@ -192,9 +233,14 @@ static void symbols_and_a_reset() {
     for (int thread = 0; thread < 8; thread++) threads.emplace_back([] { count<<<2, 3>>>(); });
     for (std::thread &thread : threads) thread.join();
     EXPECT(read_counter() == 5 + 48);
+    shared_total = 1;
     OK(cudaDeviceReset());
     count<<<1, 1>>>();
     EXPECT(read_counter() == 6);
+    shared_total = 2;
+    double_total<<<1, 1>>>();
+    OK(cudaDeviceSynchronize());
+    EXPECT(shared_total == 4);
 }
 
 int main() {
@@ -204,5 +250,7 @@ int main() {
     textures();
     streams_and_host_functions();
     graphs();
+    settings_that_only_tune();
+    peers();
     symbols_and_a_reset();
 }

@@ -94,7 +94,9 @@ impl Kind {
             ][(random >> 62) as usize],
             "index" => (random % 20).wrapping_sub(3),
             "angle" => between(-3.1, 3.1),
-            "x" if thread % 4 == 0 => u64::from(((random % 40) as f32 / 2.0 - 3.0).to_bits()),
+            "x" if thread.is_multiple_of(4) => {
+                u64::from(((random % 40) as f32 / 2.0 - 3.0).to_bits())
+            }
             "x" => between(-2.0, 15.0),
             "n" => between(-1.5, 2.5),
             name if name.ends_with("x2") => {

@@ -75,7 +75,11 @@ impl Build {
 /// for that of a template over its type.
 fn signatures(nvcc: &Nvcc, source: &Path, fatbin: &Path) -> Result<Vec<Signature>> {
     const PROBE: &str = "curail_signature_of_";
-    let kernels = nvcc::kernels_in(fatbin)?;
+    let mut kernels = nvcc::kernels_in(fatbin)?;
+    // These libraries' headers put kernels of their own into every file that includes them.
+    kernels.retain(|(symbol, _)| {
+        !["_ZN3cub", "_ZN6thrust"].iter().any(|prefix| symbol.starts_with(prefix))
+    });
     let probe = |name: &String| {
         let template = format!(
             "template <class... Parameters> __global__ void {PROBE}{name}(Parameters...) {{}}"
@@ -95,7 +99,9 @@ fn signatures(nvcc: &Nvcc, source: &Path, fatbin: &Path) -> Result<Vec<Signature
         let [probe_source, probe_fatbin] =
             ["probe.cu", "probe.fatbin"].map(|extension| fatbin.with_extension(extension));
         fs::write(&probe_source, probes)?;
-        nvcc.compile_after(source, &probe_source, &probe_fatbin)?;
+        nvcc.compile_after(source, &probe_source, &probe_fatbin).map_err(|why| {
+            format!("{}: a kernel that is `extern \"C\"` must be declared outside of all namespaces\n{why}", source.display())
+        })?;
         templates = nvcc::kernels_in(&probe_fatbin)?;
     }
     let signature = |(symbol, sizes): &(String, Vec<usize>)| {
@@ -103,7 +109,13 @@ fn signatures(nvcc: &Nvcc, source: &Path, fatbin: &Path) -> Result<Vec<Signature
         let template = templates.iter().find(|template| template.0.starts_with(&wanted));
         let parsed =
             Signature::parse(symbol, template.map_or(symbol, |template| &template.0), sizes);
-        parsed.map_err(|why| format!("{}: the kernel {symbol} {why}", source.display()).into())
+        let warn = |why| {
+            println!(
+                "cargo::warning={}: the kernel {symbol} gets no function, as it {why}",
+                source.display()
+            )
+        };
+        parsed.map_err(warn).ok()
     };
-    kernels.iter().map(signature).collect()
+    Ok(kernels.iter().filter_map(signature).collect())
 }

@@ -45,7 +45,7 @@ const NUMBERS: [(&str, &str, &str); 13] = [
 
 /// The words of `text` that can be in a name, joined by underscores.
 pub fn identifier(text: &str) -> String {
-    let text = text.replace("(anonymous namespace)", "");
+    let text = text.replace("(anonymous namespace)", "").replace('-', "minus_");
     Vec::from_iter(
         text.split(|c: char| !c.is_ascii_alphanumeric() && c != '_')
             .filter(|word| !word.is_empty()),
@@ -55,8 +55,11 @@ pub fn identifier(text: &str) -> String {
 
 /// A type that is not CUDA's own must be in scope where the bindings are included.
 fn rust_type(declared: &str) -> String {
+    // A vector of four 64-bit numbers has its alignment in its name.
+    let plain = declared.trim_end_matches("_16a").trim_end_matches("_32a");
+    let plain = if plain == "dim3" { "uint3" } else { plain };
     let vector = |name: &str| {
-        declared
+        plain
             .strip_prefix(name)
             .filter(|length| !name.is_empty() && ["1", "2", "3", "4"].contains(length))
     };
@@ -64,9 +67,22 @@ fn rust_type(declared: &str) -> String {
         Some(length) => Some(format!("[{rust}; {length}]")),
         None => (declared == name).then(|| rust.into()),
     });
-    known.unwrap_or_else(|| {
-        identifier(split_outside_brackets(declared, ':').pop().unwrap_or_default())
-    })
+    known.unwrap_or_else(|| identifier(declared))
+}
+
+/// A pointer to `pointee`, or to arrays of it whose `lengths` are like `[4][16]`.
+fn pointer_to(pointee: &str, lengths: &str) -> Kind {
+    let element = match pointee.trim_end_matches(" const") {
+        "void" => None,
+        "bool" => Some("u8".into()),
+        // A table of pointers is a buffer of addresses.
+        table if table.ends_with('*') => Some("u64".into()),
+        element => Some(rust_type(element)),
+    };
+    let lengths = lengths.rsplit(['[', ']', ' ']).filter(|length| !length.is_empty());
+    let element = element
+        .map(|element| lengths.fold(element, |inner, length| format!("[{inner}; {length}]")));
+    Kind::Pointer { element, is_const: pointee.ends_with(" const") }
 }
 
 fn split_outside_brackets(text: &str, separator: char) -> Vec<&str> {
@@ -80,27 +96,20 @@ fn split_outside_brackets(text: &str, separator: char) -> Vec<&str> {
 
 impl Parameter {
     fn new(declared: &str, size: usize) -> Result<Self, String> {
-        let kind = match declared
-            .strip_suffix('*')
-            .map(|pointee| pointee.replace(" volatile", "").replace(" restrict", ""))
-        {
-            _ if declared.ends_with([')', ']', '&']) => {
-                return Err(format!(
-                    "takes a `{declared}`, which has no type in Rust; put it in a struct"
-                ));
-            }
-            None if declared == "unsigned long long" => Kind::Wide,
-            None => Kind::Value(rust_type(declared), size),
-            Some(pointee) => {
-                let element = match pointee.trim_end_matches(" const") {
-                    "void" => None,
-                    "bool" => Some("u8".into()),
-                    // A table of pointers is a buffer of addresses.
-                    table if table.ends_with('*') => Some("u64".into()),
-                    element => Some(rust_type(element)),
-                };
-                Kind::Pointer { element, is_const: pointee.ends_with(" const") }
-            }
+        let plain = declared.replace(" volatile", "").replace(" restrict", "");
+        let plain = plain.trim_end_matches(" const");
+        let kind = if let Some(pointee) = plain.strip_suffix('*') {
+            pointer_to(pointee, "")
+        } else if let Some((element, lengths)) = plain.split_once(" (*) [") {
+            pointer_to(element, lengths)
+        } else if plain.ends_with([')', ']', '&']) {
+            return Err(format!(
+                "takes a `{declared}`, which has no type in Rust; put it in a struct"
+            ));
+        } else if plain == "unsigned long long" {
+            Kind::Wide
+        } else {
+            Kind::Value(rust_type(plain), size)
         };
         Ok(Self { declared: declared.into(), kind })
     }
@@ -134,7 +143,9 @@ impl Signature {
             .zip(sizes)
             .map(|(declared, &size)| Parameter::new(declared, size))
             .collect::<Result<_, _>>()?;
-        let name = if symbol == mangled { name.trim_start_matches("void ") } else { symbol };
+        // A template's name follows its return type.
+        let name =
+            split_outside_brackets(name, ' ').pop().filter(|_| symbol == mangled).unwrap_or(symbol);
         Ok(Self { symbol: symbol.into(), name: name.into(), parameters })
     }
 }
@@ -177,7 +188,7 @@ mod tests {
             value("bool", 1),
             value("[u8; 4]", 4),
             Kind::Wide,
-            value("Pair_int_float", 8),
+            value("ns_Pair_int_float", 8),
         ];
         assert_eq!(kinds("_Z1kfb6uchar4yN2ns4PairIifEE", &[4, 1, 4, 8, 8]), expected);
         assert_eq!(kinds("_Z1kv", &[]), []);
@@ -189,6 +200,29 @@ mod tests {
         assert_eq!(
             identifier(&Signature::parse(mangled, mangled, &[8]).unwrap().name),
             "image_scale_float_4"
+        );
+    }
+
+    #[test]
+    fn a_name_has_no_return_type_and_keeps_a_sign() {
+        let name = |mangled| identifier(&Signature::parse(mangled, mangled, &[8]).unwrap().name);
+        assert_eq!(name("_Z1kIfENSt9enable_ifILb1EvE4typeEPT_"), "k_float");
+        assert_eq!(name("_Z1sILin1EEvPf"), "s_minus_1");
+    }
+
+    #[test]
+    fn arrays_and_cudas_own_types_need_no_type_of_the_users() {
+        assert_eq!(kinds("_Z1kPA4_A16_Kf", &[8]), [pointer("[[f32; 16]; 4]", true)]);
+        assert_eq!(kinds("_Z1kP11double4_32a", &[8]), [pointer("[f64; 4]", false)]);
+        assert_eq!(kinds("_Z1k4dim3", &[12]), [Kind::Value("[u32; 3]".into(), 12)]);
+        assert_eq!(kinds("_Z1kIrPfEvT_", &[8]), [pointer("f32", false)]);
+    }
+
+    #[test]
+    fn types_of_different_namespaces_stay_apart() {
+        assert_eq!(
+            kinds("_Z1kPN1a1QEPN1b1QE", &[8, 8]),
+            [pointer("a_Q", false), pointer("b_Q", false)]
         );
     }
 

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 
 use crate::context::primary;
 use crate::entry::*;
-use crate::memory::{Extent, Pitched};
+use crate::memory::{Extent, Pitched, is_managed};
 use crate::registry::variable;
 use crate::texture::texel_size;
 
@@ -104,15 +104,6 @@ impl Volume {
             )
         }
     }
-}
-
-fn is_managed(address: CUdeviceptr) -> Result<bool> {
-    let mut attribute = CU_POINTER_ATTRIBUTE_IS_MANAGED;
-    // SAFETY: the pointers are to live locals.
-    get(|answer: *mut u32| unsafe {
-        cu::cuPointerGetAttributes(1, &mut attribute, &mut answer.cast(), address)
-    })
-    .map(|answer| answer != 0)
 }
 
 unsafe fn copy(

@@ -4,6 +4,7 @@ use std::ffi::{c_char, c_int};
 
 use crate::context::{current, current_device, primary, reset_device, set_device};
 use crate::entry::*;
+use crate::registry::renew_managed_variables;
 
 /// The driver's flag for mapped host memory, which the runtime always reports.
 const MAP_HOST: u32 = 8;
@@ -16,7 +17,7 @@ exports! {
     fn cudaSetDevice(device: CUdevice) { set_device(device).map(drop) }
     fn cudaChooseDevice(device: Out<CUdevice>) { put(device, 0) }
     fn cudaInitDevice(device: CUdevice) { primary(device).map(drop) }
-    fn cudaDeviceReset | cudaThreadExit() { reset_device() }
+    fn cudaDeviceReset | cudaThreadExit() { reset_device().and_then(|()| renew_managed_variables()) }
     fn cudaDeviceGetAttribute(value: *mut c_int, attribute: u32, device: CUdevice) { cu::cuDeviceGetAttribute(value, attribute, device) }
     fn cudaDeviceGetPCIBusId(text: *mut c_char, length: c_int, device: CUdevice) { cu::cuDeviceGetPCIBusId(text, length, device) }
     fn cudaDeviceCanAccessPeer(can: *mut c_int, device: CUdevice, peer: CUdevice) { cu::cuDeviceCanAccessPeer(can, device, peer) }

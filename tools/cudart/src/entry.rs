@@ -58,8 +58,8 @@ pub fn put<T>(out: Out<T>, value: T) -> Result {
 
 /// The version of the toolkit that the program was built with, which some functions' parameters depend on.
 pub fn major_version() -> u32 {
-    // SAFETY: this only asks whether a library is loaded.
     let is_loaded = |name: &CStr| {
+        // SAFETY: this only asks whether a library is loaded.
         !unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.is_null()
     };
     [(c"libcudart.so.11.0", 11), (c"libcudart.so.12", 12)]

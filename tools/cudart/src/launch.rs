@@ -1,7 +1,7 @@
 //! Launches, and the questions that can be asked about a kernel.
 
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::ptr::null_mut;
 
 use crate::entry::*;
@@ -26,6 +26,25 @@ struct Config {
     stream: CUstream,
     attributes: *mut CUlaunchAttribute,
     count: u32,
+}
+
+impl Config {
+    fn convert(&self) -> Result<CUlaunchConfig> {
+        let Dim3(gridDimX, gridDimY, gridDimZ) = self.grid;
+        let Dim3(blockDimX, blockDimY, blockDimZ) = self.block;
+        Ok(CUlaunchConfig {
+            gridDimX,
+            gridDimY,
+            gridDimZ,
+            blockDimX,
+            blockDimY,
+            blockDimZ,
+            sharedMemBytes: narrow(self.shared_bytes)?,
+            hStream: self.stream,
+            attrs: self.attributes,
+            numAttrs: self.count,
+        })
+    }
 }
 
 thread_local! {
@@ -108,14 +127,17 @@ exports! { in_context:
     }
 
     fn cudaLaunchKernelExC | cudaLaunchKernelExC_ptsz(config: Option<&Config>, kernel: *const c_void, arguments: Arguments) {
-        let &Config { grid, block, shared_bytes, stream, attributes, count } = given(config)?;
-        let (Dim3(gridDimX, gridDimY, gridDimZ), Dim3(blockDimX, blockDimY, blockDimZ)) = (grid, block);
-        let config = CUlaunchConfig {
-            gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ,
-            sharedMemBytes: narrow(shared_bytes)?, hStream: stream, attrs: attributes, numAttrs: count,
-        };
-        cu::cuLaunchKernelEx(&config, function(kernel)?, arguments, null_mut()).map_err(|code| blame_shape(code, grid, block))
+        let config = given(config)?;
+        cu::cuLaunchKernelEx(&config.convert()?, function(kernel)?, arguments, null_mut()).map_err(|code| blame_shape(code, config.grid, config.block))
     }
+
+    fn cudaOccupancyMaxActiveClusters(clusters: *mut c_int, kernel: *const c_void, config: Option<&Config>) {
+        cu::cuOccupancyMaxActiveClusters(clusters, function(kernel)?, &given(config)?.convert()?)
+    }
+
+    fn cudaFuncGetName(name: *mut *const c_char, kernel: *const c_void) { cu::cuFuncGetName(name, function(kernel)?) }
+    // The simulator has no banks to configure.
+    fn cudaFuncSetSharedMemConfig(kernel: *const c_void) { function(kernel).map(drop) }
 
     // `cudaFuncAttributes` has three sizes, and then integers. CUDA 12 added six, for clusters.
     fn cudaFuncGetAttributes(out: *mut usize, kernel: *const c_void) {

@@ -58,6 +58,15 @@ fn allocate_rows(width: usize, rows: usize) -> Result<(CUdeviceptr, usize)> {
     Ok((address, pitch))
 }
 
+pub fn is_managed(address: CUdeviceptr) -> Result<bool> {
+    let mut attribute = CU_POINTER_ATTRIBUTE_IS_MANAGED;
+    // SAFETY: the pointers are to live locals.
+    get(|answer: *mut u32| unsafe {
+        cu::cuPointerGetAttributes(1, &mut attribute, &mut answer.cast(), address)
+    })
+    .map(|answer| answer != 0)
+}
+
 /// From CUDA 13, the eight bytes of a `cudaMemLocation` take the place of a device's number.
 fn device_of(location: u64, is_location: bool) -> CUdevice {
     match (is_location, location as u32) {

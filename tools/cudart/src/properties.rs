@@ -89,10 +89,10 @@ fn properties(device: CUdevice) -> Result<Vec<u8>> {
             // An older driver refuses the question, and `curail run` would report that.
             let is_unknown =
                 attribute == CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED && driver < 11020;
-            // SAFETY: the pointer is to a live local.
             let value = if is_unknown {
                 0
             } else {
+                // SAFETY: the pointer is to a live local.
                 get(|value| unsafe { cu::cuDeviceGetAttribute(value, attribute, device) })?
             };
             bytes.extend(&i64::from(value).to_le_bytes()[..size]);

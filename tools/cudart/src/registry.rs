@@ -8,6 +8,7 @@ use std::sync::Mutex;
 
 use crate::context::{current, lock};
 use crate::entry::*;
+use crate::memory::is_managed;
 
 static REGISTRY: Mutex<Registry> =
     Mutex::new(Registry { fatbins: BTreeMap::new(), symbols: BTreeMap::new() });
@@ -98,8 +99,8 @@ pub fn function(host: *const c_void) -> Result<CUfunction> {
 pub fn variable(host: *const c_void) -> Result<(CUdeviceptr, usize)> {
     let registry = &mut lock(&REGISTRY);
     // A program names a managed variable by its real address, since it knows it only through the pointer.
-    // SAFETY: such a key is the address of that pointer.
     let is_pointer = |(&key, symbol): (&usize, &Symbol)| {
+        // SAFETY: such a key is the address of that pointer.
         (symbol.kind == Kind::Managed && unsafe { *(key as *const usize) } == host.addr())
             .then_some(key)
     };
@@ -115,9 +116,8 @@ pub fn variable(host: *const c_void) -> Result<(CUdeviceptr, usize)> {
 /// `name` must be a C string.
 unsafe fn register(fatbin: usize, host: usize, name: *const c_char, kind: Kind) {
     // SAFETY: the caller's promise.
-    lock(&REGISTRY)
-        .symbols
-        .insert(host, Symbol { fatbin, name: unsafe { CStr::from_ptr(name) }.into(), kind });
+    let name = unsafe { CStr::from_ptr(name) }.into();
+    lock(&REGISTRY).symbols.insert(host, Symbol { fatbin, name, kind });
 }
 
 #[unsafe(no_mangle)]
@@ -132,6 +132,23 @@ extern "C" fn __cudaUnregisterFatBinary(fatbin: usize) {
     let registry = &mut lock(&REGISTRY);
     registry.fatbins.remove(&fatbin);
     registry.symbols.retain(|_, symbol| symbol.fatbin != fatbin);
+}
+
+/// A reset frees the device's managed variables. The host reads their pointers without asking again, so
+/// those that have been set are made to point to new ones.
+pub fn renew_managed_variables() -> Result {
+    let registry = &mut lock(&REGISTRY);
+    let managed = registry.symbols.iter().filter(|(_, symbol)| symbol.kind == Kind::Managed);
+    // SAFETY: nvcc's code has registered each key as the place of a variable's address.
+    let pointers = managed.map(|(&key, _)| (key, unsafe { &mut *(key as *mut CUdeviceptr) }));
+    // All are sorted out first, because a new variable may get the address of another's old one.
+    let freed =
+        pointers.filter(|(_, pointer)| **pointer != 0 && is_managed(**pointer) == Ok(false));
+    for (key, pointer) in Vec::from_iter(freed) {
+        current()?;
+        *pointer = registry.variable(key)?.0;
+    }
+    Ok(())
 }
 
 /// The host calls this before it first uses a managed variable.

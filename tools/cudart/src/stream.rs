@@ -4,18 +4,6 @@ use std::ffi::{c_int, c_void};
 
 use crate::entry::*;
 
-type Callback = unsafe extern "C" fn(CUstream, CUresult, *mut c_void);
-
-/// It is called only if the stream's earlier work has succeeded.
-unsafe extern "C" fn call_back(call: *mut c_void) {
-    // SAFETY: `cudaStreamAddCallback` has made the box, and the program vouched for its function.
-    unsafe {
-        let (callback, stream, user) =
-            *Box::<(Callback, CUstream, *mut c_void)>::from_raw(call.cast());
-        callback(stream, CUDA_SUCCESS, user);
-    }
-}
-
 forward! {
     cudaStreamCreateWithFlags => cuStreamCreate(stream: *mut CUstream, flags: u32);
     cudaStreamCreateWithPriority => cuStreamCreateWithPriority(stream: *mut CUstream, flags: u32, priority: c_int);
@@ -26,6 +14,7 @@ forward! {
     cudaStreamGetPriority | cudaStreamGetPriority_ptsz => cuStreamGetPriority(stream: CUstream, priority: *mut c_int);
     cudaStreamWaitEvent | cudaStreamWaitEvent_ptsz => cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: u32);
     cudaLaunchHostFunc | cudaLaunchHostFunc_ptsz => cuLaunchHostFunc(stream: CUstream, function: CUhostFn, user: *mut c_void);
+    cudaStreamAddCallback | cudaStreamAddCallback_ptsz => cuStreamAddCallback(stream: CUstream, callback: CUstreamCallback, user: *mut c_void, flags: u32);
     cudaEventCreateWithFlags => cuEventCreate(event: *mut CUevent, flags: u32);
     cudaEventDestroy => cuEventDestroy_v2(event: CUevent);
     cudaEventRecord | cudaEventRecord_ptsz => cuEventRecord(event: CUevent, stream: CUstream);
@@ -45,14 +34,5 @@ exports! { in_context:
     fn cudaStreamGetDevice | cudaStreamGetDevice_ptsz(stream: CUstream, device: *mut CUdevice) {
         cu::cuCtxPushCurrent_v2(get(|context| cu::cuStreamGetCtx(stream, context))?)?;
         cu::cuCtxGetDevice(device).and(cu::cuCtxPopCurrent_v2(std::ptr::null_mut()))
-    }
-
-    fn cudaStreamAddCallback | cudaStreamAddCallback_ptsz(stream: CUstream, callback: Option<Callback>, user: *mut c_void, flags: u32) {
-        valid(flags == 0)?;
-        // A graph could call it more than once.
-        let capture = get(|status| cu::cuStreamIsCapturing(stream, status))?;
-        require(capture == CU_STREAM_CAPTURE_STATUS_NONE, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)?;
-        let call = Box::into_raw(Box::new((given(callback)?, stream, user)));
-        cu::cuLaunchHostFunc(stream, Some(call_back), call.cast()).inspect_err(|_| drop(Box::from_raw(call)))
     }
 }

@@ -155,12 +155,10 @@ unsafe fn create_array(
     unsafe { cu::cuArray3DCreate_v2(array, &descriptor) }
 }
 
-forward! {
-    cudaDestroyTextureObject => cuTexObjectDestroy(texture: CUtexObject);
-    cudaDestroySurfaceObject => cuSurfObjectDestroy(surface: CUsurfObject);
-}
-
 exports! { in_context:
+    fn cudaDestroyTextureObject(texture: CUtexObject) { if texture == 0 { Ok(()) } else { cu::cuTexObjectDestroy(texture) } }
+    fn cudaDestroySurfaceObject(surface: CUsurfObject) { if surface == 0 { Ok(()) } else { cu::cuSurfObjectDestroy(surface) } }
+
     fn cudaMallocArray(array: *mut CUarray, channels: Option<&Channels>, width: usize, height: usize, flags: u32) {
         create_array(array, channels, Extent { width, height, depth: 0 }, flags)
     }

@@ -46,6 +46,14 @@ fn a_missing_barrier_gives_poison() {
 }
 
 #[test]
+fn a_shuffle_from_a_lane_that_takes_no_part_gives_poison() {
+    let whole = "shfl.sync.down.b32 r, i, 1, 31, -1;";
+    let half = "setp.lt.u32 p, i, 16; @p shfl.sync.down.b32 r, i, 1, 31, 0xffff;";
+    let words = run(&format!("{whole} {half} st.global.u32 [at], r;")).unwrap();
+    assert_eq!(words[14..17], [15, 0xcdcd_cdcd, 17]);
+}
+
+#[test]
 fn an_asynchronous_copy_arrives_with_the_wait_for_its_own_group() {
     let copy = |wait| {
         let start = "st.global.u32 [at], 7; mad.wide.u32 v, i, 4, slot; cp.async.ca.shared.global [v], [at], 4; cp.async.commit_group;";
@@ -122,7 +130,7 @@ fn damaged_kernels_fault_or_run_but_never_panic() {
         }))
     };
     let bodies = Vec::from_iter(CORPUS.lines().filter_map(|line| {
-        Some(line.split_once(": ").filter(|_| !line.starts_with('#'))?.1.split('~').next()?)
+        line.split_once(": ").filter(|_| !line.starts_with('#'))?.1.split('~').next()
     }));
     let all_words = [
         words(CORPUS),

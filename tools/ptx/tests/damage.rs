@@ -170,3 +170,9 @@ fn ten_times_the_text_takes_about_ten_times_as_long() {
     let (short, long) = (time(3000), time(30_000));
     assert!(long < 40 * short, "{short:?}, and {long:?}");
 }
+
+#[test]
+fn a_source_path_keeps_the_letters_that_nvcc_has_escaped() {
+    let module = Module::parse(format!(r#"{HEADER} .file 1 "/home/jos\303\251/a.cu""#)).unwrap();
+    assert_eq!(module.files[&1], "/home/josé/a.cu");
+}

@@ -33,11 +33,19 @@ pub struct Limits {
     stack: u64,
     printf_buffer: u64,
     pub kernel_heap: u64,
+    l2_fetch: u64,
+    persisting_l2: u64,
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { stack: 1 << 10, printf_buffer: 1 << 20, kernel_heap: 8 << 20 }
+        Self {
+            stack: 1 << 10,
+            printf_buffer: 1 << 20,
+            kernel_heap: 8 << 20,
+            l2_fetch: 64,
+            persisting_l2: 0,
+        }
     }
 }
 
@@ -127,6 +135,8 @@ impl Sim {
             CU_LIMIT_STACK_SIZE => Ok(&mut limits.stack),
             CU_LIMIT_PRINTF_FIFO_SIZE => Ok(&mut limits.printf_buffer),
             CU_LIMIT_MALLOC_HEAP_SIZE => Ok(&mut limits.kernel_heap),
+            CU_LIMIT_MAX_L2_FETCH_GRANULARITY => Ok(&mut limits.l2_fetch),
+            CU_LIMIT_PERSISTING_L2_CACHE_SIZE => Ok(&mut limits.persisting_l2),
             _ => Err(CUDA_ERROR_UNSUPPORTED_LIMIT),
         }
     }

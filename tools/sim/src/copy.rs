@@ -4,16 +4,19 @@ use std::ffi::CStr;
 use std::slice;
 use std::sync::Arc;
 
+use smallvec::smallvec;
+
 use crate::array::Image;
 use crate::clock::{Demand, Direction};
 use crate::device::MAX_PITCH;
 use crate::entry::*;
 use crate::errors::complain;
 use crate::managed::with_access;
-use crate::memory::Kind;
+use crate::memory::{Kind, is_mapped};
 use crate::queue::{self, Points, Work};
 use crate::scheduler;
 use crate::state::{Guard, Sim};
+use crate::stream::Role;
 use crate::table::Handle;
 use curail_sys::*;
 
@@ -156,7 +159,10 @@ impl Sim {
     /// Checks an end again when its turn has come.
     fn check_end(&self, End { address, extent, place, .. }: End, stream: Handle) -> Result {
         let found = self.memory.find(address).filter(|found| found.holds(address, extent));
+        let is_programs =
+            place == Place::Pageable || found.is_some_and(|it| it.kind == Kind::Registered);
         let problem = match found {
+            _ if is_programs && !is_mapped(address, extent) => "has been freed",
             _ if place == Place::Pageable => return Ok(()),
             None => "has been freed",
             Some(found) if !self.is_reached(found.valid_from) => "is not yet allocated",
@@ -255,7 +261,39 @@ impl Transfer {
         Ok(())
     }
 
+    /// The legacy streams that it is ordered with. Only a copy between two GPUs has any, and only if it
+    /// is on a legacy stream itself.
+    fn peer_streams(&self, sim: &Sim, stream: Handle) -> Vec<Handle> {
+        let ends = [self.target, self.source]
+            .map(|end| sim.memory.find(end.address).filter(|found| found.kind == Kind::Device));
+        match ends {
+            [Some(to), Some(from)]
+                if to.device != from.device && sim.streams[stream].role == Role::Legacy =>
+            {
+                [to, from].map(|end| sim.contexts[end.context].legacy_stream).into()
+            }
+            _ => Vec::new(),
+        }
+    }
+
     fn submit(self, sim: &mut Guard, stream: Handle) -> Result {
+        let peers = self.peer_streams(sim, stream);
+        for &peer in &peers {
+            let earlier = sim.enqueue(peer, peer, Work::Empty, Points::new());
+            sim.enqueue(stream, stream, Work::Empty, smallvec![earlier]);
+        }
+        self.queue(sim, stream)?;
+        // The lock may have been released meanwhile, so a stream may be gone.
+        for peer in peers {
+            if [peer, stream].iter().all(|&live| sim.streams.get(live).is_some()) {
+                let copy = sim.tail(stream);
+                sim.enqueue(peer, peer, Work::Empty, smallvec![copy]);
+            }
+        }
+        Ok(())
+    }
+
+    fn queue(self, sim: &mut Guard, stream: Handle) -> Result {
         let is_large_and_pageable =
             self.source.place == Place::Pageable && self.bytes() > STAGED_BYTES;
         if !(self.blocks() || is_large_and_pageable) || sim.is_capturing(stream)? {
@@ -503,7 +541,7 @@ entry_points! {
         stream: Handle,
     ) {
         let stream = sim.stream_for_work(stream)?;
-        valid(sim.streams[stream].role != crate::stream::Role::Legacy)?;
+        valid(sim.streams[stream].role != Role::Legacy)?;
         valid(![targets, sources, sizes, firsts, attributes.cast()].contains(&std::ptr::null()))?;
         valid((1..=count).contains(&attribute_count))?;
         // SAFETY: the caller gives arrays of these lengths.

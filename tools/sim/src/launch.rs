@@ -48,6 +48,9 @@ impl Grouping {
                 | CU_LAUNCH_ATTRIBUTE_ACCESS_POLICY_WINDOW
                 | CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
                 | CU_LAUNCH_ATTRIBUTE_PRIORITY
+                | CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE
+                | CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN
+                | CU_LAUNCH_ATTRIBUTE_MEM_SYNC_DOMAIN_MAP
                 | CU_LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT => {}
                 _ => return Err(CUDA_ERROR_NOT_SUPPORTED),
             }
@@ -329,7 +332,7 @@ pub unsafe fn prepare(
         && threads <= function.most_threads()
         && shared_bytes <= function.max_shared_bytes;
     let kernel = function.kernel.clone();
-    let grouping = Grouping { cluster: grouping.cluster.or(kernel.cluster), ..grouping };
+    let grouping = Grouping { cluster: grouping.cluster.or(function.cluster), ..grouping };
     valid(fits)
         .and_then(|()| sim.check_grouping(handle, (grid, block, shared_bytes), grouping))
         .inspect_err(|_| sim.invalidate_capture_of(stream))?;

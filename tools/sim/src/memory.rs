@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use crate::clock::ALLOCATION_NS;
 use crate::entry::*;
-use crate::heap::{Block, Heap};
+use crate::heap::{Block, Heap, page_size};
 use crate::managed::Managed;
 use crate::queue::Point;
 use crate::scheduler;
@@ -126,6 +126,10 @@ impl Sim {
             Some("is managed, and not attached for its stream")
         } else if !is_everywhere && allocation.device != own.device && !is_peers {
             Some("is on another device, without peer access")
+        } else if allocation.kind == Kind::Registered
+            && !is_mapped(allocation.address, allocation.size)
+        {
+            Some("has been freed while it is still registered")
         } else {
             None
         }
@@ -272,6 +276,13 @@ impl Sim {
         }
         Ok(())
     }
+}
+
+/// Whether the program still has these bytes of its own, so that touching them will not crash it.
+pub fn is_mapped(address: usize, size: usize) -> bool {
+    let start = address - address % page_size();
+    // SAFETY: on Linux, this only checks the addresses.
+    unsafe { libc::msync(start as _, address + size - start, libc::MS_ASYNC) == 0 }
 }
 
 /// Whether all of `bytes` are mapped, with rights that begin as `wanted` does.

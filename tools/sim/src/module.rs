@@ -18,6 +18,8 @@ use crate::table::Handle;
 
 /// The number of the newest function attribute in CUDA 13.0.
 const LAST_ATTRIBUTE: u32 = 15;
+const FIRST_CLUSTER_SIDE: u32 = CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH;
+const LAST_CLUSTER_SIDE: u32 = CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_DEPTH;
 /// PTX does not say how many registers a kernel needs. With this many, they limit no launch.
 const REGISTERS: u32 = 32;
 
@@ -35,6 +37,8 @@ pub struct Function {
     pub kernel: Arc<Kernel>,
     pub max_shared_bytes: u32,
     pub allows_large_clusters: bool,
+    /// The size of cluster that its code or the program requires.
+    pub cluster: Option<[u32; 3]>,
     /// One that was only enumerated is not, and has no attributes yet.
     is_loaded: bool,
 }
@@ -109,6 +113,7 @@ impl Sim {
         let handle = self.functions.insert(Function {
             context: self.modules[module].context,
             max_shared_bytes: SHARED_BYTES_PER_BLOCK.saturating_sub(kernel.static_shared_bytes()),
+            cluster: kernel.cluster,
             kernel,
             allows_large_clusters: false,
             is_loaded: false,
@@ -270,6 +275,7 @@ entry_points! {
             CU_FUNC_ATTRIBUTE_BINARY_VERSION => sim.settings.profile.architecture(),
             CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES => function.max_shared_bytes,
             CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED => function.allows_large_clusters.into(),
+            FIRST_CLUSTER_SIDE..=LAST_CLUSTER_SIDE => function.cluster.unwrap_or_default()[(attribute - FIRST_CLUSTER_SIDE) as usize],
             _ => 0,
         })
     }
@@ -281,6 +287,8 @@ entry_points! {
         match attribute {
             CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED => function.allows_large_clusters = value != 0,
             CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES if fits => function.max_shared_bytes = value,
+            FIRST_CLUSTER_SIDE..=LAST_CLUSTER_SIDE => function.cluster.get_or_insert([1; 3])[(attribute - FIRST_CLUSTER_SIDE) as usize] = value,
+            CU_FUNC_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE => {}
             CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT if (-1..=100).contains(&(value as i32)) => {}
             _ => return Err(CUDA_ERROR_INVALID_VALUE),
         }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use curail_sys::CUresult;
 use smallvec::SmallVec;
 
 use crate::clock::{Demand, SUBMISSION_NS};
@@ -49,6 +50,14 @@ pub enum Work {
     HostFunction {
         function: unsafe extern "C" fn(usize),
         user: usize,
+    },
+    /// Unlike a host function, it is also called after a fault, and is told of that.
+    Callback {
+        function: unsafe extern "C" fn(Handle, CUresult, usize),
+        user: usize,
+        /// As the program has named it.
+        stream: Handle,
+        context: Handle,
     },
     Attach {
         address: usize,
@@ -184,6 +193,10 @@ impl Sim {
             match operation.stage {
                 Stage::Queued(Work::Free { address, id }) => self.finish_free(address, id),
                 Stage::Queued(Work::HostFunction { .. }) => self.scheduler.host_functions -= 1,
+                Stage::Queued(work @ Work::Callback { .. }) => {
+                    self.scheduler
+                        .hand_to_host_thread(Point { stream, seq: operation.seq, time: 0 }, work);
+                }
                 _ => {}
             }
         }

@@ -58,9 +58,15 @@ impl Default for Scheduler {
 }
 
 impl Scheduler {
+    pub fn hand_to_host_thread(&mut self, point: Point, work: Work) {
+        self.host_functions -= 1;
+        self.for_host_thread.push_back((point, work));
+        HOST_THREAD.notify_one();
+    }
+
     /// Gives new work its sequence number.
     pub fn admit(&mut self, work: &Work) -> u64 {
-        let is_host_function = matches!(work, Work::HostFunction { .. });
+        let is_host_function = matches!(work, Work::HostFunction { .. } | Work::Callback { .. });
         self.host_functions += usize::from(is_host_function);
         if replace(&mut self.device_thread_is_parked, false) || is_host_function {
             DEVICE_THREAD.notify_one();
@@ -252,11 +258,8 @@ fn step(sim: &mut Guard, stream: Handle) {
             sim.finish_free(address, id);
             Outcome::Done
         }
-        Stage::Queued(work @ Work::HostFunction { .. }) => {
-            sim.scheduler.host_functions -= 1;
-            sim.scheduler.for_host_thread.push_back((point, work));
-            HOST_THREAD.notify_one();
-            return;
+        Stage::Queued(work @ (Work::HostFunction { .. } | Work::Callback { .. })) => {
+            return sim.scheduler.hand_to_host_thread(point, work);
         }
     };
     match outcome {
@@ -301,21 +304,30 @@ fn device_thread() {
 fn host_thread() {
     let sim = &mut state::lock();
     loop {
-        let Some((point, Work::HostFunction { function, user })) =
-            sim.scheduler.for_host_thread.pop_front()
-        else {
+        let Some((point, work)) = sim.scheduler.for_host_thread.pop_front() else {
             HOST_THREAD.wait(sim);
             continue;
         };
-        if !sim.is_running(point) {
-            continue;
+        let is_running = sim.is_running(point);
+        if is_running {
+            // The function can tell the program that the work before it is over.
+            sim.scheduler.overdue = sim.scheduler.overdue.max(point.seq);
+            sim.set_in_host_function(point, true);
         }
-        // The function can tell the program that the work before it is over.
-        sim.scheduler.overdue = sim.scheduler.overdue.max(point.seq);
-        sim.set_in_host_function(point, true);
-        // SAFETY: the caller of `cuLaunchHostFunc` vouched for the function and its argument.
-        Guard::unlocked(sim, || thread::as_callback(|| unsafe { function(user) }));
-        if sim.is_running(point) {
+        match work {
+            Work::HostFunction { function, user } if is_running => {
+                // SAFETY: the caller of `cuLaunchHostFunc` vouched for the function and its argument.
+                Guard::unlocked(sim, || thread::as_callback(|| unsafe { function(user) }));
+            }
+            Work::Callback { function, user, stream, context } => {
+                let status = sim.healthy(context).err().unwrap_or(curail_sys::CUDA_SUCCESS);
+                // SAFETY: the caller of `cuStreamAddCallback` vouched for the function and its argument.
+                let call = || unsafe { function(stream, status, user) };
+                Guard::unlocked(sim, || thread::as_callback(call));
+            }
+            _ => {}
+        }
+        if is_running && sim.is_running(point) {
             sim.set_in_host_function(point, false);
             sim.retire(point.stream);
         }

@@ -201,4 +201,14 @@ entry_points! {
         let function = function.ok_or(CUDA_ERROR_INVALID_VALUE)?;
         queue::submit(sim, stream, Work::HostFunction { function, user })
     }
+
+    fn cuStreamAddCallback(
+        sim, named: Handle, function: Option<unsafe extern "C" fn(Handle, CUresult, usize)>, user: usize, flags: u32,
+    ) {
+        let stream = sim.stream(named)?;
+        let function = function.filter(|_| flags == 0).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        sim.refuse_if_capturing(stream)?;
+        let context = sim.streams[stream].context;
+        queue::submit(sim, stream, Work::Callback { function, user, stream: named, context })
+    }
 }

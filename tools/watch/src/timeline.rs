@@ -158,7 +158,9 @@ impl Timeline {
                 && pending.end.query() != Some(CUDA_ERROR_NOT_READY)
         };
         self.recorder.collect(usize::MAX, is_over, |work, times| {
-            times.map(|run| log::send_to_timeline(&Message::Operation(TimedWork { run, ..work })));
+            if let Some(run) = times {
+                log::send_to_timeline(&Message::Operation(TimedWork { run, ..work }));
+            }
         });
     }
 }
@@ -258,8 +260,8 @@ impl TimingEvent for Event {
 
     fn milliseconds_after(&self, earlier: &Self) -> Option<f32> {
         let (start, end) = (earlier.handle(), self.handle());
-        // SAFETY: the events are ours, and the pointer is to a live local. The newer call is far quicker.
         let measure = |driver: &Driver| {
+            // SAFETY: the events are ours, and the pointer is to a live local. The newer call is far quicker.
             ask(|time| unsafe {
                 match driver.supports(FunctionId::cuEventElapsedTime_v2) {
                     true => driver.cuEventElapsedTime_v2(time, start, end),

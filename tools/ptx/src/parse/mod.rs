@@ -40,7 +40,7 @@ pub fn module(text: &str) -> Result<Module> {
             ".pragma" => tokens.skip_through(";")?,
             ".file" => {
                 tokens.advance();
-                module.files.insert(tokens.count()?, tokens.advance().trim_matches('"').into());
+                module.files.insert(tokens.count()?, unquoted(tokens.advance()));
                 tokens.skip_line(line);
             }
             ".section" => {
@@ -81,6 +81,23 @@ pub fn module(text: &str) -> Result<Module> {
             }
         }
         linkage = "";
+    }
+}
+
+/// nvcc writes each byte of a path that is not ASCII as a backslash and three octal digits.
+fn unquoted(string: &str) -> String {
+    let (mut rest, mut bytes) = (string.trim_matches('"').as_bytes(), Vec::new());
+    loop {
+        let (byte, length) = match *rest {
+            [] => return String::from_utf8_lossy(&bytes).into(),
+            [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', ..] => {
+                ((high & 7) << 6 | (middle & 7) << 3 | low & 7, 4)
+            }
+            [b'\\', escaped @ (b'\\' | b'"'), ..] => (escaped, 2),
+            [plain, ..] => (plain, 1),
+        };
+        bytes.push(byte);
+        rest = &rest[length..];
     }
 }
 

@@ -61,8 +61,10 @@ impl Guard {
     }
 
     fn open(&self) -> bool {
-        CHANGES.fetch_add(1, Relaxed);
-        self.protection.set(&self.pages, READ_WRITE)
+        // This fails for pages that are no longer mapped. A fault on those must not be tried for ever.
+        let is_open = self.protection.set(&self.pages, READ_WRITE);
+        CHANGES.fetch_add(is_open.into(), Relaxed);
+        is_open
     }
 }
 

@@ -2,9 +2,10 @@
 
 use std::ops::Range;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use curail_analysis::trace::HostActivity;
-use curail_order::Access;
+use curail_order::{Access, OpId};
 use curail_protocol::{AllocationKind, Counter, StepKind};
 use curail_sys::*;
 
@@ -13,7 +14,8 @@ use crate::call::Call;
 use crate::log;
 use crate::model::memory::PitchedBytes;
 use crate::model::model;
-use crate::process::{ask, driver};
+use crate::model::streams::Context;
+use crate::process::{ask, driver, in_context};
 use crate::submit::{Request, Returns, stream_of, submit};
 
 /// The slices of a deeper copy that are checked, if there are gaps between them.
@@ -208,7 +210,11 @@ fn transfer(
         let by_kernel = || stream.and_then(|stream| transfer.copy_stand_in(call, stream));
         let forward =
             || within_bounds(call, transfer.spans(), || by_kernel().unwrap_or_else(forward));
-        submit(call, stream.unwrap_or(null_mut()), forward, |_| {
+        let handle = stream.unwrap_or(null_mut());
+        let peers = transfer.peers(call, handle);
+        let earlier =
+            peers.iter().filter_map(|peer| mark_legacy_stream(call, peer, None)).collect();
+        let queued = submit(call, handle, forward, |_| {
             log::count(Counter::CopiesAndFills);
             for end in [transfer.target].into_iter().chain(transfer.source) {
                 let is_unknown = end.memory_type != CU_MEMORYTYPE_ARRAY
@@ -216,12 +222,46 @@ fn transfer(
                 (is_unknown && end.place() == Place::Device)
                     .then(|| super::memory::adopt(call, end.address));
             }
-            transfer.request(stream.is_none())
+            let mut request = transfer.request(stream.is_none());
+            request.operation.after = earlier;
+            request
         });
+        for peer in &peers {
+            mark_legacy_stream(call, peer, queued.as_ref().map(|&(_, copy)| copy));
+        }
     }
 }
 
+/// Gives the model an operation on the legacy stream of `context`, for which the driver has made no call.
+fn mark_legacy_stream(call: &Call, context: &Context, after: Option<OpId>) -> Option<OpId> {
+    let mut request = Request::new(StepKind::Order);
+    request.operation.after.extend(after);
+    // SAFETY: the program is copying memory of that context.
+    let queued = unsafe {
+        in_context(context.handle(), |_| submit(call, CU_STREAM_LEGACY, || true, |_| request))
+    };
+    queued?.map(|(_, op)| op)
+}
+
 impl Transfer {
+    /// The contexts of both ends, if it is between two GPUs and on a legacy stream. The driver orders such
+    /// a copy with the work of both.
+    fn peers(self, call: &Call, handle: CUstream) -> Vec<Arc<Context>> {
+        let home = |end: End| {
+            let memory = &model().memory;
+            memory
+                .find(end.address)
+                .filter(|found| found.kind == AllocationKind::Device)?
+                .context
+                .clone()
+        };
+        let is_legacy = handle == CU_STREAM_LEGACY || handle.is_null() && !call.is_per_thread;
+        match is_legacy.then(|| home(self.target).zip(self.source.and_then(home))).flatten() {
+            Some((to, from)) if to.device != from.device => vec![to, from],
+            _ => Vec::new(),
+        }
+    }
+
     /// From the first byte to the last, for each end that has an address.
     pub(super) fn spans(self) -> impl Iterator<Item = Range<u64>> {
         let [width, rows, depth] = self.extent;

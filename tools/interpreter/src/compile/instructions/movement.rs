@@ -197,12 +197,10 @@ fn store(decoder: &mut Decoder) -> Option<()> {
 unsafe fn read_lanes(register: &mut Lanes, mask: u32, pointers: &Pointers, index: usize, of: Type) {
     macro_rules! read {
         ($type:ty) => {
-            // SAFETY: the caller's promise.
             lanes(mask).for_each(|lane| {
-                register[lane] =
-                    of.extend(
-                        unsafe { pointers[lane].cast::<$type>().add(index).read_volatile() } as u64
-                    )
+                // SAFETY: the caller's promise.
+                let value = unsafe { pointers[lane].cast::<$type>().add(index).read_volatile() };
+                register[lane] = of.extend(value as u64)
             })
         };
     }

@@ -63,6 +63,9 @@ pub fn compile(decoder: &mut Decoder) -> Option<()> {
     Some(())
 }
 
+/// What a shuffle gets from a lane that takes no part in it. A stale value could pass for the right one.
+const UNDEFINED: u64 = 0xcdcd_cdcd;
+
 fn shuffle(decoder: &mut Decoder, targets: Vec<usize>) -> Option<()> {
     // The lane to read follows from the own lane, the operand, the segment's first lane, the bits that
     // number the segments, and the bound.
@@ -76,17 +79,17 @@ fn shuffle(decoder: &mut Decoder, targets: Vec<usize>) -> Option<()> {
             },
         };
     let [value, operand, layout] = decoder.sources(U32)?;
-    for_each_lane(decoder, targets, value, move |threads, lane, _| {
+    for_each_lane(decoder, targets, value, move |threads, lane, members| {
         let (operand, layout) =
             (threads.read(operand)[lane] as i32, threads.read(layout)[lane] as i32);
         let segments = layout >> 8 & 31;
         let first = lane as i32 & segments;
         let from =
             choose(lane as i32, operand & 31, first, segments, first | layout & 31 & !segments);
-        [
-            threads.warp.mailbox.values[from.map_or(lane, |from| from as usize % WARP)],
-            from.is_some().into(),
-        ]
+        let source = from.map_or(lane, |from| from as usize % WARP);
+        let takes_part = members >> source & 1 == 1;
+        let value = if takes_part { threads.warp.mailbox.values[source] } else { UNDEFINED };
+        [value, from.is_some().into()]
     })
 }
 
