@@ -15,16 +15,16 @@ extern "C" {
 /* The version of this interface: 1. Only the simulator exports it. */
 int curail_sim_version(void);
 
-/* ---- Kernels ---- */
+/* ---- Twins: functions that run on the CPU in the place of kernels ---- */
 
-/* One launch, valid until the kernel returns. */
+/* One launch, valid until the twin returns. */
 typedef struct curail_sim_launch {
     /* The address of each argument, as cuLaunchKernel takes them. */
     void *const *arguments;
     uint32_t grid[3];
     uint32_t block[3];
     uint32_t shared_bytes;
-    /* Lets other streams run for at least `ns` of real time; zero only yields. The kernel may
+    /* Lets other streams run for at least `ns` of real time; zero only yields. The twin may
      * continue on another thread. */
     void (*sleep)(uint64_t ns);
     /* The texel of a texture or surface object that is nearest to a point, or NULL if the object or
@@ -58,8 +58,9 @@ int curail_sim_register_kernel(const char *name, curail_sim_kernel kernel);
 /* ---- Failures ---- */
 
 /* Makes the `nth` call from now (1 is the next, 0 is none) return `code`, once. Only calls of
- * `function`, such as "cuMemAlloc_v2", count; if it is NULL, all do. A failed call has no effect,
- * except that one which pops, ends, frees, releases, destroys or exchanges something still does so.
+ * `function`, such as "cuMemAlloc_v2", count; if it is NULL, all do. A failed call normally has no
+ * effect. The exception is a call that cleans up, such as a free, a destroy, a release, a pop, the end
+ * of a capture or an exchange of the capture mode: it does its work and then returns the error.
  * Returns 0, or -1 if the driver has no such function. */
 int curail_sim_fail(const char *function, uint64_t nth, uint32_t code);
 

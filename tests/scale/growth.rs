@@ -74,6 +74,7 @@ fn a_copy_of_two_million_thin_rows_costs_what_one_of_a_few_does() {
 #[ignore = "needs a release build"]
 fn concurrent_batches_on_one_buffer_are_near_linear_and_hold_up_no_other_thread() {
     in_own_process(|| {
+        sim::leave_out_kernel("curail_copy_items");
         let sent = [7u8; 32];
         assert_near_linear("two interleaved batches", 20_000, |items| {
             let (whole, done) = (gpu().buffer::<u8>(Device, 128 * items), AtomicBool::new(false));

@@ -52,6 +52,21 @@ pub fn failed() -> bool {
     unsafe { control::<extern "C" fn() -> c_int>("curail_sim_failed")() != 0 }
 }
 
+/// Makes the simulator do nothing for a kernel that has not been looked up yet. It executes kernels on a
+/// thread that waits for them, which would add their time to that thread's. On a GPU this has no effect.
+pub fn leave_out_kernel(name: &str) {
+    type Twin = extern "C" fn(usize) -> u32;
+    extern "C" fn nothing(_launch: usize) -> u32 {
+        0
+    }
+    if is_simulator() {
+        // SAFETY: the type is the header's.
+        let register: extern "C" fn(*const c_char, Twin) -> c_int =
+            unsafe { control("curail_sim_register_kernel") };
+        assert_eq!(with_name(Some(name), |name| register(name, nothing)), 0);
+    }
+}
+
 pub fn limit(what: &str, bytes: u64) {
     // SAFETY: the type is the header's.
     let limit: extern "C" fn(*const c_char, u64) -> c_int = unsafe { control("curail_sim_limit") };

@@ -1,13 +1,11 @@
-#include "pixel.cuh"
+#include <cub/util_device.cuh>
+
+#include "window.cuh"
 
 extern "C" __global__ void brighten(const float *in, float *out, float gain, unsigned count) {
     unsigned i = blockIdx.x * blockDim.x + threadIdx.x;
-    if (i < count) out[i] = clipped(in[i] * gain);
+    if (i < count) out[i] = fminf(in[i] * gain, 1.0f);
 }
-
-struct Window {
-    unsigned first, count;
-};
 
 __constant__ int offset;
 

@@ -40,7 +40,7 @@ fn templates_structs_variables_and_textures_work() -> curail::Result<()> {
     let (kernels, stream) = (kernels::Kernels::load(&context)?, Stream::new(&context)?);
     let launch = kernels.on(&stream, LaunchConfig::new([1; 3], [4, 1, 1]));
     let values = Buffer::new(&context, MemoryKind::Device, 4)?;
-    let offset = kernels.modules[0].variable::<i32>("offset")?;
+    let offset = kernels.modules[0].global::<i32>("offset")?;
     stream.upload(&values, &[0, 2, 3, 4])?;
     stream.upload(&offset, &[100])?;
     let (window, sum) = (Window { first: 1, count: 2 }, values.slice(..1)?);

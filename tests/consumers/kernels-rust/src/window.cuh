@@ -1,0 +1,3 @@
+struct Window {
+    unsigned first, count;
+};
