@@ -130,7 +130,8 @@ impl PythonStack {
             let (file, line, function) = (frame.text(0), frame.line(), frame.text(1));
             StackFrame::Python { file, line, function }
         };
-        self.0.iter().map(describe).collect()
+        // Python 3.12 puts a frame of its own wherever C calls Python.
+        self.0.iter().filter(|frame| frame.text(0) != "<shim>").map(describe).collect()
     }
 }
 
