@@ -150,6 +150,13 @@ pub fn thread_id() -> u64 {
 
 /// After a panic the process is passive, so what the lock guards is not relied on again.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    // Our locks are held for far less time than it takes to wake a thread, so a few tries come first.
+    for attempt in 0..12 {
+        if let Ok(guard) = mutex.try_lock() {
+            return guard;
+        }
+        (0..4 << attempt.min(6)).for_each(|_| std::hint::spin_loop());
+    }
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 

@@ -54,9 +54,9 @@ impl End {
         Self { memory_type, address, pitch: 0, slice_pitch: 0 }
     }
 
-    fn place(self) -> Place {
+    /// `kind` is that of the allocation that the model has there.
+    fn place(self, kind: Option<AllocationKind>) -> Place {
         use AllocationKind::*;
-        let kind = model().memory.find(self.address).map(|found| found.kind);
         let memory_type = || {
             // SAFETY: the driver only looks the address up, and the attribute is one number.
             ask(|value: &mut u32| unsafe {
@@ -216,10 +216,10 @@ fn transfer(
             peers.iter().filter_map(|peer| mark_legacy_stream(call, peer, None)).collect();
         let queued = submit(call, handle, forward, |_| {
             log::count(Counter::CopiesAndFills);
-            for end in [transfer.target].into_iter().chain(transfer.source) {
-                let is_unknown = end.memory_type != CU_MEMORYTYPE_ARRAY
-                    && model().memory.find(end.address).is_none();
-                (is_unknown && end.place() == Place::Device)
+            let ends = [transfer.target].into_iter().chain(transfer.source);
+            for (end, kind) in ends.zip(transfer.kinds()) {
+                let is_unknown = end.memory_type != CU_MEMORYTYPE_ARRAY && kind.is_none();
+                (is_unknown && end.place(kind) == Place::Device)
                     .then(|| super::memory::adopt(call, end.address));
             }
             let mut request = transfer.request(stream.is_none());
@@ -260,6 +260,12 @@ impl Transfer {
             Some((to, from)) if to.device != from.device => vec![to, from],
             _ => Vec::new(),
         }
+    }
+
+    /// The kinds of the allocations that the model has at its target and at its source.
+    fn kinds(self) -> [Option<AllocationKind>; 2] {
+        let memory = &model().memory;
+        [Some(self.target), self.source].map(|end| Some(memory.find(end?.address)?.kind))
     }
 
     /// From the first byte to the last, for each end that has an address.
@@ -313,7 +319,8 @@ impl Transfer {
         use Place::*;
         let [width, rows, depth] = self.extent;
         let bytes = width.saturating_mul(rows).saturating_mul(depth) as usize;
-        let (to, from) = (self.target.place(), self.source.map(End::place));
+        let [to, from] = self.kinds();
+        let (to, from) = (self.target.place(to), self.source.map(|source| source.place(from)));
         let is_host = |place, end: End| {
             matches!(place, Pinned | Pageable)
                 || place == Managed && end.memory_type == CU_MEMORYTYPE_HOST

@@ -33,14 +33,15 @@ pub(super) fn within_bounds(
     spans: impl IntoIterator<Item = Range<u64>>,
     forward: impl FnOnce() -> bool,
 ) -> bool {
+    let model = model();
     let overrun = spans.into_iter().find_map(|span| {
-        let model = model();
         let allocation = model
             .memory
             .find_rounded(span.start)
             .filter(|found| found.bytes.end < span.end && !span.is_empty())?;
         Some((allocation.clone(), span.end - allocation.bytes.start))
     });
+    drop(model);
     let Some((allocation, needed)) = overrun else { return forward() };
     if allocation.is_rounded {
         call.result.set(Some(CUDA_ERROR_INVALID_VALUE));
