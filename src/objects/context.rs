@@ -23,7 +23,7 @@ use crate::driver::raw_context::{ContextOwnership, RawContext};
 use crate::driver::reaper;
 use crate::driver::sys::CUcontext;
 use crate::memory::pool::Pools;
-use crate::memory::staging::Staging;
+use crate::memory::staging::{Direction, Staging};
 use crate::schedule::deferred;
 use crate::schedule::poll::PolledWork;
 
@@ -52,6 +52,8 @@ pub(crate) struct SharedContext {
     /// The stream that attaches memory to the host. It has no other work, so waiting for it never
     /// means waiting for a kernel.
     attach_stream: OnceCell<Arc<StreamState>>,
+    /// The stream on which asynchronous transfers cross the link, for each direction.
+    link_streams: [OnceCell<Arc<StreamState>>; 2],
 }
 
 impl Drop for SharedContext {
@@ -210,6 +212,7 @@ impl Context {
             copy_kernels,
             internal_stream: OnceCell::new(),
             attach_stream: OnceCell::new(),
+            link_streams: Default::default(),
             core,
         })))
     }
@@ -241,6 +244,11 @@ impl Context {
 
     pub(crate) fn attach_stream(&self) -> Result<Stream> {
         self.own_stream(&self.0.attach_stream, "curail attach")
+    }
+
+    pub(crate) fn link_stream(&self, direction: Direction) -> Result<Stream> {
+        let label = if direction == Direction::Up { "curail upload" } else { "curail download" };
+        self.own_stream(&self.0.link_streams[direction as usize], label)
     }
 
     fn own_stream(&self, cell: &OnceCell<Arc<StreamState>>, label: &str) -> Result<Stream> {

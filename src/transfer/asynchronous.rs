@@ -2,7 +2,7 @@
 //!
 //! A stream must never wait for a host thread, and the caller must not wait for the stream. So the
 //! bytes rest in a temporary buffer on the device: the user's stream makes one copy to or from that, and
-//! a background thread moves it over the link on a stream that has nothing else to do.
+//! a background thread moves it over the link on a stream that has only such copies.
 
 use bytemuck::Pod;
 use curail_order::Holding;

@@ -10,7 +10,6 @@ use crate::driver::memory_kind::MemoryKind;
 use crate::memory::staging::Direction;
 use crate::objects::buffer::Buffer;
 use crate::objects::context::Context;
-use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 use crate::operations::rect::CopyShape;
 
@@ -57,10 +56,10 @@ impl Temporary {
         }
     }
 
-    /// Moves all of its bytes from or to `host`, on a stream that has nothing else to do.
+    /// Moves all of its bytes from or to `host`, on a stream that never waits for a kernel.
     ///
     /// # Safety
-    /// As for [`Stream::transfer`], with as many bytes at `host`.
+    /// As for [`Stream::transfer`](crate::Stream::transfer), with as many bytes at `host`.
     pub(super) unsafe fn cross_the_link(
         &self,
         call: Call,
@@ -68,11 +67,13 @@ impl Temporary {
         host: *mut u8,
     ) -> Result<()> {
         let buffer = &self.buffer;
-        let idle = Stream::new(buffer.context())?;
+        // A stream from the pool would be a new one whenever the last copy is still running. The driver has
+        // only eight hardware queues, so one of many streams would soon be stuck behind the user's kernel.
+        let link = buffer.context().link_stream(direction)?;
         let on_gpu =
             if direction == Direction::Up { Use::write(buffer) } else { Use::read(buffer) };
         let shape = CopyShape::whole(buffer.size, buffer.size)?;
         // SAFETY: the caller's promise.
-        unsafe { idle.transfer(call, direction, on_gpu, host, shape) }
+        unsafe { link.transfer(call, direction, on_gpu, host, shape) }
     }
 }

@@ -263,6 +263,23 @@ fn uploads_that_are_stuck_behind_a_kernel_hold_up_no_other_stream() {
     });
 }
 
+/// A GPU that another process shares finishes each copy late. If uploads then took ever more streams, some
+/// would share a hardware queue with a stream that is stuck behind a kernel.
+#[test]
+fn uploads_take_no_more_streams_when_the_gpu_is_slow() {
+    on_simulator("discrete", || {
+        let (stream, words) = (gpu().stream(), gpu().buffer::<u32>(Device, 100));
+        let upload = |at| stream.upload_async(&words.slice(at..at + 1).unwrap(), [at as u32]);
+        block_on(upload(0)).unwrap();
+        let streams = sim::calls(Some("cuStreamCreateWithPriority"));
+        sim::fail_many("cuStreamQuery", u32::MAX.into(), curail::sys::CUDA_ERROR_NOT_READY);
+        (1..100).for_each(|at| _ = block_on(upload(at)).unwrap());
+        assert_eq!(sim::calls(Some("cuStreamCreateWithPriority")), streams);
+        sim::fail(None, 0, 0);
+        assert!(download(&stream, &words).into_iter().eq(0..100));
+    });
+}
+
 #[test]
 fn transfers_of_a_buffer_that_nearly_fills_the_device_do_not_run_out_of_memory() {
     on_simulator("discrete", || {

@@ -48,9 +48,12 @@ fn a_write_to_what_is_declared_as_read_is_named_and_no_event_is_advised() {
         "Argument 1 is declared in(), but the kernel writes it",
     ];
     let place = program.finds(WRONG).says(&phrases).findings()[0]["operations"][0]["place"].clone();
-    // A build without line numbers names the function.
+    // A build without line numbers names only the function, and a stripped one only the program.
     assert!(place["file"].as_str().is_none_or(|file| file.ends_with(file!())), "{place}");
-    assert!(place["function"].as_str().is_some_and(|name| name.ends_with("launch")), "{place}");
+    match place["function"].as_str() {
+        Some(name) => assert!(name.ends_with("launch"), "{place}"),
+        None => assert_eq!(place["library"].as_str(), std::env::current_exe().unwrap().to_str()),
+    }
     program.run("one stream").has(WRONG).says(&phrases);
     program
         .on_simulator("jetson-nano")
