@@ -400,42 +400,50 @@ fn a_fault_reaches_a_host_function_although_nobody_waits() {
     });
 }
 
-/// For each thread of the library's: its name, and its counts of context switches and CPU time.
+/// For each thread of the library's: its name, its state, and its counts of context switches and
+/// CPU time.
 fn our_threads() -> Vec<String> {
     let describe = |task: std::path::PathBuf| {
         let status = std::fs::read_to_string(task.join("status")).ok()?;
         let stat = std::fs::read_to_string(task.join("stat")).ok()?;
-        let lines = status.lines().filter(|line| line.contains("Name:") || line.contains("ctxt"));
+        let wanted = |line: &&str| ["Name:", "State:", "ctxt"].iter().any(|key| line.contains(key));
+        let lines = status.lines().filter(wanted);
         Some(lines.chain(stat.split(' ').skip(13).take(2)).collect::<Vec<_>>().join(" "))
     };
     let tasks = std::fs::read_dir("/proc/self/task").unwrap();
     let threads = tasks.filter_map(|task| describe(task.ok()?.path()));
-    threads.filter(|thread| thread.contains("curail-") && !thread.contains("curail-sim")).collect()
+    threads.filter(|thread| thread.contains("curail-")).collect()
+}
+
+/// Whether the library's threads sleep through a while. On a busy machine, a thread that waits for
+/// a core has unchanged counts too, so its state must say that it sleeps.
+fn are_our_threads_quiet() -> bool {
+    let before = our_threads();
+    std::thread::sleep(Duration::from_millis(300));
+    before.iter().all(|thread| thread.contains("sleeping")) && our_threads() == before
 }
 
 #[test]
 fn an_idle_process_has_no_wake_ups() {
     in_own_process(|| {
-        let is_quiet = || {
-            let before = our_threads();
-            std::thread::sleep(Duration::from_millis(300));
-            our_threads() == before
-        };
         let (tour, stream) = (Tour::new(&gpu().context).unwrap(), gpu().stream());
         tour.all(|_| ());
+        // A thread gets its name only when it first runs.
         for name in ["curail-monitor", "curail-reaper"] {
-            assert!(our_threads().iter().any(|thread| thread.contains(name)), "no {name}");
+            eventually(name, || our_threads().iter().any(|thread| thread.contains(name)));
         }
-        eventually("the threads sleep", is_quiet);
+        eventually("the threads sleep", are_our_threads_quiet);
 
+        // A thread that polled would wake in every period, whereas the system may disturb one.
+        let stay_asleep = || (0..4).any(|_| are_our_threads_quiet());
         let gate = gpu().gate(&stream);
-        assert!(is_quiet(), "work that nobody waits for is not watched");
+        assert!(stay_asleep(), "work that nobody waits for is watched: {:#?}", our_threads());
         stream.record().unwrap().on_complete(drop).unwrap();
-        if is_quiet() {
+        if are_our_threads_quiet() {
             return skip("this kernel does not count context switches");
         }
         drop(gate);
-        eventually("the threads sleep again", is_quiet);
+        eventually("the threads sleep again", are_our_threads_quiet);
     });
 }
 
