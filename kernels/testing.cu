@@ -91,3 +91,18 @@ DEVICE_VARIABLE u32 totals[4];
 KERNEL advance_totals(void) {
     FOR_EACH(i, 4) totals[i] += step;
 }
+
+/* Visits `count` words of planes[0]: those that `indices` lists, or without a list every `stride`th from
+ * `first`. Each is read if `way` is 0, written if it is 1, and otherwise incremented atomically. */
+KERNEL visit(u32 *const *planes, const u32 *indices, u32 first, u32 stride, u32 count, u32 way) {
+    FOR_EACH(i, count) {
+        u32 *word = planes[0] + (indices ? indices[i] : first + i * stride);
+        if (way == 0) {
+            if (*word == 0xdeadbeef) access_illegal_address();
+        } else if (way == 1) {
+            *word = 1;
+        } else {
+            atomic_increment(word);
+        }
+    }
+}

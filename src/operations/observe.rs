@@ -142,7 +142,11 @@ fn access(declared: Use) -> MemoryAccess {
     let allocation = declared.allocation;
     let Position { memory, offset } = allocation.position;
     let claim = declared.claim().moved(memory as usize, offset);
-    MemoryAccess { claim, is_synchronized: allocation.policy() == Policy::Automatic }
+    MemoryAccess {
+        claim,
+        is_synchronized: allocation.policy() == Policy::Automatic,
+        is_atomic: false,
+    }
 }
 
 fn origin(call: Call, kernel: Option<Arc<str>>, stream: Option<Arc<str>>) -> CallOrigin {
@@ -152,7 +156,7 @@ fn origin(call: Call, kernel: Option<Arc<str>>, stream: Option<Arc<str>>) -> Cal
 }
 
 fn report(races: Vec<Unordered<CallOrigin>>, uses: &[Use], origin: &CallOrigin) {
-    for mut race in races {
+    for mut race in races.into_iter().filter(|race| race.is_certain) {
         let declared = uses[race.access];
         let start = declared.allocation.position.offset;
         race.range = race.range.start - start..race.range.end - start;

@@ -41,7 +41,7 @@ impl Program {
             context: 0,
             finished: 0,
             after,
-            accesses: &[MemoryAccess { claim, is_synchronized: false }],
+            accesses: &[MemoryAccess { claim, is_synchronized: false, is_atomic: false }],
             origin: Some(origin.clone()),
             is_end: false,
         });

@@ -6,11 +6,24 @@ use crate::texture::Texture;
 
 /// What an instruction does to memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-#[allow(missing_docs, reason = "the names say it")]
 pub enum Access {
+    /// A plain load.
     Read,
+    /// A plain store.
     Write,
-    Atomic,
+    /// A load that is volatile or has a memory order.
+    AtomicRead,
+    /// Such a store, or an atomic operation whose result is not used.
+    AtomicWrite,
+    /// An atomic operation whose result is used.
+    AtomicUpdate,
+}
+
+impl Access {
+    /// Whether it may change the memory.
+    pub fn writes(self) -> bool {
+        !matches!(self, Self::Read | Self::AtomicRead)
+    }
 }
 
 /// Memory that a kernel may use, such as one allocation.

@@ -112,7 +112,26 @@ fn exactly_the_bytes_that_were_touched_are_recorded() {
     grid.for_each_touch(|touch| {
         touches.push((touch.access, touch.bytes.start - START..touch.bytes.end - START))
     });
-    assert_eq!(touches, [(Access::Read, 0..80), (Access::Read, 128..208), (Access::Atomic, 8..12)]);
+    assert_eq!(
+        touches,
+        [(Access::Read, 0..80), (Access::Read, 128..208), (Access::AtomicWrite, 8..12)]
+    );
+}
+
+#[test]
+fn the_record_says_which_atomic_accesses_could_order_a_kernel() {
+    for (body, access) in [
+        ("ld.volatile.global.u32 r, [cell];", Access::AtomicRead),
+        ("st.release.gpu.global.u32 [cell], i;", Access::AtomicWrite),
+        ("atom.global.add.u32 r, [cell], 1;", Access::AtomicWrite),
+        ("atom.global.add.u32 r, [cell], 1; st.shared.u32 [slot], r;", Access::AtomicUpdate),
+    ] {
+        let (mut grid, mut found) =
+            (launch(&kernel(body), "k", [1, 64], &[START], true).unwrap(), Vec::new());
+        assert_eq!(grid.run(&mut Memory(vec![0; 16])).unwrap(), Status::Done);
+        grid.for_each_touch(|touch| found.push(touch.access));
+        assert_eq!(found, [access], "{body}");
+    }
 }
 
 /// Splits PTX after each character that can end a word.

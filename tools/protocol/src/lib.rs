@@ -32,6 +32,8 @@ pub struct Settings {
     /// The command's process id.
     pub command: i32,
     pub as_jetson: bool,
+    /// Whether the fast check is wanted even where the exact one is possible.
+    pub is_fast: bool,
     /// How many records the timeline may have.
     pub timeline_records: u64,
     /// What `PR_GET_SECCOMP` gives in the command, if its filter lets a process survive the uncommon
@@ -46,6 +48,10 @@ pub enum Counter {
     Streams,
     CopiesAndFills,
     GraphLaunches,
+    /// One if the process has the exact check.
+    IsExact,
+    /// Launches whose bytes were recorded as they ran.
+    LaunchesRecorded,
     /// Launches whose bytes were worked out from their PTX.
     LaunchesByCode,
     /// Launches of which only the pointers are known.
@@ -58,6 +64,8 @@ pub enum Counter {
     GraphsUnseen,
     /// Operations behind a wait for a flag, a semaphore or another process.
     Gated,
+    /// Conflicts that count as ordered, because a kernel has read a flag that was set meanwhile.
+    OrderedByFlag,
     /// Uses of the host's memory in which every access by the CPU would have been seen.
     Guarded,
     /// Those in which only some accesses would have been seen.
@@ -183,8 +191,7 @@ pub enum Observed {
         wrong_wait: Option<WrongWait>,
         /// Whether both sides are nodes of one graph.
         is_in_graph: bool,
-        /// Whether one side may not touch the byte that its pointer is to.
-        is_doubtful: bool,
+        guess: Option<Guess>,
     },
     SecondContext([ContextOrigin; 2]),
     WrongContext {
@@ -219,6 +226,40 @@ pub enum Observed {
     },
 }
 
+/// Why two operations may not race after all. The later ones are the weaker evidence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Guess {
+    /// A kernel uses a texture or a surface, and counts as touching all of it.
+    WholeTexture,
+    /// A kernel's PTX uses a pointer at offsets that are not known before it runs.
+    UnknownOffset,
+    /// Nothing is known of a kernel but that it is given a pointer.
+    Pointer,
+    /// The pointer is in a structure, where it may be left over in the padding.
+    Padding,
+    /// The kernel is never seen to write at its pointers.
+    NeverWrites,
+    /// A small blocking upload comes before a kernel of which only a pointer is known.
+    SmallUpload,
+    /// A parameter of a kernel without PTX has the value of a texture's handle.
+    TextureHandle,
+    /// One side only reads, and does so atomically.
+    Flag,
+    /// Only the spans of the two sides were compared.
+    TooManyRanges,
+    /// Bytes have changed while a kernel ran whose writes are not all known.
+    UnknownWriter,
+    /// The CPU's access is a read by the C library.
+    StringFunction,
+}
+
+impl Guess {
+    /// Whether it is too weak for the race to count as a finding.
+    pub fn is_doubtful(self) -> bool {
+        self > Self::Pointer
+    }
+}
+
 /// A line of a kernel's source file, or without a file a line of its PTX.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct KernelLine {
@@ -243,6 +284,7 @@ pub struct Party {
     /// `None` for the host.
     pub stream: Option<StreamName>,
     pub writes: bool,
+    pub is_atomic: bool,
     pub site: SiteId,
     /// Where its graph was launched, if it is a node of one.
     pub launch: Option<SiteId>,
@@ -276,6 +318,8 @@ pub enum AllocationKind {
     Pinned,
     Registered,
     Managed,
+    /// A CUDA array. It has no address, so its bytes are numbered row by row from zero.
+    Array,
 }
 
 #[derive(Serialize, Deserialize)]

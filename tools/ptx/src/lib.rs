@@ -4,10 +4,12 @@
 //! |---|---|
 //! | [`image`] | Finds the PTX in what a program gives the driver: text, a fatbin, or the runtime API's wrapper |
 //! | [`tree`] | A parsed module. The simulator's interpreter compiles its programs from this |
+//! | [`link`] | Which function or variable a name means, in a module of several files |
 //! | [`footprint`] | The bytes that a launch touches and the time that it waits, without running it |
 
 pub mod footprint;
 pub mod image;
+pub mod link;
 mod parse;
 pub mod tree;
 

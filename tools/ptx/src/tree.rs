@@ -156,11 +156,6 @@ impl Module {
         let (line, bytes) = function.body.clone();
         parse::body(&self.text[bytes], line, function)
     }
-
-    pub fn kernel(&self, name: &str) -> Option<&Function> {
-        let &Definition::Function(index) = self.definitions.get(name)? else { return None };
-        Some(&self.functions[index]).filter(|function| function.is_kernel)
-    }
 }
 
 impl Function {
@@ -178,6 +173,27 @@ impl Function {
             start..end
         };
         self.parameters.iter().map(place).collect()
+    }
+}
+
+impl Body {
+    /// The registers that are named anywhere but as the result of an atomic operation.
+    pub fn mentioned_registers(&self) -> FxHashSet<usize> {
+        let operands = self.instructions.iter().flat_map(|it| {
+            it.operands.iter().skip(it.opcode.starts_with("atom").into()).chain(&it.guard)
+        });
+        let (mut open, mut found) = (Vec::from_iter(operands), FxHashSet::default());
+        while let Some(operand) = open.pop() {
+            match operand {
+                &(Operand::Register(register) | Operand::Not(register)) => {
+                    found.insert(register);
+                }
+                Operand::List(elements) => open.extend(elements),
+                Operand::Address { base, more, .. } => open.extend(more.iter().chain([&**base])),
+                _ => {}
+            }
+        }
+        found
     }
 }
 

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use curail_ptx::footprint::Program;
 use curail_ptx::image::{FATBIN_MAGIC, find_ptx, is_whole};
+use curail_ptx::link::Code;
 use curail_ptx::tree::{LARGEST_MODULE, Module};
 
 const TESTING: &str = include_str!("../../../kernels/testing.ptx");
@@ -43,11 +44,11 @@ fn compressed() -> [Vec<u8>; 2] {
 
 /// Reads every function in every way that there is, and returns how many could be read.
 fn read_all(text: String) -> Result<usize, curail_ptx::Error> {
-    let module = Module::parse(text)?;
-    module.functions.iter().try_for_each(|function| {
-        module.body(function).map(|_| _ = Program::of(&module, function))
+    let code = Code { files: vec![Module::parse(text)?] };
+    code.functions().try_for_each(|(item, function)| {
+        code.files[0].body(function).map(|_| _ = Program::of(&code, item))
     })?;
-    Ok(module.functions.len())
+    Ok(code.functions().count())
 }
 
 #[test]

@@ -124,7 +124,7 @@ impl Sim {
         };
         let branch = capture.streams.iter().position(|&member| member == stream).unwrap_or(0);
         let after = std::mem::replace(&mut frontier.nodes, vec![capture.nodes.len()]);
-        capture.nodes.push(Node { id, work, branch, after });
+        capture.nodes.push(Node { id, work, is_enabled: true, branch, after });
     }
 
     /// Makes `stream` wait for a captured event.

@@ -14,6 +14,7 @@ use crate::errors::complain;
 use crate::kernel::{Pause, readable};
 use crate::launch::Launch;
 use crate::memory::{ALIAS, Kind};
+use crate::observer::Observer;
 use crate::state::{self, Guard, Sim};
 use crate::table::Handle;
 
@@ -64,7 +65,7 @@ impl Execution {
                 multiprocessors: sim.settings.profile.multiprocessors,
                 resident_blocks: launch.resident_blocks,
                 seed: sim.scheduler.random.u64(..),
-                is_recorded: launch.observer.is_some(),
+                is_recorded: !launch.observers.is_empty(),
             },
         );
         Ok(Self { grid, program, launch, workspace, waiting_since: None })
@@ -88,13 +89,9 @@ impl Execution {
         sim.printed.append(&mut gpu.printed);
         match status.or(Err(CUDA_ERROR_UNKNOWN))?.map_err(|fault| self.report(sim, &fault))? {
             Status::Done => {
-                self.launch.observer.as_ref().inspect(|observer| {
-                    Guard::unlocked(sim, || {
-                        self.grid.for_each_touch(|touch| {
-                            observer.tell(&touch, self.source_of(touch.operation))
-                        })
-                    })
-                });
+                if !self.launch.observers.is_empty() {
+                    Guard::unlocked(sim, || self.tell_observers());
+                }
                 Ok(None)
             }
             Status::Preempted => {
@@ -106,6 +103,15 @@ impl Execution {
                 Ok(Some(Pause::sleep(Duration::ZERO, (waited / 8).clamp(NAP.start, NAP.end))))
             }
         }
+    }
+
+    fn tell_observers(&self) {
+        let observers = &self.launch.observers;
+        self.grid.for_each_touch(|touch| {
+            let source = self.source_of(touch.operation);
+            observers.iter().for_each(|observer| observer.tell(&touch, source));
+        });
+        observers.iter().for_each(Observer::finish);
     }
 
     /// An operation's source file, if the PTX names it, and its line there or else in the PTX.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::smallvec;
 
 use crate::entry::*;
+use crate::observer::Observer;
 use crate::queue::{self, Point, Points, Work};
 use crate::state::Sim;
 use crate::stream::Role;
@@ -18,6 +19,8 @@ pub struct Node {
     /// Its handle, which no other node has.
     pub id: usize,
     pub work: Work,
+    /// Only an executable graph has nodes that are not.
+    pub is_enabled: bool,
     /// Which of the capture's streams it came from.
     pub branch: usize,
     /// The indices of the nodes that it depends on. In an executable graph, those come before it.
@@ -98,11 +101,11 @@ impl Sim {
             CU_GRAPH_EXEC_UPDATE_SUCCESS
         };
         require(*result == CU_GRAPH_EXEC_UPDATE_SUCCESS, CUDA_ERROR_GRAPH_EXEC_UPDATE_FAILURE)?;
-        // Its nodes are still known by the handles of the graph that it was made from.
+        // Its nodes are still known by the handles of the graph that it was made from, and stay disabled.
         Arc::make_mut(&mut nodes)
             .iter_mut()
             .zip(executable.nodes.iter())
-            .for_each(|(new, old)| new.id = old.id);
+            .for_each(|(new, old)| (new.id, new.is_enabled) = (old.id, old.is_enabled));
         (executable.nodes, executable.objects) = (nodes, graph.objects[..].into());
         Ok(())
     }
@@ -116,14 +119,20 @@ impl Sim {
 
         let mut branches = vec![None; nodes.iter().map(|node| node.branch + 1).max().unwrap_or(0)];
         let mut ends: Vec<Point> = Vec::with_capacity(nodes.len());
+        let observers = Observer::take_all();
         for node in nodes.iter() {
+            let mut work = if node.is_enabled { node.work.clone() } else { Work::Empty };
+            if let (Work::Kernel(launch), [_, ..]) = (&mut work, &observers[..]) {
+                let of_node = observers.iter().map(|observer| observer.for_node(node.id));
+                Arc::make_mut(launch).observers.extend(of_node);
+            }
             let branch = match node.branch {
                 0 => stream,
                 other => *branches[other]
                     .get_or_insert_with(|| self.add_stream(context, Role::Finishing, false)),
             };
             let after = node.after.iter().map(|&earlier| ends[earlier]).chain([start]).collect();
-            ends.push(self.enqueue(branch, stream, node.work.clone(), after));
+            ends.push(self.enqueue(branch, stream, work, after));
         }
 
         let joins: Points = branches.iter().flatten().map(|&branch| self.tail(branch)).collect();

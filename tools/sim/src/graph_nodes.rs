@@ -39,6 +39,30 @@ impl Sim {
         self.stream(CU_STREAM_LEGACY.addr())
     }
 
+    fn plan_copy_node(&mut self, copy: Option<&CUDA_MEMCPY3D>) -> Result<Work> {
+        let stream = self.stream_for_node()?;
+        copy::plan_node(self, copy.ok_or(CUDA_ERROR_INVALID_VALUE)?, stream)
+    }
+
+    fn plan_fill_node(&mut self, fill: Option<&CUDA_MEMSET_NODE_PARAMS>) -> Result<Work> {
+        let (fill, stream) = (fill.ok_or(CUDA_ERROR_INVALID_VALUE)?, self.stream_for_node()?);
+        valid([1, 2, 4].contains(&fill.elementSize) && fill.width > 0)?;
+        let value = &fill.value.to_le_bytes()[..fill.elementSize as usize];
+        copy::plan_fill(
+            self,
+            fill.dst as usize,
+            value,
+            fill.width,
+            (fill.height, fill.pitch),
+            stream,
+        )
+    }
+
+    fn nodes_to_update(&mut self, executable: Handle) -> Result<&mut [Node]> {
+        let executable = self.executables.get_mut(executable).ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        Ok(Arc::make_mut(&mut executable.nodes))
+    }
+
     /// Each added node is a branch of its own, so only its edges order it.
     ///
     /// # Safety
@@ -56,7 +80,7 @@ impl Sim {
         let index_of = |at| nodes.iter().position(|node| node.id == unsafe { *first.add(at) });
         let after =
             (0..count).map(index_of).collect::<Option<_>>().ok_or(CUDA_ERROR_INVALID_VALUE)?;
-        nodes.push(Node { id, work, branch: nodes.len() + 1, after });
+        nodes.push(Node { id, work, is_enabled: true, branch: nodes.len() + 1, after });
         put(new, id)
     }
 
@@ -134,8 +158,7 @@ macro_rules! kernel_nodes {
             fn $update(sim, executable: Handle, node: usize, parameters: Option<&$type>) {
                 // SAFETY: the caller gives a value for each parameter.
                 let work = unsafe { $plan(sim, parameters) }?;
-                let executable = sim.executables.get_mut(executable).ok_or(CUDA_ERROR_INVALID_VALUE)?;
-                replace_work(Arc::make_mut(&mut executable.nodes), node, work)
+                replace_work(sim.nodes_to_update(executable)?, node, work)
             }
 
             /// The list of the parameters lasts until the thread asks again.
@@ -184,8 +207,7 @@ entry_points! {
         sim, new: Out<usize>, graph: Handle, first: *const usize, count: usize,
         copy: Option<&CUDA_MEMCPY3D>, _context: Handle,
     ) {
-        let stream = sim.stream_for_node()?;
-        let work = copy::plan_node(sim, copy.ok_or(CUDA_ERROR_INVALID_VALUE)?, stream)?;
+        let work = sim.plan_copy_node(copy)?;
         // SAFETY: the caller gives that many dependencies.
         unsafe { sim.add_node(new, graph, (first, count), work) }
     }
@@ -194,12 +216,27 @@ entry_points! {
         sim, new: Out<usize>, graph: Handle, first: *const usize, count: usize,
         fill: Option<&CUDA_MEMSET_NODE_PARAMS>, _context: Handle,
     ) {
-        let (fill, stream) = (fill.ok_or(CUDA_ERROR_INVALID_VALUE)?, sim.stream_for_node()?);
-        valid([1, 2, 4].contains(&fill.elementSize) && fill.width > 0)?;
-        let value = &fill.value.to_le_bytes()[..fill.elementSize as usize];
-        let work = copy::plan_fill(sim, fill.dst as usize, value, fill.width, (fill.height, fill.pitch), stream)?;
+        let work = sim.plan_fill_node(fill)?;
         // SAFETY: the caller gives that many dependencies.
         unsafe { sim.add_node(new, graph, (first, count), work) }
+    }
+
+    fn cuGraphExecMemcpyNodeSetParams(sim, executable: Handle, node: usize, copy: Option<&CUDA_MEMCPY3D>, _context: Handle) {
+        let work = sim.plan_copy_node(copy)?;
+        replace_work(sim.nodes_to_update(executable)?, node, work)
+    }
+
+    fn cuGraphExecMemsetNodeSetParams(
+        sim, executable: Handle, node: usize, fill: Option<&CUDA_MEMSET_NODE_PARAMS>, _context: Handle,
+    ) {
+        let work = sim.plan_fill_node(fill)?;
+        replace_work(sim.nodes_to_update(executable)?, node, work)
+    }
+
+    fn cuGraphNodeSetEnabled(sim, executable: Handle, node: usize, is_enabled: u32) {
+        let found = sim.nodes_to_update(executable)?.iter_mut().find(|known| known.id == node);
+        let found = found.filter(|found| matches!(found.work, Work::Kernel(_) | Work::Transfer(_) | Work::Fill(_)));
+        found.map(|found| found.is_enabled = is_enabled != 0).ok_or(CUDA_ERROR_INVALID_VALUE)
     }
 
     fn cuGraphAddHostNode(

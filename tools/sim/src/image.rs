@@ -3,8 +3,9 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use curail_interpreter::{Code, Item, Program};
+use curail_interpreter::Program;
 use curail_ptx::image::{find_ptx, images_at, is_text};
+use curail_ptx::link::{Code, Item};
 use curail_ptx::tree::Module;
 use curail_sys::*;
 use parking_lot::Mutex;
@@ -55,9 +56,7 @@ impl Image {
     }
 
     pub fn kernel(&self, name: &[u8]) -> Option<Item> {
-        self.code
-            .find(str::from_utf8(name).ok()?)
-            .filter(|&item| self.code.function(item).is_some_and(|it| it.is_kernel))
+        self.code.kernel(str::from_utf8(name).ok()?)
     }
 
     pub fn kernels(&self) -> impl Iterator<Item = Item> {

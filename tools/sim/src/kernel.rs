@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use curail_interpreter::{Item, Program};
+use curail_interpreter::Program;
 use curail_ptx::footprint;
+use curail_ptx::link::Item;
 use curail_sys::*;
 
 use crate::entry::Result;
@@ -61,7 +62,7 @@ impl Sim {
                     rejection.code
                 })?;
                 let timing =
-                    program.may_idle.then(|| footprint::Program::of(file, function)).flatten();
+                    program.may_idle.then(|| footprint::Program::of(&image.code, item)).flatten();
                 Body::Ptx(program, timing)
             }
         };

@@ -104,6 +104,7 @@ fn shape_of(config: &CUlaunchConfig) -> Shape {
     (grid, [config.blockDimX, config.blockDimY, config.blockDimZ], config.sharedMemBytes)
 }
 
+#[derive(Clone)]
 pub struct Launch {
     pub function: Handle,
     pub kernel: Arc<Kernel>,
@@ -112,7 +113,7 @@ pub struct Launch {
     pub is_cooperative: bool,
     /// How many of its blocks the device holds at once.
     pub resident_blocks: u32,
-    pub observer: Option<Observer>,
+    pub observers: Vec<Observer>,
     pub shared_bytes: u32,
     pub demand: Demand,
     /// The argument block, aligned for any type.
@@ -349,7 +350,7 @@ pub unsafe fn prepare(
         cluster: grouping.cluster.unwrap_or([1; 3]),
         is_cooperative: grouping.is_cooperative,
         resident_blocks,
-        observer: Observer::take(),
+        observers: Observer::take_all(),
         shared_bytes,
         demand: Demand::Nothing,
         arguments,

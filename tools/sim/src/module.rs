@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_char, c_void};
 use std::slice;
 use std::sync::Arc;
 
-use curail_interpreter::Item;
+use curail_ptx::link::Item;
 use curail_sys::*;
 use rustc_hash::FxHashMap;
 

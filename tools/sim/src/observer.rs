@@ -1,68 +1,105 @@
-//! Tells `curail run` which bytes a launch has touched. `tools/watch/src/hooks/declarations.rs` is the
-//! other side.
+//! Tells `curail run` which bytes a launch has touched. `tools/watch/src/observer.rs` is the other side.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::ffi::c_void;
+use std::sync::Arc;
 
 use curail_interpreter::{Access, Touch};
 
-/// It gets `user`, the bytes, whether they were written, and a source file's name with its length and a line.
-/// Without a name, the line is that of the PTX.
-type Tell = unsafe extern "C" fn(*mut c_void, u64, u64, bool, *const u8, usize, u32);
+/// A run of bytes that one instruction has touched.
+#[repr(C)]
+struct Touched {
+    start: u64,
+    end: u64,
+    reads: bool,
+    writes: bool,
+    is_atomic: bool,
+    /// The line in the source file, or without a file's name the line in the PTX.
+    line: u32,
+    file: *const u8,
+    file_length: usize,
+}
 
 /// Neither of its functions may call the driver.
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Callbacks {
     user: *mut c_void,
-    tell: Tell,
+    /// It is called with a graph's node or zero: for each run of bytes, and then with none.
+    tell: unsafe extern "C" fn(*mut c_void, usize, Option<&Touched>),
     /// It is called once, when the launch can run no more.
     release: unsafe extern "C" fn(*mut c_void),
 }
 
-pub struct Observer(Callbacks);
+struct Subscription(Callbacks);
 
 // SAFETY: the interposer's functions can be called from any thread.
-unsafe impl Send for Observer {}
+unsafe impl Send for Subscription {}
 // SAFETY: as above.
-unsafe impl Sync for Observer {}
+unsafe impl Sync for Subscription {}
+
+#[derive(Clone)]
+pub struct Observer {
+    subscription: Arc<Subscription>,
+    /// The handle of the graph's node that it observes, or zero.
+    node: usize,
+}
 
 thread_local! {
-    static FOR_NEXT_LAUNCH: Cell<Option<Callbacks>> = const { Cell::new(None) };
+    static FOR_NEXT_LAUNCH: RefCell<Vec<Observer>> = const { RefCell::new(Vec::new()) };
 }
 
 impl Observer {
-    /// The one that this thread has set since its last launch.
-    pub fn take() -> Option<Self> {
-        FOR_NEXT_LAUNCH.take().map(Self)
+    /// Those that this thread has added since its last launch of a kernel or a graph.
+    pub fn take_all() -> Vec<Self> {
+        FOR_NEXT_LAUNCH.try_with(RefCell::take).unwrap_or_default()
+    }
+
+    pub fn for_node(&self, node: usize) -> Self {
+        Self { node, ..self.clone() }
     }
 
     pub fn tell(&self, Touch { access, bytes, .. }: &Touch, (file, line): (Option<&str>, u32)) {
-        let (file, writes) = (file.unwrap_or_default(), *access != Access::Read);
-        // SAFETY: the interposer vouched for the function, and the name is that long.
-        unsafe {
-            (self.0.tell)(
-                self.0.user,
-                bytes.start,
-                bytes.end,
-                writes,
-                file.as_ptr(),
-                file.len(),
-                line,
-            )
-        }
+        let file = file.unwrap_or_default();
+        self.call(Some(&Touched {
+            start: bytes.start,
+            end: bytes.end,
+            reads: !matches!(access, Access::Write | Access::AtomicWrite),
+            writes: access.writes(),
+            is_atomic: !matches!(access, Access::Read | Access::Write),
+            line,
+            file: file.as_ptr(),
+            file_length: file.len(),
+        }));
+    }
+
+    /// Says that the kernel has ended, and that all of its bytes have been told.
+    pub fn finish(&self) {
+        self.call(None);
+    }
+
+    fn call(&self, touched: Option<&Touched>) {
+        let Callbacks { user, tell, .. } = self.subscription.0;
+        // SAFETY: the interposer vouched for the function.
+        unsafe { tell(user, self.node, touched) }
     }
 }
 
-impl Drop for Observer {
+impl Drop for Subscription {
     fn drop(&mut self) {
         // SAFETY: the interposer vouched for the function.
         unsafe { (self.0.release)(self.0.user) }
     }
 }
 
-/// Sets the observer of this thread's next launch, or with null takes it back.
+/// Adds an observer to this thread's next launch of a kernel or a graph. Null takes them all back.
 #[unsafe(no_mangle)]
 extern "C" fn curail_sim_private_observe(callbacks: Option<&Callbacks>) {
-    drop(FOR_NEXT_LAUNCH.replace(callbacks.copied()).map(Observer));
+    match callbacks {
+        Some(&callbacks) => {
+            let observer = Observer { subscription: Subscription(callbacks).into(), node: 0 };
+            _ = FOR_NEXT_LAUNCH.try_with(|next| next.borrow_mut().push(observer));
+        }
+        None => drop(Observer::take_all()),
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
-use curail_interpreter::Item;
+use curail_ptx::link::Item;
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 

@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 
-use curail_interpreter::Item;
+use curail_ptx::link::Item;
 use curail_ptx::tree::Space;
 use curail_sys::*;
 
@@ -20,7 +20,7 @@ impl Sim {
         let mut new = Vec::new();
         let address = self.place_variable(module, item, &mut new)?;
         while let Some((item, start)) = new.pop() {
-            let bytes = image.code.initial_bytes(item, |other| {
+            let bytes = curail_interpreter::initial_bytes(&image.code, item, |other| {
                 self.place_variable(module, other, &mut new).map(|at| at as u64)
             })?;
             // SAFETY: the memory is new and still open, and has the variable's size.

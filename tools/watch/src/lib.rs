@@ -33,6 +33,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `process`, `log` | The real driver, and the log through which findings reach the command |
+//! | `observer` | The bytes that a launch touches as it runs, where the driver tells them |
 //! | `site` | Call stacks, native and Python |
 //! | `call` | One call of the program's |
 //! | `cpu` | The means to see the CPU's accesses: guards on pages, and hardware watchpoints |
@@ -48,6 +49,8 @@
 mod process;
 
 mod log;
+
+mod observer;
 
 mod site;
 

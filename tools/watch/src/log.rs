@@ -54,7 +54,11 @@ fn counter(counter: Counter) -> Option<&'static AtomicU64> {
 }
 
 pub fn count(which: Counter) {
-    counter(which).map(|counter| counter.fetch_add(1, Relaxed));
+    add(which, 1);
+}
+
+pub fn add(which: Counter, change: i64) {
+    counter(which).map(|counter| counter.fetch_add(change.cast_unsigned(), Relaxed));
 }
 
 pub fn set(which: Counter, value: usize) {

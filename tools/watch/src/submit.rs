@@ -1,4 +1,4 @@
-//! The one path of an operation: its stream is found, it is probed, timed and passed on, and then the
+//! The one path of an operation: its stream is found, it is recorded or probed, timed and passed on, and then the
 //! model takes it.
 
 use std::cell::{Cell, RefCell};
@@ -10,22 +10,24 @@ use std::time::{Duration, Instant};
 use curail_analysis::StreamKind;
 use curail_analysis::trace::HostActivity;
 use curail_order::OpId;
-use curail_protocol::{Observed, StepKind, TimedWork};
+use curail_protocol::{Counter, Observed, StepKind, TimedWork};
 use curail_sys::*;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::call::Call;
 use crate::model::kernel::Kernel;
-use crate::model::memory::{Evidence, Touches};
+use crate::model::memory::Touches;
+use crate::model::operation::Steps;
+use crate::model::pointers::{OtherWriter, Probed, Window};
 use crate::model::probe::{MOST_WINDOWS, Prober, WINDOW_SIZE};
-use crate::model::races::{OtherWriter, Probed, Steps, Window};
+use crate::model::recording::Recording;
 use crate::model::step::Step;
 use crate::model::streams::{Context, Stream, StreamKey};
 use crate::model::{Gate, Operation, is_like_jetson, model};
 use crate::process::{IS_PASSIVE, Inside, ask, driver, in_context, lock, thread_id};
 use crate::site::Site;
-use crate::{host, log, timeline};
+use crate::{host, log, observer, timeline};
 
 const LONGEST_PROBE_WAIT: Duration = Duration::from_secs(10);
 
@@ -109,15 +111,20 @@ pub fn submit_sized(
             | StepKind::Free
             | StepKind::Prefetch
     );
-    let probed = prober.zip(kernel.as_ref()).and_then(|(prober, kernel)| {
-        let windows = windows(&stream, kernel, &touches)?;
-        let probe = prober
-            .prepare(&windows.iter().map(|window| window.bytes.clone()).collect::<Vec<_>>())?;
-        // SAFETY: the program is about to use the stream and that memory, and a free waits for probes.
-        unsafe { prober.queue(&probe, stream.handle(), false) }.then_some(Probed { probe, windows })
-    });
+    let is_recorded = observer::is_exact() && matches!(kind, StepKind::Kernel | StepKind::Graph);
+    let probed =
+        prober.zip(kernel.as_ref()).filter(|_| !is_recorded).and_then(|(prober, kernel)| {
+            let windows = windows(&stream, kernel, &touches)?;
+            let probe = prober
+                .prepare(&windows.iter().map(|window| window.bytes.clone()).collect::<Vec<_>>())?;
+            // SAFETY: the program is about to use the stream and that memory, and a free waits for probes.
+            unsafe { prober.queue(&probe, stream.handle(), false) }
+                .then_some(Probed { probe, windows })
+        });
     if operation.steps.is_none()
-        && (!touches.is_empty() || operation.is_work && is_like_jetson(&stream.context))
+        && (!touches.is_empty()
+            || is_recorded
+            || operation.is_work && is_like_jetson(&stream.context))
     {
         let step = Step { kind, kernel: kernel.clone(), site: call.site().clone(), touches };
         operation.steps = Some(Steps::One(step.into()));
@@ -133,7 +140,11 @@ pub fn submit_sized(
     // SAFETY: the program is about to use the stream.
     let timing = is_timed.then(|| unsafe { timeline::begin(&stream) }).flatten();
     let started = activity.map(|activity| (activity, timeline::now()));
-    let is_queued = forward();
+    operation.recording = is_recorded.then(Arc::<Recording>::default);
+    let is_queued = match operation.recording.clone() {
+        Some(recording) => observer::observe(recording, forward),
+        None => forward(),
+    };
     started.into_iter().for_each(|(activity, start)| timeline::note_call(call, activity, start));
     // SAFETY: the program has just used the stream.
     let timing = timing.map(|timing| (unsafe { timing.end(&stream) }, timing));
@@ -143,6 +154,12 @@ pub fn submit_sized(
     };
     operation.probed = probed.filter(finish);
     is_queued.then_some(())?;
+    if is_recorded {
+        // The race check corrects this for each kernel whose recording fails.
+        let steps = operation.steps.iter().flat_map(Steps::as_slice);
+        let kernels = steps.filter(|step| step.kernel.is_some()).count();
+        log::add(Counter::LaunchesRecorded, kernels as i64);
+    }
 
     let (after, mut model) = (operation.after.clone(), model());
     if returns == Returns::AfterEarlierWork {
@@ -171,7 +188,7 @@ pub fn submit_sized(
 
 /// The bytes behind a launch's first pointers, if it is to be probed.
 fn windows(stream: &Stream, kernel: &Kernel, touches: &Touches) -> Option<SmallVec<[Window; 4]>> {
-    let pointers = || touches.iter().filter(|touch| touch.evidence != Evidence::Exact);
+    let pointers = || touches.iter().filter(|touch| touch.needs_probe());
     (pointers().next().is_some() && kernel.wants_probe(stream.id)).then_some(())?;
     let model = model();
     // A probe behind a gate might not run for a long time, and its launch is not checked anyway.
@@ -200,7 +217,7 @@ pub fn wait_for_probes(bytes: &Range<u64>, after: Option<&Stream>) {
     let is_awaited = || {
         let (model, mut is_awaited) = (&mut *model(), false);
         let last = after.map(|stream| model.tail(stream));
-        model.races.each_probed(|op, probed| {
+        model.backlog.each_probed(|op, probed| {
             is_awaited |= probed.windows.iter().any(|window| bytes.contains(&window.bytes.start))
                 && !last.is_some_and(|last| model.order.precedes(op, last))
                 && !probed.probe.is_done();

@@ -12,10 +12,10 @@ use curail_sys::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::call::Call;
-use crate::log;
 use crate::model::model;
 use crate::model::streams::{Context, Stream, attribute};
 use crate::process::{SETTINGS, ask, driver, in_context, lock, thread_id};
+use crate::{log, observer};
 
 /// With this many operations untimed, those that have finished are timed without a wait of the host's.
 const MOST_PENDING: usize = 4096;
@@ -54,9 +54,12 @@ enum Harvest {
     Finished,
 }
 
-/// Whether the timeline has room for one more record.
+/// Whether the timeline has room for one more record. An exact run has none, as its times are not true.
 pub fn admits() -> bool {
     static OFFERED: AtomicU64 = AtomicU64::new(0);
+    if observer::is_exact() {
+        return false;
+    }
     let has_room = OFFERED.load(Relaxed) < SETTINGS.timeline_records;
     if has_room {
         _ = OFFERED.fetch_add(1, Relaxed)

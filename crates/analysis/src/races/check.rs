@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 
-use curail_order::{Claim, Conflict, History, OpId, Record, ResourceId, StreamId};
+use curail_order::{Claim, Conflict, OpId, Record, ResourceId, StreamId};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::buffer::BufferHistory;
 use super::order::StreamOrder;
 use super::{MemoryAccess, QueuedOperation, Unordered};
 use crate::StreamKind;
@@ -19,7 +20,7 @@ const PERIODS: usize = 4;
 /// Finds the conflicts that nothing orders. A `Note` is what a report says of an operation.
 pub struct RaceCheck<Note> {
     order: StreamOrder,
-    buffers: FxHashMap<ResourceId, History<Option<Note>>>,
+    buffers: FxHashMap<ResourceId, BufferHistory<Option<Note>>>,
     /// How many ranges and clocks have been remembered in this period.
     remembered: usize,
     /// What had finished at the end of each of the last periods, oldest first.
@@ -46,16 +47,15 @@ impl<Note: Clone> RaceCheck<Note> {
         let (record, mut suspects) = (Record { op: id, note: operation.origin }, Vec::new());
         let matters = |other| !operation.is_end && !streams.precedes(other, id);
         for (index, access) in operation.accesses.iter().enumerate() {
-            let new = || History::new(PERIOD);
+            let new = || BufferHistory::new(PERIOD);
             let history = self.buffers.entry(access.claim.resource).or_insert_with(new);
-            history.tidy(|other| streams.is_observed(other));
-            self.remembered += history.record(&access.claim, &record, matters, |conflict| {
-                match access.is_synchronized {
+            history.each_mut().for_each(|part| part.tidy(|other| streams.is_observed(other)));
+            self.remembered +=
+                history.record(access, &record, matters, |conflict| match access.is_synchronized {
                     _ if !matters(conflict.record.op) => {}
                     true => earlier.push(conflict.record.op),
                     false => add_suspect(&mut suspects, index, conflict),
-                }
-            });
+                });
         }
         for other in earlier {
             if !self.order.precedes(other, id) {
@@ -134,7 +134,7 @@ impl<Note: Clone> RaceCheck<Note> {
     /// Forgets the work on some of a buffer's bytes.
     pub fn forget_bytes(&mut self, buffer: ResourceId, bytes: std::ops::Range<usize>) {
         if let Some(history) = self.buffers.get_mut(&buffer) {
-            history.forget(bytes);
+            history.each_mut().for_each(|part| part.forget(bytes.clone()));
         }
     }
 
@@ -170,19 +170,22 @@ fn add_suspect<Note: Clone>(
     conflict: Conflict<Option<Note>>,
 ) {
     const RECENT: usize = 8;
-    let Conflict { record: Record { op, note: Some(origin) }, access, range, is_certain: true } =
+    let Conflict { record: Record { op, note: Some(origin) }, access, range, is_certain } =
         conflict
     else {
         return;
     };
     let mut recent = suspects.iter_mut().rev().take(RECENT);
-    match recent.find(|(known, race)| (known, race.access, race.earlier.1) == (op, index, access)) {
+    let is_same = |(known, race): &&mut (OpId, Unordered<Note>)| {
+        (known, race.access, race.earlier.1, race.is_certain) == (op, index, access, is_certain)
+    };
+    match recent.find(is_same) {
         Some((_, Unordered { range: known, .. })) => {
             *known = known.start.min(range.start)..known.end.max(range.end);
         }
         None => {
             let earlier = (origin.clone(), access);
-            suspects.push((*op, Unordered { access: index, range, earlier }));
+            suspects.push((*op, Unordered { access: index, range, earlier, is_certain }));
         }
     }
 }

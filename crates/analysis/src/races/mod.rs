@@ -4,6 +4,7 @@
 //! that it waits for, and of what the host has waited for. It keeps a vector clock for each stream,
 //! and returns each conflict that the clocks do not order. A [`RaceLog`] folds the repeats.
 
+mod buffer;
 mod check;
 mod log;
 mod order;
@@ -36,6 +37,9 @@ pub struct MemoryAccess {
     /// Whether the access waits, by itself, for all that conflicts with it. Its conflicts are then
     /// not races, but a source of order.
     pub is_synchronized: bool,
+    /// Whether it is atomic. Two atomic writes do not conflict. An atomic write and an atomic read are
+    /// no race either, but they are returned like one, as the caller may take them for a source of order.
+    pub is_atomic: bool,
 }
 
 /// An operation that has been queued.
@@ -67,4 +71,6 @@ pub struct Unordered<Note> {
     pub range: std::ops::Range<usize>,
     /// Who made the earlier one, and what it did.
     pub earlier: (Note, Access),
+    /// False if only the spans of the two are known to overlap, as there were too many ranges to compare.
+    pub is_certain: bool,
 }

@@ -34,6 +34,7 @@ pub struct Checked {
     pub driver_calls: u64,
     pub streams: u64,
     pub copies_and_fills: u64,
+    pub launches_recorded: u64,
     pub launches_by_code: u64,
     pub launches_by_pointers: u64,
     pub launches_by_order: u64,
@@ -42,16 +43,19 @@ pub struct Checked {
 }
 
 impl Coverage {
-    pub fn of(processes: &[Process], losses: &Losses, doubtful: usize) -> Self {
+    pub fn of(processes: &[Process], losses: &Losses) -> Self {
         let sum = |counter: Counter| processes.iter().map(|process| process.count(counter)).sum();
         let some = |counter, noun: &str, rest: &str| {
             let number: u64 = sum(counter);
             (number > 0).then(|| format!("{} {rest}", count(number as usize, noun)))
         };
-        let always = (sum(LaunchesByCode) + sum(LaunchesByPointers) > 0)
-            .then(|| "what kernels reach through pointers in memory, textures or their data, and races within a kernel".into());
+        let estimated: u64 = sum(LaunchesByCode) + sum(LaunchesByPointers);
         let blind_spots = [
-            always,
+            (estimated + sum(LaunchesRecorded) > 0).then(|| "races within a kernel".into()),
+            (estimated > 0).then(|| {
+                let kernels = count(estimated as usize, "kernel");
+                format!("{kernels} ran unrecorded, so memory that was reached through pointers in memory, or at offsets read from memory, was mostly not checked")
+            }),
             (losses.survivors > 0).then(|| {
                 format!(
                     "the later work of {} that the program has left running",
@@ -80,6 +84,11 @@ impl Coverage {
                 "came behind a wait for a flag, a semaphore or another process",
             ),
             some(
+                OrderedByFlag,
+                "conflict",
+                "counted as ordered, because a kernel read a flag that another stream or the CPU may have set",
+            ),
+            some(
                 PartlyGuarded,
                 "use",
                 "of host memory did not fill whole pages, so only some accesses by the CPU were checked",
@@ -106,18 +115,13 @@ impl Coverage {
                 "function",
                 "came in a version after CUDA 13.0, so a wait may have been missed and a finding be wrong",
             ),
-            (doubtful > 0).then(|| {
-                format!(
-                    "{} may or may not touch the same bytes; --json lists them",
-                    count(doubtful, "unordered pair")
-                )
-            }),
         ];
         let checked = Checked {
             processes: processes.len(),
             driver_calls: sum(Calls),
             streams: sum(Streams),
             copies_and_fills: sum(CopiesAndFills),
+            launches_recorded: sum(LaunchesRecorded),
             launches_by_code: sum(LaunchesByCode),
             launches_by_pointers: sum(LaunchesByPointers),
             launches_by_order: sum(LaunchesUnseen),
@@ -142,7 +146,10 @@ impl Coverage {
 
 impl Checked {
     fn launches(&self) -> u64 {
-        self.launches_by_code + self.launches_by_pointers + self.launches_by_order
+        self.launches_recorded
+            + self.launches_by_code
+            + self.launches_by_pointers
+            + self.launches_by_order
     }
 
     pub fn has_work(&self) -> bool {

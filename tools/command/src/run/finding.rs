@@ -6,6 +6,7 @@ use crate::text::{label, plain, size};
 use curail_protocol::*;
 use serde::Serialize;
 
+use crate::run::guess;
 use crate::run::process::Process;
 use crate::run::symbols::{Place, Symbols, demangled};
 
@@ -34,6 +35,8 @@ pub struct Finding {
     pub process: String,
     pub memory: Option<Allocation>,
     pub operations: Vec<Action>,
+    /// Why a race is only possible, unless it is sure.
+    pub guess: Option<&'static str>,
     pub fix: String,
     /// What tells it from another with the same text.
     #[serde(skip)]
@@ -82,19 +85,17 @@ pub struct Describer<'a> {
 impl Describer<'_> {
     pub fn finding(&mut self, observed: &Observed, count: u64) -> Finding {
         let (code, title, memory, operations, fix) = match observed {
-            Observed::Race { memory, bytes, sides, wrong_wait, is_in_graph, .. } => {
-                let (code, title) = match (sides[1].kind, is_in_graph) {
-                    (StepKind::Cpu | StepKind::CpuReadOrWrite, _) => {
-                        ("cpu-race", "Race with the CPU")
-                    }
-                    (_, true) => ("stream-race", "Race within a graph"),
-                    _ => ("stream-race", "Race between streams"),
+            Observed::Race { memory, bytes, sides, wrong_wait, is_in_graph, guess } => {
+                let (code, parties) = match (sides[1].kind, is_in_graph) {
+                    (StepKind::Cpu | StepKind::CpuReadOrWrite, _) => ("cpu-race", "with the CPU"),
+                    (_, true) => ("stream-race", "within a graph"),
+                    _ => ("stream-race", "between streams"),
                 };
                 let operations = sides.each_ref().map(|side| self.access(side));
                 let fix = self.fix_of_race(sides, &operations, wrong_wait.as_ref(), *is_in_graph);
                 (
                     code,
-                    title.into(),
+                    format!("{} {parties}", if guess.is_some() { "Possible race" } else { "Race" }),
                     Some((memory, Some([bytes.start, bytes.end]))),
                     operations.into(),
                     fix,
@@ -211,7 +212,9 @@ impl Describer<'_> {
             sites.extend(sides.iter().map(|side| side.site));
         }
         let frames = sites.iter().filter_map(|site| self.process.sites.get(site)).flatten();
+        let guess = if let Observed::Race { guess, .. } = observed { *guess } else { None };
         Finding {
+            guess: guess.map(guess::reason),
             stacks: frames.flat_map(|frame| self.symbols.places_of(frame)).collect(),
             category: CODES.iter().find(|known| known.0 == code).map_or("", |known| known.1),
             process: format!("{} ({})", self.process.command, self.process.id),
@@ -302,6 +305,8 @@ impl Describer<'_> {
             StepKind::Allocate => "allocated",
             StepKind::Free => "freed",
             StepKind::CpuReadOrWrite => "read or written by",
+            _ if party.is_atomic && party.writes => "written atomically by",
+            _ if party.is_atomic => "read atomically by",
             _ if party.writes => "written by",
             _ => "read by",
         };
@@ -382,6 +387,7 @@ fn kind_name(kind: AllocationKind) -> &'static str {
         AllocationKind::Pinned => "pinned",
         AllocationKind::Registered => "registered",
         AllocationKind::Managed => "managed",
+        AllocationKind::Array => "CUDA array",
     }
 }
 
@@ -403,6 +409,7 @@ impl fmt::Display for Action {
     }
 }
 
+/// The alternate form leaves out the fix.
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let repeats =
@@ -442,7 +449,8 @@ impl fmt::Display for Finding {
             .filter_map(|action| action.stream.as_ref().zip(action.stream_place.as_ref()));
         made.into_iter()
             .try_for_each(|(stream, place)| writeln!(f, "   {stream} was made at {place}"))?;
+        self.guess.iter().try_for_each(|reason| writeln!(f, "   Not certain: {reason}"))?;
         // The fix is left on one line, so that it can be searched for.
-        writeln!(f, "   Fix: {}", self.fix)
+        if f.alternate() { Ok(()) } else { writeln!(f, "   Fix: {}", self.fix) }
     }
 }

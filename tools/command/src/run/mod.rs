@@ -9,6 +9,8 @@ mod descriptors;
 mod finding;
 mod fix;
 mod folder;
+mod guess;
+mod method;
 mod process;
 mod relay;
 mod report;
@@ -43,6 +45,9 @@ const OWN_FAILURE: u8 = 125;
 
 #[derive(clap::Args)]
 pub struct Options {
+    /// Estimate what kernels touch instead of recording it, and give advice on speed
+    #[arg(long)]
+    fast: bool,
     /// Show the program another kind of GPU, and report what would go wrong there
     #[arg(long = "as", value_name = "GPU")]
     pretend: Option<Pretence>,
@@ -52,7 +57,7 @@ pub struct Options {
     /// Also save the report as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
-    /// Time a long run too, and save its timeline
+    /// Time a long run too, and save its timeline. This implies --fast
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
     /// Leave out the findings that this file lists, in lines such as `race: progress_kernel`
@@ -61,6 +66,13 @@ pub struct Options {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+}
+
+impl Options {
+    /// Recording slows kernels, so a run that is timed is not recorded.
+    fn is_fast(&self) -> bool {
+        self.fast || self.trace.is_some()
+    }
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -113,6 +125,7 @@ fn watch(options: &Options) -> Result<u8, Failure> {
     let folder = Folder::new(&Settings {
         command: std::process::id() as i32,
         as_jetson: options.pretend.is_some(),
+        is_fast: options.is_fast(),
         timeline_records,
         permissive_seccomp_mode: seccomp::permissive_mode(),
     })?;

@@ -7,24 +7,27 @@ use std::process::ExitStatus;
 
 use crate::explain;
 use crate::text::{count, plain, wrap};
-use curail_protocol::{Counter, Observed};
+use curail_protocol::{Counter, Guess, Observed};
 use serde::Serialize;
 
 use crate::run::Options;
 use crate::run::coverage::{Coverage, Losses};
 use crate::run::finding::{Describer, Finding};
+use crate::run::method::{Method, MethodName};
 use crate::run::process::Process;
 use crate::run::suppress::Suppressions;
 use crate::run::symbols::Symbols;
 
 /// The text has this many findings in full. The data has them all.
 const MOST_PRINTED: usize = 20;
+const MOST_DOUBTFUL_PRINTED: usize = 5;
 
 #[derive(Serialize)]
 pub struct Report {
     command: Vec<String>,
     exit_code: Option<i32>,
     signal: Option<i32>,
+    method: Method,
     races: usize,
     misuses: usize,
     findings: Vec<Finding>,
@@ -46,26 +49,28 @@ impl Report {
         suppressions: &Suppressions,
         symbols: &mut Symbols,
     ) -> Self {
-        let (mut sure, mut doubtful) = (Vec::new(), Vec::new());
+        let mut all = Vec::new();
         for process in processes {
             for (observed, count) in &process.findings {
-                let list = if matches!(observed, Observed::Race { is_doubtful: true, .. }) {
-                    &mut doubtful
-                } else {
-                    &mut sure
-                };
+                let guess = if let Observed::Race { guess, .. } = observed { *guess } else { None };
                 let mut describer = Describer { process, symbols };
-                list.extend(
-                    (!describer.is_deliberate(observed)
-                        && !describer.follows_from_declaration(observed))
-                    .then(|| describer.finding(observed, *count)),
-                );
+                if !describer.is_deliberate(observed)
+                    && !describer.follows_from_declaration(observed)
+                {
+                    all.push((guess, describer.finding(observed, *count)));
+                }
             }
         }
-        let (suppressed, findings): (Vec<_>, Vec<_>) =
-            folded(sure).into_iter().partition(|finding| suppressions.cover(finding));
-        let doubtful: Vec<_> =
-            folded(doubtful).into_iter().filter(|finding| !suppressions.cover(finding)).collect();
+        let (mut findings, mut doubtful, mut suppressed) = (Vec::new(), Vec::new(), 0);
+        for (guess, finding) in folded(all) {
+            match (guess.is_some_and(Guess::is_doubtful), suppressions.cover(&finding)) {
+                (false, false) => findings.push(finding),
+                (false, true) => suppressed += 1,
+                (true, false) => doubtful.push(finding),
+                (true, true) => {}
+            }
+        }
+        let method = Method::of(processes, options.is_fast());
         let explained = timeline.map(|file| {
             let file = serde_json::from_slice(file).map_err(|why| why.to_string())?;
             explain::explain(file, 0.0..f64::INFINITY, false)
@@ -74,6 +79,7 @@ impl Report {
         let is_slowed = processes.iter().any(|process| process.count(Counter::ManagedReplaced) > 0);
         let notes = [
             match &explained {
+                _ if method.name == MethodName::Exact => Some("An exact run gives no advice on speed, because recording slows kernels. For advice, use --fast or --trace FILE.".into()),
                 None => Some("The run was too long to time unasked. To see why its streams do not overlap, add --trace FILE.".into()),
                 Some(Err(why)) => Some(format!("The timeline cannot be explained: {why}.")),
                 Some(Ok(_)) => None,
@@ -85,11 +91,12 @@ impl Report {
             command: options.command.iter().map(|word| word.to_string_lossy().into()).collect(),
             exit_code: status.code(),
             signal: status.signal(),
+            method,
             races,
             misuses: findings.len() - races,
             findings,
-            suppressed: suppressed.len(),
-            coverage: Coverage::of(processes, losses, doubtful.len()),
+            suppressed,
+            coverage: Coverage::of(processes, losses),
             doubtful,
             overlap: explained.and_then(Result::ok).filter(|_| has_work).map(|(report, _)| report),
             notes: notes.into_iter().flatten().collect(),
@@ -102,10 +109,11 @@ impl Report {
     }
 }
 
-/// Makes one of the findings that have the same lines of source, in whichever thread or process.
-fn folded(findings: Vec<Finding>) -> Vec<Finding> {
-    let (mut distinct, mut indices) = (Vec::<Finding>::new(), HashMap::new());
-    for finding in findings {
+/// Makes one of the findings that have the same lines of source, in whichever thread or process. It is
+/// as sure as the surest of them.
+fn folded(findings: Vec<(Option<Guess>, Finding)>) -> Vec<(Option<Guess>, Finding)> {
+    let (mut distinct, mut indices) = (Vec::<(_, Finding)>::new(), HashMap::new());
+    for (guess, finding) in findings {
         let mut sides: Vec<_> = finding
             .operations
             .iter()
@@ -120,12 +128,15 @@ fn folded(findings: Vec<Finding>) -> Vec<Finding> {
             .collect();
         // In a loop, each of two lines comes before the other.
         sides.sort();
-        let index = *indices
-            .entry((finding.title.clone(), sides, finding.stacks.clone()))
-            .or_insert(distinct.len());
+        let kind = finding.title.trim_start_matches("Possible race").trim_start_matches("Race");
+        let key = (kind.to_owned(), sides, finding.stacks.clone());
+        let index = *indices.entry(key).or_insert(distinct.len());
         match distinct.get_mut(index) {
-            Some(first) => first.count += finding.count,
-            None => distinct.push(finding),
+            Some(first) if guess < first.0 => {
+                *first = (guess, Finding { count: first.1.count + finding.count, ..finding })
+            }
+            Some((_, first)) => first.count += finding.count,
+            None => distinct.push((guess, finding)),
         }
     }
     // A comparison of bytes finds the same race that a fault or a watchpoint has found with its place.
@@ -133,9 +144,15 @@ fn folded(findings: Vec<Finding>) -> Vec<Finding> {
     let source = |it: &Finding| {
         (it.operations[0].place.clone(), it.memory.as_ref().map(|it| it.place.clone()))
     };
-    let placed = distinct.iter().filter(|it| it.code == "cpu-race" && !is_unplaced(it));
-    let placed: HashSet<_> = placed.map(source).collect();
-    distinct.retain(|finding| !is_unplaced(finding) || !placed.contains(&source(finding)));
+    let is_doubtful = |guess: Option<Guess>| guess.is_some_and(Guess::is_doubtful);
+    let placed = distinct.iter().filter(|(_, it)| it.code == "cpu-race" && !is_unplaced(it));
+    let placed: HashSet<_> = placed.map(|(guess, it)| (is_doubtful(*guess), source(it))).collect();
+    distinct.retain(|(guess, it)| {
+        !is_unplaced(it)
+            || ![false, is_doubtful(*guess)]
+                .iter()
+                .any(|&doubt| placed.contains(&(doubt, source(it))))
+    });
     distinct
 }
 
@@ -173,6 +190,7 @@ impl fmt::Display for Report {
             some(self.races, "race"),
             some(self.misuses, "misuse")
         );
+        let program = format!("{program} {}", self.method);
         match (incomplete.is_empty(), self.findings.is_empty()) {
             (true, _) => writeln!(f, "curail: {found} in {program}"),
             (false, false) => {
@@ -195,6 +213,18 @@ impl fmt::Display for Report {
                 "\nThere are {} more, which --json FILE saves.",
                 self.findings.len() - MOST_PRINTED
             )?;
+        }
+        if !self.doubtful.is_empty() {
+            let pairs = count(self.doubtful.len(), "unordered pair");
+            writeln!(f, "\nToo doubtful to count as races: {pairs}.")?;
+            self.doubtful
+                .iter()
+                .take(MOST_DOUBTFUL_PRINTED)
+                .try_for_each(|it| write!(f, "\n?  {it:#}"))?;
+        }
+        if self.doubtful.len() > MOST_DOUBTFUL_PRINTED {
+            let rest = self.doubtful.len() - MOST_DOUBTFUL_PRINTED;
+            writeln!(f, "\nThere are {rest} more, which --json FILE saves.")?;
         }
         if let Some(overlap) = self.overlap.as_ref().filter(|overlap| overlap.has_news()) {
             writeln!(f, "\n{}", overlap.to_string().trim_end())?;

@@ -184,7 +184,7 @@ fn a_closed_kernels_result_is_read_too_early_unless_both_sides_may_be_atomic() {
             word(counter).load(SeqCst)
         };
     });
-    program.finds(RACE).says(&["written by the kernel count_atomically"]);
+    program.finds(RACE).says(&["by the kernel count_atomically"]);
 }
 
 #[test]

@@ -129,7 +129,7 @@ fn one_copy_engine_is_named_when_depth_first_order_blocks_it() {
         };
         (0..12).for_each(|at| if fixed { step(at / 4, at % 4) } else { step(at % 3, at / 3) });
     });
-    let program = program.on_simulator("jetson-nano");
+    let program = program.on_simulator("jetson-nano").fast();
     let [racy, fixed] = ["racy", "fixed"]
         .map(|twin| program.run(twin).has(&[]).report["overlap"]["devices"][0].take());
     assert_eq!(racy["findings"][0]["code"], "one-copy-engine");

@@ -7,10 +7,12 @@ mod watched;
 
 mod cpu;
 mod declarations;
+mod exact;
 mod fixes;
 mod harmless;
 mod jetson;
 mod misuse;
+mod planted;
 mod process;
 mod property;
 mod report;

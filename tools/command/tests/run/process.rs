@@ -91,7 +91,11 @@ fn many_threads_get_their_results_and_no_finding() {
             .into_iter()
             .for_each(|thread| thread.join().unwrap());
     });
-    assert_eq!(program.run("fixed").has(&[]).checked("launches_by_code"), 12 * u64::from(ROUNDS));
+    program.in_both_ways("fixed", |run| {
+        let launches = if run.is_exact() { "launches_recorded" } else { "launches_by_code" };
+        assert_eq!(run.checked(launches), 12 * u64::from(ROUNDS));
+        run.has(&[])
+    });
 }
 
 #[test]

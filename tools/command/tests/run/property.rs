@@ -205,6 +205,7 @@ fn a_lost_wait_is_reported_exactly_if_a_conflict_has_become_unordered() {
     for (seed, is_whole) in (0..seeds).map(|seed| (seed, seed % 6 == 5)) {
         let (steps, mut order) = (steps(seed, is_whole), Order::default());
         let is_racy = steps.iter().any(|step| order.take(step).is_some());
+        let program = if seed % 4 < 2 { program.clone() } else { program.clone().fast() };
         let run = program.run(&format!("{seed} {is_whole}"));
         assert_eq!(run.report["races"] != 0, is_racy, "seed {seed}: {steps:?}\n{}", run.text());
         assert_eq!(run.report["misuses"], 0, "{}", run.text());

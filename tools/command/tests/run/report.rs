@@ -255,13 +255,15 @@ fn copies_to_pageable_memory_are_named() {
             ));
         }
     });
-    program.on_simulator("discrete").run("racy").has(&[]).says(&["[pageable-memory]"]);
+    program.on_simulator("discrete").fast().run("racy").has(&[]).says(&["[pageable-memory]"]);
 }
 
 #[test]
 fn a_long_run_is_timed_only_if_that_is_asked_for() {
     let program = twins(|gpu, [one, _], _| (0..5000).for_each(|_| launch(gpu.spin, one, &[0])));
-    assert!(program.run("fixed").says(&["add --trace FILE"]).report["overlap"].is_null());
+    assert!(
+        program.clone().fast().run("fixed").says(&["add --trace FILE"]).report["overlap"].is_null()
+    );
     let run = program.with(&["--trace", "/dev/null"]).run("fixed");
     assert_eq!(run.report["overlap"]["devices"][0]["operations"], 5000);
 }

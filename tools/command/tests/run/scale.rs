@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use curail_testing::command::text;
 use curail_testing::raw::*;
-use curail_testing::{get, ok};
+use curail_testing::{Random, get, ok};
 
 use crate::watched::*;
 
@@ -90,8 +90,40 @@ fn memory_stays_flat_over_ten_million_calls() {
         println!("measured: {early} KiB after two million calls, {late} KiB after ten");
         assert!(late < early + 4096, "{early} KiB grew to {late}");
     });
-    let run = program.run("fixed").has(&[]);
+    let run = program.fast().run("fixed").has(&[]);
     assert!(run.checked("driver_calls") >= 10_000_000);
+    print_figure(&run);
+}
+
+#[test]
+#[ignore = "it takes a minute"]
+fn memory_stays_flat_over_a_million_recorded_launches() {
+    // The host never waits. Each thousandth launch touches scattered words, and others each time.
+    let program = twins(|gpu, [one, _], _| {
+        let (visit, x) = (function(gpu.testing, c"visit"), device_memory(4 << 20));
+        let random = &mut Random::new(0);
+        let indices = (0..20_000).flat_map(|_| (random.below(1 << 20) as u32).to_ne_bytes());
+        let [table, indices] =
+            [x.to_ne_bytes().into(), Vec::from_iter(indices)].map(|it| upload(&it, one));
+        let run = |launches: std::ops::Range<u64>| {
+            for launch_number in launches {
+                match launch_number % 1000 {
+                    0 => launch(visit, one, &[table, indices + launch_number / 250, 0, 0, 2000, 0]),
+                    _ => gpu.add(one, x, x + launch_number % 100_000 * 4, 1),
+                }
+            }
+            memory("VmRSS:")
+        };
+        let (early, late) = (run(0..300_000), run(300_000..1_000_000));
+        println!("measured: {early} KiB after 300,000 launches, {late} KiB after a million");
+        assert!(late < early + 8192, "{early} KiB grew to {late}");
+    });
+    let run = program.on_simulator("discrete").run("fixed").has(&[]);
+    assert_eq!(run.checked("launches_recorded"), 1_000_000);
+    print_figure(&run);
+}
+
+fn print_figure(run: &Run) {
     let output = text(&run.output.stdout);
     println!("{}", &output[output.find("measured").unwrap()..].lines().next().unwrap());
 }

@@ -75,7 +75,11 @@ fn a_closed_kernel_is_seen_to_write() {
         launch(add, one, &[x, y, 1, 32]);
         launch(add, two, &[if fixed { x } else { y }, z, 1, 32]);
     });
-    let run = program.finds(RACE).says(&["only the first byte behind each pointer"]);
+    let run = program.fast().finds(RACE).says(&[
+        "Possible race between streams",
+        "Not certain: A kernel is given a pointer to this byte",
+        "only the first byte behind each pointer",
+    ]);
     assert_eq!((run.checked("launches_by_pointers"), run.checked("launches_by_code")), (2, 0));
 }
 
@@ -89,8 +93,10 @@ fn a_closed_reader_is_not_taken_for_the_writer_beside_it() {
         launch(add, one, &[x, y, 1, 32]);
         launch(add, two, &[x, z, 1, 32]);
     });
-    let run = program.run("racy").has(RACE).says(&["read by the kernel", "written by a fill"]);
-    assert_eq!(run.findings().len(), 1, "{}", run.text());
+    program.in_both_ways("racy", |run| {
+        assert_eq!(run.findings().len(), 1, "{}", run.text());
+        run.has(RACE).says(&["read by the kernel", "written by a fill"])
+    });
 }
 
 #[test]
@@ -99,7 +105,7 @@ fn kernels_may_share_a_counter_by_atomic_operations() {
         let (count, counter) = (function(gpu.testing, c"count_atomically"), zeros(4));
         streams.into_iter().for_each(|stream| launch(count, stream, &[counter, 100]));
     });
-    program.run("fixed").has(&[]);
+    program.in_both_ways("fixed", |run| run.has(&[]));
 }
 
 #[test]
@@ -235,7 +241,12 @@ fn a_closed_kernel_that_never_writes_at_its_pointers_is_only_doubted() {
         std::thread::sleep(std::time::Duration::from_millis(300));
         fill(x, 64, two);
     });
-    assert_eq!(program.run("fixed").has(&[]).report["doubtful"].as_array().unwrap().len(), 1);
+    let run = program.fast().run("fixed").has(&[]).says(&[
+        "Too doubtful to count as races: 1 unordered pair.",
+        "written by a fill on stream 2",
+        "Not certain: A kernel was never seen to write",
+    ]);
+    assert_eq!(run.doubtful().len(), 1);
 }
 
 #[test]
@@ -250,7 +261,7 @@ fn a_pointer_that_is_twice_in_a_structure_is_seen_to_be_written_through() {
         fixed.then(|| order(one, two));
         ok!(cuMemcpyDtoDAsync_v2(x + 1024, y + 2048, 4, two));
     });
-    program.finds(RACE).says(&["byte 2048 of", "written by the kernel add_scalar"]);
+    program.fast().finds(RACE).says(&["byte 2048 of", "written by the kernel add_scalar"]);
 }
 
 fn launch_graph(graph: CUgraph, stream: CUstream) {
@@ -316,7 +327,11 @@ fn an_old_driver_still_gives_the_races_of_kernels_with_ptx() {
         gpu.add(if fixed { one } else { two }, x, y, 1);
         launch(closed(c"add_scalar"), two, &[x, x, 1, 1]);
     });
-    program.on_simulator("jetson-nano").finds(RACE).says(&["1 kernel had unknown parameters"]);
+    program
+        .on_simulator("jetson-nano")
+        .fast()
+        .finds(RACE)
+        .says(&["1 kernel had unknown parameters"]);
 }
 
 #[test]
@@ -326,5 +341,5 @@ fn a_small_blocking_upload_is_only_doubted_before_a_closed_kernel() {
         ok!(cuMemcpyHtoD_v2(x, [1_u32; 8].as_ptr().cast(), 32));
         launch(add, one, &[x, y, 1, 8]);
     });
-    assert_eq!(program.run("racy").has(&[]).report["doubtful"].as_array().unwrap().len(), 1);
+    assert_eq!(program.fast().run("racy").has(&[]).doubtful().len(), 1);
 }

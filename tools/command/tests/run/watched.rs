@@ -105,6 +105,10 @@ impl Program {
         self
     }
 
+    pub fn fast(self) -> Self {
+        self.with(&["--fast"])
+    }
+
     pub fn on_simulator(mut self, profile: &str) -> Self {
         self.settings
             .extend([("CURAIL_DRIVER", "sim".into()), ("CURAIL_SIM_PROFILE", profile.into())]);
@@ -152,19 +156,31 @@ impl Program {
     pub fn runs_as_alone(&self, argument: &str) -> Run {
         let mut unwatched = alone(argument);
         unwatched.env_remove("CURAIL_SIM_PROFILE").envs(self.settings.iter().cloned());
-        let (unwatched, run) = (unwatched.output().unwrap(), self.run(argument));
+        let unwatched = unwatched.output().unwrap();
         assert!(unwatched.status.success(), "{argument}: {}", text(&unwatched.stderr));
-        let [expected, got] = [&unwatched, &run.output].map(|output| text(&output.stdout));
-        let difference = expected.lines().zip(got.lines()).find(|(one, other)| one != other);
-        assert_eq!((difference, expected.len()), (None, got.len()), "{argument}");
-        run
+        self.in_both_ways(argument, |run| {
+            let [expected, got] = [&unwatched, &run.output].map(|output| text(&output.stdout));
+            let difference = expected.lines().zip(got.lines()).find(|(one, other)| one != other);
+            assert_eq!((difference, expected.len()), (None, got.len()), "{argument}");
+            run
+        })
     }
 
     /// The program must get findings with just these codes, and its corrected twin none.
     #[track_caller]
     pub fn finds(&self, codes: &[&str]) -> Run {
-        self.run("fixed").has(&[]);
-        self.run("racy").has(codes)
+        self.in_both_ways("fixed", |run| run.has(&[]));
+        self.in_both_ways("racy", |run| run.has(codes))
+    }
+
+    /// Checks a run, and if it was exact also one with `--fast`. Returns the first.
+    #[track_caller]
+    pub fn in_both_ways(&self, argument: &str, check: impl Fn(Run) -> Run) -> Run {
+        let run = check(self.run(argument));
+        if run.is_exact() {
+            assert_eq!(check(self.clone().fast().run(argument)).codes(), run.codes());
+        }
+        run
     }
 }
 
@@ -175,6 +191,14 @@ impl Run {
 
     pub fn findings(&self) -> &[Value] {
         self.report["findings"].as_array().unwrap()
+    }
+
+    pub fn is_exact(&self) -> bool {
+        self.report["method"]["name"] == "exact"
+    }
+
+    pub fn doubtful(&self) -> &[Value] {
+        self.report["doubtful"].as_array().unwrap()
     }
 
     pub fn checked(&self, what: &str) -> u64 {

@@ -5,10 +5,11 @@ use std::ops::Range;
 use curail_ptx::tree::{Body, Function, Operand, Space, Symbol, Variable};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::link::{Code, Item};
+use crate::addresses::function_address;
 use crate::run::memory::{MOST_SHARED_ARRAYS, shared_address};
 use crate::run::program::{Program, Routine};
 use crate::run::threads::{SharedArray, Source, WARP};
+use curail_ptx::link::{Code, Item};
 
 /// What a symbol's address is.
 #[derive(Clone, Copy)]
@@ -63,7 +64,7 @@ impl<'a> Builder<'a> {
 
     /// The next to compile, with its address.
     pub fn next_function(&mut self) -> Option<(u64, Item)> {
-        self.queue.pop().and_then(|function| Some((function.function_address()?, function)))
+        self.queue.pop().and_then(|function| Some((function_address(function)?, function)))
     }
 
     /// All the arrays without a length are the same memory.
@@ -100,7 +101,7 @@ impl<'a> Builder<'a> {
             }
             None => {
                 self.include(item);
-                Location::Fixed(Space::Global, item.function_address()?)
+                Location::Fixed(Space::Global, function_address(item)?)
             }
         };
         Some(*self.locations.entry(item).or_insert(location))
@@ -117,6 +118,8 @@ pub struct Scope {
     pub locals: Vec<Option<Range<usize>>>,
     shared: Vec<Option<Location>>,
     predicates: FxHashSet<usize>,
+    /// The registers that are named anywhere but as the result of an atomic operation.
+    pub mentioned: FxHashSet<usize>,
     /// The register for the carry flag, and those for the upper halves of 128-bit registers.
     carry: Option<usize>,
     upper_halves: FxHashMap<usize, usize>,
@@ -154,6 +157,7 @@ impl Scope {
             locals,
             shared,
             predicates: body.predicates.clone(),
+            mentioned: body.mentioned_registers(),
             carry: None,
             upper_halves: FxHashMap::default(),
         }

@@ -10,8 +10,8 @@ use curail_ptx::Error;
 use self::decoder::Decoder;
 use self::layout::{Builder, Scope};
 use crate::fault::FaultKind;
-use crate::link::{Code, Item};
 use crate::run::program::{Action, Operation, Program, Routine, Site};
+use curail_ptx::link::{Code, Item};
 
 /// Instructions of these families are left out on purpose.
 const TENSOR_FAMILIES: [&str; 9] =

@@ -161,7 +161,7 @@ impl Threads<'_, '_> {
             _ => self.global_region(address, size),
         };
         let problem = match found {
-            Ok(region) if region.is_writable || access == Access::Read => return Ok(region),
+            Ok(region) if region.is_writable || !access.writes() => return Ok(region),
             Ok(_) => "is read-only".into(),
             Err(problem) => problem,
         };
@@ -226,9 +226,9 @@ fn checked(
 
 fn describe(address: u64, size: u64, access: Access, problem: &str) -> String {
     let verb = match access {
-        Access::Read => "reads",
-        Access::Write => "writes",
-        Access::Atomic => "atomically updates",
+        Access::Read | Access::AtomicRead => "reads",
+        Access::Write | Access::AtomicWrite => "writes",
+        Access::AtomicUpdate => "atomically updates",
     };
     let place = match window_of(address) {
         SHARED => "a shared address".into(),

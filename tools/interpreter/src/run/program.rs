@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::threads::{Lanes, SharedArray, Source, Threads};
 use crate::fault::Result;
-use crate::link::Item;
+use curail_ptx::link::Item;
 
 /// Fills as many lanes as it is given, from the same lanes of its operands. It runs for inactive lanes too.
 pub type Function = Box<dyn Fn([&Lanes; 4], &mut [u64]) + Send + Sync>;

@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use curail_interpreter::{Code, Device, Grid, Launch, Program, Region, Texture};
+use curail_interpreter::{Device, Grid, Launch, Program, Region, Texture};
 use curail_ptx::Shape;
+use curail_ptx::link::Code;
 use curail_ptx::tree::Module;
 
 /// The address by which kernels know the memory.

@@ -24,8 +24,9 @@ impl Program {
         }
         let (positions, registers) =
             ([[0; 3], shape.block, [0; 3], shape.grid], vec![None; self.registers]);
+        let arguments = Arguments { parameters, variables: &[] };
         let mut timed =
-            Timed { thread: Thread { positions, parameters, registers }, next: 0, now: 0 };
+            Timed { thread: Thread { positions, arguments, registers }, next: 0, now: 0 };
         let (mut steps, mut last_reading) = (MOST_STEPS, None);
         while let Some(reading) = self.run_to_clock(&mut timed, &mut steps) {
             if last_reading.replace(reading) == Some(reading) {
@@ -65,7 +66,7 @@ impl Program {
     ) -> Option<usize> {
         loop {
             *steps = steps.checked_sub(1)?;
-            let Instruction { guard, targets, action } = self.instructions.get(*next)?;
+            let Instruction { guard, targets, action, .. } = self.instructions.get(*next)?;
             let (runs, mut result) = (thread.read(*guard).map(|on| on != 0), None);
             *next += 1;
             match *action {

@@ -4,19 +4,21 @@
 //! offset. The kernel's code does. So this follows a few threads of the launch through its integer
 //! arithmetic, with the real parameters, and joins their addresses into rectangles.
 //!
-//! It errs on one side only. Whatever depends on the contents of memory, on a clock or on a called
-//! function is left out, so a [`Footprint`] may lack bytes that the kernel touches.
+//! It errs on one side only. Whatever depends on the contents of memory, on a clock or on an indirect
+//! call is left out, so a [`Footprint`] may lack bytes that the kernel touches. It then names the
+//! pointers behind which those bytes lie, as far as the code shows them.
 
 mod idle;
 mod lower;
 mod program;
+mod roots;
 mod thread;
 
 use rustc_hash::FxHashMap;
 
-pub use self::program::Program;
-use self::program::{AccessKind, Action};
-use self::thread::{Path, Visit};
+use self::program::Action;
+pub use self::program::{Access, Arguments, Program, Root, TextureUse};
+use self::thread::{LocatedAccess, Path, RootsByAccess, Visit};
 use crate::Shape;
 
 /// Beyond this many threads, an access that is found stands for its own bytes alone.
@@ -28,8 +30,8 @@ const SPOT_CHECKS: u64 = 8;
 /// Rows of bytes that a launch reads or writes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Touch {
-    /// Whether they are written.
-    pub writes: bool,
+    /// What is done to them.
+    pub access: Access,
     /// The address of the first row.
     pub start: u64,
     /// The length of a row.
@@ -43,8 +45,11 @@ pub struct Touch {
 /// What a launch is sure to do.
 #[derive(Debug, Default)]
 pub struct Footprint {
-    /// Its plain loads and stores. Atomic operations are left out.
+    /// The bytes, with the writes first.
     pub touches: Vec<Touch>,
+    /// The pointers behind which it may touch bytes that are not known, each with what it does to them
+    /// if that is known.
+    pub unlocated: Vec<(Root, Option<Access>)>,
     /// Whether it may also touch other memory.
     pub is_partial: bool,
     /// Whether it waits for something in memory, and so may be ordered in a way that no call shows.
@@ -52,29 +57,31 @@ pub struct Footprint {
 }
 
 impl Program {
-    /// What a launch in this shape does, with this block of parameters. Unless it `is_thorough`, only
-    /// three threads are followed, which takes a tenth of the time.
-    pub fn footprint(&self, shape: Shape, parameters: &[u8], is_thorough: bool) -> Footprint {
+    /// What a launch in this shape does. Unless it `is_thorough`, only three threads are followed,
+    /// which takes a tenth of the time.
+    pub fn footprint(&self, shape: Shape, arguments: Arguments, is_thorough: bool) -> Footprint {
         let size = [0, 1].map(|axis| u64::from(shape.grid[axis]) * u64::from(shape.block[axis]));
         if size.contains(&0) || !self.touches_memory() {
             return Footprint::default();
         }
         let mut launch =
-            Launch { program: self, shape, parameters, size, paths: Default::default() };
+            Launch { program: self, shape, arguments, size, paths: Default::default() };
         let (mut footprint, mut seen) = (Footprint::default(), Vec::new());
+        let [mut located, mut unlocated] = [RootsByAccess::default(); 2];
         // A stencil leaves out the threads at the edges, and a reduction all but the first.
         for seed in [[0, 0], size.map(|side| side / 2), size.map(|side| side - 1)] {
-            let Path { accesses, is_partial, polls, .. } =
-                thread::follow(self, shape, parameters, seed);
-            footprint.is_partial |= is_partial;
-            footprint.polls |= polls;
-            for (visit, address, _) in accesses {
-                let Action::Access(access) = &self.instructions[visit.0].action else { continue };
+            let path = thread::follow(self, shape, arguments, seed);
+            footprint.is_partial |= path.is_partial;
+            footprint.polls |= path.polls;
+            unlocated.iter_mut().zip(path.unlocated).for_each(|(all, roots)| *all |= roots);
+            for LocatedAccess { visit, address, size, .. } in path.accesses {
+                let Action::Access(made) = &self.instructions[visit.0].action else { continue };
+                located[made.access as usize] |= made.roots;
                 let is_known =
                     |&(known, touch): &(Visit, Touch)| known == visit && touch.spans(address);
                 if !seen.iter().any(is_known) {
-                    let (writes, size) = (access.kind == AccessKind::Store, access.size as u64);
-                    let one = Touch { writes, start: address, width: size, pitch: size, rows: 1 };
+                    let access = made.access;
+                    let one = Touch { access, start: address, width: size, pitch: size, rows: 1 };
                     seen.push((
                         visit,
                         if is_thorough { launch.widen(visit, seed, one) } else { one },
@@ -84,7 +91,25 @@ impl Program {
         }
         footprint.touches = joined(seen.into_iter().map(|(_, touch)| touch).collect());
         footprint.touches.truncate(MOST_TOUCHES);
+        if footprint.is_partial && !footprint.polls {
+            footprint.unlocated = self.unlocated(located, unlocated);
+        }
         footprint
+    }
+
+    /// A root is left out where some of its bytes are known, as the kernel may work at an offset from it.
+    fn unlocated(
+        &self,
+        located: RootsByAccess,
+        mut open: RootsByAccess,
+    ) -> Vec<(Root, Option<Access>)> {
+        let is_located = located.iter().fold(0, |all, roots| all | roots);
+        open[Access::Read as usize] &= !(is_located | open[Access::AtomicWrite as usize]);
+        let used = Access::ALL.into_iter().flat_map(|access| {
+            let roots = open[access as usize] & !located[access as usize];
+            self.each_root(roots).map(move |root| (root, Some(access)))
+        });
+        used.chain(self.escaped_roots(is_located).into_iter().map(|root| (root, None))).collect()
     }
 }
 
@@ -99,10 +124,13 @@ impl Touch {
     }
 }
 
+/// A visit, and how many bytes it touches. In a `cp.async`, that may differ between threads.
+type SizedVisit = (Visit, u64);
+
 struct Launch<'a> {
     program: &'a Program,
     shape: Shape,
-    parameters: &'a [u8],
+    arguments: Arguments<'a>,
     /// The number of threads in x and in y.
     size: [u64; 2],
     paths: FxHashMap<[u64; 2], Path>,
@@ -111,6 +139,7 @@ struct Launch<'a> {
 impl Launch<'_> {
     /// Grows what the thread `seed` touches at `visit` by what its neighbours touch there.
     fn widen(&mut self, visit: Visit, seed: [u64; 2], one: Touch) -> Touch {
+        let visit = (visit, one.width);
         let [(left, columns, step), (above, rows, pitch)] =
             [0, 1].map(|axis| self.run(visit, seed, axis).unwrap_or((0, 1, 0)));
         let start = one.start.wrapping_sub(left.wrapping_mul(step));
@@ -152,7 +181,7 @@ impl Launch<'_> {
     /// Most of its threads are not followed. One of those could skip the access only by a comparison
     /// that comes out otherwise. So the margin of each must change in equal steps too, and keep its
     /// sign. That of a remainder, as in a test for the edge of a row, fails this beyond one period.
-    fn run(&mut self, visit: Visit, seed: [u64; 2], axis: usize) -> Option<(u64, u64, u64)> {
+    fn run(&mut self, visit: SizedVisit, seed: [u64; 2], axis: usize) -> Option<(u64, u64, u64)> {
         let (origin, last) = (seed[axis], self.size[axis] - 1);
         let mut numbers_of = |index| {
             let mut thread = seed;
@@ -184,14 +213,14 @@ impl Launch<'_> {
     }
 
     /// The thread's address at `visit`, and the margins of its comparisons until then.
-    fn access(&mut self, visit: Visit, thread: [u64; 2]) -> Option<(u64, &[i128])> {
+    fn access(&mut self, visit: SizedVisit, thread: [u64; 2]) -> Option<(u64, &[i128])> {
         if self.paths.len() < MOST_THREADS {
-            let follow = || thread::follow(self.program, self.shape, self.parameters, thread);
+            let follow = || thread::follow(self.program, self.shape, self.arguments, thread);
             self.paths.entry(thread).or_insert_with(follow);
         }
         let path = self.paths.get(&thread)?;
-        let &(_, address, comparisons) = path.accesses.iter().find(|access| access.0 == visit)?;
-        Some((address, &path.margins[..comparisons]))
+        let found = path.accesses.iter().find(|access| (access.visit, access.size) == visit)?;
+        Some((found.address, &path.margins[..found.comparisons]))
     }
 }
 
@@ -205,11 +234,17 @@ fn furthest(most: u64, mut holds: impl FnMut(u64) -> bool) -> u64 {
     good
 }
 
-/// Makes one of lines that touch or overlap. The writes come first.
+/// Makes one of lines that touch or overlap.
+///
+/// A load of bytes that the kernel also updates atomically is left out. It only takes a first look, as
+/// in `if (x > *most) atomicMax(most, x)`, and is meant to run beside other streams' updates.
 fn joined(mut touches: Vec<Touch>) -> Vec<Touch> {
-    touches.sort_unstable_by_key(|&touch| (!touch.writes, touch));
+    let atomic =
+        Vec::from_iter(touches.iter().copied().filter(|it| it.access == Access::AtomicWrite));
+    touches.retain(|it| it.access != Access::Read || !atomic.iter().any(|own| own.spans(it.start)));
+    touches.sort_unstable();
     touches.dedup_by(|next, kept| {
-        let are_lines = (kept.rows, next.rows) == (1, 1) && kept.writes == next.writes;
+        let are_lines = (kept.rows, next.rows) == (1, 1) && kept.access == next.access;
         if are_lines && next.start <= kept.end() {
             kept.width = kept.end().max(next.end()).wrapping_sub(kept.start);
             kept.pitch = kept.width;

@@ -10,15 +10,57 @@ pub(crate) const PARAMETER_BASE: u64 = 1 << 60;
 pub struct Program {
     /// Where each parameter lies in the block of all of them.
     pub parameters: Vec<Range<usize>>,
+    /// The names of the global and constant variables that it refers to.
+    pub variables: Vec<String>,
+    /// The texture and surface objects among its parameters.
+    pub textures: Vec<TextureUse>,
     /// Whether it has atomic operations, by which several streams may rightly share memory.
     pub has_atomics: bool,
+    /// Whether any of its instructions may wait for a flag or a lock.
+    pub may_poll: bool,
     /// Whether it may publish writes to the CPU while it runs, by a system-wide fence or a volatile store.
     pub signals: bool,
     pub(crate) instructions: Vec<Instruction>,
     pub(crate) registers: usize,
+    /// The values that may be pointers. Each has a bit in a set of [`Roots`].
+    pub(crate) roots: Vec<Root>,
+    /// The roots that it uses in ways that are not followed, as by storing them.
+    pub(crate) escaped: Roots,
     /// Whether it reads a clock or sleeps.
     pub(crate) may_idle: bool,
 }
+
+/// What a launch gives a kernel.
+#[derive(Clone, Copy)]
+pub struct Arguments<'a> {
+    /// The block of all its parameters.
+    pub parameters: &'a [u8],
+    /// The address of each of [`Program::variables`], where that is known.
+    pub variables: &'a [Option<u64>],
+}
+
+/// A parameter that a kernel uses as a texture or a surface object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct TextureUse {
+    /// The index of its eight bytes in the block of parameters.
+    pub word: usize,
+    /// Whether it is a surface. A texture and a surface may have the same handle.
+    pub is_surface: bool,
+    /// Whether the kernel writes to it.
+    pub writes: bool,
+}
+
+/// A value from which a kernel may compute addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Root {
+    /// The index of eight bytes in the block of parameters.
+    Word(usize),
+    /// The address of one of [`Program::variables`].
+    Variable(usize),
+}
+
+/// A bit for each of [`Program::roots`].
+pub(crate) type Roots = u128;
 
 #[derive(Debug)]
 pub(crate) struct Instruction {
@@ -27,6 +69,8 @@ pub(crate) struct Instruction {
     /// The registers that it sets. Only the first gets a known value, except from a parameter.
     pub(crate) targets: Vec<usize>,
     pub(crate) action: Action,
+    /// What it passes on to somewhere that is not followed, such as the value of a store.
+    pub(crate) leaks: Vec<Operand>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -37,6 +81,8 @@ pub(crate) enum Operand {
     Number(u64),
     /// One of `%tid`, `%ntid`, `%ctaid` and `%nctaid`, by that order, and its axis.
     Position(usize, usize),
+    /// The address of one of [`Program::variables`], and what is added to it.
+    Variable(usize, u64),
     Unknown,
 }
 
@@ -45,12 +91,17 @@ pub(crate) enum Action {
     Compute(Operator, Integer, [Operand; 3]),
     LoadParameter(Integer, Address),
     Access(MemoryAccess),
+    Texture {
+        handle: Operand,
+        is_surface: bool,
+        writes: bool,
+    },
     Jump(usize),
     Return,
     /// It gives the time in nanoseconds. A cycle is taken to last one.
     ReadClock,
     Sleep(Operand),
-    /// It may touch memory in a way that is not followed, as a call does.
+    /// It may touch memory in a way that is not followed, as an indirect call does.
     Opaque,
     /// Its results are not followed, and it touches no global memory.
     Other,
@@ -65,17 +116,27 @@ pub(crate) struct Address {
 #[derive(Debug)]
 pub(crate) struct MemoryAccess {
     pub(crate) address: Address,
-    pub(crate) size: usize,
-    pub(crate) kind: AccessKind,
+    pub(crate) size: Operand,
+    pub(crate) access: Access,
+    /// Whether it expects another to write meanwhile, as a wait for a flag or a lock does.
+    pub(crate) polls: bool,
+    /// What its address is computed from.
+    pub(crate) roots: Roots,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum AccessKind {
-    Load,
-    Store,
-    /// A read that expects another to write meanwhile, as a wait for a flag or a lock does.
-    Poll,
-    Atomic,
+/// What a kernel does to some bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    /// A plain store.
+    Write,
+    /// An atomic operation, or a store that is volatile or has a memory order.
+    AtomicWrite,
+    /// A plain load.
+    Read,
+}
+
+impl Access {
+    pub(crate) const ALL: [Self; 3] = [Self::Write, Self::AtomicWrite, Self::Read];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -119,6 +180,11 @@ impl Integer {
 }
 
 impl Program {
+    pub(crate) fn new_register(&mut self) -> usize {
+        self.registers += 1;
+        self.registers - 1
+    }
+
     /// Whether any instruction could touch global memory.
     pub(crate) fn touches_memory(&self) -> bool {
         self.instructions.iter().any(Instruction::may_touch_memory)

@@ -106,7 +106,7 @@ pub(super) fn wait_for_all(
     wanted: impl Fn(u64) -> bool,
     forward: impl FnOnce() -> bool,
 ) -> bool {
-    let (ops, start) = (model().order.unobserved(wanted), timeline::now());
+    let (ops, start) = (model().unobserved(wanted), timeline::now());
     let has_waited = forward();
     timeline::note_call(call, HostActivity::Wait, start);
     has_waited.then(|| model().observe(&ops, None)).is_some()

@@ -13,18 +13,21 @@ use super::failure::within_bounds;
 use crate::call::Call;
 use crate::log;
 use crate::model::memory::PitchedBytes;
-use crate::model::model;
 use crate::model::streams::Context;
+use crate::model::{Model, model};
 use crate::process::{ask, driver, in_context};
 use crate::submit::{Request, Returns, stream_of, submit};
 
 /// The slices of a deeper copy that are checked, if there are gaps between them.
 const MOST_SLICES: u64 = 64;
 
-/// One end of a copy. An array has no address.
+/// One end of a copy.
 #[derive(Clone, Copy)]
 pub(super) struct End {
     memory_type: CUmemorytype,
+    /// The handle of an array, or zero.
+    array: usize,
+    /// In an array, this counts from its first byte.
     address: u64,
     pitch: u64,
     slice_pitch: u64,
@@ -47,11 +50,12 @@ enum Place {
     Pageable,
 }
 
-const ARRAY: End = End::at(CU_MEMORYTYPE_ARRAY, 0);
+/// An end that touches nothing.
+const NOWHERE: End = End::at(CU_MEMORYTYPE_ARRAY, 0);
 
 impl End {
     const fn at(memory_type: CUmemorytype, address: u64) -> Self {
-        Self { memory_type, address, pitch: 0, slice_pitch: 0 }
+        Self { memory_type, array: 0, address, pitch: 0, slice_pitch: 0 }
     }
 
     /// `kind` is that of the allocation that the model has there.
@@ -93,6 +97,10 @@ fn either(address: u64) -> End {
     End::at(CU_MEMORYTYPE_UNIFIED, address)
 }
 
+fn array(handle: CUarray, offset: usize) -> End {
+    End { array: handle.addr(), ..End::at(CU_MEMORYTYPE_ARRAY, offset as u64) }
+}
+
 fn line(target: End, source: End, size: usize) -> Option<Transfer> {
     Some(Transfer { target, source: Some(source), extent: [size as u64, 1, 1] })
 }
@@ -112,8 +120,8 @@ macro_rules! described {
         $copy.map(|it| {
             let $deep = it;
             let (depth, [to, from]) = $depth;
-            let target = corner(it.dstMemoryType, [it.dstHost as u64, it.dstDevice], [it.dstXInBytes, it.dstY, it.dstPitch], to);
-            let source = corner(it.srcMemoryType, [it.srcHost as u64, it.srcDevice], [it.srcXInBytes, it.srcY, it.srcPitch], from);
+            let target = corner(it.dstMemoryType, [it.dstHost as u64, it.dstDevice, it.dstArray as u64], [it.dstXInBytes, it.dstY, it.dstPitch], to);
+            let source = corner(it.srcMemoryType, [it.srcHost as u64, it.srcDevice, it.srcArray as u64], [it.srcXInBytes, it.srcY, it.srcPitch], from);
             Transfer { target, source: Some(source), extent: [it.WidthInBytes, it.Height, depth].map(|side| side as u64) }
         })
     };
@@ -129,15 +137,23 @@ pub(super) fn of_node(copy: &CUDA_MEMCPY3D) -> Option<Transfer> {
 
 fn corner(
     memory_type: CUmemorytype,
-    [host, device]: [u64; 2],
+    [host, device, array]: [u64; 3],
     [x, y, pitch]: [usize; 3],
     (z, height): (usize, usize),
 ) -> End {
-    let (base, slice_pitch) =
-        (if memory_type == CU_MEMORYTYPE_HOST { host } else { device }, pitch.wrapping_mul(height));
+    let array = if memory_type == CU_MEMORYTYPE_ARRAY { array as usize } else { 0 };
+    let shape_of_array =
+        || model().textures.arrays.get(&array).map(|it| (0, it.row_bytes, it.rows));
+    let (base, pitch, height) = match memory_type {
+        CU_MEMORYTYPE_ARRAY => shape_of_array().unwrap_or_default(),
+        CU_MEMORYTYPE_HOST => (host, pitch, height),
+        _ => (device, pitch, height),
+    };
+    let slice_pitch = pitch.wrapping_mul(height);
     let offset = z.wrapping_mul(slice_pitch).wrapping_add(y.wrapping_mul(pitch)).wrapping_add(x);
     End {
         memory_type,
+        array,
         address: base.wrapping_add(offset as u64),
         pitch: pitch as u64,
         slice_pitch: slice_pitch as u64,
@@ -159,11 +175,11 @@ twins! {
     cuMemcpyHtoD_v2 / cuMemcpyHtoDAsync_v2 => |it| line(device(it.dstDevice), host(it.srcHost), it.ByteCount);
     cuMemcpyDtoH_v2 / cuMemcpyDtoHAsync_v2 => |it| line(host(it.dstHost), device(it.srcDevice), it.ByteCount);
     cuMemcpyDtoD_v2 | cuMemcpyPeer / cuMemcpyDtoDAsync_v2 | cuMemcpyPeerAsync => |it| line(device(it.dstDevice), device(it.srcDevice), it.ByteCount);
-    cuMemcpyHtoA_v2 / cuMemcpyHtoAAsync_v2 => |it| line(ARRAY, host(it.srcHost), it.ByteCount);
-    cuMemcpyAtoH_v2 / cuMemcpyAtoHAsync_v2 => |it| line(host(it.dstHost), ARRAY, it.ByteCount);
-    cuMemcpyDtoA_v2 / => |it| line(ARRAY, device(it.srcDevice), it.ByteCount);
-    cuMemcpyAtoD_v2 / => |it| line(device(it.dstDevice), ARRAY, it.ByteCount);
-    cuMemcpyAtoA_v2 / => |it| line(ARRAY, ARRAY, it.ByteCount);
+    cuMemcpyHtoA_v2 / cuMemcpyHtoAAsync_v2 => |it| line(array(it.dstArray, it.dstOffset), host(it.srcHost), it.ByteCount);
+    cuMemcpyAtoH_v2 / cuMemcpyAtoHAsync_v2 => |it| line(host(it.dstHost), array(it.srcArray, it.srcOffset), it.ByteCount);
+    cuMemcpyDtoA_v2 / => |it| line(array(it.dstArray, it.dstOffset), device(it.srcDevice), it.ByteCount);
+    cuMemcpyAtoD_v2 / => |it| line(device(it.dstDevice), array(it.srcArray, it.srcOffset), it.ByteCount);
+    cuMemcpyAtoA_v2 / => |it| line(array(it.dstArray, it.dstOffset), array(it.srcArray, it.srcOffset), it.ByteCount);
     cuMemcpy2D_v2 | cuMemcpy2DUnaligned_v2 / cuMemcpy2DAsync_v2 => |it| described!(it.pCopy.as_ref());
     cuMemcpy3D_v2 | cuMemcpy3DPeer / cuMemcpy3DAsync_v2 | cuMemcpy3DPeerAsync => |it| described!(it.pCopy.as_ref(), deep);
     cuMemsetD8_v2 / cuMemsetD8Async => |it| fill(it.dstDevice, 0, 1, [it.N, 1]);
@@ -186,7 +202,7 @@ hooks! {
                 // In any other order, a source may have been read before the call returns.
                 let attributes = firsts.partition_point(|&first| first <= index).checked_sub(1).map(|at| *it.attrs.add(at));
                 let is_in_order = attributes.is_some_and(|it| it.srcAccessOrder == CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);
-                let source = if is_in_order { either(*it.srcs.add(index)) } else { ARRAY };
+                let source = if is_in_order { either(*it.srcs.add(index)) } else { NOWHERE };
                 let item = line(either(*it.dsts.add(index)), source, *it.sizes.add(index));
                 if let Some(Request { kind, touches, bytes, .. }) = item.map(|item| item.request(false)) {
                     (batch.kind, batch.bytes) = (kind, batch.bytes + bytes);
@@ -347,12 +363,10 @@ impl Transfer {
             Returns::AtOnce => None,
             _ => Some(HostActivity::Wait),
         };
-        let (mut request, memory) =
-            (Request { returns, activity, bytes, ..Request::new(kind) }, &model().memory);
+        let mut request = Request { returns, activity, bytes, ..Request::new(kind) };
+        let Model { memory, textures, .. } = &*model();
         for (end, access) in [(Some(self.target), Access::Write), (self.source, Access::Read)] {
-            let Some(End { address, pitch, slice_pitch, .. }) =
-                end.filter(|end| end.memory_type != CU_MEMORYTYPE_ARRAY)
-            else {
+            let Some(End { memory_type, array, address, pitch, slice_pitch }) = end else {
                 continue;
             };
             let is_dense = slice_pitch == pitch.wrapping_mul(rows);
@@ -364,11 +378,13 @@ impl Transfer {
             for start in
                 (0..slices).map(|slice| address.wrapping_add(slice.wrapping_mul(slice_pitch)))
             {
-                memory.touch(
-                    &mut request.touches,
-                    PitchedBytes { start, width, pitch, count },
-                    access,
-                );
+                let rows = PitchedBytes { start, width, pitch, count };
+                match memory_type {
+                    CU_MEMORYTYPE_ARRAY => {
+                        request.touches.extend(textures.touch_array(array, rows, access));
+                    }
+                    _ => memory.touch(&mut request.touches, rows, access),
+                }
             }
         }
         request

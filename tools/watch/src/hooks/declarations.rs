@@ -1,25 +1,26 @@
 //! Checks what a launch of curail's library declares against what its kernel touches.
 //!
-//! The simulator tells us every byte, from `tools/sim/src/observer.rs`. On a GPU, and for a kernel's twin,
+//! The simulator tells us every byte, through an [`Observer`]. On a GPU, and for a kernel's twin,
 //! the check has only the bytes that follow from the kernel's PTX and its parameters.
 
 use std::cell::Cell;
-use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
 
 use curail_order::Access;
 use curail_protocol::{KernelLine, Misdeclaration, Observed, Party, StepKind};
-use curail_ptx::Shape;
+use curail_ptx::footprint::{self, Footprint};
 use rustc_hash::FxHashMap;
 
 use crate::log;
 use crate::model::kernel::Kernel;
 use crate::model::memory::Evidence;
 use crate::model::model;
+use crate::model::recording::merged;
 use crate::model::streams::{Stream, new_id};
-use crate::process::{driver, lock};
+use crate::observer::{self, Observer, Touched};
+use crate::process::lock;
 use crate::site::Site;
 
 /// Of one launch, this many pieces of code are reported, each with this many ranges of bytes.
@@ -47,22 +48,6 @@ thread_local! {
 static SUSPECTS: Mutex<Vec<Arc<DeclaredLaunch>>> = Mutex::new(Vec::new());
 static HAS_SUSPECTS: AtomicBool = AtomicBool::new(false);
 
-type Tell = unsafe extern "C" fn(*mut c_void, u64, u64, bool, *const u8, usize, u32);
-
-#[repr(C)]
-struct Observer {
-    user: *mut c_void,
-    tell: Tell,
-    release: unsafe extern "C" fn(*mut c_void),
-}
-
-static OBSERVE: LazyLock<Option<extern "C" fn(Option<&Observer>)>> = LazyLock::new(|| {
-    // SAFETY: the simulator gives the function that type.
-    driver()
-        .symbol("curail_sim_private_observe")
-        .map(|address| unsafe { std::mem::transmute(address) })
-});
-
 struct DeclaredLaunch {
     /// It orders the launch among the lifetimes of the library's buffers.
     id: u64,
@@ -84,19 +69,14 @@ struct Excess {
     bytes: FxHashMap<(Option<KernelLine>, bool), Vec<Range<u64>>>,
 }
 
-fn merged(
+fn declared_bytes(
     declarations: &[Declaration],
     is_wanted: impl Fn(&&Declaration) -> bool,
 ) -> Vec<Range<u64>> {
     let rows = |&Declaration { start, end, width, pitch, .. }: &Declaration| {
         (start..end).step_by(pitch as usize).map(move |row| row..row + width)
     };
-    let mut ranges: Vec<_> = declarations.iter().filter(is_wanted).flat_map(rows).collect();
-    ranges.sort_unstable_by_key(|range| range.start);
-    ranges.dedup_by(|next, kept| {
-        (next.start <= kept.end).then(|| kept.end = kept.end.max(next.end)).is_some()
-    });
-    ranges
+    merged(declarations.iter().filter(is_wanted).flat_map(rows).collect())
 }
 
 impl DeclaredLaunch {
@@ -179,6 +159,7 @@ impl DeclaredLaunch {
                 kernel,
                 stream,
                 writes,
+                is_atomic: false,
                 site: self.site.sent(),
                 launch: None,
             };
@@ -193,7 +174,7 @@ pub(super) fn check<T>(
     site: &Arc<Site>,
     kernel: &Arc<Kernel>,
     stream: &Arc<Stream>,
-    shape: Shape,
+    footprint: Option<&Footprint>,
     block: &[u8],
     launch: impl FnOnce() -> T,
 ) -> T {
@@ -206,7 +187,10 @@ pub(super) fn check<T>(
     };
     let declared = Arc::new(DeclaredLaunch {
         id: new_id(),
-        allowed: [merged(&declarations, |_| true), merged(&declarations, |it| it.writes)],
+        allowed: [
+            declared_bytes(&declarations, |_| true),
+            declared_bytes(&declarations, |it| it.writes),
+        ],
         declarations,
         words: kernel
             .words(block)
@@ -217,63 +201,38 @@ pub(super) fn check<T>(
         stream: stream.clone(),
         excess: Mutex::default(),
     });
-    for touch in kernel.footprint(shape, block).iter().flat_map(|footprint| &footprint.touches) {
+    for touch in footprint.iter().flat_map(|footprint| &footprint.touches) {
         for start in
             [0, touch.rows - 1].map(|row| touch.start.wrapping_add(row.wrapping_mul(touch.pitch)))
         {
             declared.note(
                 &mut lock(&declared.excess),
                 start..start.saturating_add(touch.width),
-                touch.writes,
+                touch.access != footprint::Access::Read,
                 || None,
             );
         }
     }
-    let user = Arc::into_raw(declared).cast_mut().cast();
-    match *OBSERVE {
-        Some(observe) => observe(Some(&Observer { user, tell, release })),
-        // SAFETY: the pointer is from an `Arc`, and is used no more.
-        None => unsafe { release(user) },
-    }
-    let result = launch();
-    OBSERVE.inspect(|observe| observe(None));
-    result
+    observer::observe(declared, launch)
 }
 
-unsafe extern "C" fn tell(
-    user: *mut c_void,
-    start: u64,
-    end: u64,
-    writes: bool,
-    file: *const u8,
-    length: usize,
-    line: u32,
-) {
-    // SAFETY: the pointer is from an `Arc` that has not been released, and the name is that long.
-    let (launch, file) = unsafe {
-        (
-            std::mem::ManuallyDrop::new(Arc::from_raw(user.cast::<DeclaredLaunch>())),
-            std::slice::from_raw_parts(file, length),
-        )
-    };
-    let excess = &mut *lock(&launch.excess);
-    if !excess.is_exact {
-        *excess = Excess { is_exact: true, ..Excess::default() };
+impl Observer for DeclaredLaunch {
+    fn on_touch(self: &Arc<Self>, _node: usize, touched: &Touched) {
+        let excess = &mut *lock(&self.excess);
+        if !excess.is_exact {
+            *excess = Excess { is_exact: true, ..Excess::default() };
+        }
+        let was_clean = excess.bytes.is_empty();
+        self.note(excess, touched.bytes(), touched.writes, || Some(touched.line()));
+        if was_clean && !excess.bytes.is_empty() {
+            self.become_suspect();
+        }
     }
-    let was_clean = excess.bytes.is_empty();
-    launch.note(excess, start..end, writes, || {
-        Some(KernelLine { file: (length > 0).then(|| String::from_utf8_lossy(file).into()), line })
-    });
-    if was_clean && !excess.bytes.is_empty() {
-        launch.become_suspect();
-    }
-}
 
-unsafe extern "C" fn release(user: *mut c_void) {
-    // SAFETY: the pointer is from an `Arc`, and is used no more.
-    let launch = unsafe { Arc::from_raw(user.cast::<DeclaredLaunch>()) };
-    if !lock(&launch.excess).bytes.is_empty() {
-        launch.become_suspect();
+    fn on_release(self: Arc<Self>) {
+        if !lock(&self.excess).bytes.is_empty() {
+            self.become_suspect();
+        }
     }
 }
 

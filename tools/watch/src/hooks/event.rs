@@ -78,7 +78,7 @@ hooks! {
     };
     // These stand for all the work of a context, which is taken to be all the work there is.
     cuCtxRecordEvent | cuGreenCtxRecordEvent => |call, it| it.forward(call).then(|| {
-        let ops = model().order.unobserved(|_| true);
+        let ops = model().unobserved(|_| true);
         set_state(it.hEvent, EventState::Recorded(ops.into(), None))
     });
     // All later work of a context waits, so it is as if the host had.
@@ -160,6 +160,7 @@ fn never_recorded(call: &Call, event: CUevent, stream: Option<&Stream>) -> Optio
                 kernel: None,
                 stream: stream.map(Stream::name),
                 writes: false,
+                is_atomic: false,
                 site: site.sent(),
                 launch: None,
             };

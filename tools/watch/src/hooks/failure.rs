@@ -91,7 +91,7 @@ fn report(call: &Call, code: CUresult, overrun: Option<(&Allocation, usize)>) {
     }
     if STICKY.contains(&code) {
         // The probes that are out will never run.
-        model().races.catch_up(true);
+        model().backlog.catch_up(true);
         if LAST_STICKY.swap(code, Relaxed) == code {
             return;
         }

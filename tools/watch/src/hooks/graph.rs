@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, LazyLock, Mutex};
 
+use curail_order::OpId;
 use curail_protocol::{Counter, StepKind};
 use curail_sys::*;
 use rustc_hash::FxHashMap;
@@ -9,31 +10,44 @@ use rustc_hash::FxHashMap;
 use super::copy::{self, Transfer};
 use super::event;
 use super::failure::within_bounds;
-use super::graph_nodes::Contents;
+use super::graph_nodes::{Contents, kernel_request, node_launch};
+use super::launch::{Launch, launch_of};
 use crate::call::Call;
 use crate::log;
 use crate::model::Gate;
-use crate::model::races::Steps;
+use crate::model::memory::Touches;
+use crate::model::operation::Steps;
 use crate::model::step::Step;
 use crate::process::lock;
+use crate::site::Site;
 use crate::submit::{NODE_SITES, Request, Returns, current_context, submit};
 
-static EXECUTABLES: LazyLock<Mutex<FxHashMap<usize, Arc<Executable>>>> =
-    LazyLock::new(Mutex::default);
+static EXECUTABLES: LazyLock<Mutex<FxHashMap<usize, Executable>>> = LazyLock::new(Mutex::default);
 
+#[derive(Default)]
 struct Executable {
     contents: Contents,
-    /// The steps of `contents`, in the form in which launches share them.
-    steps: Arc<[Arc<Step>]>,
+    /// The index of each node's step, by the node's handle.
+    indices: FxHashMap<usize, usize>,
+    /// The steps of the disabled nodes, by their indices. The graph has empty ones in their places.
+    disabled: FxHashMap<usize, Arc<Step>>,
     /// The driver runs the launches of one executable in order, whatever their streams.
-    last_launch: Mutex<Option<curail_order::OpId>>,
+    last_launch: Option<OpId>,
 }
 
 hooks! {
     cuGraphInstantiate | cuGraphInstantiate_v2 | cuGraphInstantiateWithFlags | cuGraphInstantiateWithParams => |call, it| {
-        it.forward(call).then(|| read(call, *it.phGraphExec, it.hGraph))
+        it.forward(call).then(|| {
+            let contents = Contents::read(call, &*current_context(call)?, it.hGraph);
+            let indices = contents.graph.handles.iter().copied().zip(0..).collect();
+            lock(&EXECUTABLES).insert((*it.phGraphExec).addr(), Executable { contents, indices, ..Executable::default() })
+        })
     };
-    cuGraphExecUpdate | cuGraphExecUpdate_v2 => |call, it| it.forward(call).then(|| read(call, it.hGraphExec, it.hGraph));
+    cuGraphExecUpdate | cuGraphExecUpdate_v2 => |call, it| it.forward(call).then(|| {
+        let contents = Contents::read(call, &*current_context(call)?, it.hGraph);
+        change(it.hGraphExec, |known| known.update(contents));
+        Some(())
+    });
     cuGraphExecDestroy => |_call, it| lock(&EXECUTABLES).remove(&it.hGraphExec.addr());
     cuGraphDestroy => |_call, it| lock(&NODE_SITES).retain(|_, (graph, _)| ![0, it.hGraph.addr()].contains(graph));
     cuGraphAddKernelNode | cuGraphAddKernelNode_v2 => |call, it| it.forward(call).then(|| note_node(call, it.hGraph, *it.phGraphNode));
@@ -48,35 +62,95 @@ hooks! {
     cuGraphAddNode | cuGraphAddNode_v2 => |call, it| it.forward(call).then(|| note_node(call, it.hGraph, *it.phGraphNode));
     cuGraphMemcpyNodeSetParams => |call, it| transfer(call, it.nodeParams.as_ref().and_then(copy::of_node), || it.forward(call));
     cuGraphMemsetNodeSetParams => |call, it| transfer(call, it.nodeParams.as_ref().and_then(copy::of_fill_node), || it.forward(call));
-    // After a change to one node, its launches keep their order, but their memory is not known.
-    cuGraphExecKernelNodeSetParams | cuGraphExecKernelNodeSetParams_v2 | cuGraphExecHostNodeSetParams
-    | cuGraphNodeSetEnabled => |_call, it| forget_memory(it.hGraphExec);
+    cuGraphExecKernelNodeSetParams => |call, it| it.forward(call).then(|| {
+        let node = *it.nodeParams;
+        set_kernel(call, it.hGraphExec, it.hNode, launch_of!(node, node.func, node.kernelParams, node.extra))
+    });
+    cuGraphExecKernelNodeSetParams_v2 => |call, it| {
+        it.forward(call).then(|| set_kernel(call, it.hGraphExec, it.hNode, node_launch!(*it.nodeParams)))
+    };
     cuGraphExecMemcpyNodeSetParams => |call, it| {
         let copy = it.copyParams.as_ref().and_then(copy::of_node);
-        transfer(call, copy, || it.forward(call)).then(|| forget_memory(it.hGraphExec))
+        transfer(call, copy, || it.forward(call)).then(|| set_transfer(call, it.hGraphExec, it.hNode, copy))
     };
     cuGraphExecMemsetNodeSetParams => |call, it| {
         let fill = it.memsetParams.as_ref().and_then(copy::of_fill_node);
-        transfer(call, fill, || it.forward(call)).then(|| forget_memory(it.hGraphExec))
+        transfer(call, fill, || it.forward(call)).then(|| set_transfer(call, it.hGraphExec, it.hNode, fill))
     };
-    // These may change its order too.
-    cuGraphExecNodeSetParams | cuGraphExecChildGraphNodeSetParams | cuGraphExecEventWaitNodeSetEvent => |_call, it| {
-        change(it.hGraphExec, |contents| Contents { steps: Vec::new(), is_partial: true, gate: Some(Gate::Any), ..contents.clone() })
+    cuGraphExecNodeSetParams => |call, it| it.forward(call).then(|| {
+        let node = &(*it.nodeParams).anonymous;
+        match (*it.nodeParams).r#type {
+            CU_GRAPH_NODE_TYPE_KERNEL => set_kernel(call, it.hGraphExec, it.hNode, node_launch!(node.kernel)),
+            CU_GRAPH_NODE_TYPE_MEMCPY => set_transfer(call, it.hGraphExec, it.hNode, copy::of_node(&node.memcpy.copyParams)),
+            CU_GRAPH_NODE_TYPE_MEMSET => {
+                let CUDA_MEMSET_NODE_PARAMS_v2 { dst, pitch, value, elementSize, width, height, .. } = node.memset;
+                let fill = CUDA_MEMSET_NODE_PARAMS { dst, pitch, value, elementSize, width, height };
+                set_transfer(call, it.hGraphExec, it.hNode, copy::of_fill_node(&fill))
+            }
+            CU_GRAPH_NODE_TYPE_HOST => {}
+            _ => forget_order(it.hGraphExec),
+        }
+    });
+    cuGraphNodeSetEnabled => |call, it| {
+        it.forward(call).then(|| change(it.hGraphExec, |known| known.set_enabled(it.hNode, it.isEnabled != 0)))
     };
-    cuGraphExecEventRecordNodeSetEvent => |_call, it| change(it.hGraphExec, |contents| {
-        let others = contents.recorded.iter().copied().filter(|&event| event != it.event.addr());
-        Contents { recorded: others.chain([it.event.expose_provenance()]).collect(), ..contents.clone() }
+    cuGraphExecChildGraphNodeSetParams | cuGraphExecEventWaitNodeSetEvent => |_call, it| forget_order(it.hGraphExec);
+    cuGraphExecEventRecordNodeSetEvent => |_call, it| change(it.hGraphExec, |known| {
+        known.contents.recorded.retain(|&event| event != it.event.addr());
+        known.contents.recorded.push(it.event.expose_provenance())
     });
     cuGraphLaunch => |call, it| launch(call, it.hGraph, it.hStream, || it.forward(call));
 }
 
-/// # Safety
-/// `graph` must be one that the program has just used.
-unsafe fn read(call: &Call, executable: CUgraphExec, graph: CUgraph) -> Option<()> {
-    // SAFETY: the caller's promise.
-    let contents = unsafe { Contents::read(call, &current_context(call)?, graph) };
-    set(executable, contents);
-    Some(())
+impl Executable {
+    /// Takes the work of another graph of the same shape. The nodes keep their handles, and stay disabled.
+    fn update(&mut self, contents: Contents) {
+        let old = std::mem::replace(&mut self.contents, contents).graph;
+        if old.handles.len() != self.contents.graph.handles.len() {
+            return self.contents.gate = Some(Gate::Any);
+        }
+        Arc::make_mut(&mut self.contents.graph).handles.clone_from(&old.handles);
+        std::mem::take(&mut self.disabled).into_keys().for_each(|index| self.disable(index));
+    }
+
+    /// `None` stands for work that is not known.
+    fn set_node(&mut self, node: CUgraphNode, request: Option<Request>, site: Arc<Site>) {
+        let index =
+            self.indices.get(&node.addr()).filter(|&&at| at < self.contents.graph.steps.len());
+        let Some((&index, request)) = index.zip(request) else {
+            return self.contents.gate = Some(Gate::Any);
+        };
+        let step = self.contents.step_of(request, site);
+        match self.disabled.get_mut(&index) {
+            Some(disabled) => *disabled = step,
+            None => drop(self.replace_step(index, step)),
+        }
+    }
+
+    fn set_enabled(&mut self, node: CUgraphNode, is_enabled: bool) {
+        let index =
+            self.indices.get(&node.addr()).filter(|&&at| at < self.contents.graph.steps.len());
+        match index.map(|&index| (index, self.disabled.remove(&index))) {
+            Some((index, Some(step))) if is_enabled => drop(self.replace_step(index, step)),
+            Some((index, Some(step))) => drop(self.disabled.insert(index, step)),
+            Some((index, None)) if !is_enabled => self.disable(index),
+            _ => {}
+        }
+    }
+
+    fn disable(&mut self, index: usize) {
+        let site = self.contents.graph.steps[index].site.clone();
+        let empty = Step { kind: StepKind::Order, kernel: None, site, touches: Touches::new() };
+        let step = self.replace_step(index, empty.into());
+        self.disabled.insert(index, step);
+    }
+
+    /// Launches that are still to be checked keep the steps that they had.
+    fn replace_step(&mut self, index: usize, step: Arc<Step>) -> Arc<Step> {
+        let graph = Arc::make_mut(&mut self.contents.graph);
+        graph.is_checked = Arc::default();
+        std::mem::replace(&mut graph.steps[index], step)
+    }
 }
 
 /// Passes on a call that gives a node this copy or fill.
@@ -89,27 +163,32 @@ fn note_node(call: &Call, graph: CUgraph, node: CUgraphNode) {
     lock(&NODE_SITES).insert(node.addr(), (graph.addr(), site));
 }
 
-fn forget_memory(executable: CUgraphExec) {
-    change(executable, |contents| Contents {
-        steps: Vec::new(),
-        is_partial: true,
-        ..contents.clone()
-    });
+/// # Safety
+/// The driver must have accepted the launch for the node.
+unsafe fn set_kernel(call: &Call, executable: CUgraphExec, node: CUgraphNode, launch: Launch) {
+    // SAFETY: the caller's promise.
+    let request = current_context(call).and_then(|it| unsafe { kernel_request(call, &it, launch) });
+    let site = call.site().clone();
+    change(executable, |known| known.set_node(node, request, site));
 }
 
-fn change(executable: CUgraphExec, change: impl FnOnce(&Contents) -> Contents) {
-    let known = lock(&EXECUTABLES).get(&executable.addr()).cloned();
-    known.inspect(|known| set(executable, change(&known.contents)));
+fn set_transfer(
+    call: &Call,
+    executable: CUgraphExec,
+    node: CUgraphNode,
+    transfer: Option<Transfer>,
+) {
+    let (request, site) = (transfer.map(|it| it.request(false)), call.site().clone());
+    change(executable, |known| known.set_node(node, request, site));
 }
 
-fn set(executable: CUgraphExec, contents: Contents) {
-    let mut all = lock(&EXECUTABLES);
-    let last_launch =
-        all.get(&executable.addr()).and_then(|known| *lock(&known.last_launch)).into();
-    all.insert(
-        executable.addr(),
-        Executable { steps: contents.steps.clone().into(), contents, last_launch }.into(),
-    );
+/// This is for a change that is not followed, and that may alter what the graph waits for.
+fn forget_order(executable: CUgraphExec) {
+    change(executable, |known| known.contents.gate = Some(Gate::Any));
+}
+
+fn change(executable: CUgraphExec, change: impl FnOnce(&mut Executable)) {
+    lock(&EXECUTABLES).get_mut(&executable.addr()).map(change);
 }
 
 fn launch(
@@ -118,41 +197,39 @@ fn launch(
     stream: CUstream,
     forward: impl FnOnce() -> bool,
 ) -> Option<()> {
-    let executable = lock(&EXECUTABLES).get(&executable.addr()).cloned();
+    let known =
+        lock(&EXECUTABLES).get(&executable.addr()).map(|it| (it.contents.clone(), it.last_launch));
+    let (contents, last_launch) =
+        known.unwrap_or_else(|| (Contents { is_partial: true, ..Contents::default() }, None));
     let (_, op) = submit(call, stream, forward, |stream| {
         let mut request = Request::new(StepKind::Graph);
+        let (operation, is_gated) = (&mut request.operation, contents.gate == Some(Gate::Any));
         log::count(Counter::GraphLaunches);
-        let contents = executable.as_ref().map(|known| &known.contents);
-        request.operation.has_unknown_writes =
-            contents.is_none_or(|it| it.is_partial || it.has_unknown_writes);
-        if contents.is_none_or(|contents| contents.is_partial) {
+        if contents.is_partial || is_gated {
             log::count(Counter::GraphsUnseen);
         }
-        if let Some(Executable { contents, steps, last_launch }) = executable.as_deref() {
-            request.returns =
-                if contents.tells_host { Returns::AfterEarlierWork } else { Returns::AtOnce };
-            (request.operation.steps, request.operation.gate) =
-                (Some(Steps::Graph(steps.clone())), contents.gate);
-            request.operation.launch = Some(call.site().clone());
-            request.operation.after.extend(*lock(last_launch));
-            // An event that the graph records itself may have been recorded by nothing else.
-            for &awaited in
-                contents.awaited.iter().filter(|event| !contents.recorded.contains(event))
-            {
-                event::add_wait(
-                    call,
-                    &mut request.operation,
-                    std::ptr::with_exposed_provenance_mut(awaited),
-                    stream,
-                );
-            }
+        operation.has_unknown_writes =
+            contents.is_partial || is_gated || contents.has_unknown_writes;
+        let graph = if is_gated { Arc::default() } else { contents.graph.clone() };
+        (operation.steps, operation.gate) = (Some(Steps::Graph(graph)), contents.gate);
+        operation.launch = Some(call.site().clone());
+        operation.after.extend(last_launch);
+        // An event that the graph records itself may have been recorded by nothing else.
+        for &awaited in contents.awaited.iter().filter(|event| !contents.recorded.contains(event)) {
+            event::add_wait(
+                call,
+                operation,
+                std::ptr::with_exposed_provenance_mut(awaited),
+                stream,
+            );
         }
+        request.returns =
+            if contents.tells_host { Returns::AfterEarlierWork } else { Returns::AtOnce };
         request
     })?;
-    let executable = executable?;
-    *lock(&executable.last_launch) = Some(op);
-    executable.contents.recorded.iter().for_each(|&recorded| {
-        event::complete_with(std::ptr::with_exposed_provenance_mut(recorded), op)
-    });
+    change(executable, |known| known.last_launch = Some(op));
+    for &recorded in &contents.recorded {
+        event::complete_with(std::ptr::with_exposed_provenance_mut(recorded), op);
+    }
     Some(())
 }

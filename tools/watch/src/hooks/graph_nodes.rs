@@ -1,4 +1,4 @@
-//! Reads a graph from the driver, however it was made, and checks its nodes against each other.
+//! Reads a graph from the driver, however it was made.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
@@ -8,20 +8,21 @@ use curail_order::OpId;
 use curail_sys::*;
 use rustc_hash::FxHashMap;
 
-use super::launch::launch_of;
+use super::launch::{Launch, launch_of};
 use super::{copy, module};
 use crate::call::Call;
 use crate::model::Gate;
-use crate::model::races::{Checked, Entry, Placed, Races, Steps};
-use crate::model::step::{Origin, Step};
-use crate::model::streams::{Context, Stream};
+use crate::model::operation::{Graph, Placed};
+use crate::model::step::Step;
+use crate::model::streams::Context;
 use crate::process::{ask, driver, lock};
+use crate::site::Site;
 use crate::submit::{NODE_SITES, Request, Returns};
 
 /// What each launch of a graph does.
 #[derive(Clone, Default)]
 pub(super) struct Contents {
-    pub(super) steps: Vec<Arc<Step>>,
+    pub(super) graph: Arc<Graph>,
     pub(super) awaited: Vec<usize>,
     pub(super) recorded: Vec<usize>,
     pub(super) gate: Option<Gate>,
@@ -33,33 +34,72 @@ pub(super) struct Contents {
     pub(super) has_unknown_writes: bool,
 }
 
+struct Reader<'a> {
+    call: &'a Call,
+    context: &'a Context,
+    contents: Contents,
+    graph: Graph,
+    /// The length of each chain of nodes so far.
+    tails: Vec<u64>,
+}
+
 impl Contents {
     /// # Safety
     /// `graph` must be one that the program has just used.
-    pub(super) unsafe fn read(call: &Call, context: &Arc<Context>, graph: CUgraph) -> Self {
-        let mut contents = Self::default();
+    pub(super) unsafe fn read(call: &Call, context: &Context, graph: CUgraph) -> Self {
+        let (contents, nodes, tails) = Default::default();
+        let mut reader = Reader { call, context, contents, graph: nodes, tails };
         // SAFETY: the caller's promise.
-        if unsafe { contents.add_graph(call, context, graph) }.is_none() {
-            contents = Self {
-                gate: Some(Gate::Any),
-                tells_host: true,
-                is_partial: true,
-                ..Self::default()
-            };
+        match unsafe { reader.add_graph(graph, &[]) } {
+            Some(_) => Self { graph: reader.graph.into(), ..reader.contents },
+            None => Self { gate: Some(Gate::Any), tells_host: true, ..Self::default() },
         }
-        if contents.gate == Some(Gate::Any) {
-            (contents.steps, contents.is_partial) = (Vec::new(), true);
-        }
-        contents
     }
 
-    /// Adds the nodes in an order that their edges allow. Each chain of them counts as a stream.
-    unsafe fn add_graph(
-        &mut self,
-        call: &Call,
-        context: &Arc<Context>,
-        graph: CUgraph,
-    ) -> Option<()> {
+    /// Makes a step of what a node asks for, and notes what that means for the whole graph.
+    pub(super) fn step_of(&mut self, request: Request, site: Arc<Site>) -> Arc<Step> {
+        let Request { kind, kernel, touches, operation, returns, .. } = request;
+        self.gate = self.gate.max(operation.gate);
+        self.has_unknown_writes |= operation.has_unknown_writes;
+        if kernel.is_some() && returns == Returns::WhenDone {
+            (self.gate, self.tells_host) = (self.gate.max(Some(Gate::Host)), true);
+        }
+        Step { kind, kernel, site, touches }.into()
+    }
+}
+
+/// The launch of a kernel's node, from a structure that has a field for a library's kernel.
+macro_rules! node_launch {
+    ($it:expr) => {
+        launch_of!(
+            $it,
+            if $it.func.is_null() { $it.kern.cast() } else { $it.func },
+            $it.kernelParams,
+            $it.extra
+        )
+    };
+}
+pub(super) use node_launch;
+
+/// What a kernel's node asks for.
+///
+/// # Safety
+/// The driver must have accepted the launch for a node.
+pub(super) unsafe fn kernel_request(
+    call: &Call,
+    context: &Context,
+    launch: Launch,
+) -> Option<Request> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let (function, kernel) = module::look_up(launch.function)?;
+        Some(launch.request(call, (&function, &kernel), context, 0))
+    }
+}
+
+impl Reader<'_> {
+    /// Adds the nodes of `graph`, whose roots come after `start`. Returns its leaves.
+    unsafe fn add_graph(&mut self, graph: CUgraph, start: &[OpId]) -> Option<Vec<OpId>> {
         // SAFETY: the caller's promise.
         let (nodes, edges) = unsafe { (nodes(graph)?, edges(graph)?) };
         let indices: FxHashMap<_, _> = nodes.iter().copied().zip(0..).collect();
@@ -73,141 +113,104 @@ impl Contents {
         let mut unmet: Vec<usize> = before.iter().map(Vec::len).collect();
         let mut ready: Vec<usize> =
             (0..nodes.len()).rev().filter(|&node| unmet[node] == 0).collect();
-        let (mut ops, mut tails, mut entries) =
-            (vec![OpId { stream: 0, seq: 0 }; nodes.len()], Vec::new(), Vec::new());
-        let (kind, label) = (StreamKind::NonBlocking, "a branch of the graph".into());
-        let stream =
-            Arc::new(Stream { id: 0, raw: 0, context: context.clone(), kind, label, made: None });
+        let (mut ops, mut leaves) = (vec![OpId { stream: 0, seq: 0 }; nodes.len()], Vec::new());
         while let Some(node) = ready.pop() {
-            let is_tail = |op: &OpId| tails[op.stream as usize] == op.seq;
-            let branch = before[node]
-                .iter()
-                .map(|&earlier| ops[earlier])
-                .find(is_tail)
-                .map_or(tails.len(), |op| op.stream as usize);
-            tails.resize(tails.len().max(branch + 1), 0);
-            tails[branch] += 1;
-            ops[node] = OpId { stream: branch as u64, seq: tails[branch] };
-
-            let first = self.steps.len();
-            // SAFETY: the node is the graph's.
-            unsafe { self.add_node(call, context, nodes[node]) }?;
-            let placed = Placed {
-                op: ops[node],
-                kind,
-                context: 0,
-                after: before[node].iter().map(|&earlier| ops[earlier]).collect(),
+            let earlier = match &before[node][..] {
+                [] => start.into(),
+                before => Vec::from_iter(before.iter().map(|&earlier| ops[earlier])),
             };
-            let steps = Steps::Graph(self.steps[first..].into());
-            entries.push(Entry::Operation(
-                placed,
-                Some(Checked {
-                    origin: Origin {
-                        stream: stream.clone(),
-                        op: ops[node],
-                        thread: 0,
-                        launch: None,
-                    },
-                    steps,
-                    waits: [None, None],
-                    binds_cpu: false,
-                    probed: None,
-                }),
-            ));
+            // SAFETY: the node is the graph's.
+            ops[node] = unsafe { self.add_node(nodes[node], &earlier) }?;
+            leaves.extend(after[node].is_empty().then_some(ops[node]));
             for &later in &after[node] {
                 unmet[later] -= 1;
                 ready.extend((unmet[later] == 0).then_some(later));
             }
         }
-        let mut races = Races::of_graph();
-        entries
-            .into_iter()
-            .filter(|_| self.gate != Some(Gate::Any))
-            .for_each(|entry| races.push(entry));
-        Some(())
+        Some(if nodes.is_empty() { start.into() } else { leaves })
     }
 
-    unsafe fn add_node(
-        &mut self,
-        call: &Call,
-        context: &Arc<Context>,
-        node: CUgraphNode,
-    ) -> Option<()> {
-        let driver = driver();
+    /// Gives a node its place. It continues the chain of a node that it comes `after`, if one ends there.
+    fn place(&mut self, after: &[OpId], step: Option<usize>) -> OpId {
+        let tail = after.iter().find(|op| self.tails[op.stream as usize] == op.seq);
+        let chain = tail.map_or(self.tails.len(), |op| op.stream as usize);
+        self.tails.resize(self.tails.len().max(chain + 1), 0);
+        self.tails[chain] += 1;
+        let op = OpId { stream: chain as u64, seq: self.tails[chain] };
+        let placed = Placed { op, kind: StreamKind::NonBlocking, context: 0, after: after.into() };
+        self.graph.nodes.push((placed, step));
+        op
+    }
+
+    /// # Safety
+    /// The node must be live.
+    unsafe fn add_node(&mut self, node: CUgraphNode, after: &[OpId]) -> Option<OpId> {
+        let (driver, contents) = (driver(), &mut self.contents);
         // SAFETY: the node is live, each call suits its type, and the pointers are to live locals.
         let request: Option<Request> = unsafe {
-            match ask(|kind| driver.cuGraphNodeGetType(node, kind))? {
+            let kind = ask(|kind| driver.cuGraphNodeGetType(node, kind))?;
+            match kind {
                 CU_GRAPH_NODE_TYPE_KERNEL => {
-                    ask(|it| driver.cuGraphKernelNodeGetParams_v2(node, it))
-                        .map(|it| {
-                            launch_of!(
-                                it,
-                                if it.func.is_null() { it.kern.cast() } else { it.func },
-                                it.kernelParams,
-                                it.extra
-                            )
-                        })
-                        .or_else(|| {
-                            ask(|it| driver.cuGraphKernelNodeGetParams(node, it))
-                                .map(|it| launch_of!(it, it.func, it.kernelParams, it.extra))
-                        })
-                        .and_then(|launch| {
-                            Some(launch.request(&module::look_up(launch.function)?.1, context, 0))
-                        })
+                    let newer = ask(|it| driver.cuGraphKernelNodeGetParams_v2(node, it));
+                    let launch = newer.map(|it| node_launch!(it)).or_else(|| {
+                        let it = ask(|it| driver.cuGraphKernelNodeGetParams(node, it))?;
+                        Some(launch_of!(it, it.func, it.kernelParams, it.extra))
+                    });
+                    launch.and_then(|launch| kernel_request(self.call, self.context, launch))
                 }
                 CU_GRAPH_NODE_TYPE_MEMCPY => ask(|it| driver.cuGraphMemcpyNodeGetParams(node, it))
                     .and_then(|it| Some(copy::of_node(&it)?.request(false))),
                 CU_GRAPH_NODE_TYPE_MEMSET => ask(|it| driver.cuGraphMemsetNodeGetParams(node, it))
                     .and_then(|it| Some(copy::of_fill_node(&it)?.request(false))),
-                CU_GRAPH_NODE_TYPE_GRAPH => {
-                    return self.add_graph(
-                        call,
-                        context,
-                        ask(|child| driver.cuGraphChildGraphNodeGetGraph(node, child))?,
-                    );
-                }
-                CU_GRAPH_NODE_TYPE_WAIT_EVENT => {
-                    self.awaited.push(
-                        ask(|event| driver.cuGraphEventWaitNodeGetEvent(node, event))?
-                            .expose_provenance(),
-                    );
-                    return Some(());
-                }
-                CU_GRAPH_NODE_TYPE_EVENT_RECORD => {
-                    self.recorded.push(
-                        ask(|event| driver.cuGraphEventRecordNodeGetEvent(node, event))?
-                            .expose_provenance(),
-                    );
-                    return Some(());
-                }
-                CU_GRAPH_NODE_TYPE_HOST => {
-                    (self.gate, self.tells_host) = (self.gate.max(Some(Gate::Host)), true);
-                    return Some(());
-                }
-                CU_GRAPH_NODE_TYPE_EMPTY
-                | CU_GRAPH_NODE_TYPE_MEM_ALLOC
-                | CU_GRAPH_NODE_TYPE_MEM_FREE => return Some(()),
                 CU_GRAPH_NODE_TYPE_CONDITIONAL => None,
+                CU_GRAPH_NODE_TYPE_GRAPH => {
+                    let child = ask(|child| driver.cuGraphChildGraphNodeGetGraph(node, child))?;
+                    let leaves = self.add_graph(child, after)?;
+                    return Some(self.place(&leaves, None));
+                }
                 _ => {
-                    (self.gate, self.tells_host) = (Some(Gate::Any), true);
-                    return Some(());
+                    contents.add_ordering_node(node, kind)?;
+                    return Some(self.place(after, None));
                 }
             }
         };
-        let Some(Request { kind, kernel, touches, operation, returns, .. }) = request else {
-            self.is_partial = true;
-            return Some(());
+        let Some(request) = request else {
+            contents.is_partial = true;
+            return Some(self.place(after, None));
         };
-        self.gate = self.gate.max(operation.gate);
-        self.has_unknown_writes |= operation.has_unknown_writes;
-        if kernel.is_some() && returns == Returns::WhenDone {
-            (self.gate, self.tells_host) = (self.gate.max(Some(Gate::Host)), true);
-        }
         let made = lock(&NODE_SITES).get(&node.addr()).map(|(_, site)| site.clone());
-        self.steps.push(
-            Step { kind, kernel, site: made.unwrap_or_else(|| call.site().clone()), touches }
-                .into(),
-        );
+        let step = contents.step_of(request, made.unwrap_or_else(|| self.call.site().clone()));
+        self.graph.steps.push(step);
+        self.graph.handles.push(node.addr());
+        Some(self.place(after, Some(self.graph.steps.len() - 1)))
+    }
+}
+
+impl Contents {
+    /// Takes a node that touches no memory that we follow.
+    ///
+    /// # Safety
+    /// The node must be live, and of this kind.
+    unsafe fn add_ordering_node(&mut self, node: CUgraphNode, kind: CUgraphNodeType) -> Option<()> {
+        match kind {
+            CU_GRAPH_NODE_TYPE_WAIT_EVENT => {
+                // SAFETY: the caller's promise, and the pointer is to a live local.
+                let event = ask(|it| unsafe { driver().cuGraphEventWaitNodeGetEvent(node, it) })?;
+                self.awaited.push(event.expose_provenance());
+            }
+            CU_GRAPH_NODE_TYPE_EVENT_RECORD => {
+                // SAFETY: as above.
+                let event = ask(|it| unsafe { driver().cuGraphEventRecordNodeGetEvent(node, it) })?;
+                self.recorded.push(event.expose_provenance());
+            }
+            CU_GRAPH_NODE_TYPE_HOST => {
+                (self.gate, self.tells_host) = (self.gate.max(Some(Gate::Host)), true);
+            }
+            CU_GRAPH_NODE_TYPE_EMPTY
+            | CU_GRAPH_NODE_TYPE_MEM_ALLOC
+            | CU_GRAPH_NODE_TYPE_MEM_FREE => {}
+            _ => (self.gate, self.tells_host) = (Some(Gate::Any), true),
+        }
         Some(())
     }
 }

@@ -6,19 +6,20 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use curail_protocol::{AllocationKind, Counter, StepKind};
 use curail_ptx::Shape;
+use curail_ptx::footprint::Arguments;
 use curail_sys::*;
 use smallvec::SmallVec;
 
 use super::module::{self, Function};
 use super::{declarations, event};
 use crate::call::Call;
-use crate::log;
 use crate::model::kernel::Kernel;
 use crate::model::memory::{Allocation, Evidence, PointerPlace, Touch};
 use crate::model::streams::{Context, Stream, attribute};
-use crate::model::{Gate, is_like_jetson, model};
+use crate::model::{Gate, Model, is_like_jetson, model};
 use crate::process::{ask, driver, in_context};
 use crate::submit::{Request, Returns, check_context, stream_of, submit_sized};
+use crate::{log, observer};
 
 /// No driver takes more bytes of parameters than this.
 const LARGEST_BLOCK: usize = 32 << 10;
@@ -78,13 +79,26 @@ impl Launch {
             stream_of(call, handle).zip(unsafe { self.block(&kernel) })
         }) {
             Some((stream, block)) => {
-                declarations::check(call.site(), &kernel, &stream, self.shape, &block, forward)
+                // SAFETY: the caller's promise.
+                let variables = unsafe { function.variables(call, &stream.context) };
+                let variables = variables.as_deref().unwrap_or_default();
+                let footprint =
+                    kernel.footprint(self.shape, Arguments { parameters: &block, variables });
+                declarations::check(
+                    call.site(),
+                    &kernel,
+                    &stream,
+                    footprint.as_deref(),
+                    &block,
+                    forward,
+                )
             }
             None => forward(),
         };
         let describe = |stream: &Arc<Stream>| {
             // SAFETY: the caller's promise.
-            let request = unsafe { self.request(&kernel, &stream.context, stream.id) };
+            let request =
+                unsafe { self.request(call, (&function, &kernel), &stream.context, stream.id) };
             check_memory_context(call, &request, stream);
             request
         };
@@ -122,7 +136,8 @@ impl Launch {
     /// Its parameters must be those of `kernel`.
     pub(super) unsafe fn request(
         self,
-        kernel: &Arc<Kernel>,
+        call: &Call,
+        (function, kernel): (&Function, &Arc<Kernel>),
         context: &Context,
         stream: u64,
     ) -> Request {
@@ -130,27 +145,29 @@ impl Launch {
             Request { kernel: Some(kernel.clone()), ..Request::new(StepKind::Kernel) };
         request.operation.has_unknown_writes = true;
         // SAFETY: the caller's promise.
-        let Some(block) = (unsafe { self.block(kernel) }) else {
-            log::count(Counter::LaunchesUnseen);
-            return request;
-        };
-        let footprint = kernel.footprint(self.shape, &block);
-        log::count(if footprint.is_some() {
-            Counter::LaunchesByCode
-        } else {
-            Counter::LaunchesByPointers
-        });
+        let (block, variables) = unsafe { (self.block(kernel), function.variables(call, context)) };
+        if !observer::is_exact() {
+            log::count(match (&block, &kernel.code) {
+                (None, _) => Counter::LaunchesUnseen,
+                (_, Some(_)) => Counter::LaunchesByCode,
+                (_, None) => Counter::LaunchesByPointers,
+            });
+        }
+        let Some(block) = block else { return request };
+        let variables = variables.as_deref().unwrap_or_default();
+        let arguments = Arguments { parameters: &block, variables };
+        let footprint = kernel.footprint(self.shape, arguments);
         if let (Some(code), Some(footprint)) = (&kernel.code, &footprint) {
             request.operation.has_unknown_writes =
                 code.has_atomics || footprint.is_partial || footprint.polls;
         }
-        let memory = &model().memory;
-        request.touches = kernel.touches(footprint.as_deref(), &block, stream, memory);
+        let Model { memory, textures, .. } = &*model();
+        request.touches = kernel.touches(footprint.as_deref(), arguments, stream, memory);
+        request.touches.extend(kernel.texture_touches(&block, textures, memory));
 
         // A kernel and the CPU may hand work to each other through flags in memory that both reach.
-        let is_pinned = |touch: &Touch| {
-            matches!(touch.allocation.kind, AllocationKind::Pinned | AllocationKind::Registered)
-        };
+        let points_to_pinned =
+            |it: &Touch| it.evidence != Evidence::Exact && it.allocation.is_pinned();
         let can_hold_flag = |found: &Arc<Allocation>| {
             found.is_on_host()
                 && !(found.kind == AllocationKind::Managed && is_like_jetson(context))
@@ -159,12 +176,18 @@ impl Launch {
             kernel.words(&block).any(|(_, word, _)| memory.find(word).is_some_and(can_hold_flag))
         };
         match (&kernel.code, footprint) {
-            (_, Some(footprint)) if footprint.polls => request.operation.gate = Some(Gate::Any),
+            (_, Some(footprint)) if footprint.polls => {
+                request.operation.gate =
+                    Some(if observer::is_exact() { Gate::Flag } else { Gate::Any })
+            }
             (Some(code), _) if code.signals && reaches_host() => {
                 log::count(Counter::Signalling);
                 request.returns = Returns::WhenDone
             }
-            (None, _) if request.touches.iter().any(is_pinned) => {
+            (code, _)
+                if code.as_ref().is_none_or(|code| code.may_poll)
+                    && request.touches.iter().any(points_to_pinned) =>
+            {
                 request.operation.gate = Some(Gate::Host)
             }
             _ => {}

@@ -36,7 +36,7 @@ extern "C" fn curail_watch_buffer(number: u64, start: u64, end: u64) {
             id: new_id(),
             ordered_until: u64::MAX.into(),
         };
-        model().memory.add_buffer(number, buffer);
+        model().add_buffer(number, buffer);
     });
 }
 

@@ -183,7 +183,7 @@ fn unmap(bytes: &Range<u64>) {
     let mut model = model();
     for mapping in removed {
         if !model.memory.all().any(|other| other.resource == mapping.resource) {
-            model.races.push(Entry::Freed(mapping.resource));
+            model.backlog.push(Entry::Freed(mapping.resource));
         }
     }
 }

@@ -36,6 +36,7 @@ mod managed;
 mod memory;
 mod module;
 mod stream;
+mod texture;
 
 pub use declarations::report_suspects;
 pub use failure::note_failure;

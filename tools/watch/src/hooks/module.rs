@@ -1,20 +1,22 @@
 //! Modules and libraries: which kernel a handle names, and where its PTX is.
 
-use std::ffi::{CStr, OsStr, c_char, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_void};
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use curail_ptx::footprint::Program;
 use curail_ptx::image::{self, PackedPtx};
+use curail_ptx::link::Code;
 use curail_ptx::tree;
 use curail_sys::*;
 use rustc_hash::FxHashMap;
 
 use crate::call::Call;
 use crate::model::kernel::Kernel;
+use crate::model::model;
 use crate::model::streams::{Context, attribute};
-use crate::process::{ask, driver, lock};
+use crate::process::{ask, driver, in_context, lock};
 use crate::site;
 use crate::submit::current_context;
 
@@ -32,9 +34,11 @@ struct Loaded {
 
 #[derive(Default)]
 struct Module {
+    handle: usize,
+    is_library: bool,
     /// With `-rdc=true`, a module is linked from several files.
     packed: Vec<PackedPtx>,
-    files: OnceLock<Vec<tree::Module>>,
+    code: OnceLock<Code>,
 }
 
 #[derive(Clone)]
@@ -52,14 +56,70 @@ struct Source {
     name: String,
     module: Arc<Module>,
     kernel: OnceLock<Arc<Kernel>>,
+    /// The addresses of the kernel's variables, by the id of the context.
+    variables: Mutex<FxHashMap<u64, Arc<[Option<u64>]>>>,
+}
+
+impl Source {
+    fn new(name: String, module: Arc<Module>) -> Arc<Self> {
+        Self { name, module, kernel: OnceLock::new(), variables: Mutex::default() }.into()
+    }
+}
+
+impl Function {
+    /// The addresses in `context` of the variables that its code refers to. Their memory joins the model.
+    ///
+    /// # Safety
+    /// The program must be about to use the function in that context.
+    pub(super) unsafe fn variables(
+        &self,
+        call: &Call,
+        context: &Context,
+    ) -> Option<Arc<[Option<u64>]>> {
+        let Source { module, kernel, variables, .. } = &*self.source;
+        let names =
+            Some(&kernel.get()?.code.as_ref()?.variables).filter(|names| !names.is_empty())?;
+        if let Some(known) = lock(variables).get(&context.id) {
+            return Some(known.clone());
+        }
+        let find = |name: &String| {
+            // SAFETY: the caller's promise, so the module is loaded.
+            let address = unsafe { module.variable(&CString::new(name.as_str()).ok()?) }?;
+            let is_known = model().memory.find(address).is_some();
+            (is_known || super::memory::adopt(call, address).is_some()).then_some(address)
+        };
+        // SAFETY: the caller's promise.
+        let found: Arc<[_]> =
+            unsafe { in_context(context.handle(), |_| names.iter().map(find).collect()) }?;
+        lock(variables).insert(context.id, found.clone());
+        Some(found)
+    }
+}
+
+impl Module {
+    /// The address of a variable in the current context.
+    ///
+    /// # Safety
+    /// The module must be loaded.
+    unsafe fn variable(&self, name: &CStr) -> Option<u64> {
+        let (handle, name) =
+            (std::ptr::with_exposed_provenance_mut::<c_void>(self.handle), name.as_ptr());
+        // SAFETY: the caller's promise, and the pointers are to live locals.
+        ask(|address| unsafe {
+            match self.is_library {
+                true => driver().cuLibraryGetGlobal(address, &mut 0, handle.cast(), name),
+                false => driver().cuModuleGetGlobal_v2(address, &mut 0, handle.cast(), name),
+            }
+        })
+    }
 }
 
 hooks! {
-    cuModuleLoadData | cuModuleLoadDataEx => |call, it| it.forward(call).then(|| add_module((*it.module).addr(), || ptx_at(it.image)));
-    cuModuleLoadFatBinary => |call, it| it.forward(call).then(|| add_module((*it.module).addr(), || ptx_at(it.fatCubin)));
-    cuLibraryLoadData => |call, it| it.forward(call).then(|| add_module((*it.library).addr(), || ptx_at(it.code)));
-    cuModuleLoad => |call, it| it.forward(call).then(|| add_module((*it.module).addr(), || ptx_in_file(it.fname)));
-    cuLibraryLoadFromFile => |call, it| it.forward(call).then(|| add_module((*it.library).addr(), || ptx_in_file(it.fileName)));
+    cuModuleLoadData | cuModuleLoadDataEx => |call, it| it.forward(call).then(|| add_module((*it.module).cast(), false, || ptx_at(it.image)));
+    cuModuleLoadFatBinary => |call, it| it.forward(call).then(|| add_module((*it.module).cast(), false, || ptx_at(it.fatCubin)));
+    cuLibraryLoadData => |call, it| it.forward(call).then(|| add_module((*it.library).cast(), true, || ptx_at(it.code)));
+    cuModuleLoad => |call, it| it.forward(call).then(|| add_module((*it.module).cast(), false, || ptx_in_file(it.fname)));
+    cuLibraryLoadFromFile => |call, it| it.forward(call).then(|| add_module((*it.library).cast(), true, || ptx_in_file(it.fileName)));
     cuLibraryGetModule => |call, it| it.forward(call).then(|| {
         let modules = &mut lock(&LOADED).modules;
         modules.get(&it.library.addr()).cloned().map(|library| modules.insert((*it.pMod).addr(), library))
@@ -80,9 +140,11 @@ hooks! {
 }
 
 /// NVIDIA's libraries have too much PTX to keep.
-fn add_module(handle: usize, ptx: impl FnOnce() -> Vec<PackedPtx>) {
+fn add_module(handle: *mut c_void, is_library: bool, ptx: impl FnOnce() -> Vec<PackedPtx>) {
     let packed = (!site::is_called_by_vendor()).then(ptx).unwrap_or_default();
-    lock(&LOADED).modules.insert(handle, Module { packed, ..Module::default() }.into());
+    let module =
+        Module { handle: handle.expose_provenance(), is_library, packed, code: OnceLock::new() };
+    lock(&LOADED).modules.insert(handle.addr(), module.into());
 }
 
 /// A function whose owner is unknown may have been this one's, so it is forgotten too.
@@ -110,7 +172,7 @@ fn add_function(handle: usize, owner: usize, name: &CStr, call: Option<&Call>) {
         .is_some_and(|known| known.owner == owner && known.source.name == name)
     {
         let module = loaded.modules.get(&owner).cloned().unwrap_or_default();
-        let source = Source { name: name.into(), module, kernel: OnceLock::new() }.into();
+        let source = Source::new(name.into(), module);
         loaded
             .functions
             .insert(handle, Function { owner, context, is_of_library: call.is_none(), source });
@@ -164,17 +226,17 @@ pub(super) unsafe fn look_up(handle: CUfunction) -> Option<(Function, Arc<Kernel
             )
         };
         let name = name.to_string_lossy().into_owned();
-        let source = source_in_library(handle, &name).unwrap_or_else(|| {
-            Source { name, module: Arc::default(), kernel: OnceLock::new() }.into()
-        });
+        let source =
+            source_in_library(handle, &name).unwrap_or_else(|| Source::new(name, Arc::default()));
         let function = Function { owner: 0, context: None, is_of_library, source };
         Some(lock(&LOADED).functions.entry(handle.addr()).or_insert(function).clone())
     })?;
-    let Source { name, module, kernel } = &*function.source;
+    let Source { name, module, kernel, .. } = &*function.source;
     let kernel = kernel.get_or_init(|| {
         let parse = |ptx: &PackedPtx| tree::Module::parse(ptx.unpack()?).ok();
-        let files = module.files.get_or_init(|| module.packed.iter().filter_map(parse).collect());
-        let code = files.iter().find_map(|file| Program::of(file, file.kernel(name)?));
+        let link = || Code { files: module.packed.iter().filter_map(parse).collect() };
+        let linked = module.code.get_or_init(link);
+        let code = linked.kernel(name).and_then(|kernel| Program::of(linked, kernel));
         // SAFETY: the caller's promise.
         Kernel::new(name.clone(), unsafe { parameters(handle, function.is_of_library) }, code)
             .into()

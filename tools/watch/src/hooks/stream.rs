@@ -6,12 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{LazyLock, Mutex};
 
 use curail_analysis::trace::HostActivity;
-use curail_order::OpId;
+use curail_order::{Access, OpId};
 use curail_protocol::StepKind;
 use curail_sys::*;
 use rustc_hash::FxHashMap;
 
 use crate::call::Call;
+use crate::model::memory::PitchedBytes;
 use crate::model::{Gate, model};
 use crate::process::{IS_IN_CALLBACK, IS_PASSIVE, Inside, ask, driver, lock};
 use crate::submit::{
@@ -68,8 +69,15 @@ hooks! {
         let queued = submit(call, it.stream, || it.forward(call), |_| {
             model().prepare_for_value(it.addr);
             // The CPU may poll such a flag, and so know at any time that the earlier work is done.
-            let is_on_device = model().memory.find(it.addr).is_some_and(|found| !found.is_on_host());
-            Request { returns: if is_on_device { Returns::AtOnce } else { Returns::WhenDone }, ..Request::new(StepKind::Order) }
+            let memory = &model().memory;
+            if memory.find(it.addr).is_none_or(|found| found.is_on_host()) {
+                return Request { returns: Returns::WhenDone, ..Request::new(StepKind::Order) };
+            }
+            // A kernel may poll it too.
+            let mut request = Request::new(StepKind::Order);
+            memory.touch(&mut request.touches, PitchedBytes::line(it.addr, size_of_val(&it.value)), Access::Write);
+            request.touches.iter_mut().for_each(|touch| touch.is_atomic = true);
+            request
         });
         queued.map(|(_, op)| {
             let mut written = lock(&WRITTEN);

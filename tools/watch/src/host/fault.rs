@@ -98,7 +98,7 @@ fn survive_on_jetson(bytes: Range<u64>, writes: bool, thread: &ThreadState) -> O
     let context = allocation.context.as_ref().filter(|_| model().jetson.forbids(&allocation))?;
     let site = Site::of(thread);
     model().touch_from_cpu(bytes, writes, site);
-    let ops = model().order.unobserved(|id| id == context.id);
+    let ops = model().unobserved(|id| id == context.id);
     // SAFETY: the context has a live allocation.
     let waited = unsafe { in_context(context.handle(), |driver| driver.cuCtxSynchronize()) };
     (waited == Some(CUDA_SUCCESS) && !ops.is_empty()).then(|| model().observe(&ops, None))

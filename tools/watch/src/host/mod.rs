@@ -34,7 +34,7 @@ use std::thread::Thread;
 use std::time::Duration;
 
 use curail_analysis::trace::format::RunFacts;
-use curail_protocol::DRIVER_LINK;
+use curail_protocol::{Counter, DRIVER_LINK};
 use curail_sys::{CUDA_SUCCESS, Driver};
 pub use fault::explain_drivers_faults;
 pub use mask::unblock_for_driver;
@@ -43,7 +43,7 @@ use crate::cpu::guard;
 use crate::log;
 use crate::model::model;
 use crate::process::{DRIVER, Errno, Hidden, IS_PASSIVE, Inside, PAGE, SETTINGS};
-use crate::timeline;
+use crate::{observer, timeline};
 
 /// How often the work that has finished meanwhile is checked and timed.
 const REPORTING_INTERVAL: Duration = Duration::from_millis(20);
@@ -88,6 +88,8 @@ fn start() -> bool {
             // SAFETY: the driver has been loaded by that name, as we depend on it.
             if let Ok(driver) = unsafe { Driver::load_from(DRIVER_LINK) } {
                 introduce(Some(&driver));
+                observer::start(&driver);
+                log::set(Counter::IsExact, observer::is_exact().into());
                 // SAFETY: the handlers only take and give back locks. The allocator's is taken last.
                 unsafe {
                     dlmalloc::enable_alloc_after_fork();
@@ -156,7 +158,7 @@ fn spawn_background() {
                 guard::close_again();
             }
             model().check_watchpoints();
-            model().races.catch_up(false);
+            model().backlog.catch_up(false);
             timeline::harvest_observed();
         }
     };

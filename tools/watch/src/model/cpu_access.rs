@@ -11,11 +11,12 @@ use std::sync::Arc;
 
 use curail_analysis::races::RaceCheck;
 use curail_order::{Access, OpId, ResourceId};
-use curail_protocol::{AllocationKind, Counter, StepKind};
+use curail_protocol::{AllocationKind, Counter, Guess, StepKind};
 use rustc_hash::FxHashMap;
 use smallvec::smallvec;
 
-use super::memory::{Evidence, Touch};
+use super::conflict::Side;
+use super::memory::Touch;
 use super::step::Step;
 use crate::cpu::watchpoint::{self, Watchpoint};
 use crate::cpu::{budget, guard, overlap};
@@ -33,11 +34,19 @@ const MOST_WRITES: usize = 64;
 
 /// What the CPU has been seen to do.
 pub struct CpuAccess {
-    pub step: Step,
+    pub step: Arc<Step>,
     /// The thread that did it, if that is known.
     pub thread: Option<u64>,
-    /// Whether what was seen may have another cause.
-    pub is_doubtful: bool,
+    /// Why what was seen may have another cause, if it may.
+    pub guess: Option<Guess>,
+}
+
+impl CpuAccess {
+    /// It as one side of a race on one of its touches.
+    pub fn side(&self, touch: &Touch) -> Side {
+        let (step, access, guess) = (self.step.clone(), touch.claim.access, self.guess);
+        Side { step, origin: None, access, is_atomic: false, guess, binds_cpu: false }
+    }
 }
 
 struct Watched {
@@ -45,7 +54,7 @@ struct Watched {
     thread: u64,
     /// The watched bytes, with what a hit shows that the CPU has done to them.
     touch: Touch,
-    /// A kernel without PTX may be using atomic operations too, and then the two do not race.
+    /// The kernel may be using atomic operations, and those do not race with the CPU's.
     allows_atomics: bool,
     watchpoint: Watchpoint,
 }
@@ -86,7 +95,7 @@ impl CpuWatch {
         self.in_flight.insert(op.stream, op);
         let (mut is_allowed, mut rest, mut is_whole) = (None, Vec::new(), true);
         let mut is_allowed = |cost| *is_allowed.get_or_insert_with(|| budget::allows(site, cost));
-        let may_guard = touch.evidence == Evidence::Exact && touch.allocation.protection.is_some();
+        let may_guard = touch.is_sure_and_plain() && touch.allocation.protection.is_some();
         let (mut rows, mut is_seen, mut is_over_budget) = (touch.rows(), false, false);
         for row in rows.by_ref().take(MOST_ROWS) {
             let pages = touch.pages_within(&row);
@@ -113,9 +122,7 @@ impl CpuWatch {
         }
         is_seen |= rest.first().is_some_and(|bytes| self.add_watchpoint(op, site, touch, bytes));
         match touch.allocation.kind {
-            _ if is_whole && rows.next().is_none() && touch.evidence == Evidence::Exact => {
-                Counter::Guarded
-            }
+            _ if is_whole && rows.next().is_none() && touch.is_sure_and_plain() => Counter::Guarded,
             AllocationKind::Managed if touch.allocation.protection.is_none() => {
                 Counter::ManagedUnguarded
             }
@@ -156,7 +163,7 @@ impl CpuWatch {
     fn add_watchpoint(&mut self, op: OpId, site: &Site, touch: &Touch, bytes: &Range<u64>) -> bool {
         let (bytes, thread, sees_reads) =
             (Watchpoint::reach(bytes), thread_id(), touch.may_write());
-        let allows_atomics = touch.evidence != Evidence::Exact;
+        let allows_atomics = !touch.is_sure_and_plain();
         let touch =
             touch.narrowed(bytes.clone(), if sees_reads { Access::Read } else { Access::Write });
         let is_alike = |old: &&mut Watched| {
@@ -178,7 +185,7 @@ impl CpuWatch {
     /// Notes that the GPU may change the bytes of `touch`: for good, unless it is `by` a copy.
     pub fn note_gpu_write(&mut self, touch: &Touch, by: Option<OpId>, order: &RaceCheck<()>) {
         let (writes, bytes) =
-            (self.gpu_writes.entry(touch.allocation.resource).or_default(), reach_of(touch));
+            (self.gpu_writes.entry(touch.allocation.resource).or_default(), touch.reach());
         let is_replaced = |old: Option<OpId>| old.map(|op| op.stream) == by.map(|op| op.stream);
         writes.retain(|(written, old)| {
             old.is_none_or(|op| !order.is_observed(op)) && !(*written == bytes && is_replaced(*old))
@@ -201,9 +208,9 @@ impl CpuWatch {
             let is_write = touch.claim.access == Access::Write;
             let kind = if is_write { StepKind::Cpu } else { StepKind::CpuReadOrWrite };
             // The C library's string functions read past the end of their text.
-            let is_doubtful = !is_write && site::is_in_c_library(&hit);
+            let guess = (!is_write && site::is_in_c_library(&hit)).then_some(Guess::StringFunction);
             let step = step(kind, Site::of(&hit), touch.clone());
-            found.push(CpuAccess { step, thread: Some(*thread), is_doubtful });
+            found.push(CpuAccess { step, thread: Some(*thread), guess });
             false
         });
         found
@@ -263,15 +270,14 @@ impl Snapshot {
         let last = changed.last().map_or(first, |(at, _)| at);
         let touch = self.touch.narrowed(first..last + 1, Access::Write);
         let step = step(StepKind::Cpu, Site::unknown(), touch);
-        Some(CpuAccess { step, thread: None, is_doubtful: self.is_doubtful })
+        Some(CpuAccess {
+            step,
+            thread: None,
+            guess: self.is_doubtful.then_some(Guess::UnknownWriter),
+        })
     }
 }
 
-/// The bytes that the GPU may reach by `touch`. From a pointer it may reach all of the allocation.
-pub fn reach_of(touch: &Touch) -> Range<u64> {
-    if touch.evidence == Evidence::Exact { touch.span() } else { touch.allocation.bytes.clone() }
-}
-
-fn step(kind: StepKind, site: Arc<Site>, touch: Touch) -> Step {
-    Step { kind, kernel: None, site, touches: smallvec![touch] }
+fn step(kind: StepKind, site: Arc<Site>, touch: Touch) -> Arc<Step> {
+    Step { kind, kernel: None, site, touches: smallvec![touch] }.into()
 }

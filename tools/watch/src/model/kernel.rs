@@ -5,12 +5,14 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 
 use curail_order::Access;
+use curail_protocol::Counter;
 use curail_ptx::Shape;
-use curail_ptx::footprint::{Footprint, Program};
+use curail_ptx::footprint::{self, Arguments, Footprint, Program, Root};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
 use super::memory::{Allocations, Evidence, PitchedBytes, PointerPlace, Touch, Touches};
+use super::textures::Textures;
 use crate::process::lock;
 
 /// A parameter of at most this many bytes is taken to have no unused parts.
@@ -31,6 +33,9 @@ pub struct Kernel {
     history: Mutex<LaunchHistory>,
 }
 
+/// A launch's shape, its parameters, and the addresses of its variables.
+type LaunchKey = (Shape, Box<[u8]>, Box<[Option<u64>]>);
+
 /// What a kernel's launches have shown.
 #[derive(Default)]
 struct LaunchHistory {
@@ -38,7 +43,7 @@ struct LaunchHistory {
     words: Vec<Word>,
     launches: u64,
     probes_by_stream: FxHashMap<u64, u8>,
-    footprints: FxHashMap<(Shape, Box<[u8]>), Arc<Footprint>>,
+    footprints: FxHashMap<LaunchKey, Arc<Footprint>>,
     followed: u64,
     /// Whether any probe has seen a change, once there has been one.
     has_written: Option<bool>,
@@ -71,47 +76,99 @@ impl Kernel {
         Self { name, parameters, code, history: Mutex::default() }
     }
 
+    /// How a launch of it counts in the report, unless the launch is recorded.
+    pub fn counter(&self) -> Counter {
+        match (&self.code, &self.parameters) {
+            (Some(_), _) => Counter::LaunchesByCode,
+            (None, Some(_)) => Counter::LaunchesByPointers,
+            (None, None) => Counter::LaunchesUnseen,
+        }
+    }
+
     /// What its code says of a launch.
-    pub fn footprint(&self, shape: Shape, block: &[u8]) -> Option<Arc<Footprint>> {
+    pub fn footprint(&self, shape: Shape, arguments: Arguments) -> Option<Arc<Footprint>> {
         let (code, history) = (self.code.as_ref()?, &mut *lock(&self.history));
         if history.footprints.len() > MOST_REMEMBERED {
             history.footprints.clear();
         }
         let follow = || {
             history.followed += 1;
-            code.footprint(shape, block, history.followed <= MOST_THOROUGH).into()
+            code.footprint(shape, arguments, history.followed <= MOST_THOROUGH).into()
         };
-        Some(history.footprints.entry((shape, block.into())).or_insert_with(follow).clone())
+        let key = (shape, arguments.parameters.into(), arguments.variables.into());
+        Some(history.footprints.entry(key).or_insert_with(follow).clone())
     }
 
-    /// What a launch with this `block` of parameters touches.
+    /// What a launch with these arguments touches, as far as can be told before it runs.
     pub fn touches(
         &self,
         footprint: Option<&Footprint>,
-        block: &[u8],
+        arguments: Arguments,
         stream: u64,
         memory: &Allocations,
     ) -> Touches {
-        let mut touches = Touches::new();
-        for touch in footprint.iter().flat_map(|footprint| &footprint.touches) {
-            let rows = PitchedBytes {
-                start: touch.start,
-                width: touch.width,
-                pitch: touch.pitch,
-                count: touch.rows,
-            };
-            memory.touch(
-                &mut touches,
-                rows,
-                if touch.writes { Access::Write } else { Access::Read },
-            );
-        }
-        // A probe would take an atomic operation for a write, and so find races where there are none.
-        let may_write_unseen = |code: &Program| {
-            !code.has_atomics && footprint.is_some_and(|it| it.is_partial && !it.polls)
+        let (mut touches, block) = (Touches::new(), arguments.parameters);
+        let Some(footprint) = footprint else {
+            let words = self.words(block).map(|word| (word, None));
+            self.add_pointers(&mut touches, words, block, stream, memory);
+            return touches;
         };
-        if self.code.as_ref().is_none_or(may_write_unseen) {
-            self.add_pointers(&mut touches, block, stream, memory);
+        for &footprint::Touch { access, start, width, pitch, rows: count } in &footprint.touches {
+            let (first, (access, is_atomic)) = (touches.len(), access_of(access));
+            memory.touch(&mut touches, PitchedBytes { start, width, pitch, count }, access);
+            touches[first..].iter_mut().for_each(|touch| touch.is_atomic = is_atomic);
+        }
+        if footprint.unlocated.is_empty() {
+            return touches;
+        }
+        let (words, mut pointers) = (Vec::from_iter(self.words(block)), Vec::new());
+        for &(root, access) in &footprint.unlocated {
+            match root {
+                Root::Word(index) => {
+                    let found = words.binary_search_by_key(&index, |word| word.0);
+                    pointers.extend(found.map(|at| (words[at].clone(), access)));
+                }
+                Root::Variable(index) => {
+                    let (address, evidence) = (
+                        arguments.variables.get(index).copied().flatten(),
+                        Evidence::Unlocated { word: None },
+                    );
+                    let known = address.zip(access);
+                    touches.extend(
+                        known.and_then(|(at, access)| first_byte(at, access, evidence, memory)),
+                    );
+                }
+            }
+        }
+        self.add_pointers(&mut touches, pointers.into_iter(), block, stream, memory);
+        touches
+    }
+
+    /// The memory behind the texture and surface objects among a launch's parameters.
+    pub fn texture_touches(
+        &self,
+        block: &[u8],
+        textures: &Textures,
+        memory: &Allocations,
+    ) -> Touches {
+        let mut touches = Touches::new();
+        if textures.objects.is_empty() {
+            return touches;
+        }
+        let mut add = |key, writes| {
+            let access = if writes { Access::Write } else { Access::Read };
+            let evidence = Evidence::Texture { is_handle_known: self.code.is_some() };
+            let found = textures.touch_object(key, access, memory).into_iter();
+            touches.extend(found.map(|touch| Touch { evidence, ..touch }));
+        };
+        for (index, handle, _) in self.words(block) {
+            match &self.code {
+                Some(code) => (code.textures.iter().filter(|used| used.word == index))
+                    .for_each(|used| add((handle, used.is_surface), used.writes)),
+                None => [false, true]
+                    .into_iter()
+                    .for_each(|is_surface| add((handle, is_surface), is_surface)),
+            }
         }
         touches
     }
@@ -133,46 +190,50 @@ impl Kernel {
         })
     }
 
-    fn add_pointers(&self, touches: &mut Touches, block: &[u8], stream: u64, memory: &Allocations) {
-        let (history, known, followed) = (&mut *lock(&self.history), memory.span(), touches.len());
+    /// Adds the first byte behind each of `words` that is a pointer. Each comes with what the kernel's
+    /// code does with it, if that is known.
+    fn add_pointers(
+        &self,
+        touches: &mut Touches,
+        words: impl Iterator<Item = ((usize, u64, Range<usize>), Option<footprint::Access>)>,
+        block: &[u8],
+        stream: u64,
+        memory: &Allocations,
+    ) {
+        let (history, known) = (&mut *lock(&self.history), memory.span());
         history.words.resize(history.words.len().max(block.len() / 8), Word::default());
-        for (index, address, parameter) in self.words(block) {
+        for ((index, address, parameter), access) in words {
             let word = &mut history.words[index];
             if !known.contains(&address) {
                 word.has_been_number |= address != 0;
                 continue;
             }
-            let Some(allocation) = memory.find(address) else { continue };
-            let place = match parameter.len() {
-                _ if touches[..followed]
-                    .iter()
-                    .any(|touch| Arc::ptr_eq(&touch.allocation, allocation)) =>
-                {
-                    continue;
-                }
-                _ if self.code.is_some() => PointerPlace::Unfollowed,
-                8 => PointerPlace::Plain,
+            let pointer = |place| Evidence::Pointer { word: index, place };
+            let evidence = match parameter.len() {
+                _ if access.is_some() => Evidence::Unlocated { word: Some(index) },
+                8 => pointer(PointerPlace::Plain),
                 _ if word.has_been_number => continue,
-                _ if is_padded_number(address) => PointerPlace::InStruct,
+                _ if is_padded_number(address) => pointer(PointerPlace::InStruct),
                 size if size <= SMALL_PARAMETER || parameter.start == 8 * index => {
-                    PointerPlace::Plain
+                    pointer(PointerPlace::Plain)
                 }
-                _ => PointerPlace::InStruct,
+                _ => pointer(PointerPlace::InStruct),
             };
+            let access = access.unwrap_or(footprint::Access::Read);
+            let Some(touch) = first_byte(address, access, evidence, memory) else { continue };
             if parameter.len() == 8 {
-                let now =
-                    (address, stream, self.hash_of_offsets(block, allocation.bytes.end - address));
+                let now = (
+                    address,
+                    stream,
+                    self.hash_of_offsets(block, touch.allocation.bytes.end - address),
+                );
                 let (was, on, with) = std::mem::replace(&mut word.last, now);
                 let is_base = was == address && on != stream && with != now.2;
                 if is_base && !word.bases.contains(&address) && word.bases.len() < MOST_REMEMBERED {
                     word.bases.push(address);
                 }
             }
-            let (claim, evidence) = (
-                allocation.claim(address..address + 1, Access::Read),
-                Evidence::Pointer { word: index, place },
-            );
-            touches.push(memory.touch_of(allocation, claim, evidence));
+            touches.push(touch);
         }
     }
 
@@ -222,16 +283,39 @@ impl Kernel {
 
     /// What a launch does to the byte that `touch` points to, if it is fair to say that it touches it.
     pub fn direction(&self, touch: &Touch, has_changed: bool) -> Option<Access> {
-        let Evidence::Pointer { word, place } = touch.evidence else {
-            return Some(touch.claim.access);
+        let (word, place) = match touch.evidence {
+            Evidence::Pointer { word, place } => (word, Some(place)),
+            Evidence::Unlocated { word: Some(word) } => (word, None),
+            _ => return Some(touch.claim.access),
         };
         let word = &lock(&self.history).words[word];
         match place {
             _ if word.bases.contains(&touch.span().start) => None,
+            None => Some(touch.claim.access),
             _ if has_changed => Some(Access::Write),
-            PointerPlace::Unfollowed => None,
-            PointerPlace::InStruct if word.has_been_number => None,
+            Some(PointerPlace::InStruct) if word.has_been_number => None,
             _ => Some(if word.is_written { Access::Write } else { Access::Read }),
         }
     }
+}
+
+/// What the race check takes an access for, and whether it is atomic.
+fn access_of(access: footprint::Access) -> (Access, bool) {
+    match access {
+        footprint::Access::Read => (Access::Read, false),
+        footprint::Access::Write => (Access::Write, false),
+        footprint::Access::AtomicWrite => (Access::Write, true),
+    }
+}
+
+/// The one byte at `address`. Its whole allocation would be too much, as frameworks keep many tensors in one.
+fn first_byte(
+    address: u64,
+    access: footprint::Access,
+    evidence: Evidence,
+    memory: &Allocations,
+) -> Option<Touch> {
+    let (allocation, (access, is_atomic)) = (memory.find(address)?, access_of(access));
+    let claim = allocation.claim(address..address + 1, access);
+    Some(Touch { is_atomic, ..memory.touch_of(allocation, claim, evidence) })
 }

@@ -65,14 +65,21 @@ pub struct Touch {
     pub buffer: Option<Arc<LibraryBuffer>>,
     pub claim: Claim,
     pub evidence: Evidence,
+    pub is_atomic: bool,
 }
 
 pub type Touches = SmallVec<[Touch; 4]>;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Evidence {
-    /// The call or the kernel's code says so.
+    /// The call, the kernel's code or its recording says so.
     Exact,
+    /// The kernel uses a texture or a surface over the bytes. Without its PTX, a parameter only has the
+    /// same value as the handle.
+    Texture { is_handle_known: bool },
+    /// The kernel's code uses a pointer to the byte in this way, at offsets that are not known. The
+    /// pointer is this word of the parameters, or else a variable's address.
+    Unlocated { word: Option<usize> },
     /// This word of a kernel's parameters points to the byte. Whether it is written is still open.
     Pointer { word: usize, place: PointerPlace },
 }
@@ -83,8 +90,6 @@ pub enum PointerPlace {
     Plain,
     /// It is in a structure, whose padding and unused parts may hold what earlier calls left there.
     InStruct,
-    /// The kernel's code is known, and is not sure to follow it.
-    Unfollowed,
 }
 
 #[derive(Default)]
@@ -126,6 +131,10 @@ impl Allocation {
         matches!(self.kind, Pinned | Registered | Managed)
     }
 
+    pub fn is_pinned(&self) -> bool {
+        matches!(self.kind, AllocationKind::Pinned | AllocationKind::Registered)
+    }
+
     /// Whether a kernel in `context` is sure to be able to read it. Foreign memory may go away unseen.
     pub fn is_reachable_from(&self, context: &Context) -> bool {
         self.kind != AllocationKind::Foreign
@@ -156,6 +165,18 @@ impl Allocation {
         let [start, end] =
             [bytes.start, bytes.end].map(|at| (at - self.bytes.start + self.offset) as usize);
         Claim::new(self.resource, start..end, access)
+    }
+
+    /// A claim on the part of `rows` that is in it. Rows with gaps must lie wholly inside.
+    pub fn claim_rows(&self, rows: PitchedBytes, access: Access) -> Option<Claim> {
+        let (span, has_gaps) = (rows.span(), rows.count > 1 && rows.pitch > rows.width);
+        let within = span.start.max(self.bytes.start)..span.end.min(self.bytes.end);
+        let pattern = Pattern::Rows { width: rows.width as usize, pitch: rows.pitch as usize };
+        // Only virtual memory lets rows run from one allocation into the next.
+        (!within.is_empty() && (!has_gaps || within == span)).then(|| Claim {
+            pattern: has_gaps.then(|| pattern.into()),
+            ..self.claim(within, access)
+        })
     }
 }
 
@@ -196,9 +217,28 @@ impl Touch {
         row.start.next_multiple_of(*PAGE)..if is_last { own.end } else { row.end - row.end % *PAGE }
     }
 
+    /// Whether the bytes are sure to be touched, and not atomically. Any access by the CPU that
+    /// conflicts with that is a race.
+    pub fn is_sure_and_plain(&self) -> bool {
+        self.evidence == Evidence::Exact && !self.is_atomic
+    }
+
+    /// Whether it takes a probe to learn what the operation does to the bytes.
+    pub fn needs_probe(&self) -> bool {
+        matches!(self.evidence, Evidence::Pointer { .. })
+    }
+
     /// Whether the operation may change the bytes.
     pub fn may_write(&self) -> bool {
-        self.claim.access == Access::Write || self.evidence != Evidence::Exact
+        self.claim.access == Access::Write || self.needs_probe()
+    }
+
+    /// The bytes that the operation may reach. From a pointer it may reach all of the allocation.
+    pub fn reach(&self) -> Range<u64> {
+        match self.evidence {
+            Evidence::Exact | Evidence::Texture { .. } => self.span(),
+            Evidence::Unlocated { .. } | Evidence::Pointer { .. } => self.allocation.bytes.clone(),
+        }
     }
 
     /// The same allocation's `bytes`, as the CPU has touched them.
@@ -206,6 +246,7 @@ impl Touch {
         Self {
             claim: self.allocation.claim(bytes, access),
             evidence: Evidence::Exact,
+            is_atomic: false,
             ..self.clone()
         }
     }
@@ -275,19 +316,9 @@ impl Allocations {
 
     /// Adds exactly `rows` to `touches`, as far as they are in known memory.
     pub fn touch(&self, touches: &mut Touches, rows: PitchedBytes, access: Access) {
-        let (span, has_gaps) = (rows.span(), rows.count > 1 && rows.pitch > rows.width);
-        for allocation in self.overlapping(&span) {
-            let within = span.start.max(allocation.bytes.start)..span.end.min(allocation.bytes.end);
-            // Only virtual memory lets rows run from one allocation into the next.
-            if !has_gaps || within == span {
-                let pattern =
-                    Pattern::Rows { width: rows.width as usize, pitch: rows.pitch as usize };
-                let claim = Claim {
-                    pattern: has_gaps.then(|| pattern.into()),
-                    ..allocation.claim(within, access)
-                };
-                touches.push(self.touch_of(allocation, claim, Evidence::Exact));
-            }
+        for allocation in self.overlapping(&rows.span()) {
+            let claim = allocation.claim_rows(rows, access);
+            touches.extend(claim.map(|claim| self.touch_of(allocation, claim, Evidence::Exact)));
         }
     }
 
@@ -297,18 +328,36 @@ impl Allocations {
         claim: Claim,
         evidence: Evidence,
     ) -> Touch {
-        let touch = Touch { allocation: allocation.clone(), buffer: None, claim, evidence };
+        let touch = Touch {
+            allocation: allocation.clone(),
+            buffer: None,
+            claim,
+            evidence,
+            is_atomic: false,
+        };
         let first = touch.span().start;
         let buffer = self.buffers.range(..=first).next_back().map(|(_, (_, buffer))| buffer);
         Touch { buffer: buffer.filter(|buffer| buffer.bytes.contains(&first)).cloned(), ..touch }
     }
 
     /// Adds a buffer of curail's, in the place of those that had its bytes before.
-    pub fn add_buffer(&mut self, number: u64, buffer: LibraryBuffer) {
+    pub fn add_buffer(&mut self, number: u64, buffer: Arc<LibraryBuffer>) {
         self.remove_buffers(&buffer.bytes);
-        let buffer = Arc::new(buffer);
         self.buffers.insert(buffer.bytes.start, (number, buffer.clone()));
         self.buffers_by_number.insert(number, buffer);
+    }
+
+    /// The allocation at `address` if there is one, and the next address at which an allocation or a
+    /// buffer begins or ends.
+    pub fn region_at(&self, address: u64) -> (Option<&Arc<Allocation>>, u64) {
+        let Some(allocation) = self.find(address) else {
+            let next = self.by_address.range(address..).next();
+            return (None, next.map_or(u64::MAX, |(&start, _)| start));
+        };
+        let before = self.buffers.range(..=address).next_back().map(|(_, (_, it))| it.bytes.end);
+        let next = || Some(*self.buffers.range(address + 1..).next()?.0);
+        let end = before.filter(|&end| end > address).or_else(next).unwrap_or(u64::MAX);
+        (Some(allocation), end.min(allocation.bytes.end))
     }
 
     pub fn buffer(&self, number: u64) -> Option<&LibraryBuffer> {

@@ -3,14 +3,22 @@
 //! The program's own locks cannot be seen, so the host counts as one thread: what any thread has
 //! waited for, all of them have. An operation joins the model when its call has succeeded.
 
+pub mod backlog;
+mod conflict;
 mod cpu_access;
+mod flags;
+mod gates;
 pub mod jetson;
 pub mod kernel;
 pub mod memory;
+pub mod operation;
+pub mod pointers;
 pub mod probe;
 pub mod races;
+pub mod recording;
 pub mod step;
 pub mod streams;
+pub mod textures;
 pub mod waits;
 
 use std::collections::VecDeque;
@@ -23,17 +31,24 @@ use curail_protocol::{AllocationKind, Counter, StepKind};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use self::cpu_access::{CpuAccess, CpuWatch, reach_of};
+use self::backlog::Backlog;
+use self::cpu_access::{CpuAccess, CpuWatch};
+pub use self::gates::Gate;
+use self::gates::Gates;
 use self::jetson::Jetson;
-use self::memory::{Allocation, Allocations, Evidence, PitchedBytes, Touches};
-use self::races::{Checked, Entry, OtherWriter, Placed, Probed, Races, Steps};
+use self::memory::{Allocation, Allocations, LibraryBuffer, PitchedBytes, Touches};
+use self::operation::{Checked, Placed, Steps};
+use self::pointers::Probed;
+use self::races::Entry;
+use self::recording::Recording;
 use self::step::{Origin, Queued, Step};
 use self::streams::{Context, Handles, Stream};
+use self::textures::Textures;
 use self::waits::Wait;
 use crate::cpu::{guard, overlap};
-use crate::log;
 use crate::process::{SETTINGS, lock, thread_id};
 use crate::site::Site;
+use crate::{log, observer};
 
 /// Beyond this many stream-ordered frees that nobody has waited for, the oldest is forgotten.
 const MOST_FREED: usize = 4096;
@@ -50,36 +65,31 @@ pub fn model() -> MutexGuard<'static, Model> {
 pub struct Model {
     pub handles: Handles,
     pub memory: Allocations,
-    pub races: Races,
+    pub textures: Textures,
+    pub backlog: Backlog,
     pub jetson: Jetson,
     cpu: CpuWatch,
-    /// The order alone. Unlike that of `races`, it is always up to date.
+    /// The order alone. Unlike that of the backlog, it is always up to date.
     pub order: RaceCheck<()>,
     /// Operations are numbered across all streams, so their numbers also say which came first.
     last_operation: u64,
     progress: FxHashMap<u64, Progress>,
     /// By thread.
     last_host_waits: FxHashMap<u64, Wait>,
-    /// The first and the last gate of each kind on each stream, until the host has waited for them.
-    gates: FxHashMap<(u64, Gate), Range<u64>>,
-    /// Stream-ordered memory stays known until then too, since a use after its free is a race.
+    gates: Gates,
+    /// By stream: work that `order` takes for waited for because of a [`Gate::Flag`], and the race check
+    /// does not. Each has the id of its context.
+    presumed: FxHashMap<u64, (OpId, u64)>,
+    /// Stream-ordered memory stays known until the host has waited for its free, as a use after that is a race.
     freed: VecDeque<(OpId, Arc<Allocation>)>,
 }
 
 #[derive(Default)]
 struct Progress {
+    context: u64,
     last_operation: u64,
     last_work: u64,
     last_wait: Option<Wait>,
-}
-
-/// An operation that may hold its stream until something happens that no call shows.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Gate {
-    /// The CPU may run, or be waited for, so the CPU's order with what follows is unknown.
-    Host,
-    /// It waits for a flag or the like, so all order with what follows is unknown.
-    Any,
 }
 
 /// An operation, as the model takes it.
@@ -89,6 +99,7 @@ pub struct Operation {
     /// Where it was launched, if it is a graph.
     pub launch: Option<Arc<Site>>,
     pub probed: Option<Probed>,
+    pub recording: Option<Arc<Recording>>,
     pub after: SmallVec<[OpId; 1]>,
     /// What `after` comes from, if that is an event.
     pub wait: Option<Wait>,
@@ -122,7 +133,7 @@ impl Model {
         let touches = || steps.iter().flat_map(|step| &step.touches);
         let changes = self.cpu.take_changes(|op, bytes| {
             earlier.iter().any(|&last| self.order.precedes(op, last))
-                || touches().any(|touch| touch.may_write() && overlap(&reach_of(touch), bytes))
+                || touches().any(|touch| touch.may_write() && overlap(&touch.reach(), bytes))
         });
         self.check_cpu(changes);
     }
@@ -138,8 +149,18 @@ impl Model {
 
     /// Takes an operation that has been queued.
     pub fn queue(&mut self, stream: &Arc<Stream>, operation: Operation) -> OpId {
-        let Operation { steps, launch, mut probed, after, wait, gate, is_work, is_over, .. } =
-            operation;
+        let Operation {
+            steps,
+            launch,
+            mut probed,
+            recording,
+            after,
+            wait,
+            gate,
+            is_work,
+            is_over,
+            ..
+        } = operation;
         self.check_watchpoints();
         self.last_operation += 1;
         let op = OpId { stream: stream.id, seq: self.last_operation };
@@ -147,7 +168,7 @@ impl Model {
         placed.add_order_to(&mut self.order);
         let behind = self.gate_before(op);
         let progress = self.progress.entry(stream.id).or_default();
-        progress.last_operation = op.seq;
+        (progress.context, progress.last_operation) = (stream.context.id, op.seq);
         if is_work {
             progress.last_work = op.seq;
         }
@@ -155,7 +176,7 @@ impl Model {
             progress.last_wait = Some(Wait { made: op.seq, ..wait });
         }
         if let Some(gate) = gate {
-            self.gates.entry((stream.id, gate)).or_insert(op.seq..op.seq).end = op.seq;
+            self.gates.add(op, gate);
         }
         if behind == Some(Gate::Any) && steps.is_some() {
             log::count(Counter::Gated);
@@ -185,9 +206,9 @@ impl Model {
             }
             let host_wait = self.last_host_waits.get(&origin.thread).cloned();
             let waits = [self.progress[&stream.id].last_wait.clone(), host_wait];
-            Checked { origin, steps, waits, binds_cpu, probed }
+            Checked { origin, steps, waits, binds_cpu, probed, recording }
         });
-        self.races.push(Entry::Operation(placed, checked));
+        self.backlog.push(Entry::Operation(placed, checked));
         self.note_guarding();
         if is_over {
             self.observe(&[op], None);
@@ -197,10 +218,14 @@ impl Model {
 
     /// The strongest gate that `op`, or the work that follows it, has to pass first.
     pub fn gate_before(&self, op: OpId) -> Option<Gate> {
-        let gates = self.gates.iter().filter(|&(&(stream, _), seqs)| {
-            self.order.precedes(OpId { stream, seq: seqs.start }, op)
-        });
-        gates.map(|(&(_, gate), _)| gate).max()
+        self.gates.before(op, &self.order)
+    }
+
+    /// The last operation of each stream that has work which the host has not waited for, in the contexts
+    /// that are `wanted`.
+    pub fn unobserved(&self, wanted: impl Fn(u64) -> bool) -> Vec<OpId> {
+        let presumed = self.presumed.values().filter(|&&(_, context)| wanted(context));
+        presumed.map(|&(op, _)| op).chain(self.order.unobserved(&wanted)).collect()
     }
 
     /// The last operation of `stream`.
@@ -246,15 +271,19 @@ impl Model {
         }
         let is_news = ops.iter().any(|&op| !self.order.is_observed(op));
         ops.iter().for_each(|&op| self.order.observe(op));
+        for op in ops {
+            if self.presumed.get(&op.stream).is_some_and(|(last, _)| last.seq <= op.seq) {
+                self.presumed.remove(&op.stream);
+            }
+        }
         let openers = if is_news { self.observe_through_gates() } else { Vec::new() };
         // The race check must get the CPU's changes before it learns of the wait.
         let changes = self.cpu.take_changes(|op, _| self.order.is_observed(op));
         self.check_cpu(changes);
-        ops.iter().chain(&openers).for_each(|&op| self.races.push(Entry::Observed(op)));
+        ops.iter().chain(&openers).for_each(|&op| self.backlog.push(Entry::Observed(op)));
         if is_news {
             let order = &self.order;
-            self.gates
-                .retain(|&(stream, _), seqs| !order.is_observed(OpId { stream, seq: seqs.end }));
+            self.gates.release(order);
             self.cpu.release(order);
             self.jetson.observe(order);
             self.note_guarding();
@@ -262,23 +291,20 @@ impl Model {
         }
     }
 
-    /// Any work may have opened a gate that the host has now waited for. So all work counts as waited
-    /// for, unless it is behind a gate that is still shut. Returns that work.
+    /// Takes the work that may have opened a gate for waited for. Returns what the race check must
+    /// take so too.
     fn observe_through_gates(&mut self) -> Vec<OpId> {
-        let order = &self.order;
-        let gates = self.gates.iter().filter(|((_, gate), _)| *gate == Gate::Any);
-        let gates = gates
-            .map(|(&(stream, _), seqs)| [seqs.start, seqs.end].map(|seq| OpId { stream, seq }));
-        if !gates.clone().any(|[first, _]| order.is_observed(first)) {
-            return Vec::new();
-        }
-        let is_shut_out = |op| {
-            gates.clone().any(|[_, last]| !order.is_observed(last) && order.precedes(last, op))
-        };
-        let mut openers = order.unobserved(|_| true);
-        openers.retain(|&op| !is_shut_out(op));
+        let Some((gate, openers)) = self.gates.openers(&self.order) else { return Vec::new() };
         openers.iter().for_each(|&op| self.order.observe(op));
-        openers
+        if gate == Gate::Any {
+            return openers;
+        }
+        // A stream that has been destroyed has no entry, and is not worth keeping one for.
+        let (open, closed): (Vec<_>, _) =
+            openers.into_iter().partition(|op| self.progress.contains_key(&op.stream));
+        let with_context = |op: OpId| (op.stream, (op, self.progress[&op.stream].context));
+        self.presumed.extend(open.into_iter().map(with_context));
+        closed
     }
 
     /// Keeps the CPU off the memory of `step` until the host has waited for `op`.
@@ -302,7 +328,11 @@ impl Model {
         self.memory.touch(&mut touches, rows, if writes { Access::Write } else { Access::Read });
         let step = Step { kind: StepKind::Cpu, kernel: None, site, touches };
         self.jetson.check_cpu(&step, &self.last_host_waits.get(&thread_id()).cloned());
-        self.check_cpu(vec![CpuAccess { step, thread: Some(thread_id()), is_doubtful: false }]);
+        self.check_cpu(vec![CpuAccess {
+            step: step.into(),
+            thread: Some(thread_id()),
+            guess: None,
+        }]);
     }
 
     /// A process that dies meanwhile may have died of a guard, in a thread that had the signal blocked.
@@ -313,7 +343,7 @@ impl Model {
     /// Checks all that is left to check, as the process is ending.
     pub fn finish(&mut self) {
         self.compare_all_snapshots();
-        self.races.catch_up(true);
+        self.backlog.finish();
         log::set(Counter::IsGuarding, 0);
     }
 
@@ -334,13 +364,14 @@ impl Model {
     fn check_cpu(&mut self, accesses: Vec<CpuAccess>) {
         for access in accesses {
             let wait = access.thread.and_then(|thread| self.last_host_waits.get(&thread)).cloned();
-            self.races.push(Entry::Cpu(access, wait));
+            self.backlog.push_cpu(access, wait, &self.order);
         }
     }
 
     pub fn add_allocation(&mut self, new: Allocation) -> Arc<Allocation> {
         let new = Arc::new(new);
         self.memory.insert(new.clone()).iter().for_each(|old| self.forget(old));
+        self.note_mapping(|| Entry::Mapped(new.clone()));
         new.protection.inspect(|&protection| guard::allow(&new.own_pages(), protection));
         new
     }
@@ -348,8 +379,29 @@ impl Model {
     /// Forgets the allocations that have any of `bytes`, and lifts their guards.
     pub fn remove_allocations(&mut self, bytes: &Range<u64>) -> Vec<Arc<Allocation>> {
         let removed = self.memory.remove(bytes);
-        removed.iter().for_each(|old| self.forget(old));
+        for old in &removed {
+            self.forget(old);
+            self.note_mapping(|| Entry::Unmapped(old.bytes.clone()));
+        }
         removed
+    }
+
+    pub fn add_buffer(&mut self, number: u64, buffer: LibraryBuffer) {
+        let buffer = Arc::new(buffer);
+        self.memory.add_buffer(number, buffer.clone());
+        self.note_mapping(|| Entry::Buffer(number, buffer));
+    }
+
+    pub fn remove_array(&mut self, handle: usize) {
+        if let Some(array) = self.textures.arrays.remove(&handle) {
+            self.backlog.push(Entry::Freed(array.allocation.resource));
+        }
+    }
+
+    fn note_mapping(&mut self, entry: impl FnOnce() -> Entry) {
+        if observer::is_exact() {
+            self.backlog.push(entry());
+        }
     }
 
     pub fn free_after(&mut self, op: OpId, allocation: Arc<Allocation>) {
@@ -359,21 +411,29 @@ impl Model {
 
     pub fn close_stream(&mut self, stream: &Stream) {
         self.progress.remove(&stream.id);
+        if let Some((op, _)) = self.presumed.remove(&stream.id) {
+            self.backlog.push(Entry::Observed(op));
+        }
         self.jetson.detach_from(stream);
         self.order.close_stream(stream.id);
-        self.races.push(Entry::StreamClosed(stream.id));
+        self.backlog.push(Entry::StreamClosed(stream.id));
     }
 
     /// Forgets a context that is gone, with all that it had.
     pub fn close_context(&mut self, context: &Context) {
-        self.observe(&self.order.unobserved(|id| id == context.id), None);
-        self.races.catch_up(true);
+        self.observe(&self.unobserved(|id| id == context.id), None);
+        self.backlog.catch_up(true);
         let is_its = |other: &Arc<Context>| other.id == context.id;
         self.handles.contexts.retain(|_, other| !is_its(other));
         self.handles.events.retain(|_, event| !is_its(&event.context));
         let streams: Vec<_> =
             self.handles.streams.extract_if(|_, stream| is_its(&stream.context)).collect();
         streams.iter().for_each(|(_, stream)| self.close_stream(stream));
+        let arrays = self.textures.arrays.iter();
+        let arrays = arrays.filter(|(_, it)| it.allocation.context.as_ref().is_some_and(is_its));
+        Vec::from_iter(arrays.map(|(&handle, _)| handle))
+            .into_iter()
+            .for_each(|it| self.remove_array(it));
         let owned: Vec<_> = self
             .memory
             .all()
@@ -395,7 +455,7 @@ impl Model {
         self.jetson.remove(allocation);
         // Virtual memory may have other mappings, and is forgotten with its handle.
         if allocation.kind != AllocationKind::Virtual {
-            self.races.push(Entry::Freed(allocation.resource));
+            self.backlog.push(Entry::Freed(allocation.resource));
         }
     }
 
@@ -417,28 +477,9 @@ impl Model {
     /// Notes where `step` may run beside a launch that is being probed, and touch its windows.
     fn note_other_writers(&mut self, op: OpId, step: &Step, mut own: Option<&mut Probed>) {
         let order = &self.order;
-        self.races.each_probed(|earlier, probed| {
-            if order.precedes(earlier, op) {
-                return;
-            }
-            for window in &mut probed.windows {
-                let meets = |bytes: &Range<u64>| overlap(bytes, &window.bytes);
-                for ours in own
-                    .iter_mut()
-                    .flat_map(|own| &mut own.windows)
-                    .filter(|ours| meets(&ours.bytes))
-                {
-                    ours.other_writer = ours.other_writer.max(OtherWriter::Pointer);
-                }
-                let others =
-                    step.touches.iter().filter(|touch| meets(&touch.span())).map(|touch| {
-                        match (touch.evidence, touch.claim.access) {
-                            (Evidence::Exact, Access::Write) => OtherWriter::Writer,
-                            (Evidence::Exact, Access::Read) => OtherWriter::None,
-                            (Evidence::Pointer { .. }, _) => OtherWriter::Pointer,
-                        }
-                    });
-                window.other_writer = others.fold(window.other_writer, OtherWriter::max);
+        self.backlog.each_probed(|earlier, probed| {
+            if !order.precedes(earlier, op) {
+                probed.note_other_writer(step, own.as_deref_mut());
             }
         });
     }

@@ -1,312 +1,284 @@
-//! Feeds the race check, and reports what it finds.
-//!
-//! What a launch does through its pointers may be known only once its probe has run. So the check
-//! runs behind the program: it takes everything in order, but waits at a launch whose probe is out.
+//! Gives the race check each step's claims, and reports the conflicts that are races.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use curail_analysis::StreamKind;
-use curail_analysis::races::{MemoryAccess, QueuedOperation, RaceCheck, Unordered};
-use curail_order::{Access, Claim, OpId, ResourceId};
-use curail_protocol::{Counter, Observed, StepKind};
-use smallvec::SmallVec;
+use curail_analysis::races::{MemoryAccess, RaceCheck, Unordered};
+use curail_order::{Access, Claim, OpId, Pattern, ResourceId};
+use curail_protocol::Counter;
+use rustc_hash::FxHashSet;
 
+use super::conflict::{Conflict, Side};
 use super::cpu_access::CpuAccess;
-use super::memory::{Evidence, PointerPlace, Touch};
-use super::probe::Probe;
-use super::step::{Origin, Queued, Step};
-use super::waits::{Wait, wrong_wait};
+use super::flags::Flags;
+use super::memory::{Allocation, Allocations, Evidence, LibraryBuffer, Touch};
+use super::operation::{Checked, Graph, Placed, Steps};
+use super::pointers::{Judged, judge};
+use super::recording::Recorded;
+use super::step::{Origin, Step};
+use super::streams::Stream;
+use super::waits::Wait;
 use crate::log;
 
-/// With this many entries behind it, a probe is given up.
-const LONGEST_QUEUE: usize = 1 << 14;
-/// Work that is this many operations old may be forgotten, even if the program never waits for it.
-const HORIZON: u64 = 1 << 15;
-/// A blocking upload of up to this many bytes is seldom late, and programs make many of them. So it
-/// races only with work that is known to touch its bytes.
-const SMALL_UPLOAD: usize = 64 << 10;
+/// If the host never waits, work may be forgotten once later work has listed this many ranges of bytes.
+const MOST_RANGES: usize = 1 << 21;
 
-/// An operation's place in the order.
-#[derive(Clone)]
-pub struct Placed {
-    pub op: OpId,
-    pub kind: StreamKind,
-    pub context: u64,
-    pub after: SmallVec<[OpId; 1]>,
-}
-
-/// The steps of an operation.
-pub struct Checked {
-    pub origin: Origin,
-    pub steps: Steps,
-    /// The last waits of its stream and of the host.
-    pub waits: [Option<Wait>; 2],
-    /// Whether the CPU must wait for it before it touches the same bytes.
-    pub binds_cpu: bool,
-    pub probed: Option<Probed>,
-}
-
-pub enum Steps {
-    One(Arc<Step>),
-    Graph(Arc<[Arc<Step>]>),
-}
-
-/// A launch's probe, and what else may have changed its windows.
-pub struct Probed {
-    pub probe: Probe,
-    pub windows: SmallVec<[Window; 4]>,
-}
-
-pub struct Window {
-    pub bytes: Range<u64>,
-    pub other_writer: OtherWriter,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum OtherWriter {
-    None,
-    /// Another of the launch's pointers leads there, so a change does not show which is written through.
-    Alias,
-    /// A pointer of a launch that may run beside it leads there. A change then shows that there is a
-    /// write, but not whose.
-    Pointer,
-    /// Something that is known to write there may run beside the launch, so a change shows nothing.
-    Writer,
-}
-
+/// Something that has happened, in the order in which the check must learn of it.
 pub enum Entry {
     Operation(Placed, Option<Checked>),
     Cpu(CpuAccess, Option<Wait>),
     Observed(OpId),
     StreamClosed(u64),
     Freed(ResourceId),
-}
-
-#[derive(Clone)]
-struct Note {
-    queued: Queued,
-    is_doubtful: bool,
-    binds_cpu: bool,
+    /// These three keep the check's own map of the memory, and are only for the exact check.
+    Mapped(Arc<Allocation>),
+    Unmapped(Range<u64>),
+    Buffer(u64, Arc<LibraryBuffer>),
 }
 
 #[derive(Default)]
 pub struct Races {
-    check: RaceCheck<Note>,
-    queue: VecDeque<Entry>,
-    /// How many entries have left the queue, and the numbers of those in it that have a probe.
-    taken: usize,
-    probed: VecDeque<usize>,
+    check: RaceCheck<Side>,
+    flags: Flags<Conflict>,
+    /// The memory as it was when the next operation was queued. A recording has only addresses, and
+    /// their memory may have been freed by the time that it is taken.
+    memory: Allocations,
+    scattered: Scattered,
     /// Whether these are the nodes of one graph.
     is_graph: bool,
 }
 
-impl Placed {
-    /// Adds the operation to `check`, with these accesses.
-    pub fn add_to<N: Clone>(
-        &self,
-        check: &mut RaceCheck<N>,
-        after: Option<OpId>,
-        accesses: &[MemoryAccess],
-        origin: Option<N>,
-    ) -> Vec<Unordered<N>> {
-        let (id, finished) = (self.op, self.op.seq.saturating_sub(HORIZON));
-        check.add(QueuedOperation {
-            id,
-            stream_kind: self.kind,
-            context: self.context,
-            finished,
-            after,
-            accesses,
-            origin,
-            is_end: false,
-        })
-    }
-
-    /// Adds only its order.
-    pub fn add_order_to<N: Clone>(&self, check: &mut RaceCheck<N>) {
-        self.add_to(check, self.after.first().copied(), &[], None);
-        self.after
-            .iter()
-            .skip(1)
-            .for_each(|&earlier| drop(self.add_to(check, Some(earlier), &[], None)));
-    }
+/// The latest operations whose claims are lists of ranges, which take far more memory than others.
+#[derive(Default)]
+struct Scattered {
+    /// The number of each, and how many ranges it has.
+    operations: VecDeque<(u64, usize)>,
+    ranges: usize,
+    /// The number of the last one that is no longer among them.
+    forgettable: u64,
 }
 
-impl Steps {
-    pub fn as_slice(&self) -> &[Arc<Step>] {
-        match self {
-            Self::One(step) => std::slice::from_ref(step),
-            Self::Graph(steps) => steps,
-        }
-    }
+/// The operation that a step is part of.
+#[derive(Clone, Copy)]
+struct Owner<'a> {
+    placed: &'a Placed,
+    origin: &'a Origin,
+    checked: &'a Checked,
 }
 
 impl Races {
-    pub fn of_graph() -> Self {
-        Self { is_graph: true, ..Self::default() }
-    }
-
-    pub fn push(&mut self, entry: Entry) {
-        if let Entry::Operation(_, Some(Checked { probed: Some(_), .. })) = entry {
-            self.probed.push_back(self.taken + self.queue.len());
-        } else if self.queue.is_empty() {
-            return self.take(entry);
-        }
-        self.queue.push_back(entry);
-        log::set(Counter::Backlog, self.queue.len());
-        self.catch_up(false);
-    }
-
-    /// Takes the entries that are ready, or with `gives_up_probes` all of them.
-    pub fn catch_up(&mut self, gives_up_probes: bool) {
-        while let Some(first) = self.queue.front() {
-            if let Entry::Operation(_, Some(Checked { probed: Some(probed), .. })) = first {
-                if !probed.probe.is_done() && !gives_up_probes && self.queue.len() < LONGEST_QUEUE {
-                    return;
-                }
-                self.probed.pop_front();
-            }
-            self.taken += 1;
-            self.queue.pop_front().into_iter().for_each(|entry| self.take(entry));
-            log::set(Counter::Backlog, self.queue.len());
-        }
-    }
-
-    /// Calls `visit` with each launch whose probe has not been taken.
-    pub fn each_probed(&mut self, mut visit: impl FnMut(OpId, &mut Probed)) {
-        for number in &self.probed {
-            if let Entry::Operation(placed, Some(Checked { probed: Some(probed), .. })) =
-                &mut self.queue[number - self.taken]
-            {
-                visit(placed.op, probed);
-            }
-        }
-    }
-
-    fn take(&mut self, entry: Entry) {
+    pub fn take(&mut self, entry: Entry) {
         match entry {
             Entry::Operation(placed, checked) => {
                 placed.add_order_to(&mut self.check);
-                if let Some(checked) = checked {
-                    checked
-                        .steps
-                        .as_slice()
-                        .iter()
-                        .for_each(|step| self.take_step(&placed, &checked, step));
-                }
+                checked.inspect(|checked| self.take_steps(&placed, checked));
             }
-            Entry::Cpu(CpuAccess { step, is_doubtful, .. }, wait) => {
-                for touch in &step.touches {
-                    let access =
-                        MemoryAccess { claim: touch.claim.clone(), is_synchronized: false };
-                    for race in self.check.add_host_access(&access) {
-                        if race.earlier.0.binds_cpu {
-                            self.report(
-                                race,
-                                (&step, None, touch, touch.claim.access),
-                                is_doubtful,
-                                std::slice::from_ref(&wait),
-                            );
-                        }
-                    }
-                }
+            Entry::Cpu(access, wait) => {
+                self.cpu_races(&access, &wait).iter().for_each(|race| _ = race.report(false));
             }
             Entry::Observed(op) => self.check.observe(op),
             Entry::StreamClosed(stream) => self.check.close_stream(stream),
             Entry::Freed(resource) => self.check.remove_buffer(resource),
+            Entry::Mapped(allocation) => drop(self.memory.insert(allocation)),
+            Entry::Unmapped(bytes) => drop(self.memory.remove(&bytes)),
+            Entry::Buffer(number, buffer) => self.memory.add_buffer(number, buffer),
+        }
+        if !self.flags.is_idle() {
+            self.flags.settle(&mut self.check).iter().for_each(|race| _ = race.report(false));
         }
     }
 
-    fn take_step(&mut self, placed: &Placed, checked: &Checked, step: &Arc<Step>) {
-        let mut next_window = 0..checked.probed.as_ref().map_or(0, |probed| probed.windows.len());
-        if let (Some(Probed { probe, .. }), Some(kernel)) = (&checked.probed, &step.kernel)
-            && probe.is_done()
-        {
-            kernel.note_probe(next_window.clone().any(|window| probe.has_changed(window)));
-        }
-        for touch in &step.touches {
-            let (mut has_changed, mut is_own_change) = (false, false);
-            if let (Evidence::Pointer { word, .. }, Some(probed), Some(kernel)) =
-                (touch.evidence, &checked.probed, &step.kernel)
-                && let Some(window) =
-                    next_window.next().filter(|&window| probed.probe.has_changed(window))
-            {
-                let other_writer = self.other_writer(placed.op, touch, &probed.windows[window]);
-                (has_changed, is_own_change) =
-                    (other_writer < OtherWriter::Writer, other_writer <= OtherWriter::Alias);
-                if other_writer == OtherWriter::None {
-                    kernel.learn_write(word);
-                }
-            }
-            let direction = step
-                .kernel
-                .as_ref()
-                .map_or(Some(touch.claim.access), |kernel| kernel.direction(touch, has_changed));
-            let Some(access) = direction else { continue };
-            let is_in_struct =
-                matches!(touch.evidence, Evidence::Pointer { place: PointerPlace::InStruct, .. });
-            // A change that may be another's write does not show that the pointer is a real one.
-            let known =
-                step.kernel.as_ref().and_then(|kernel| kernel.direction(touch, is_own_change));
-            let is_offset =
-                step.kernel.as_ref().is_some_and(|kernel| kernel.works_at_offset(touch));
-            let is_doubtful = is_offset || is_in_struct && known != Some(Access::Write);
-            let queued = Queued { step: step.clone(), origin: checked.origin.clone() };
-            let note = Note { queued, is_doubtful, binds_cpu: checked.binds_cpu };
-            let accesses = [MemoryAccess {
-                claim: Claim { access, ..touch.claim.clone() },
+    /// How many conflicts are waiting to be explained by a flag.
+    pub fn count_held(&self) -> usize {
+        self.flags.count_held()
+    }
+
+    /// Reports the conflicts that are waiting to be explained by a flag, as no more work will come.
+    pub fn finish(&mut self) {
+        self.flags.take_held().iter().for_each(|race| _ = race.report(self.is_graph));
+    }
+
+    /// The races of an access by the CPU with the operations that have been taken.
+    pub fn cpu_races(&mut self, access: &CpuAccess, wait: &Option<Wait>) -> Vec<Conflict> {
+        let mut races = Vec::new();
+        for touch in &access.step.touches {
+            let claim = MemoryAccess {
+                claim: touch.claim.clone(),
                 is_synchronized: false,
-            }];
-            for race in placed.add_to(&mut self.check, None, &accesses, Some(note)) {
-                self.report(
-                    race,
-                    (step, Some(&checked.origin), touch, access),
-                    is_doubtful,
-                    &checked.waits,
-                );
-            }
+                is_atomic: false,
+            };
+            let found = self.check.add_host_access(&claim).into_iter();
+            let found = found.filter(|found| found.earlier.0.binds_cpu);
+            let waits = [wait.clone(), None];
+            races.extend(found.map(|found| conflict(found, access.side(touch), touch, &waits)));
+        }
+        races
+    }
+
+    fn take_steps(&mut self, placed: &Placed, checked: &Checked) {
+        let steps = checked.steps.as_slice();
+        let recorded = Vec::from_iter(checked.recording.iter().flat_map(|recording| {
+            steps.iter().enumerate().map(|(index, step)| {
+                let recorded = recording.take(checked.steps.handle(index), &self.memory);
+                if let (None, Some(kernel)) = (&recorded, &step.kernel) {
+                    log::add(Counter::LaunchesRecorded, -1);
+                    log::count(kernel.counter());
+                }
+                recorded
+            })
+        }));
+        if let Steps::Graph(graph) = &checked.steps
+            && graph.nodes.iter().any(|(node, _)| node.op.stream > 0)
+            && (!graph.is_checked.swap(true, Relaxed) || checked.recording.is_some())
+        {
+            Self::check_within(graph, checked, &recorded);
+        }
+        let owner = Owner { placed, origin: &checked.origin, checked };
+        for (index, step) in steps.iter().enumerate() {
+            self.take_step(owner, step, recorded.get(index).and_then(Option::as_ref));
+        }
+        // The CPU may learn from such a kernel at any time that it has got that far.
+        if recorded.iter().flatten().any(|it| it.signals_host && !it.hears_host)
+            && !self.check.is_observed(placed.op)
+        {
+            log::count(Counter::Signalling);
+            self.check.observe(placed.op);
         }
     }
 
-    /// What else may have changed a window of `op`, now that the earlier operations are known.
-    fn other_writer(&mut self, op: OpId, touch: &Touch, window: &Window) -> OtherWriter {
-        let writers =
-            self.check.conflicts(&touch.allocation.claim(window.bytes.clone(), Access::Read));
-        if writers.into_iter().all(|writer| self.check.precedes(writer, op)) {
-            window.other_writer
-        } else {
-            OtherWriter::Writer
+    /// Checks the nodes of one launch of a graph against each other.
+    fn check_within(graph: &Graph, checked: &Checked, recorded: &[Option<Recorded>]) {
+        let (context, label) =
+            (checked.origin.stream.context.clone(), "a branch of the graph".into());
+        let stream =
+            Stream { id: 0, raw: 0, context, kind: StreamKind::NonBlocking, label, made: None };
+        let (stream, mut races) = (Arc::new(stream), Self { is_graph: true, ..Self::default() });
+        for (placed, step) in &graph.nodes {
+            placed.add_order_to(&mut races.check);
+            if let Some(index) = *step {
+                let origin =
+                    &Origin { stream: stream.clone(), op: placed.op, thread: 0, launch: None };
+                let recorded = recorded.get(index).and_then(Option::as_ref);
+                races.take_step(Owner { placed, origin, checked }, &graph.steps[index], recorded);
+            }
+        }
+        races.finish();
+    }
+
+    fn take_step(&mut self, owner: Owner, step: &Arc<Step>, recorded: Option<&Recorded>) {
+        let (op, checked) = (owner.placed.op, owner.checked);
+        let (claims, hears_host) = match recorded {
+            Some(Recorded { touches, hears_host, .. }) => {
+                // A texture fetch is not among the recorded accesses.
+                let is_texture =
+                    |touch: &&Touch| matches!(touch.evidence, Evidence::Texture { .. });
+                let all = touches.iter().chain(step.touches.iter().filter(is_texture));
+                self.scattered.add(op.seq, touches);
+                (all.map(Judged::from).collect(), *hears_host)
+            }
+            // If the recording has failed, nothing shows what such a kernel has waited for.
+            None => {
+                let code = step.kernel.as_ref().and_then(|kernel| kernel.code.as_ref());
+                let may_poll =
+                    checked.recording.is_some() && code.is_some_and(|code| code.may_poll);
+                (judge(step, op, checked.probed.as_ref(), &mut self.check), may_poll)
+            }
+        };
+        if hears_host {
+            self.flags.add_listener(op);
+            self.flags.link(None, op, &self.check);
+        }
+        let mut conflicts = Vec::new();
+        for Judged { touch, access, is_atomic, guess } in claims {
+            // The CPU may write a flag that a kernel polls.
+            let is_atomic_read = is_atomic && access == Access::Read;
+            let (origin, binds_cpu) =
+                (Some(owner.origin.clone()), checked.binds_cpu && !is_atomic_read);
+            let side = || Side {
+                step: step.clone(),
+                origin: origin.clone(),
+                access,
+                is_atomic,
+                guess,
+                binds_cpu,
+            };
+            if is_atomic_read {
+                self.flags.add_listener(op);
+            }
+            let claim = Claim { access, ..touch.claim.clone() };
+            let accesses = [MemoryAccess { claim, is_synchronized: false, is_atomic }];
+            let found =
+                owner.placed.add_to(&mut self.check, &accesses, side(), self.scattered.forgettable);
+            conflicts
+                .extend(found.into_iter().map(|it| conflict(it, side(), touch, &checked.waits)));
+        }
+        if !conflicts.is_empty() {
+            self.resolve(conflicts, op);
         }
     }
 
-    fn report(
-        &self,
-        race: Unordered<Note>,
-        later: (&Step, Option<&Origin>, &Touch, Access),
-        is_doubtful: bool,
-        waits: &[Option<Wait>],
-    ) {
-        let ((step, origin, touch, access), (earlier, earlier_access)) = (later, race.earlier);
-        let first = earlier.queued;
-        let is_small_upload = first.step.kind == StepKind::StagedUpload
-            && first.step.touches.iter().all(|touch| touch.claim.range.len() <= SMALL_UPLOAD);
-        let is_doubtful = is_doubtful
-            || earlier.is_doubtful
-            || is_small_upload && touch.evidence != Evidence::Exact;
-        let launches = [Some(&first.origin), origin].map(|side| Some(side?.launch.as_ref()?.id));
-        let key = (first.step.key(), step.key(), launches, touch.memory_key(), is_doubtful);
-        log::report(key, || {
-            let (memory, bytes) = touch.describe(&race.range);
-            Observed::Race {
-                memory,
-                bytes,
-                sides: [first.party(earlier_access), step.party(origin, access)],
-                wrong_wait: wrong_wait(waits, &first.origin),
-                is_in_graph: self.is_graph,
-                is_doubtful,
+    /// Takes all conflicts of one step of `op`. Those on flags may order the others.
+    fn resolve(&mut self, mut conflicts: Vec<Conflict>, op: OpId) {
+        let other = |conflict: &Conflict| conflict.sides[0].op().unwrap_or(op);
+        // A counter that one side updates while the other clears it is no flag.
+        let spoils = |it: &&Conflict| it.is_race() && it.sides.iter().any(Side::is_atomic_write);
+        let spoilt = FxHashSet::from_iter(conflicts.iter().filter(spoils).map(other));
+        for conflict in conflicts.iter().filter(|it| !spoilt.contains(&other(it))) {
+            match conflict.sides.each_ref().map(Side::is_atomic_read) {
+                [true, _] => self.flags.link(Some(op), other(conflict), &self.check),
+                [_, true] => self.flags.link(Some(other(conflict)), op, &self.check),
+                _ => {}
             }
+        }
+        // Two steps may meet in many claims. They make one race on each memory, by the surest of those.
+        conflicts.retain(Conflict::is_race);
+        conflicts.sort_by_key(Conflict::guess);
+        let mut seen = FxHashSet::default();
+        conflicts.retain(|it| {
+            seen.insert((other(it), Arc::as_ptr(&it.sides[0].step), it.touch.memory_key()))
         });
+        for conflict in conflicts {
+            let due = match conflict.sides.iter().any(Side::is_atomic_read) {
+                true => Some(conflict),
+                false => self.flags.offer([other(&conflict), op], conflict, &self.check),
+            };
+            due.inspect(|race| _ = race.report(self.is_graph));
+        }
+    }
+}
+
+impl Scattered {
+    fn add(&mut self, number: u64, touches: &[Touch]) {
+        let count = |touch: &Touch| match touch.claim.pattern.as_deref() {
+            Some(Pattern::Ranges(ranges)) => ranges.len(),
+            _ => 0,
+        };
+        let ranges: usize = touches.iter().map(count).sum();
+        while self.ranges > MOST_RANGES
+            && let Some((oldest, ranges)) = self.operations.pop_front()
+        {
+            (self.forgettable, self.ranges) = (oldest, self.ranges - ranges);
+        }
+        self.operations.extend((ranges > 0).then_some((number, ranges)));
+        self.ranges += ranges;
+    }
+}
+
+fn conflict(
+    found: Unordered<Side>,
+    later: Side,
+    touch: &Touch,
+    waits: &[Option<Wait>; 2],
+) -> Conflict {
+    let Unordered { earlier: (earlier, _), range: bytes, is_certain, .. } = found;
+    Conflict {
+        sides: [earlier, later],
+        touch: touch.clone(),
+        bytes,
+        waits: waits.clone(),
+        is_certain,
     }
 }

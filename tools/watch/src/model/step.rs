@@ -42,6 +42,7 @@ impl Step {
             kernel: self.kernel.as_ref().map(|kernel| kernel.name.clone()),
             stream: origin.map(|origin| origin.stream.name()),
             writes: access == Access::Write,
+            is_atomic: false,
             site: self.site.sent(),
             launch: origin.and_then(|origin| Some(origin.launch.as_ref()?.sent())),
         }

@@ -168,7 +168,7 @@ fn update_each(
     place: Place,
     mut update: impl FnMut(&mut Counts, &mut Threads, usize),
 ) -> Result {
-    let pointers = threads.pointers(place, 8, Access::Atomic)?;
+    let pointers = threads.pointers(place, 8, Access::AtomicUpdate)?;
     for lane in lanes(threads.mask) {
         // SAFETY: the lane has an aligned pointer to eight bytes, and no update resizes any memory.
         let word = unsafe { &mut *pointers[lane].cast::<u64>() };

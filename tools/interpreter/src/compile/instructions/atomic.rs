@@ -29,9 +29,12 @@ pub fn compile(decoder: &mut Decoder) -> Option<()> {
     let (second, operands) = (decoder.source_of(second, of)?, decoder.sources_of(operands, of)?);
     take_cache_policy(decoder);
     (operands.len() == length && of.size() > 1).then_some(())?;
+    // Compilers emit `atom` for `atomicAdd` even if its result is dropped.
+    let is_used = targets.iter().any(|target| decoder.scope.mentioned.contains(target));
+    let access = if is_used { Access::AtomicUpdate } else { Access::AtomicWrite };
     decoder.effect(move |threads| {
         let addresses = threads.addresses(place);
-        let pointers = threads.pointers(place, of.size() * length as u64, Access::Atomic)?;
+        let pointers = threads.pointers(place, of.size() * length as u64, access)?;
         for (index, &operand) in operands.iter().enumerate() {
             for lane in lanes(threads.mask) {
                 let (operands, is_shared) = (

@@ -148,11 +148,12 @@ fn load(decoder: &mut Decoder) -> Option<()> {
         && window != Some(crate::run::memory::LOCAL);
     take_cache_policy(decoder);
     size.is_power_of_two().then_some(())?;
+    let access = if polls { Access::AtomicRead } else { Access::Read };
     decoder.effect(move |threads| {
         // One thread loads for all where they have the same address, as they do for a kernel's parameters.
         let (mask, first) = (threads.mask, threads.first_lane());
         threads.mask = if is_uniform { 1 << first } else { mask };
-        let pointers = threads.pointers(place, size, Access::Read)?;
+        let pointers = threads.pointers(place, size, access)?;
         let loading = std::mem::replace(&mut threads.mask, mask);
         for (index, &target) in targets.iter().enumerate() {
             let register = threads.register(target);
@@ -179,8 +180,9 @@ fn store(decoder: &mut Decoder) -> Option<()> {
     let size = Some(of.size() * sources.len() as u64).filter(|size| size.is_power_of_two())?;
     take_cache_policy(decoder);
     synchronises.then(|| emit_fence(decoder));
+    let access = if synchronises { Access::AtomicWrite } else { Access::Write };
     decoder.effect(move |threads| {
-        let pointers = threads.pointers(place, size, Access::Write)?;
+        let pointers = threads.pointers(place, size, access)?;
         for (index, &source) in sources.iter().enumerate() {
             // SAFETY: each active lane has an aligned pointer to all the elements.
             unsafe { write_lanes(threads.read(source), threads.mask, &pointers, index, of) };

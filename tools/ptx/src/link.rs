@@ -1,9 +1,6 @@
 //! Joins the files of a module, of which a program that was built with `-rdc=true` has several.
 
-use curail_ptx::tree::{Definition, Function, Module, Variable};
-
-/// The addresses of functions begin here, where the host has none.
-const FUNCTIONS: u64 = 0xf4 << 56;
+use crate::tree::{Definition, Function, Module, Variable};
 
 /// All the PTX of a module.
 pub struct Code {
@@ -20,17 +17,16 @@ pub struct Item {
     pub definition: Definition,
 }
 
-impl Item {
-    pub(crate) fn function_address(self) -> Option<u64> {
-        let Definition::Function(index) = self.definition else { return None };
-        Some(FUNCTIONS | (self.file as u64) << 32 | (index as u64) << 4)
-    }
-}
-
 impl Code {
     /// The first definition of `name` in any file.
     pub fn find(&self, name: &str) -> Option<Item> {
         (0..self.files.len()).find_map(|file| self.find_in(file, name))
+    }
+
+    /// The first kernel with this name in any file.
+    pub fn kernel(&self, name: &str) -> Option<Item> {
+        let mut all = (0..self.files.len()).filter_map(|file| self.find_in(file, name));
+        all.find(|&item| self.function(item).is_some_and(|function| function.is_kernel))
     }
 
     fn find_in(&self, file: usize, name: &str) -> Option<Item> {
@@ -66,28 +62,5 @@ impl Code {
             let item = move |index| Item { file, definition: Definition::Function(index) };
             (0..).map(item).zip(&module.functions)
         })
-    }
-
-    /// The first bytes of a variable's first value. It may hold the addresses of other variables.
-    pub fn initial_bytes<E>(
-        &self,
-        item: Item,
-        mut address_of: impl FnMut(Item) -> Result<u64, E>,
-    ) -> Result<Vec<u8>, E> {
-        let Some(variable) = self.variable(item) else { return Ok(Vec::new()) };
-        let mut bytes = variable.initial.clone();
-        for relocation in &variable.relocations {
-            // A table of virtual functions may name one that no file defines.
-            let address = match self.resolve(item.file, &relocation.symbol) {
-                Some(target) => target.function_address().map_or_else(|| address_of(target), Ok)?,
-                None => 0,
-            };
-            let value = address.wrapping_add(relocation.addend) >> relocation.shift;
-            bytes[relocation.bytes.clone()]
-                .iter_mut()
-                .zip(value.to_le_bytes())
-                .for_each(|(byte, new)| *byte = new);
-        }
-        Ok(bytes)
     }
 }

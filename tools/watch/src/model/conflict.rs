@@ -1,0 +1,107 @@
+//! Two accesses that no call orders, and the finding that they make.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use curail_order::{Access, OpId};
+use curail_protocol::{Guess, Observed, Party, StepKind};
+
+use super::memory::Touch;
+use super::step::{Origin, Step};
+use super::waits::{Wait, wrong_wait};
+use crate::log;
+
+/// A blocking upload of up to this many bytes is seldom late, and programs make many of them. So it
+/// races only with work that is known to touch its bytes.
+const SMALL_UPLOAD: usize = 64 << 10;
+
+/// Who has made an access, and what is known of it.
+#[derive(Clone)]
+pub struct Side {
+    pub step: Arc<Step>,
+    /// `None` for the CPU.
+    pub origin: Option<Origin>,
+    pub access: Access,
+    pub is_atomic: bool,
+    pub guess: Option<Guess>,
+    /// Whether the CPU must wait for it before it touches the same bytes.
+    pub binds_cpu: bool,
+}
+
+pub struct Conflict {
+    /// The one that was queued first, and the other.
+    pub sides: [Side; 2],
+    /// The later side's touch, and the bytes of its resource that both have.
+    pub touch: Touch,
+    pub bytes: Range<usize>,
+    /// The last waits before the later side.
+    pub waits: [Option<Wait>; 2],
+    /// Whether the two are known to share a byte.
+    pub is_certain: bool,
+}
+
+impl Side {
+    pub fn op(&self) -> Option<OpId> {
+        self.origin.as_ref().map(|origin| origin.op)
+    }
+
+    pub fn is_atomic_read(&self) -> bool {
+        self.is_atomic && self.access == Access::Read
+    }
+
+    pub fn is_atomic_write(&self) -> bool {
+        self.is_atomic && self.access == Access::Write
+    }
+
+    fn is_small_upload(&self) -> bool {
+        self.step.kind == StepKind::StagedUpload
+            && self.step.touches.iter().all(|touch| touch.claim.range.len() <= SMALL_UPLOAD)
+    }
+
+    fn party(&self) -> Party {
+        Party { is_atomic: self.is_atomic, ..self.step.party(self.origin.as_ref(), self.access) }
+    }
+}
+
+impl Conflict {
+    /// Two atomic accesses do not race. Nor does a stream's write of a value, which is only a signal.
+    pub fn is_race(&self) -> bool {
+        !self.sides.iter().all(|side| side.is_atomic)
+            && !self.sides.iter().any(|side| side.step.kind == StepKind::Order)
+    }
+
+    /// The weakest of the things that it rests on, unless it is sure.
+    pub fn guess(&self) -> Option<Guess> {
+        let [earlier, later] = &self.sides;
+        let is_small_upload = earlier.is_small_upload() && later.guess == Some(Guess::Pointer);
+        let guesses = [
+            earlier.guess,
+            later.guess,
+            is_small_upload.then_some(Guess::SmallUpload),
+            self.sides.iter().any(Side::is_atomic_read).then_some(Guess::Flag),
+            (!self.is_certain).then_some(Guess::TooManyRanges),
+        ];
+        guesses.into_iter().max()?
+    }
+
+    /// Returns the finding's count, from which the caller may take this report back.
+    pub fn report(&self, is_in_graph: bool) -> Option<&'static AtomicU64> {
+        let steps = self.sides.each_ref().map(|side| side.step.key());
+        let launches =
+            self.sides.each_ref().map(|side| Some(side.origin.as_ref()?.launch.as_ref()?.id));
+        let guess = self.guess();
+        log::report((steps, launches, self.touch.memory_key(), guess), || {
+            let (memory, bytes) = self.touch.describe(&self.bytes);
+            let missed = self.sides[0].origin.as_ref();
+            Observed::Race {
+                memory,
+                bytes,
+                sides: self.sides.each_ref().map(Side::party),
+                wrong_wait: missed.and_then(|missed| wrong_wait(&self.waits, missed)),
+                is_in_graph,
+                guess,
+            }
+        })
+    }
+}
