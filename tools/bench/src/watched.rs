@@ -120,7 +120,7 @@ fn managed_loop(rig: &Rig) -> Result<f64> {
 pub fn measure(_: &mut Rig, report: &mut Report) -> Result<()> {
     let own = std::env::current_exe()?;
     let launches = [own.as_os_str(), CHILD.as_ref()];
-    let [alone, watched, traced] = [None, Some(&[][..]), Some(&["--trace", "/dev/null"])]
+    let [alone, watched, traced] = [None, Some(&["--fast"][..]), Some(&["--trace", "/dev/null"])]
         .map(|options| seconds(options, &launches));
     let (alone, watched, traced) = (alone?, watched?, traced?);
     report.figure("run_launch_alone_ns", alone[0] * 1e9);
@@ -129,13 +129,13 @@ pub fn measure(_: &mut Rig, report: &mut Report) -> Result<()> {
     report.ratio("run_overhead_launch", watched[0] / alone[0], Goal::AtMost(2.5));
 
     let patterns = [own.as_os_str(), PATTERNS_CHILD.as_ref()];
-    let (alone, watched) = (seconds(None, &patterns)?, seconds(Some(&[]), &patterns)?);
+    let (alone, watched) = (seconds(None, &patterns)?, seconds(Some(&["--fast"]), &patterns)?);
     for (at, name) in ["round_trips", "forks_and_joins", "managed"].into_iter().enumerate() {
         report.ratio(format!("run_overhead_{name}"), watched[at] / alone[at], Goal::AtMost(3.0));
     }
 
     let training = ["python3", "-c", include_str!("../torch_training.py")].map(OsStr::new);
-    let (alone, watched) = (seconds(None, &training)?, seconds(Some(&[]), &training)?);
+    let (alone, watched) = (seconds(None, &training)?, seconds(Some(&["--fast"]), &training)?);
     report.figure("run_training_alone_ms", alone[0] * 1e3);
     report.ratio("run_overhead_training", watched[0] / alone[0], Goal::AtMost(1.5));
     Ok(())
