@@ -5,37 +5,37 @@ use curail_protocol::Guess;
 pub fn reason(guess: Guess) -> &'static str {
     match guess {
         Guess::WholeTexture => {
-            "A kernel uses a texture or a surface over these bytes, and is assumed to touch all of it."
+            "These bytes belong to a texture or a surface. The kernel that uses it is assumed to touch all of it, but may use only another part."
         }
         Guess::UnknownOffset => {
-            "A kernel has a pointer to this byte, and adds offsets to it that are not known before it runs."
+            "A kernel indexes an array that starts at this byte, with indices that are not known before it runs. It is assumed to touch this first byte, but may not."
         }
         Guess::Pointer => {
-            "A kernel is given a pointer to this byte, but which bytes it touches is not known."
+            "A kernel is given a pointer to this byte, and is assumed to touch it. The kernel has no PTX, or its PTX does not show how it uses the pointer."
         }
         Guess::Padding => {
-            "The pointer is in a structure, whose padding can hold an address that the kernel never uses."
+            "This address was found inside a structure that is passed to a kernel. It may be left over in the structure's padding, and not be a pointer that the kernel uses."
         }
         Guess::NeverWrites => {
-            "A kernel was never seen to write at its pointers, so it probably works at an offset from them."
+            "A kernel has never changed the memory that its pointers point to. So it probably adds an offset to them, and may not touch this byte."
         }
         Guess::SmallUpload => {
-            "So small an upload is seldom late, and the kernel is not known to read these bytes."
+            "cudaMemcpy from pageable memory can return before the data has arrived. That is rare for so small a copy, and the kernel may not read these bytes at all."
         }
         Guess::TextureHandle => {
-            "A kernel without PTX has a parameter that equals the handle of a texture or a surface over these bytes."
+            "A parameter of a kernel without PTX equals the handle of a texture or a surface that has these bytes. Handles are small numbers, so it may be an ordinary integer."
         }
         Guess::Flag => {
-            "The kernel reads these bytes atomically or as volatile, so they may be a flag that is set on purpose."
+            "The kernel reads these bytes atomically or as volatile, so it may be waiting for the other operation to set a flag here."
         }
         Guess::TooManyRanges => {
-            "Both touch scattered bytes in this range, and there were too many of those to compare."
+            "Both operations touch many separate pieces of this range. There were too many to compare, so the two may have no byte in common."
         }
         Guess::UnknownWriter => {
-            "The bytes changed while a kernel ran whose writes are not all known, so that kernel may have changed them."
+            "These bytes changed while a kernel was running whose writes are not all known. That kernel may have changed them, and not the CPU."
         }
         Guess::StringFunction => {
-            "The read was made by the C library, whose string functions read past the end of their text."
+            "The read came from the C library. Functions such as strlen harmlessly read past the end of a string, so the program may only have read a string next to these bytes."
         }
     }
 }

@@ -166,7 +166,7 @@ fn a_flag_that_a_fill_sets_is_only_doubted_and_what_it_orders_is_counted() {
     });
     let run = program.on_simulator("discrete").run("fixed").has(&[]).says(&[
         "read atomically by the kernel wait_for_flag",
-        "so they may be a flag that is set on purpose",
+        "may be waiting for the other operation to set a flag",
         "1 conflict counted as ordered",
     ]);
     assert_eq!(run.doubtful().len(), 1);

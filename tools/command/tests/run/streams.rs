@@ -244,7 +244,7 @@ fn a_closed_kernel_that_never_writes_at_its_pointers_is_only_doubted() {
     let run = program.fast().run("fixed").has(&[]).says(&[
         "Too doubtful to count as races: 1 unordered pair.",
         "written by a fill on stream 2",
-        "Not certain: A kernel was never seen to write",
+        "Not certain: A kernel has never changed the memory",
     ]);
     assert_eq!(run.doubtful().len(), 1);
 }

@@ -81,7 +81,7 @@ pub struct Routine {
 /// Where an operation comes from.
 #[derive(Clone, Copy)]
 pub struct Site {
-    /// An index into the files of the [`Code`](crate::Code).
+    /// An index into the files of the [`Code`](curail_ptx::link::Code).
     pub file: usize,
     /// The line of that file's PTX.
     pub line: u32,

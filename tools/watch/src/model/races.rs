@@ -27,6 +27,10 @@ use crate::log;
 const MOST_RANGES: usize = 1 << 21;
 
 /// Something that has happened, in the order in which the check must learn of it.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "most entries are operations, and few are ever stored"
+)]
 pub enum Entry {
     Operation(Placed, Option<Checked>),
     Cpu(CpuAccess, Option<Wait>),
