@@ -21,7 +21,7 @@ static void decoder_beside_kernels(bool fixed) {
         cudaStream_t stream = new_stream();
         *static_cast<int *volatile *>(planes) = surfaces[frame % 2];              // <- cpu-race
         OK(cudaMemcpyAsync(table + frame, planes, sizeof *planes, UP, stream));  // <- cpu-race
-        convert<<<1, BLOCK, 0, stream>>>(table + frame);
+        convert<<<1, BLOCK, 0, stream>>>(table + frame);  // Only the exact check sees this. <- stream-race
         cudaEventRecord(decoded, stream);  // <- wrong-context
         if (fixed) OK(cudaEventSynchronize(decoded));
         OK(cudaStreamDestroy(stream));

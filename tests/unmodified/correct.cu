@@ -26,6 +26,27 @@ struct Padded {
 __global__ void produce_padded(Padded job) { job.out[job.first + position()] = 1; }
 __global__ void every_other(int *all, int parity) { all[2 * position() + parity] = parity + 1; }
 __global__ void count(const int *in, int *bins) { atomicAdd(&bins[in[position()] % 16], 1); }
+__global__ void validate(const int *in, int *error) {
+    if (in[position()] < 0) *error = 1;
+}
+__global__ void mark_at(const int *in, int *all, int first) {
+    if (in[position()] >= 0) all[first + position()] = 1;
+}
+__global__ void scatter_to_either(int *even, int *odd, bool is_odd, const int *indices) {
+    (is_odd ? odd : even)[indices[position()] + position()] = 1;
+}
+__global__ void keep_most(const int *in, int *most) {
+    if (in[position()] > *most) atomicMax(most, in[position()]);
+}
+__managed__ int lock;
+__global__ void add_under_lock(int *total) {
+    for (long long start = now_ns(); atomicCAS(&lock, 0, 1) != 0 && now_ns() - start < A_FEW_SECONDS;) {
+    }
+    __threadfence();
+    *total += 1;
+    __threadfence();
+    atomicExch(&lock, 0);
+}
 __global__ void answer(int *result, volatile int *flag) {
     *result = 42;
     __threadfence_system();
@@ -84,6 +105,35 @@ static void atomics_from_several_streams() {
     OK(cudaDeviceSynchronize());
     OK(cudaMemcpy(&total, bins, sizeof total, DOWN));
     EXPECT(total == STREAMS * N);
+}
+
+static void writes_that_depend_on_the_data() {
+    int *zeros = on_device(), *error = on_device(), *all = on_device(2 * BYTES), *host = pinned();
+    int *even = on_device(), *odd = on_device();
+    for (int i : {0, 1}) validate<<<GRID, BLOCK, 0, streams[i]>>>(zeros, error);
+    for (int i : {0, 1}) scatter_to_either<<<GRID, BLOCK, 0, streams[i]>>>(even, odd, i, zeros);
+    mark_at<<<GRID, BLOCK, 0, streams[0]>>>(zeros, all, N);
+    OK(cudaMemcpyAsync(host, all, BYTES, DOWN, streams[1]));
+    OK(cudaDeviceSynchronize());
+    EXPECT(host[0] == 0);
+}
+
+static void one_maximum_is_never_raised() {
+    int *zeros = on_device(), *ones = on_device(), *most = on_device(), found;
+    keep_most<<<GRID, BLOCK, 0, streams[0]>>>(zeros, most);
+    produce<<<GRID, BLOCK, 0, streams[1]>>>(ones, 1);
+    keep_most<<<GRID, BLOCK, 0, streams[1]>>>(ones, most);
+    OK(cudaDeviceSynchronize());
+    OK(cudaMemcpy(&found, most, sizeof found, DOWN));
+    EXPECT(found == 1);
+}
+
+static void lock_is_a_managed_variable() {
+    int *total = on_device(), found;
+    for (cudaStream_t stream : streams) add_under_lock<<<1, 1, 0, stream>>>(total);
+    OK(cudaDeviceSynchronize());
+    OK(cudaMemcpy(&found, total, sizeof found, DOWN));
+    EXPECT(found == STREAMS);
 }
 
 static void flags_between_cpu_and_gpu() {
@@ -191,10 +241,13 @@ static void device_is_reset() {
 }
 
 int main(int argc, char **argv) {
-    // Without PTX, an atomic operation looks like any other write.
+    // Without PTX, an atomic operation looks like any other write, and each pointer counts as used.
     bool has_ptx = argc == 1 || strcmp(argv[1], "without-ptx");
     for (cudaStream_t &stream : streams) stream = new_stream();
-    if (has_ptx) atomics_from_several_streams();
+    for (auto scenario : {atomics_from_several_streams, writes_that_depend_on_the_data,
+                          one_maximum_is_never_raised, lock_is_a_managed_variable}) {
+        if (has_ptx) scenario();
+    }
     for (auto scenario : {chunks_by_offset, interleaved_elements, padding_looks_like_a_pointer,
                           shared_input_and_in_place_use,
                           flags_between_cpu_and_gpu, callback_tells_the_host, ring_waits_for_its_last_round,

@@ -12,6 +12,7 @@ static bool fixed;
 static cudaStream_t one, two;
 
 __device__ int gains[BLOCK];
+__device__ int cell, *cell_address = &cell;
 __constant__ int weights[BLOCK];
 
 __global__ void fill_planes(int **planes) { planes[blockIdx.y][position()] = 1; }
@@ -27,6 +28,13 @@ __global__ void count_and_produce(int *total, int *out) {
 __global__ void apply_gains(int *out) { out[position()] = gains[threadIdx.x]; }
 __global__ void set_gains(int gain) { gains[threadIdx.x] = gain; }
 __global__ void apply_weights(int *out) { out[position()] = weights[threadIdx.x]; }
+__global__ void set_cell(int value) { *cell_address = value; }
+__global__ void save_each_fourth_round(int *out, int rounds) {
+#pragma unroll 1
+    for (int round = 0; round < rounds; round++) {
+        if (round % 4 == 3) out[position()] = round;
+    }
+}
 __global__ void stage(const int *in, int *out) {
     __shared__ int tile[BLOCK];
     __pipeline_memcpy_async(&tile[threadIdx.x], in + position(), sizeof(int));
@@ -126,6 +134,26 @@ static void kernels_share_a_variable() {
     set_gains<<<1, BLOCK, 0, one>>>(2);  // <- stream-race
     if (fixed) order(one, two);
     apply_gains<<<GRID, BLOCK, 0, two>>>(y);  // <- stream-race
+}
+
+static void variable_is_reached_by_a_pointer() {  // It needs the exact check.
+    set_cell<<<1, 1, 0, one>>>(1);  // <- stream-race
+    if (fixed) order(one, two);
+    set_cell<<<1, 1, 0, two>>>(2);  // <- stream-race
+}
+
+static void loop_writes_only_in_a_later_round() {
+    int *x = on_device(), *host = pinned();
+    save_each_fourth_round<<<GRID, BLOCK, 0, one>>>(x, 8);  // <- stream-race
+    if (fixed) order(one, two);
+    OK(cudaMemcpyAsync(host, x, BYTES, DOWN, two));  // <- stream-race
+}
+
+static void counter_in_managed_memory_hides_no_later_race() {
+    int *next = managed(), *x = on_device(), *y = on_device();
+    take_tickets<<<1, BLOCK, 0, one>>>(next, y);
+    OK(cudaMemsetAsync(x, 1, BYTES, one));                // <- stream-race
+    OK(cudaMemsetAsync(x, 2, BYTES, fixed ? one : two));  // <- stream-race
 }
 
 static void constant_is_changed_under_a_kernel() {
@@ -237,6 +265,8 @@ int main(int argc, char **argv) {
              fill_clears_a_counter_in_use, fill_clears_a_counter_whose_value_is_used,
              download_waits_for_only_one_of_two_counts, shared_counter_orders_nothing, kernels_share_a_variable,
              constant_is_changed_under_a_kernel, kernel_stages_its_input, called_function_writes,
+             variable_is_reached_by_a_pointer, loop_writes_only_in_a_later_round,
+             counter_in_managed_memory_hides_no_later_race,
              texture_is_over_an_upload, surface_and_texture_share_an_array, copies_share_a_column_of_an_array,
              updated_node_writes_elsewhere, branches_of_a_graph_meet_in_a_later_launch,
              flag_is_raised_before_the_work, wait_for_a_kernel_that_polls_covers_no_other_stream,

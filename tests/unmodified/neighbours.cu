@@ -53,6 +53,21 @@ __global__ void add_under_lock(int *lock, int *total) {
     atomicExch(lock, 0);
 }
 
+__global__ void count_then_raise(int *total, int *flag) {
+    atomicAdd(total, 1);
+    Flag(*flag).store(1, cuda::memory_order_release);
+}
+// One thread waits for all. It then lowers the flag with a plain store, and tells the CPU.
+__global__ void await_then_read(int *flag, const int *total, int *out, volatile int *status) {
+    long long start = now_ns();
+    while (threadIdx.x == 0 && !Flag(*flag).load(cuda::memory_order_acquire) && now_ns() - start < A_FEW_SECONDS) {
+    }
+    __syncthreads();
+    out[threadIdx.x] = *total;
+    if (threadIdx.x == 0) *flag = 0;
+    if (threadIdx.x == 0 && status) *status = 1;
+}
+
 static int element(const int *numbers, int index) {
     int value;
     OK(cudaDeviceSynchronize());
@@ -137,6 +152,39 @@ static void host_waits_only_for_the_kernel_that_polls() {
     EXPECT(host[N - 1] == 7 && element(y, N - 1) == 8);
 }
 
+static void flag_guards_a_count() {
+    for (int *status : {static_cast<int *>(nullptr), pinned()}) {
+        int *flag = on_device(), *total = on_device(), *y = on_device();
+        await_then_read<<<1, BLOCK, 0, two>>>(flag, total, y, status);
+        count_then_raise<<<1, 1, 0, one>>>(total, flag);
+        EXPECT(element(y, BLOCK - 1) == 1);
+    }
+}
+
+static void flag_is_set_behind_a_wait_for_a_value() {
+    int *flag = on_device(), *x = on_device(), *y = on_device();
+    CUdeviceptr value = reinterpret_cast<CUdeviceptr>(on_device());
+    produce<<<GRID, BLOCK, 0, one>>>(x, 11);
+    OK(cuStreamWaitValue32(one, value, 0, CU_STREAM_WAIT_VALUE_GEQ));
+    raise_flag<<<1, 1, 0, one>>>(flag, 1);
+    await<<<1, 1, 0, two>>>(flag, 1);
+    consume<<<GRID, BLOCK, 0, two>>>(x, y);
+    EXPECT(element(y, N - 1) == 12);
+}
+
+static void value_orders_streams_after_a_wait_for_a_lock() {
+    int *lock = on_device(), *total = on_device(), *x = on_device(), *y = on_device();
+    CUdeviceptr value = reinterpret_cast<CUdeviceptr>(on_device());
+    produce<<<GRID, BLOCK, 0, one>>>(x, 12);
+    OK(cuStreamWriteValue32(one, value, 1, 0));
+    add_under_lock<<<1, 1, 0, three>>>(lock, total);
+    OK(cudaStreamSynchronize(three));
+    OK(cuStreamWaitValue32(two, value, 1, CU_STREAM_WAIT_VALUE_GEQ));
+    OK(cudaStreamSynchronize(two));
+    consume<<<GRID, BLOCK, 0, two>>>(x, y);
+    EXPECT(element(y, N - 1) == 13);
+}
+
 static void stream_writes_the_flag() {
     int *flag = on_device(), *x = on_device(), *y = on_device();
     await<<<1, 1, 0, two>>>(flag, 1);
@@ -172,6 +220,7 @@ static void load_kernels() {
     produce<<<GRID, BLOCK>>>(x, 0);
     consume<<<GRID, BLOCK>>>(x, x);
     raise_flag<<<1, 1>>>(x, 1);
+    count_then_raise<<<1, 1>>>(x, x + 1);
 }
 
 int main() {
@@ -182,7 +231,8 @@ int main() {
                           scatters_to_interleaved_elements, atomic_updates_look_first, kernels_share_a_lock,
                           consumers_are_queued_before_their_producers, flags_are_passed_along_three_streams,
                           host_waits_only_for_the_kernel_that_polls, stream_writes_the_flag, fill_writes_the_flag,
-                          cpu_sets_the_flag_after_a_wait}) {
+                          cpu_sets_the_flag_after_a_wait, flag_guards_a_count, flag_is_set_behind_a_wait_for_a_value,
+                          value_orders_streams_after_a_wait_for_a_lock}) {
         scenario();
         OK(cudaDeviceSynchronize());
     }

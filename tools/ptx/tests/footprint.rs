@@ -2,6 +2,7 @@
 
 use curail_ptx::Shape;
 use curail_ptx::footprint::Access::{self, AtomicWrite, Read, Write};
+use curail_ptx::footprint::PointerUse::{Known, MaybeWritten, Unknown};
 use curail_ptx::footprint::{Arguments, Footprint, Program, Root, TextureUse, Touch};
 use curail_ptx::link::Code;
 use curail_ptx::tree::Module;
@@ -120,10 +121,10 @@ fn the_edges_of_rows_are_not_claimed_however_long_the_rows() {
 fn what_depends_on_memory_is_left_out() {
     let by_index = "ld.global.u32 %v, [%p]; mad.wide.u32 %at, %v, 4, %p; st.global.u32 [%at], %n;";
     let by_branch = "ld.global.u32 %v, [%p]; setp.eq.u32 %skip, %v, 0; @%skip bra END; st.global.u32 [%p+64], %n;";
-    for body in [by_index, by_branch] {
+    for (body, used) in [(by_index, Known(Write)), (by_branch, MaybeWritten)] {
         let footprint = launch(&kernel(body), "k", linear(1, 32), &[IN, 0]);
         assert_eq!((footprint.touches, footprint.is_partial), (vec![line(Read, IN, 4)], true));
-        assert_eq!(footprint.unlocated, [(Root::Word(0), Some(Write))]);
+        assert_eq!(footprint.unlocated, [(Root::Word(0), used)]);
     }
 }
 
@@ -131,9 +132,12 @@ fn what_depends_on_memory_is_left_out() {
 fn a_pointer_is_named_with_what_the_code_may_do_behind_it() {
     let index = "ld.shared.u32 %v, [%x]; mad.wide.u32 %at, %v, 4, %p;";
     for (body, expected) in [
-        ("ld.global.u32 %v, [%at];", &[Some(Read)][..]),
-        ("red.global.add.u32 [%at], 1;", &[Some(AtomicWrite)]),
-        ("st.shared.u64 [%x], %at; .reg .b64 %q; ld.shared.u64 %q, [%y]; st.u32 [%q], 0;", &[None]),
+        ("ld.global.u32 %v, [%at];", &[Known(Read)][..]),
+        ("red.global.add.u32 [%at], 1;", &[Known(AtomicWrite)]),
+        (
+            "st.shared.u64 [%x], %at; .reg .b64 %q; ld.shared.u64 %q, [%y]; st.u32 [%q], 0;",
+            &[Unknown],
+        ),
         ("setp.eq.u32 %skip, %n, 0; @%skip bra END; st.global.u32 [%at], 0;", &[]),
         ("ld.shared.u64 %p, [%x]; mul.lo.u64 %p, %p, 2; ld.global.u32 %v, [table+8];", &[]),
     ] {
@@ -184,7 +188,7 @@ fn a_call_is_followed_into_another_file() {
     assert_eq!(linked.touches, [line(Write, OUT, 128), line(Read, OUT + 400, 128)]);
     assert!(!linked.is_partial);
     let alone = launch(&caller, "k", linear(1, 32), &[OUT, 0]);
-    assert!(alone.touches.is_empty() && alone.unlocated.contains(&(Root::Word(0), None)));
+    assert!(alone.touches.is_empty() && alone.unlocated.contains(&(Root::Word(0), Unknown)));
 }
 
 #[test]

@@ -107,7 +107,12 @@ impl Execution {
 
     fn tell_observers(&self) {
         let observers = &self.launch.observers;
+        let workspace = self.workspace.as_ref().map(|word| word.as_ptr() as u64);
         self.grid.for_each_touch(|touch| {
+            // That word is the driver's own, and no flag of the program's.
+            if workspace == Some(touch.bytes.start & !7) {
+                return;
+            }
             let source = self.source_of(touch.operation);
             observers.iter().for_each(|observer| observer.tell(&touch, source));
         });

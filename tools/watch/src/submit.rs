@@ -47,6 +47,8 @@ pub struct Request {
     pub kind: StepKind,
     pub kernel: Option<Arc<Kernel>>,
     pub touches: Touches,
+    /// As for [`Step::peeks`].
+    pub peeks: bool,
     /// Its order. Its steps are given only for a graph.
     pub operation: Operation,
     pub returns: Returns,
@@ -65,8 +67,8 @@ pub enum Returns {
 
 impl Request {
     pub fn new(kind: StepKind) -> Self {
-        let (kernel, touches, operation, activity, bytes) = Default::default();
-        Self { kind, kernel, touches, operation, returns: Returns::AtOnce, activity, bytes }
+        let (kernel, touches, peeks, operation, activity, bytes) = Default::default();
+        Self { kind, kernel, touches, peeks, operation, returns: Returns::AtOnce, activity, bytes }
     }
 }
 
@@ -101,7 +103,7 @@ pub fn submit_sized(
         .prober
         .get_or_init(|| unsafe { Prober::load(stream.context.handle()) })
         .as_ref();
-    let Request { kind, kernel, touches, mut operation, returns, activity, bytes } =
+    let Request { kind, kernel, touches, peeks, mut operation, returns, activity, bytes } =
         describe(&stream);
     operation.is_work = !matches!(
         kind,
@@ -126,7 +128,7 @@ pub fn submit_sized(
             || is_recorded
             || operation.is_work && is_like_jetson(&stream.context))
     {
-        let step = Step { kind, kernel: kernel.clone(), site: call.site().clone(), touches };
+        let step = Step { kind, kernel: kernel.clone(), site: call.site().clone(), touches, peeks };
         operation.steps = Some(Steps::One(step.into()));
     }
 

@@ -188,3 +188,20 @@ fn a_race_behind_a_kernel_that_polls_is_reported_though_the_host_never_waits_for
     });
     program.on_simulator("discrete").run("racy").has(RACE);
 }
+
+#[test]
+fn a_long_kernel_is_given_up_before_the_recordings_behind_it_fill_the_memory() {
+    let program = twins(|gpu, [one, two], _| {
+        let (visit, x) = (function(gpu.testing, c"visit"), device_memory(1 << 20));
+        let (table, gate) = (upload(&x.to_ne_bytes(), one), gpu.gate(two));
+        // Each launch has 65,536 separate runs of bytes, which take 1 MiB.
+        for _ in 0..80 {
+            assert_eq!(launch_as(visit, (256, 256), one, &[table, 0, 0, 2, 1 << 16, 1]), 0);
+        }
+        ok!(cuStreamSynchronize(one));
+        current();
+        gate.open();
+    });
+    let run = program.on_simulator("discrete").run("fixed").has(&[]);
+    assert_eq!((run.checked("launches_recorded"), run.checked("launches_by_code")), (80, 1));
+}

@@ -382,25 +382,29 @@ impl Lowering<'_> {
                 let start = PARAMETER_BASE + self.program.parameters[index].start as u64;
                 Operand::Number(start.wrapping_add(offset))
             }
-            tree::Operand::Symbol(Symbol::Outer(ref name), offset) => self
-                .variable(frame.file, name)
-                .map_or(Operand::Unknown, |index| Operand::Variable(index, offset)),
+            tree::Operand::Symbol(Symbol::Outer(ref name), offset) => {
+                self.variable(frame.file, name, offset).unwrap_or(Operand::Unknown)
+            }
             _ => Operand::Unknown,
         }
     }
 
-    /// The index of a variable, if the driver finds the same one by its name. The CPU may use a managed
-    /// variable to signal a kernel, so those are left out.
-    fn variable(&mut self, file: usize, name: &str) -> Option<usize> {
-        let names = &mut self.program.variables;
+    /// An address in a variable, if the driver finds the same one by its name.
+    fn variable(&mut self, file: usize, name: &str, offset: u64) -> Option<Operand> {
         let item = self.code.resolve(file, name).filter(|&it| self.code.find(name) == Some(it))?;
-        let variable = self.code.variable(item).filter(|variable| !variable.is_managed)?;
-        matches!(variable.space, Space::Global | Space::Constant).then(|| {
-            names.iter().position(|known| known == name).unwrap_or_else(|| {
-                names.push(name.into());
-                names.len() - 1
-            })
-        })
+        let variable = self.code.variable(item)?;
+        matches!(variable.space, Space::Global | Space::Constant).then_some(())?;
+        // The CPU shares a managed variable, so its bytes are not claimed. It gets an address at which
+        // there is no memory, so that a wait for a flag in it is still seen.
+        if variable.is_managed {
+            return Some(Operand::Number(offset));
+        }
+        let names = &mut self.program.variables;
+        let index = names.iter().position(|known| known == name).unwrap_or_else(|| {
+            names.push(name.into());
+            names.len() - 1
+        });
+        Some(Operand::Variable(index, offset))
     }
 }
 

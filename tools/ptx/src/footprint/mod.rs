@@ -16,8 +16,8 @@ mod thread;
 
 use rustc_hash::FxHashMap;
 
-use self::program::Action;
 pub use self::program::{Access, Arguments, Program, Root, TextureUse};
+use self::program::{Action, Roots};
 use self::thread::{LocatedAccess, Path, RootsByAccess, Visit};
 use crate::Shape;
 
@@ -42,14 +42,27 @@ pub struct Touch {
     pub rows: u64,
 }
 
+/// What a launch does through a pointer, at offsets that are not known.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PointerUse {
+    /// It makes such accesses. A read may depend on a condition.
+    Known(Access),
+    /// It has a write that may never run, as one to an error flag does.
+    MaybeWritten,
+    /// It passes the pointer on to somewhere that is not followed.
+    Unknown,
+}
+
 /// What a launch is sure to do.
 #[derive(Debug, Default)]
 pub struct Footprint {
     /// The bytes, with the writes first.
     pub touches: Vec<Touch>,
-    /// The pointers behind which it may touch bytes that are not known, each with what it does to them
-    /// if that is known.
-    pub unlocated: Vec<(Root, Option<Access>)>,
+    /// The pointers through which it may touch bytes that are not known.
+    pub unlocated: Vec<(Root, PointerUse)>,
+    /// Whether it reads through a pointer to decide whether to make an atomic update there, as in
+    /// `if (x > *most) atomicMax(most, x)`. Such a read is meant to run beside other streams' updates.
+    pub peeks: bool,
     /// Whether it may also touch other memory.
     pub is_partial: bool,
     /// Whether it waits for something in memory, and so may be ordered in a way that no call shows.
@@ -67,14 +80,16 @@ impl Program {
         let mut launch =
             Launch { program: self, shape, arguments, size, paths: Default::default() };
         let (mut footprint, mut seen) = (Footprint::default(), Vec::new());
-        let [mut located, mut unlocated] = [RootsByAccess::default(); 2];
+        let mut located = RootsByAccess::default();
         // A stencil leaves out the threads at the edges, and a reduction all but the first.
-        for seed in [[0, 0], size.map(|side| side / 2), size.map(|side| side - 1)] {
-            let path = thread::follow(self, shape, arguments, seed);
-            footprint.is_partial |= path.is_partial;
-            footprint.polls |= path.polls;
-            unlocated.iter_mut().zip(path.unlocated).for_each(|(all, roots)| *all |= roots);
-            for LocatedAccess { visit, address, size, .. } in path.accesses {
+        let seeds = [[0, 0], size.map(|side| side / 2), size.map(|side| side - 1)];
+        let paths = seeds.map(|seed| thread::follow(self, shape, arguments, seed));
+        footprint.is_partial = paths.iter().any(|path| path.is_partial);
+        footprint.polls = paths.iter().any(|path| path.polls);
+        // If one thread waits for a flag, the others may wait for that thread at a barrier.
+        for (seed, path) in seeds.into_iter().zip(&paths).filter(|it| it.1.polls == footprint.polls)
+        {
+            for &LocatedAccess { visit, address, size, .. } in &path.accesses {
                 let Action::Access(made) = &self.instructions[visit.0].action else { continue };
                 located[made.access as usize] |= made.roots;
                 let is_known =
@@ -92,24 +107,35 @@ impl Program {
         footprint.touches = joined(seen.into_iter().map(|(_, touch)| touch).collect());
         footprint.touches.truncate(MOST_TOUCHES);
         if footprint.is_partial && !footprint.polls {
-            footprint.unlocated = self.unlocated(located, unlocated);
+            self.add_unlocated(&mut footprint, &paths, located);
         }
         footprint
     }
 
-    /// A root is left out where some of its bytes are known, as the kernel may work at an offset from it.
-    fn unlocated(
-        &self,
-        located: RootsByAccess,
-        mut open: RootsByAccess,
-    ) -> Vec<(Root, Option<Access>)> {
-        let is_located = located.iter().fold(0, |all, roots| all | roots);
-        open[Access::Read as usize] &= !(is_located | open[Access::AtomicWrite as usize]);
-        let used = Access::ALL.into_iter().flat_map(|access| {
-            let roots = open[access as usize] & !located[access as usize];
-            self.each_root(roots).map(move |root| (root, Some(access)))
-        });
-        used.chain(self.escaped_roots(is_located).into_iter().map(|root| (root, None))).collect()
+    /// A use of a root is left out where some of its bytes are known, as the kernel may work at an
+    /// offset from the root.
+    fn add_unlocated(&self, footprint: &mut Footprint, paths: &[Path], located: RootsByAccess) {
+        let any = |roots: &dyn Fn(&Path) -> Roots| paths.iter().fold(0, |all, it| all | roots(it));
+        let [writes, atomic_writes, reads] =
+            Access::ALL.map(|it| any(&|path| path.unlocated[it as usize]));
+        let [maybe_writes, maybe_atomic_writes, maybe_reads] =
+            Access::ALL.map(|it| any(&|path| path.conditional[it as usize]));
+        let [located_writes, located_atomic_writes, located_reads] = located;
+        footprint.peeks = (located_reads | reads | maybe_reads) & maybe_atomic_writes != 0;
+
+        let is_written = located_writes | located_atomic_writes | writes | atomic_writes;
+        let is_located = located_writes | located_atomic_writes | located_reads;
+        let maybe_written = maybe_writes | maybe_atomic_writes | any(&|path| path.maybe_written);
+        for (roots, used) in [
+            (writes & !located_writes, PointerUse::Known(Access::Write)),
+            (atomic_writes & !located_atomic_writes, PointerUse::Known(Access::AtomicWrite)),
+            ((reads | maybe_reads) & !is_located & !atomic_writes, PointerUse::Known(Access::Read)),
+            (maybe_written & !is_written, PointerUse::MaybeWritten),
+        ] {
+            footprint.unlocated.extend(self.each_root(roots).map(|root| (root, used)));
+        }
+        let escaped = self.escaped_roots(is_located).into_iter();
+        footprint.unlocated.extend(escaped.map(|root| (root, PointerUse::Unknown)));
     }
 }
 
@@ -236,8 +262,8 @@ fn furthest(most: u64, mut holds: impl FnMut(u64) -> bool) -> u64 {
 
 /// Makes one of lines that touch or overlap.
 ///
-/// A load of bytes that the kernel also updates atomically is left out. It only takes a first look, as
-/// in `if (x > *most) atomicMax(most, x)`, and is meant to run beside other streams' updates.
+/// A load of bytes that the kernel also updates atomically is left out. It is meant to run beside
+/// other streams' updates.
 fn joined(mut touches: Vec<Touch>) -> Vec<Touch> {
     let atomic =
         Vec::from_iter(touches.iter().copied().filter(|it| it.access == Access::AtomicWrite));

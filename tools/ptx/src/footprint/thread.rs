@@ -22,8 +22,12 @@ pub(crate) struct Path {
     pub(crate) margins: Vec<i128>,
     /// Whether it may also touch other memory.
     pub(crate) is_partial: bool,
-    /// The roots of the accesses that it may also make.
+    /// The roots of the accesses that it is sure to make, at addresses that are not known.
     pub(crate) unlocated: RootsByAccess,
+    /// Those of the accesses that it makes or not, depending on what it has loaded.
+    pub(crate) conditional: RootsByAccess,
+    /// Those of the other writes that it may make, as in a later round of a loop.
+    pub(crate) maybe_written: Roots,
     /// Whether it came to wait for something in memory. It is not followed past that.
     pub(crate) polls: bool,
 }
@@ -38,16 +42,29 @@ pub(crate) struct LocatedAccess {
 }
 
 impl Path {
-    /// Notes instructions that the thread may run, but that are not followed.
+    /// Notes instructions that the thread may or may not run.
     fn pass_over(&mut self, instructions: &[Instruction]) {
-        for instruction in instructions {
-            self.is_partial |= instruction.may_touch_memory();
-            // A flag is meant to be written by others meanwhile.
-            if let Action::Access(access @ MemoryAccess { polls: false, .. }) = &instruction.action
-            {
-                self.unlocated[access.access as usize] |= access.roots;
-            }
+        self.is_partial |= instructions.iter().any(Instruction::may_touch_memory);
+        accesses(instructions).for_each(|it| self.conditional[it.access as usize] |= it.roots);
+    }
+
+    /// Notes an access that the thread is sure to make, at an address that is not known.
+    fn add_unlocated(&mut self, made: &MemoryAccess) {
+        self.is_partial = true;
+        match made.roots.count_ones() {
+            _ if made.polls => {}
+            1 => self.unlocated[made.access as usize] |= made.roots,
+            // It chooses between pointers, as a kernel with two alternating buffers does.
+            _ if made.access != Access::Read => self.maybe_written |= made.roots,
+            _ => {}
         }
+    }
+
+    /// Notes the later rounds of a loop. The first ones have shown what it reads.
+    fn pass_over_rounds(&mut self, body: &[Instruction]) {
+        self.is_partial |= body.iter().any(Instruction::may_touch_memory);
+        let writes = accesses(body).filter(|it| it.access != Access::Read);
+        writes.for_each(|write| self.maybe_written |= write.roots);
     }
 
     /// Gives the thread up, when `rest` is all that it may still run.
@@ -55,6 +72,14 @@ impl Path {
         self.pass_over(rest);
         Self { is_partial: true, ..self }
     }
+}
+
+/// A wait for a flag is left out, since others are meant to write the flag meanwhile.
+fn accesses(instructions: &[Instruction]) -> impl Iterator<Item = &MemoryAccess> {
+    instructions.iter().filter_map(|instruction| match &instruction.action {
+        Action::Access(access) if !access.polls => Some(access),
+        _ => None,
+    })
 }
 
 #[derive(Clone)]
@@ -105,8 +130,7 @@ pub(crate) fn follow(
                     .for_each(|&at| thread.registers[at] = None);
                 match runs {
                     None => path.pass_over(skipped),
-                    // The loop's first rounds have shown which of its accesses this thread makes.
-                    Some(_) => path.is_partial |= skipped.iter().any(Instruction::may_touch_memory),
+                    Some(_) => path.pass_over_rounds(skipped),
                 }
             }
             Action::Return if runs.is_some() => return path,
@@ -125,6 +149,7 @@ pub(crate) fn follow(
             Action::Access(ref access) => {
                 let (address, comparisons) = (thread.locate(access.address), path.margins.len());
                 match runs.and(address).zip(thread.read(access.size)) {
+                    None if runs.is_some() => path.add_unlocated(access),
                     None => path.pass_over(std::slice::from_ref(instruction)),
                     Some(_) if access.polls => return Path { polls: true, ..path },
                     Some((_, 0)) => {}

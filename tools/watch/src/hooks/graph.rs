@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 use super::copy::{self, Transfer};
 use super::event;
 use super::failure::within_bounds;
-use super::graph_nodes::{Contents, kernel_request, node_launch};
-use super::launch::{Launch, launch_of};
+use super::graph_nodes::{Contents, KernelNode, kernel_node};
+use super::launch::launch_of;
 use crate::call::Call;
 use crate::log;
 use crate::model::Gate;
@@ -20,7 +20,7 @@ use crate::model::operation::Steps;
 use crate::model::step::Step;
 use crate::process::lock;
 use crate::site::Site;
-use crate::submit::{NODE_SITES, Request, Returns, current_context, submit};
+use crate::submit::{NODE_SITES, Request, Returns, submit};
 
 static EXECUTABLES: LazyLock<Mutex<FxHashMap<usize, Executable>>> = LazyLock::new(Mutex::default);
 
@@ -38,15 +38,14 @@ struct Executable {
 hooks! {
     cuGraphInstantiate | cuGraphInstantiate_v2 | cuGraphInstantiateWithFlags | cuGraphInstantiateWithParams => |call, it| {
         it.forward(call).then(|| {
-            let contents = Contents::read(call, &*current_context(call)?, it.hGraph);
+            let contents = Contents::read(call, it.hGraph);
             let indices = contents.graph.handles.iter().copied().zip(0..).collect();
             lock(&EXECUTABLES).insert((*it.phGraphExec).addr(), Executable { contents, indices, ..Executable::default() })
         })
     };
     cuGraphExecUpdate | cuGraphExecUpdate_v2 => |call, it| it.forward(call).then(|| {
-        let contents = Contents::read(call, &*current_context(call)?, it.hGraph);
-        change(it.hGraphExec, |known| known.update(contents));
-        Some(())
+        let contents = Contents::read(call, it.hGraph);
+        change(it.hGraphExec, |known| known.update(contents))
     });
     cuGraphExecDestroy => |_call, it| lock(&EXECUTABLES).remove(&it.hGraphExec.addr());
     cuGraphDestroy => |_call, it| lock(&NODE_SITES).retain(|_, (graph, _)| ![0, it.hGraph.addr()].contains(graph));
@@ -62,12 +61,11 @@ hooks! {
     cuGraphAddNode | cuGraphAddNode_v2 => |call, it| it.forward(call).then(|| note_node(call, it.hGraph, *it.phGraphNode));
     cuGraphMemcpyNodeSetParams => |call, it| transfer(call, it.nodeParams.as_ref().and_then(copy::of_node), || it.forward(call));
     cuGraphMemsetNodeSetParams => |call, it| transfer(call, it.nodeParams.as_ref().and_then(copy::of_fill_node), || it.forward(call));
-    cuGraphExecKernelNodeSetParams => |call, it| it.forward(call).then(|| {
-        let node = *it.nodeParams;
-        set_kernel(call, it.hGraphExec, it.hNode, launch_of!(node, node.func, node.kernelParams, node.extra))
-    });
+    cuGraphExecKernelNodeSetParams => |call, it| {
+        it.forward(call).then(|| set_kernel(call, it.hGraphExec, it.hNode, (*it.nodeParams).into()))
+    };
     cuGraphExecKernelNodeSetParams_v2 => |call, it| {
-        it.forward(call).then(|| set_kernel(call, it.hGraphExec, it.hNode, node_launch!(*it.nodeParams)))
+        it.forward(call).then(|| set_kernel(call, it.hGraphExec, it.hNode, kernel_node!(*it.nodeParams)))
     };
     cuGraphExecMemcpyNodeSetParams => |call, it| {
         let copy = it.copyParams.as_ref().and_then(copy::of_node);
@@ -80,7 +78,7 @@ hooks! {
     cuGraphExecNodeSetParams => |call, it| it.forward(call).then(|| {
         let node = &(*it.nodeParams).anonymous;
         match (*it.nodeParams).r#type {
-            CU_GRAPH_NODE_TYPE_KERNEL => set_kernel(call, it.hGraphExec, it.hNode, node_launch!(node.kernel)),
+            CU_GRAPH_NODE_TYPE_KERNEL => set_kernel(call, it.hGraphExec, it.hNode, kernel_node!(node.kernel)),
             CU_GRAPH_NODE_TYPE_MEMCPY => set_transfer(call, it.hGraphExec, it.hNode, copy::of_node(&node.memcpy.copyParams)),
             CU_GRAPH_NODE_TYPE_MEMSET => {
                 let CUDA_MEMSET_NODE_PARAMS_v2 { dst, pitch, value, elementSize, width, height, .. } = node.memset;
@@ -140,7 +138,7 @@ impl Executable {
 
     fn disable(&mut self, index: usize) {
         let site = self.contents.graph.steps[index].site.clone();
-        let empty = Step { kind: StepKind::Order, kernel: None, site, touches: Touches::new() };
+        let empty = Step::new(StepKind::Order, site, Touches::new());
         let step = self.replace_step(index, empty.into());
         self.disabled.insert(index, step);
     }
@@ -164,10 +162,10 @@ fn note_node(call: &Call, graph: CUgraph, node: CUgraphNode) {
 }
 
 /// # Safety
-/// The driver must have accepted the launch for the node.
-unsafe fn set_kernel(call: &Call, executable: CUgraphExec, node: CUgraphNode, launch: Launch) {
+/// The driver must have accepted the kernel for the node.
+unsafe fn set_kernel(call: &Call, executable: CUgraphExec, node: CUgraphNode, kernel: KernelNode) {
     // SAFETY: the caller's promise.
-    let request = current_context(call).and_then(|it| unsafe { kernel_request(call, &it, launch) });
+    let request = unsafe { kernel.request(call, 0) };
     let site = call.site().clone();
     change(executable, |known| known.set_node(node, request, site));
 }

@@ -14,10 +14,9 @@ use crate::call::Call;
 use crate::model::Gate;
 use crate::model::operation::{Graph, Placed};
 use crate::model::step::Step;
-use crate::model::streams::Context;
 use crate::process::{ask, driver, lock};
 use crate::site::Site;
-use crate::submit::{NODE_SITES, Request, Returns};
+use crate::submit::{NODE_SITES, Request, Returns, context_of, current_context};
 
 /// What each launch of a graph does.
 #[derive(Clone, Default)]
@@ -36,7 +35,6 @@ pub(super) struct Contents {
 
 struct Reader<'a> {
     call: &'a Call,
-    context: &'a Context,
     contents: Contents,
     graph: Graph,
     /// The length of each chain of nodes so far.
@@ -46,9 +44,9 @@ struct Reader<'a> {
 impl Contents {
     /// # Safety
     /// `graph` must be one that the program has just used.
-    pub(super) unsafe fn read(call: &Call, context: &Context, graph: CUgraph) -> Self {
+    pub(super) unsafe fn read(call: &Call, graph: CUgraph) -> Self {
         let (contents, nodes, tails) = Default::default();
-        let mut reader = Reader { call, context, contents, graph: nodes, tails };
+        let mut reader = Reader { call, contents, graph: nodes, tails };
         // SAFETY: the caller's promise.
         match unsafe { reader.add_graph(graph, &[]) } {
             Some(_) => Self { graph: reader.graph.into(), ..reader.contents },
@@ -58,42 +56,56 @@ impl Contents {
 
     /// Makes a step of what a node asks for, and notes what that means for the whole graph.
     pub(super) fn step_of(&mut self, request: Request, site: Arc<Site>) -> Arc<Step> {
-        let Request { kind, kernel, touches, operation, returns, .. } = request;
+        let Request { kind, kernel, touches, peeks, operation, returns, .. } = request;
         self.gate = self.gate.max(operation.gate);
         self.has_unknown_writes |= operation.has_unknown_writes;
         if kernel.is_some() && returns == Returns::WhenDone {
             (self.gate, self.tells_host) = (self.gate.max(Some(Gate::Host)), true);
         }
-        Step { kind, kernel, site, touches }.into()
+        Step { kind, kernel, site, touches, peeks }.into()
     }
 }
 
-/// The launch of a kernel's node, from a structure that has a field for a library's kernel.
-macro_rules! node_launch {
-    ($it:expr) => {
-        launch_of!(
-            $it,
-            if $it.func.is_null() { $it.kern.cast() } else { $it.func },
-            $it.kernelParams,
-            $it.extra
-        )
-    };
+/// A kernel's node.
+#[derive(Clone, Copy)]
+pub(super) struct KernelNode {
+    pub(super) launch: Launch,
+    /// The context that a library's kernel is to run in, or null.
+    pub(super) context: CUcontext,
 }
-pub(super) use node_launch;
 
-/// What a kernel's node asks for.
-///
-/// # Safety
-/// The driver must have accepted the launch for a node.
-pub(super) unsafe fn kernel_request(
-    call: &Call,
-    context: &Context,
-    launch: Launch,
-) -> Option<Request> {
-    // SAFETY: the caller's promise.
-    unsafe {
-        let (function, kernel) = module::look_up(launch.function)?;
-        Some(launch.request(call, (&function, &kernel), context, 0))
+/// The node in a structure that has fields for a library's kernel and its context.
+macro_rules! kernel_node {
+    ($it:expr) => {{
+        let function = if $it.func.is_null() { $it.kern.cast() } else { $it.func };
+        let launch = launch_of!($it, function, $it.kernelParams, $it.extra);
+        KernelNode {
+            launch,
+            context: if $it.func.is_null() { $it.ctx } else { std::ptr::null_mut() },
+        }
+    }};
+}
+pub(super) use kernel_node;
+
+impl From<CUDA_KERNEL_NODE_PARAMS_v1> for KernelNode {
+    fn from(it: CUDA_KERNEL_NODE_PARAMS_v1) -> Self {
+        Self { launch: launch_of!(it, it.func, it.kernelParams, it.extra), context: null_mut() }
+    }
+}
+
+impl KernelNode {
+    /// What it asks for. `chain` tells it from the nodes that may run beside it.
+    ///
+    /// # Safety
+    /// The driver must have accepted it.
+    pub(super) unsafe fn request(self, call: &Call, chain: usize) -> Option<Request> {
+        // SAFETY: the caller's promise.
+        let (function, kernel) = unsafe { module::look_up(self.launch.function) }?;
+        // A graph may have nodes on several GPUs, each with its own copy of the variables.
+        let own = function.context.clone().or_else(|| context_of(call, self.context));
+        let context = own.or_else(|| current_context(call))?;
+        // SAFETY: the caller's promise. No stream has such an id.
+        Some(unsafe { self.launch.request(call, (&function, &kernel), &context, !(chain as u64)) })
     }
 }
 
@@ -130,10 +142,14 @@ impl Reader<'_> {
         Some(if nodes.is_empty() { start.into() } else { leaves })
     }
 
-    /// Gives a node its place. It continues the chain of a node that it comes `after`, if one ends there.
-    fn place(&mut self, after: &[OpId], step: Option<usize>) -> OpId {
+    /// A node continues the chain of a node that it comes `after`, if one ends there.
+    fn chain(&self, after: &[OpId]) -> usize {
         let tail = after.iter().find(|op| self.tails[op.stream as usize] == op.seq);
-        let chain = tail.map_or(self.tails.len(), |op| op.stream as usize);
+        tail.map_or(self.tails.len(), |op| op.stream as usize)
+    }
+
+    fn place(&mut self, after: &[OpId], step: Option<usize>) -> OpId {
+        let chain = self.chain(after);
         self.tails.resize(self.tails.len().max(chain + 1), 0);
         self.tails[chain] += 1;
         let op = OpId { stream: chain as u64, seq: self.tails[chain] };
@@ -145,18 +161,19 @@ impl Reader<'_> {
     /// # Safety
     /// The node must be live.
     unsafe fn add_node(&mut self, node: CUgraphNode, after: &[OpId]) -> Option<OpId> {
-        let (driver, contents) = (driver(), &mut self.contents);
+        let (driver, chain, contents) = (driver(), self.chain(after), &mut self.contents);
         // SAFETY: the node is live, each call suits its type, and the pointers are to live locals.
         let request: Option<Request> = unsafe {
             let kind = ask(|kind| driver.cuGraphNodeGetType(node, kind))?;
             match kind {
                 CU_GRAPH_NODE_TYPE_KERNEL => {
                     let newer = ask(|it| driver.cuGraphKernelNodeGetParams_v2(node, it));
-                    let launch = newer.map(|it| node_launch!(it)).or_else(|| {
-                        let it = ask(|it| driver.cuGraphKernelNodeGetParams(node, it))?;
-                        Some(launch_of!(it, it.func, it.kernelParams, it.extra))
-                    });
-                    launch.and_then(|launch| kernel_request(self.call, self.context, launch))
+                    let older =
+                        || ask(|it| driver.cuGraphKernelNodeGetParams(node, it)).map(Into::into);
+                    newer
+                        .map(|it| kernel_node!(it))
+                        .or_else(older)
+                        .and_then(|it| it.request(self.call, chain))
                 }
                 CU_GRAPH_NODE_TYPE_MEMCPY => ask(|it| driver.cuGraphMemcpyNodeGetParams(node, it))
                     .and_then(|it| Some(copy::of_node(&it)?.request(false))),

@@ -158,6 +158,7 @@ impl Launch {
         let arguments = Arguments { parameters: &block, variables };
         let footprint = kernel.footprint(self.shape, arguments);
         if let (Some(code), Some(footprint)) = (&kernel.code, &footprint) {
+            request.peeks = footprint.peeks;
             request.operation.has_unknown_writes =
                 code.has_atomics || footprint.is_partial || footprint.polls;
         }

@@ -184,12 +184,7 @@ fn refuse_on_jetson(call: &Call, address: u64) {
     let found =
         model().memory.find(address).cloned().filter(|found| found.kind == AllocationKind::Managed);
     if let Some(allocation) = found.filter(|_| SETTINGS.as_jetson) {
-        let step = Step {
-            kind: StepKind::Prefetch,
-            kernel: None,
-            site: call.site().clone(),
-            touches: Touches::new(),
-        };
+        let step = Step::new(StepKind::Prefetch, call.site().clone(), Touches::new());
         jetson::report(&step, Some(allocation.made.id), || {
             (allocation.describe(), step.party(None, Access::Read), Breach::Prefetched)
         });

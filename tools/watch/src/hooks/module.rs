@@ -8,17 +8,17 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use curail_ptx::footprint::Program;
 use curail_ptx::image::{self, PackedPtx};
 use curail_ptx::link::Code;
-use curail_ptx::tree;
+use curail_ptx::tree::{self, Space};
 use curail_sys::*;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::call::Call;
 use crate::model::kernel::Kernel;
 use crate::model::model;
 use crate::model::streams::{Context, attribute};
 use crate::process::{ask, driver, in_context, lock};
-use crate::site;
 use crate::submit::current_context;
+use crate::{observer, site};
 
 /// More PTX than this is a library's. It would take longer to unpack than its kernels take to run.
 const LARGEST_PTX: usize = 8 << 20;
@@ -39,6 +39,8 @@ struct Module {
     /// With `-rdc=true`, a module is linked from several files.
     packed: Vec<PackedPtx>,
     code: OnceLock<Code>,
+    /// The ids of the contexts in which all of its variables have joined the model.
+    contexts: Mutex<FxHashSet<u64>>,
 }
 
 #[derive(Clone)]
@@ -77,17 +79,30 @@ impl Function {
         context: &Context,
     ) -> Option<Arc<[Option<u64>]>> {
         let Source { module, kernel, variables, .. } = &*self.source;
-        let names =
-            Some(&kernel.get()?.code.as_ref()?.variables).filter(|names| !names.is_empty())?;
-        if let Some(known) = lock(variables).get(&context.id) {
-            return Some(known.clone());
-        }
         let find = |name: &String| {
             // SAFETY: the caller's promise, so the module is loaded.
             let address = unsafe { module.variable(&CString::new(name.as_str()).ok()?) }?;
             let is_known = model().memory.find(address).is_some();
             (is_known || super::memory::adopt(call, address).is_some()).then_some(address)
         };
+        // A recording also shows the variables that a kernel reaches through pointers.
+        if observer::is_exact() && lock(&module.contexts).insert(context.id) {
+            let all = module
+                .code
+                .get()
+                .into_iter()
+                .flat_map(|code| &code.files)
+                .flat_map(|it| &it.variables);
+            let plain = all
+                .filter(|it| matches!(it.space, Space::Global | Space::Constant) && !it.is_managed);
+            // SAFETY: the caller's promise.
+            unsafe { in_context(context.handle(), |_| plain.for_each(|it| _ = find(&it.name))) };
+        }
+        let names =
+            Some(&kernel.get()?.code.as_ref()?.variables).filter(|names| !names.is_empty())?;
+        if let Some(known) = lock(variables).get(&context.id) {
+            return Some(known.clone());
+        }
         // SAFETY: the caller's promise.
         let found: Arc<[_]> =
             unsafe { in_context(context.handle(), |_| names.iter().map(find).collect()) }?;
@@ -143,7 +158,7 @@ hooks! {
 fn add_module(handle: *mut c_void, is_library: bool, ptx: impl FnOnce() -> Vec<PackedPtx>) {
     let packed = (!site::is_called_by_vendor()).then(ptx).unwrap_or_default();
     let module =
-        Module { handle: handle.expose_provenance(), is_library, packed, code: OnceLock::new() };
+        Module { handle: handle.expose_provenance(), is_library, packed, ..Module::default() };
     lock(&LOADED).modules.insert(handle.addr(), module.into());
 }
 

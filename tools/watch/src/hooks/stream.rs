@@ -92,7 +92,7 @@ hooks! {
             let mut request = Request::new(StepKind::Order);
             match lock(&WRITTEN).get(&it.addr).filter(|(value, _)| *value == it.value as u64 && it.flags & 3 <= CU_STREAM_WAIT_VALUE_EQ) {
                 // If the flag had that value before, this may be too early, and a race is then missed.
-                Some(&(_, writer)) if !model().order.is_observed(writer) => request.operation.after.push(writer),
+                Some(&(_, writer)) if !model().is_observed(writer) => request.operation.after.push(writer),
                 _ => request.operation.gate = Some(Gate::Any),
             }
             request

@@ -72,7 +72,9 @@ impl Backlog {
     pub fn catch_up(&mut self, gives_up: bool) {
         while let Some((first, _)) = self.queue.front() {
             if let Entry::Operation(_, Some(checked)) = first {
-                if !checked.is_ready() && !gives_up && self.queue.len() < LONGEST_QUEUE {
+                let is_full = self.queue.len() >= LONGEST_QUEUE
+                    || checked.recording.as_ref().is_some_and(|it| it.holds_up_too_much());
+                if !checked.is_ready() && !gives_up && !is_full {
                     break;
                 }
                 checked.probed.is_some().then(|| self.probed.pop_front());

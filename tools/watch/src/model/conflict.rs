@@ -27,6 +27,9 @@ pub struct Side {
     pub guess: Option<Guess>,
     /// Whether the CPU must wait for it before it touches the same bytes.
     pub binds_cpu: bool,
+    /// Whether it matters only as a flag that a kernel may wait for. That holds for a stream's write of
+    /// a value, and for work whose order is unknown.
+    pub only_signals: bool,
 }
 
 pub struct Conflict {
@@ -65,10 +68,25 @@ impl Side {
 }
 
 impl Conflict {
-    /// Two atomic accesses do not race. Nor does a stream's write of a value, which is only a signal.
+    /// Two atomic accesses do not race. Otherwise a conflict may still only tell of a flag.
     pub fn is_race(&self) -> bool {
-        !self.sides.iter().all(|side| side.is_atomic)
-            && !self.sides.iter().any(|side| side.step.kind == StepKind::Order)
+        let [earlier, later] = &self.sides;
+        let is_peek = |one: &Side, other: &Side| {
+            one.step.peeks && one.access == Access::Read && other.is_atomic
+        };
+        !(earlier.is_atomic && later.is_atomic
+            || earlier.only_signals
+            || later.only_signals
+            || is_peek(earlier, later)
+            || is_peek(later, earlier))
+    }
+
+    /// Whether the two have the same earlier operation, and meet in the same bytes.
+    pub fn meets(&self, other: &Self) -> bool {
+        (self.sides[0].op(), self.touch.claim.resource)
+            == (other.sides[0].op(), other.touch.claim.resource)
+            && self.bytes.start < other.bytes.end
+            && other.bytes.start < self.bytes.end
     }
 
     /// The weakest of the things that it rests on, unless it is sure.

@@ -45,7 +45,15 @@ impl CpuAccess {
     /// It as one side of a race on one of its touches.
     pub fn side(&self, touch: &Touch) -> Side {
         let (step, access, guess) = (self.step.clone(), touch.claim.access, self.guess);
-        Side { step, origin: None, access, is_atomic: false, guess, binds_cpu: false }
+        Side {
+            step,
+            origin: None,
+            access,
+            is_atomic: false,
+            guess,
+            binds_cpu: false,
+            only_signals: false,
+        }
     }
 }
 
@@ -279,5 +287,5 @@ impl Snapshot {
 }
 
 fn step(kind: StepKind, site: Arc<Site>, touch: Touch) -> Arc<Step> {
-    Step { kind, kernel: None, site, touches: smallvec![touch] }.into()
+    Step::new(kind, site, smallvec![touch]).into()
 }

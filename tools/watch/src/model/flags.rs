@@ -23,22 +23,30 @@ const MOST_HELD: usize = 1024;
 pub struct Flags<T> {
     /// The numbers of each stream's listeners that the host has not waited for, oldest first.
     listeners: FxHashMap<u64, VecDeque<u64>>,
-    links: Vec<Link>,
+    /// By the stream of their listeners.
+    links: FxHashMap<u64, Links>,
     held: VecDeque<([OpId; 2], T)>,
 }
 
-/// Puts some work before the listeners of a stream. There is one link for each pair of streams, so it
-/// may claim more order than there is.
-struct Link {
-    /// The last operation that has set a flag. `None` stands for the CPU, which may do so after any work.
-    writer: Option<OpId>,
-    /// The last listener that has read such a flag.
-    listener: OpId,
+/// The work that comes before the listeners of one stream. It is not kept for each listener, so it may
+/// claim more order than there is.
+#[derive(Default)]
+struct Links {
+    /// By stream, the number of the last operation that has set a flag for them.
+    writers: FxHashMap<u64, u64>,
+    /// The number of the last listener that may have waited for the CPU, and so for any work.
+    hears_host: Option<u64>,
+}
+
+impl Links {
+    fn writers(&self) -> impl Iterator<Item = OpId> {
+        self.writers.iter().map(|(&stream, &seq)| OpId { stream, seq })
+    }
 }
 
 impl<T> Default for Flags<T> {
     fn default() -> Self {
-        Self { listeners: FxHashMap::default(), links: Vec::new(), held: VecDeque::new() }
+        Self { listeners: FxHashMap::default(), links: FxHashMap::default(), held: VecDeque::new() }
     }
 }
 
@@ -51,15 +59,19 @@ impl<T> Flags<T> {
     }
 
     /// Notes that `listener` may have waited for `writer`, or without one for the CPU.
-    pub fn link<N: Clone>(&mut self, writer: Option<OpId>, listener: OpId, order: &RaceCheck<N>) {
-        let streams = |link: &Link| (link.writer.map(|op| op.stream), link.listener.stream);
-        let mut new = Link { writer, listener };
-        if let Some(at) = self.links.iter().position(|old| streams(old) == streams(&new)) {
-            let old = self.links.swap_remove(at);
-            new.listener.seq = listener.seq.max(old.listener.seq);
-            new.writer = writer.into_iter().chain(old.writer).max_by_key(|op| op.seq);
+    pub fn link(&mut self, writer: Option<OpId>, listener: OpId) {
+        let links = self.links.entry(listener.stream).or_default();
+        match writer {
+            Some(OpId { stream, seq }) => {
+                let last = links.writers.entry(stream).or_default();
+                *last = seq.max(*last);
+            }
+            None => links.hears_host = links.hears_host.max(Some(listener.seq)),
         }
-        self.links.push(new);
+    }
+
+    /// Forgets the conflicts that were held back, and that the links now order.
+    pub fn drop_explained<N: Clone>(&mut self, order: &RaceCheck<N>) {
         let mut held = std::mem::take(&mut self.held);
         held.retain(|&(pair, _)| !self.explains(pair, order));
         self.held = held;
@@ -83,15 +95,14 @@ impl<T> Flags<T> {
     /// Catches up with what the host has waited for. Returns the conflicts that no flag can order any more.
     pub fn settle<N: Clone>(&mut self, order: &mut RaceCheck<N>) -> Vec<T> {
         while let Some(stream) = self.take_observed_listener(order) {
-            self.links.retain(|link| match link.writer {
-                _ if link.listener.stream != stream => true,
-                None => !order.is_observed(link.listener),
-                // To wait for a listener is to wait for what it has waited for.
-                Some(writer) => {
-                    order.observe(writer);
-                    false
-                }
-            });
+            let Some(links) = self.links.remove(&stream) else { continue };
+            // To wait for a listener is to wait for what it has waited for.
+            links.writers().for_each(|writer| order.observe(writer));
+            if let Some(seq) =
+                links.hears_host.filter(|&seq| !order.is_observed(OpId { stream, seq }))
+            {
+                self.link(None, OpId { stream, seq });
+            }
         }
         let (held, due): (VecDeque<_>, VecDeque<_>) = std::mem::take(&mut self.held)
             .into_iter()
@@ -146,14 +157,17 @@ impl<T> Flags<T> {
 
     /// Whether a chain of links leads from `earlier` to `later`.
     fn leads_to<N: Clone>(&self, earlier: OpId, later: OpId, order: &RaceCheck<N>) -> bool {
-        let (mut reached, mut unused) = (vec![earlier], Vec::from_iter(&self.links));
+        let (mut reached, mut unused) = (vec![later], Vec::from_iter(self.first_listeners()));
         while let Some(op) = reached.pop() {
-            if op != earlier && is_up_to(op, later, order) {
-                return true;
+            let before = unused.extract_if(.., |&mut listener| is_up_to(listener, op, order));
+            for links in before.filter_map(|listener| self.links.get(&listener.stream)) {
+                if links.hears_host.is_some()
+                    || links.writers().any(|it| is_up_to(earlier, it, order))
+                {
+                    return true;
+                }
+                reached.extend(links.writers());
             }
-            let follows = |link: &mut &Link| link.writer.is_none_or(|it| is_up_to(op, it, order));
-            let followed = unused.extract_if(.., follows);
-            reached.extend(followed.filter_map(|link| self.first_listener(link.listener.stream)));
         }
         false
     }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use curail_order::Access;
 use curail_protocol::Counter;
 use curail_ptx::Shape;
-use curail_ptx::footprint::{self, Arguments, Footprint, Program, Root};
+use curail_ptx::footprint::{self, Arguments, Footprint, PointerUse, Program, Root};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
@@ -109,7 +109,7 @@ impl Kernel {
     ) -> Touches {
         let (mut touches, block) = (Touches::new(), arguments.parameters);
         let Some(footprint) = footprint else {
-            let words = self.words(block).map(|word| (word, None));
+            let words = self.words(block).map(|word| (word, PointerUse::Unknown));
             self.add_pointers(&mut touches, words, block, stream, memory);
             return touches;
         };
@@ -122,22 +122,18 @@ impl Kernel {
             return touches;
         }
         let (words, mut pointers) = (Vec::from_iter(self.words(block)), Vec::new());
-        for &(root, access) in &footprint.unlocated {
-            match root {
-                Root::Word(index) => {
+        for &(root, used) in &footprint.unlocated {
+            match (root, used) {
+                (Root::Word(index), _) => {
                     let found = words.binary_search_by_key(&index, |word| word.0);
-                    pointers.extend(found.map(|at| (words[at].clone(), access)));
+                    pointers.extend(found.map(|at| (words[at].clone(), used)));
                 }
-                Root::Variable(index) => {
-                    let (address, evidence) = (
-                        arguments.variables.get(index).copied().flatten(),
-                        Evidence::Unlocated { word: None },
-                    );
-                    let known = address.zip(access);
-                    touches.extend(
-                        known.and_then(|(at, access)| first_byte(at, access, evidence, memory)),
-                    );
+                (Root::Variable(index), PointerUse::Known(access)) => {
+                    let address = arguments.variables.get(index).copied().flatten();
+                    let evidence = Evidence::Unlocated { word: None };
+                    touches.extend(address.and_then(|at| first_byte(at, access, evidence, memory)));
                 }
+                (Root::Variable(_), _) => {}
             }
         }
         self.add_pointers(&mut touches, pointers.into_iter(), block, stream, memory);
@@ -190,19 +186,18 @@ impl Kernel {
         })
     }
 
-    /// Adds the first byte behind each of `words` that is a pointer. Each comes with what the kernel's
-    /// code does with it, if that is known.
+    /// Adds the first byte behind each of `words` that is a pointer.
     fn add_pointers(
         &self,
         touches: &mut Touches,
-        words: impl Iterator<Item = ((usize, u64, Range<usize>), Option<footprint::Access>)>,
+        words: impl Iterator<Item = ((usize, u64, Range<usize>), PointerUse)>,
         block: &[u8],
         stream: u64,
         memory: &Allocations,
     ) {
         let (history, known) = (&mut *lock(&self.history), memory.span());
         history.words.resize(history.words.len().max(block.len() / 8), Word::default());
-        for ((index, address, parameter), access) in words {
+        for ((index, address, parameter), used) in words {
             let word = &mut history.words[index];
             if !known.contains(&address) {
                 word.has_been_number |= address != 0;
@@ -210,7 +205,10 @@ impl Kernel {
             }
             let pointer = |place| Evidence::Pointer { word: index, place };
             let evidence = match parameter.len() {
-                _ if access.is_some() => Evidence::Unlocated { word: Some(index) },
+                _ if matches!(used, PointerUse::Known(_)) => {
+                    Evidence::Unlocated { word: Some(index) }
+                }
+                _ if used == PointerUse::MaybeWritten => pointer(PointerPlace::MaybeWritten),
                 8 => pointer(PointerPlace::Plain),
                 _ if word.has_been_number => continue,
                 _ if is_padded_number(address) => pointer(PointerPlace::InStruct),
@@ -219,7 +217,8 @@ impl Kernel {
                 }
                 _ => pointer(PointerPlace::InStruct),
             };
-            let access = access.unwrap_or(footprint::Access::Read);
+            let access =
+                if let PointerUse::Known(access) = used { access } else { footprint::Access::Read };
             let Some(touch) = first_byte(address, access, evidence, memory) else { continue };
             if parameter.len() == 8 {
                 let now = (
@@ -293,6 +292,7 @@ impl Kernel {
             _ if word.bases.contains(&touch.span().start) => None,
             None => Some(touch.claim.access),
             _ if has_changed => Some(Access::Write),
+            Some(PointerPlace::MaybeWritten) => None,
             Some(PointerPlace::InStruct) if word.has_been_number => None,
             _ => Some(if word.is_written { Access::Write } else { Access::Read }),
         }

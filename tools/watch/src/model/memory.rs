@@ -90,6 +90,8 @@ pub enum PointerPlace {
     Plain,
     /// It is in a structure, whose padding and unused parts may hold what earlier calls left there.
     InStruct,
+    /// The kernel's code has a write through it that may never run.
+    MaybeWritten,
 }
 
 #[derive(Default)]

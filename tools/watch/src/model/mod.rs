@@ -190,10 +190,12 @@ impl Model {
                 step.touches.iter().filter(|it| it.allocation.is_on_host() && it.may_write());
             written.for_each(|touch| self.cpu.note_gpu_write(touch, by, &self.order));
         }
-        let checked = steps.filter(|_| behind != Some(Gate::Any)).map(|steps| {
+        // Work whose order is unknown is not checked, but it may still set a flag for a recorded kernel.
+        let is_gated = behind == Some(Gate::Any);
+        let checked = steps.filter(|_| !is_gated || observer::is_exact()).map(|steps| {
             let origin = Origin { stream: stream.clone(), op, thread: thread_id(), launch };
             let binds_cpu = behind.is_none() && gate.is_none();
-            for step in steps.as_slice() {
+            for step in steps.as_slice().iter().filter(|_| !is_gated) {
                 self.note_other_writers(op, step, probed.as_mut());
                 if !is_over {
                     self.watch_cpu(stream, op, step, binds_cpu);
@@ -206,7 +208,7 @@ impl Model {
             }
             let host_wait = self.last_host_waits.get(&origin.thread).cloned();
             let waits = [self.progress[&stream.id].last_wait.clone(), host_wait];
-            Checked { origin, steps, waits, binds_cpu, probed, recording }
+            Checked { origin, steps, waits, binds_cpu, is_gated, probed, recording }
         });
         self.backlog.push(Entry::Operation(placed, checked));
         self.note_guarding();
@@ -219,6 +221,11 @@ impl Model {
     /// The strongest gate that `op`, or the work that follows it, has to pass first.
     pub fn gate_before(&self, op: OpId) -> Option<Gate> {
         self.gates.before(op, &self.order)
+    }
+
+    /// Whether the race check knows that the host has waited for `op`.
+    pub fn is_observed(&self, op: OpId) -> bool {
+        self.order.is_observed(op) && !self.presumed.contains_key(&op.stream)
     }
 
     /// The last operation of each stream that has work which the host has not waited for, in the contexts
@@ -297,7 +304,7 @@ impl Model {
         let Some((gate, openers)) = self.gates.openers(&self.order) else { return Vec::new() };
         openers.iter().for_each(|&op| self.order.observe(op));
         if gate == Gate::Any {
-            return openers;
+            return self.presumed.drain().map(|(_, (op, _))| op).chain(openers).collect();
         }
         // A stream that has been destroyed has no entry, and is not worth keeping one for.
         let (open, closed): (Vec<_>, _) =
@@ -326,7 +333,7 @@ impl Model {
         let (mut touches, rows) =
             (Touches::new(), PitchedBytes::line(bytes.start, (bytes.end - bytes.start) as usize));
         self.memory.touch(&mut touches, rows, if writes { Access::Write } else { Access::Read });
-        let step = Step { kind: StepKind::Cpu, kernel: None, site, touches };
+        let step = Step::new(StepKind::Cpu, site, touches);
         self.jetson.check_cpu(&step, &self.last_host_waits.get(&thread_id()).cloned());
         self.check_cpu(vec![CpuAccess {
             step: step.into(),

@@ -34,6 +34,8 @@ pub struct Checked {
     pub waits: [Option<Wait>; 2],
     /// Whether the CPU must wait for it before it touches the same bytes.
     pub binds_cpu: bool,
+    /// Whether it is behind a [`Gate::Any`](super::Gate::Any), so that its order is unknown.
+    pub is_gated: bool,
     pub probed: Option<Probed>,
     pub recording: Option<Arc<Recording>>,
 }

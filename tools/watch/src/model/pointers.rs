@@ -103,6 +103,7 @@ pub fn judge<'a, N: Clone>(
         let guess = match place {
             _ if kernel.works_at_offset(touch) => Guess::NeverWrites,
             PointerPlace::InStruct if own != Some(Access::Write) => Guess::Padding,
+            PointerPlace::MaybeWritten => Guess::UnknownOffset,
             _ => Guess::Pointer,
         };
         // A probe cannot tell an atomic operation from a store.

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use curail_analysis::StreamKind;
 use curail_analysis::races::{MemoryAccess, RaceCheck, Unordered};
 use curail_order::{Access, Claim, OpId, Pattern, ResourceId};
-use curail_protocol::Counter;
+use curail_protocol::{Counter, StepKind};
 use rustc_hash::FxHashSet;
 
 use super::conflict::{Conflict, Side};
@@ -145,7 +145,7 @@ impl Races {
             self.take_step(owner, step, recorded.get(index).and_then(Option::as_ref));
         }
         // The CPU may learn from such a kernel at any time that it has got that far.
-        if recorded.iter().flatten().any(|it| it.signals_host && !it.hears_host)
+        if recorded.iter().flatten().any(|it| it.signals_host && !it.listens())
             && !self.check.is_observed(placed.op)
         {
             log::count(Counter::Signalling);
@@ -174,27 +174,29 @@ impl Races {
 
     fn take_step(&mut self, owner: Owner, step: &Arc<Step>, recorded: Option<&Recorded>) {
         let (op, checked) = (owner.placed.op, owner.checked);
-        let (claims, hears_host) = match recorded {
-            Some(Recorded { touches, hears_host, .. }) => {
+        let code = step.kernel.as_ref().and_then(|kernel| kernel.code.as_ref());
+        let may_poll = code.map(|code| code.may_poll);
+        let (claims, talks_with_host) = match recorded {
+            Some(recorded @ Recorded { touches, .. }) => {
                 // A texture fetch is not among the recorded accesses.
                 let is_texture =
                     |touch: &&Touch| matches!(touch.evidence, Evidence::Texture { .. });
                 let all = touches.iter().chain(step.touches.iter().filter(is_texture));
                 self.scattered.add(op.seq, touches);
-                (all.map(Judged::from).collect(), *hears_host)
+                (all.map(Judged::from).collect(), recorded.talks_with_host(may_poll != Some(false)))
             }
             // If the recording has failed, nothing shows what such a kernel has waited for.
-            None => {
-                let code = step.kernel.as_ref().and_then(|kernel| kernel.code.as_ref());
-                let may_poll =
-                    checked.recording.is_some() && code.is_some_and(|code| code.may_poll);
-                (judge(step, op, checked.probed.as_ref(), &mut self.check), may_poll)
-            }
+            None => (
+                judge(step, op, checked.probed.as_ref(), &mut self.check),
+                checked.recording.is_some() && may_poll == Some(true),
+            ),
         };
-        if hears_host {
+        if talks_with_host {
             self.flags.add_listener(op);
-            self.flags.link(None, op, &self.check);
+            self.flags.link(None, op);
+            self.flags.drop_explained(&self.check);
         }
+        let only_signals = checked.is_gated || step.kind == StepKind::Order;
         let mut conflicts = Vec::new();
         for Judged { touch, access, is_atomic, guess } in claims {
             // The CPU may write a flag that a kernel polls.
@@ -208,6 +210,7 @@ impl Races {
                 is_atomic,
                 guess,
                 binds_cpu,
+                only_signals,
             };
             if is_atomic_read {
                 self.flags.add_listener(op);
@@ -227,16 +230,23 @@ impl Races {
     /// Takes all conflicts of one step of `op`. Those on flags may order the others.
     fn resolve(&mut self, mut conflicts: Vec<Conflict>, op: OpId) {
         let other = |conflict: &Conflict| conflict.sides[0].op().unwrap_or(op);
-        // A counter that one side updates while the other clears it is no flag.
-        let spoils = |it: &&Conflict| it.is_race() && it.sides.iter().any(Side::is_atomic_write);
-        let spoilt = FxHashSet::from_iter(conflicts.iter().filter(spoils).map(other));
-        for conflict in conflicts.iter().filter(|it| !spoilt.contains(&other(it))) {
-            match conflict.sides.each_ref().map(Side::is_atomic_read) {
-                [true, _] => self.flags.link(Some(op), other(conflict), &self.check),
-                [_, true] => self.flags.link(Some(other(conflict)), op, &self.check),
-                _ => {}
+        let is_atomic_race =
+            |it: &&Conflict| it.is_race() && it.sides.iter().any(Side::is_atomic_write);
+        let atomic_races = Vec::from_iter(conflicts.iter().filter(is_atomic_race));
+        let mut has_linked = false;
+        for conflict in &conflicts {
+            let (writer, listener) = match conflict.sides.each_ref().map(Side::is_atomic_read) {
+                [true, _] => (op, other(conflict)),
+                [_, true] => (other(conflict), op),
+                _ => continue,
+            };
+            // A counter that one side updates while the other clears it is no flag.
+            if !(conflict.is_race() && atomic_races.iter().any(|race| race.meets(conflict))) {
+                self.flags.link(Some(writer), listener);
+                has_linked = true;
             }
         }
+        has_linked.then(|| self.flags.drop_explained(&self.check));
         // Two steps may meet in many claims. They make one race on each memory, by the surest of those.
         conflicts.retain(Conflict::is_race);
         conflicts.sort_by_key(Conflict::guess);

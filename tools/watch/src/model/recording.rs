@@ -1,10 +1,8 @@
 //! The bytes that a launch has really touched, and the claims that they amount to.
 
 use std::ops::Range;
-use std::sync::atomic::{
-    AtomicBool,
-    Ordering::{Acquire, Release},
-};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use curail_order::{Access, Claim, Pattern};
@@ -19,11 +17,18 @@ const MOST_PIECES: usize = 32;
 /// Fewer equal runs than this are likely to be unrelated arrays, which a report should name apart.
 const FEWEST_ROWS: usize = 8;
 
+/// This many runs take 64 MiB.
+const MOST_KEPT_RUNS: usize = 1 << 22;
+
+/// How many runs all recordings have.
+static KEPT_RUNS: AtomicUsize = AtomicUsize::new(0);
+
 /// What a launch of a kernel or a graph has touched so far.
 #[derive(Default)]
 pub struct Recording {
     /// By the handle of the graph's node, or zero.
     kernels: Mutex<FxHashMap<usize, Runs>>,
+    runs: AtomicUsize,
     is_over: AtomicBool,
 }
 
@@ -40,8 +45,10 @@ struct Runs {
 /// What one kernel has done.
 pub struct Recorded {
     pub touches: Vec<Touch>,
-    /// Whether it has made an atomic read of memory in which the CPU may have set a flag.
-    pub hears_host: bool,
+    /// Whether it has made an atomic load from memory that the CPU may reach.
+    loads_from_host: bool,
+    /// Whether it has used the result of an atomic operation on such memory.
+    updates_on_host: bool,
     /// Whether it has made an atomic write to pinned memory, where the CPU may be polling a flag.
     pub signals_host: bool,
 }
@@ -59,7 +66,12 @@ impl Observer for Recording {
     }
 
     fn on_end(&self, node: usize) {
-        lock(&self.kernels).entry(node).or_default().has_ended = true;
+        let mut kernels = lock(&self.kernels);
+        let runs = kernels.entry(node).or_default();
+        runs.has_ended = true;
+        let lists = [&runs.writes, &runs.reads, &runs.atomic_writes, &runs.atomic_reads];
+        let count = lists.iter().map(|list| list.capacity()).sum();
+        [&self.runs, &KEPT_RUNS].into_iter().for_each(|total| _ = total.fetch_add(count, Relaxed));
     }
 
     fn on_release(self: Arc<Self>) {
@@ -72,6 +84,11 @@ impl Recording {
         self.is_over.load(Acquire)
     }
 
+    /// Whether the other recordings, which are checked only after this one, take too much memory.
+    pub fn holds_up_too_much(&self) -> bool {
+        KEPT_RUNS.load(Relaxed).saturating_sub(self.runs.load(Relaxed)) > MOST_KEPT_RUNS
+    }
+
     /// What a kernel has done to `memory`, if it has been recorded to its end.
     pub fn take(&self, node: usize, memory: &Allocations) -> Option<Recorded> {
         let runs = lock(&self.kernels).remove(&node).filter(|runs| runs.has_ended)?;
@@ -80,23 +97,42 @@ impl Recording {
         // A plain read of bytes that the kernel also updates atomically only takes a first look, as a
         // loop around `atomicCAS` does. It is meant to run beside other streams' updates.
         let reads = without(&reads, &atomic_writes);
-        // Memory that we do not know may be a managed variable. The workspace of a cooperative launch is
-        // unknown too, but the kernel sets that flag itself.
-        let is_unknown = |run: &Range<u64>| memory.find(run.start).is_none();
-        let hears_unknown = without(&atomic_reads, &atomic_writes).iter().any(is_unknown);
+        // Memory that we do not know may be a managed variable.
+        let is_on_host = |run: &Range<u64>| memory.find(run.start).is_none_or(|it| it.is_on_host());
+        let loads_from_host = without(&atomic_reads, &atomic_writes).iter().any(is_on_host);
+        let updates_on_host = atomic_reads.iter().any(is_on_host);
+        let is_pinned = |run: &Range<u64>| memory.find(run.start).is_some_and(|it| it.is_pinned());
+        let signals_host = atomic_writes.iter().any(is_pinned);
 
         let mut touches = Vec::new();
         add_touches(&mut touches, &writes, (Access::Write, false), memory);
         add_touches(&mut touches, &atomic_writes, (Access::Write, true), memory);
         add_touches(&mut touches, &reads, (Access::Read, false), memory);
         add_touches(&mut touches, &atomic_reads, (Access::Read, true), memory);
-        let has_atomic = |access, is_there: fn(&Allocation) -> bool| {
-            (touches.iter())
-                .any(|it| it.is_atomic && it.claim.access == access && is_there(&it.allocation))
-        };
-        let hears_host = hears_unknown || has_atomic(Access::Read, Allocation::is_on_host);
-        let signals_host = has_atomic(Access::Write, Allocation::is_pinned);
-        Some(Recorded { touches, hears_host, signals_host })
+        Some(Recorded { touches, loads_from_host, updates_on_host, signals_host })
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        KEPT_RUNS.fetch_sub(*self.runs.get_mut(), Relaxed);
+    }
+}
+
+impl Recorded {
+    /// Whether it has made an atomic read, and so may have waited for a flag.
+    pub fn listens(&self) -> bool {
+        self.loads_from_host
+            || self.touches.iter().any(|it| it.is_atomic && it.claim.access == Access::Read)
+    }
+
+    /// Whether the CPU may have ordered it with other work. That is so if it may have waited for the
+    /// CPU, or has told the CPU of its progress while it waited for something else. An update only
+    /// counts as waiting if the kernel `may_poll`, as it does for a lock and not for a counter.
+    pub fn talks_with_host(&self, may_poll: bool) -> bool {
+        self.loads_from_host
+            || may_poll && self.updates_on_host
+            || self.signals_host && self.listens()
     }
 }
 

@@ -16,6 +16,10 @@ pub struct Step {
     pub kernel: Option<Arc<Kernel>>,
     pub site: Arc<Site>,
     pub touches: Touches,
+    /// Whether its plain reads may run beside atomic writes, as [`Footprint::peeks`] explains.
+    ///
+    /// [`Footprint::peeks`]: curail_ptx::footprint::Footprint::peeks
+    pub peeks: bool,
 }
 
 /// The operation that has queued some steps.
@@ -36,6 +40,11 @@ pub struct Queued {
 }
 
 impl Step {
+    /// A step that is no kernel.
+    pub fn new(kind: StepKind, site: Arc<Site>, touches: Touches) -> Self {
+        Self { kind, kernel: None, site, touches, peeks: false }
+    }
+
     pub fn party(&self, origin: Option<&Origin>, access: Access) -> Party {
         Party {
             kind: self.kind,
