@@ -201,11 +201,10 @@ impl Races {
         for Judged { touch, access, is_atomic, guess } in claims {
             // The CPU may write a flag that a kernel polls.
             let is_atomic_read = is_atomic && access == Access::Read;
-            let (origin, binds_cpu) =
-                (Some(owner.origin.clone()), checked.binds_cpu && !is_atomic_read);
+            let binds_cpu = checked.binds_cpu && !is_atomic_read;
             let side = || Side {
                 step: step.clone(),
-                origin: origin.clone(),
+                origin: Some(owner.origin.clone()),
                 access,
                 is_atomic,
                 guess,
