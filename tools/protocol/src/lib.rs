@@ -245,6 +245,8 @@ pub enum Guess {
     TextureHandle,
     /// One side only reads, and does so atomically.
     Flag,
+    /// The CPU reads bytes that a kernel's PTX updates atomically, as it would a progress counter.
+    PolledCounter,
     /// Only the spans of the two sides were compared.
     TooManyRanges,
     /// Bytes have changed while a kernel ran whose writes are not all known.

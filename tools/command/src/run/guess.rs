@@ -28,6 +28,9 @@ pub fn reason(guess: Guess) -> &'static str {
         Guess::Flag => {
             "The kernel reads these bytes atomically or as volatile, so it may be waiting for the other operation to set a flag here."
         }
+        Guess::PolledCounter => {
+            "The kernel updates these bytes atomically, so the CPU may be reading a progress counter on purpose."
+        }
         Guess::TooManyRanges => {
             "Both operations touch many separate pieces of this range. There were too many to compare, so the two may have no byte in common."
         }

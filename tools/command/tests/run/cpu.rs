@@ -188,6 +188,18 @@ fn a_closed_kernels_result_is_read_too_early_unless_both_sides_may_be_atomic() {
 }
 
 #[test]
+fn a_counter_that_the_cpu_polls_is_only_doubted() {
+    needs!(has_watchpoints());
+    let program = twins(|gpu, [one, _], _| {
+        let counter = host_memory("managed", 4);
+        word(counter).store(0, SeqCst);
+        launch(function(gpu.testing, c"count_atomically"), one, &[counter, 100]);
+        word(counter).load(SeqCst);
+    });
+    program.in_both_ways("fixed", |run| run.has(&[]).says(&["reading a progress counter"]));
+}
+
+#[test]
 fn a_source_may_be_read_but_not_written() {
     let program = twins(|_, [one, _], fixed| {
         let host = pinned_memory(PAGES);

@@ -93,7 +93,12 @@ impl Conflict {
     pub fn guess(&self) -> Option<Guess> {
         let [earlier, later] = &self.sides;
         let is_small_upload = earlier.is_small_upload() && later.guess == Some(Guess::Pointer);
+        // Without PTX, the update may be all that is seen of the kernel's result.
+        let has_code = earlier.step.kernel.as_ref().is_some_and(|kernel| kernel.code.is_some());
+        let is_cpu_read = later.origin.is_none() && later.access == Access::Read;
+        let is_polled = has_code && earlier.is_atomic_write() && is_cpu_read;
         let guesses = [
+            is_polled.then_some(Guess::PolledCounter),
             earlier.guess,
             later.guess,
             is_small_upload.then_some(Guess::SmallUpload),
