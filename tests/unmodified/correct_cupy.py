@@ -3,7 +3,7 @@
 import cupy
 import numpy
 
-shared = cupy.asarray(numpy.random.rand(512, 512).astype(numpy.float32))
+shared = cupy.asarray(numpy.random.default_rng(0).random((512, 512), "f"))
 cupy.cuda.Device().synchronize()
 streams = [cupy.cuda.Stream(non_blocking=True) for _ in range(3)]
 for _ in range(5):
@@ -16,3 +16,4 @@ for _ in range(5):
     for stream in streams:
         cupy.cuda.Stream.null.wait_event(stream.record())
     assert cupy.isfinite(cupy.stack(results)).all().get()
+    print(cupy.stack(results).max())

@@ -1,11 +1,13 @@
-"""Correct uses of PyTorch. The argument names one."""
+"""Correct uses of PyTorch. The argument names one. What they print is the same in every run."""
 
 import sys
+import tempfile
 from collections.abc import Callable
 
 import torch
 import torchvision
 from torch.nn import Module
+from torch.nn.functional import scaled_dot_product_attention
 
 Batch = Callable[[], torch.Tensor]
 
@@ -27,6 +29,10 @@ def train(model: Module, batch: Batch, optimizer: torch.optim.Optimizer, halved:
     loss.backward()
     torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     optimizer.step()
+
+
+def checksum(model: Module) -> float:
+    return sum(weights.double().sum().item() for weights in model.parameters())
 
 
 def on_streams(make: Callable[[], tuple[Module, Batch]]) -> None:
@@ -62,6 +68,43 @@ def compiled() -> None:
     fast = torch.compile(model, mode="reduce-overhead")
     for _ in range(5):
         train(fast, lambda: torch.randn(64, 256, device="cuda"), optimizer, False)
+    print(checksum(model))
+
+
+def generation() -> None:
+    """Decodes one token at a time, with attention over a cache that grows."""
+    layers = [torch.nn.Linear(256, 3 * 256, device="cuda", dtype=torch.bfloat16) for _ in range(2)]
+    words = torch.randn(999, 256, device="cuda", dtype=torch.bfloat16)
+    cache = words.new_zeros(len(layers), 2, 8, 4, 32, 64)
+    tokens, side = torch.arange(8, device="cuda"), torch.cuda.Stream()
+    text = torch.empty(32, 8, dtype=torch.long).pin_memory()
+    for step in range(len(text)):
+        state = words[tokens]
+        for layer, past in zip(layers, cache):
+            query, *new = layer(state).detach().view(8, 3, 4, 64).unbind(1)
+            past[:, :, :, step] = torch.stack(new)
+            seen = past[:, :, :, : step + 1]
+            state = scaled_dot_product_attention(query.unsqueeze(2), *seen).reshape(8, 256)
+        tokens = torch.multinomial((state @ words.T).float().softmax(-1), 1).flatten()
+        side.wait_stream(torch.cuda.current_stream())
+        tokens.record_stream(side)
+        with torch.cuda.stream(side):
+            text[step].copy_(tokens, non_blocking=True)
+    side.synchronize()
+    print(text.tolist())
+
+
+def distributed() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        store = torch.distributed.FileStore(f"{folder}/store", 1)
+        torch.distributed.init_process_group("nccl", store=store, rank=0, world_size=1)
+        model, batch = resnet()
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for _ in range(4):
+            train(wrapped, batch, optimizer, False)
+        print(checksum(model))
+        torch.distributed.destroy_process_group()
 
 
 def graphs() -> None:
@@ -77,6 +120,7 @@ def graphs() -> None:
     for _ in range(5):
         images.copy_(batch())
         graph.replay()
+    print(checksum(model))
 
 
 def loader() -> None:
@@ -96,8 +140,12 @@ PROGRAMS: dict[str, Callable[[], None]] = {
     "resnet": lambda: on_streams(resnet),
     "transformer": lambda: on_streams(transformer),
     "compiled": compiled,
+    "generation": generation,
+    "distributed": distributed,
     "graphs": graphs,
     "loader": loader,
 }
+torch.manual_seed(0)
+torch.backends.cudnn.deterministic = True
 PROGRAMS[sys.argv[1]]()
 torch.cuda.synchronize()

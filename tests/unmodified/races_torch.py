@@ -93,6 +93,39 @@ def graph_input_is_filled_on_another_stream() -> None:
     torch.cuda.synchronize()
 
 
+def linear_layer_does_not_wait_for_its_batch() -> None:  # It needs the exact check.
+    weights, x = numbers(1024, 1024).bfloat16(), numbers(1024, 1024).bfloat16()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(main if FIXED else side):
+        x[-1].fill_(1)  # <- stream-race
+    torch.nn.functional.linear(x, weights)  # <- stream-race
+    torch.cuda.synchronize()
+
+
+def product_of_bfloat16_is_not_waited_for() -> None:  # It needs the exact check.
+    a, b = numbers(2048, 1024).bfloat16(), numbers(1024, 2048).bfloat16()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(main if FIXED else side):
+        product = a @ b  # <- stream-race
+    product[-1].sum()  # <- stream-race
+    torch.cuda.synchronize()
+
+
+def indices_are_freed_under_a_gather() -> None:  # It needs the exact check.
+    table = numbers()
+    torch.cuda.empty_cache()
+    indices = torch.zeros(3 * N, dtype=torch.long, device="cuda")
+    side.wait_stream(main)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(200_000_000)
+        table[indices]  # <- stream-race
+    if FIXED:
+        indices.record_stream(side)
+    del indices
+    torch.ones(3 * N, dtype=torch.long, device="cuda")  # <- stream-race
+    torch.cuda.synchronize()
+
+
 side_stream_does_not_wait_for_its_input()
 main_stream_does_not_wait_for_a_result()
 two_streams_update_in_place()
@@ -101,3 +134,6 @@ prefetched_batch_is_not_waited_for()
 download_is_read_too_early()
 pinned_batch_is_refilled_too_early()
 graph_input_is_filled_on_another_stream()
+linear_layer_does_not_wait_for_its_batch()
+product_of_bfloat16_is_not_waited_for()
+indices_are_freed_under_a_gather()

@@ -138,6 +138,8 @@ pub fn measure(_: &mut Rig, report: &mut Report) -> Result<()> {
     let (alone, watched) = (seconds(None, &training)?, seconds(Some(&["--fast"]), &training)?);
     report.figure("run_training_alone_ms", alone[0] * 1e3);
     report.ratio("run_overhead_training", watched[0] / alone[0], Goal::AtMost(1.5));
+    let exact = seconds(Some(&[]), &training)?;
+    report.ratio("run_overhead_exact_training", exact[0] / alone[0], Goal::AtMost(8.0));
     Ok(())
 }
 
@@ -152,5 +154,6 @@ fn seconds(options: Option<&[&str]>, program: &[&OsStr]) -> Result<Vec<f64>> {
     let report = String::from_utf8_lossy(&output.stderr);
     ensure!(output.status.success(), "the program failed: {report}");
     ensure!(options.is_none() || report.contains("found no race"), "{report}");
+    ensure!(options != Some(&[]) || report.contains("(exact check)"), "{report}");
     String::from_utf8(output.stdout)?.lines().map(|line| Ok(line.parse()?)).collect()
 }

@@ -30,6 +30,8 @@ enum Command {
 fn main() -> ExitCode {
     #[cfg(target_os = "linux")]
     run::serve_if_witness();
+    #[cfg(target_os = "linux")]
+    run::serve_if_trial();
     let outcome = match Command::parse() {
         #[cfg(target_os = "linux")]
         Command::Run(options) => return run::run(&options),

@@ -34,6 +34,8 @@ pub struct Settings {
     pub as_jetson: bool,
     /// Whether the fast check is wanted even where the exact one is possible.
     pub is_fast: bool,
+    /// NVIDIA's Sanitizer library, if kernels are to be recorded with it.
+    pub sanitizer: Option<std::path::PathBuf>,
     /// How many records the timeline may have.
     pub timeline_records: u64,
     /// What `PR_GET_SECCOMP` gives in the command, if its filter lets a process survive the uncommon
@@ -231,6 +233,10 @@ pub enum Observed {
 pub enum Guess {
     /// A kernel uses a texture or a surface, and counts as touching all of it.
     WholeTexture,
+    /// A kernel is given a tensor map, and counts as touching all of the tensor.
+    WholeTensor,
+    /// A kernel reads an array of constants at an index, and counts as reading its first byte.
+    IndexedConstant,
     /// A kernel's PTX uses a pointer at offsets that are not known before it runs.
     UnknownOffset,
     /// Nothing is known of a kernel but that it is given a pointer.

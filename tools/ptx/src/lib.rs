@@ -6,7 +6,9 @@
 //! | [`tree`] | A parsed module. The simulator's interpreter compiles its programs from this |
 //! | [`link`] | Which function or variable a name means, in a module of several files |
 //! | [`footprint`] | The bytes that a launch touches and the time that it waits, without running it |
+//! | [`cubin`] | What machine code shows of a kernel's constants, atomic operations and tensor maps |
 
+pub mod cubin;
 pub mod footprint;
 pub mod image;
 pub mod link;

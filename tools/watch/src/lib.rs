@@ -32,12 +32,13 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `process`, `log` | The real driver, and the log through which findings reach the command |
-//! | `observer` | The bytes that a launch touches as it runs, where the driver tells them |
+//! | `process`, `log`, `progress` | The real driver, the log through which findings reach the command, and a line for the terminal |
+//! | `observer` | The bytes that a launch touches on the simulator, and which of the two checks is used |
 //! | `site` | Call stacks, native and Python |
 //! | `call` | One call of the program's |
 //! | `cpu` | The means to see the CPU's accesses: guards on pages, and hardware watchpoints |
 //! | `model` | Contexts, streams, memory and kernels, their order, and the races between them |
+//! | `recorder` | Records what kernels touch on a real GPU, through NVIDIA's Sanitizer API |
 //! | `timeline` | Times operations with events |
 //! | `host` | The fault handler, and the C library's functions that would trip over a guard |
 //! | `submit` | The one path of an operation through all of that |
@@ -50,6 +51,8 @@ mod process;
 
 mod log;
 
+mod progress;
+
 mod observer;
 
 mod site;
@@ -59,6 +62,8 @@ mod call;
 mod cpu;
 
 mod model;
+
+mod recorder;
 
 mod timeline;
 

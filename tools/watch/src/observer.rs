@@ -3,15 +3,15 @@
 use std::ffi::c_void;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use curail_protocol::KernelLine;
 use curail_sys::Driver;
 
-use crate::process::SETTINGS;
-
 type Subscribe = extern "C" fn(Option<&Callbacks>);
 static SUBSCRIBE: OnceLock<Subscribe> = OnceLock::new();
+static IS_EXACT: AtomicBool = AtomicBool::new(false);
 
 /// Its methods may run inside a call of ours that holds the model, so they must not take that lock.
 pub trait Observer: Send + Sync {
@@ -58,17 +58,23 @@ impl Touched {
     }
 }
 
-/// Finds out whether this driver lets launches be observed.
-pub fn start(driver: &Driver) {
+/// Finds out whether this driver lets launches be observed, and says so.
+pub fn start(driver: &Driver) -> bool {
     if let Some(address) = driver.symbol("curail_sim_private_observe") {
         // SAFETY: the simulator gives the function that type.
         _ = SUBSCRIBE.set(unsafe { std::mem::transmute::<*mut c_void, Subscribe>(address) });
     }
+    SUBSCRIBE.get().is_some()
+}
+
+/// Chooses the exact check, before any work has been queued.
+pub fn choose_exact() {
+    IS_EXACT.store(true, Relaxed);
 }
 
 /// Whether the race check goes by the bytes that kernels really touch.
 pub fn is_exact() -> bool {
-    SUBSCRIBE.get().is_some() && !SETTINGS.is_fast
+    IS_EXACT.load(Relaxed)
 }
 
 /// Has `observer` follow the kernel or the graph that `launch` launches, if the driver allows that.

@@ -26,6 +26,7 @@ use crate::model::step::Step;
 use crate::model::streams::{Context, Stream, StreamKey};
 use crate::model::{Gate, Operation, is_like_jetson, model};
 use crate::process::{IS_PASSIVE, Inside, ask, driver, in_context, lock, thread_id};
+use crate::recorder::{self, Launched, NodeHandles, patching};
 use crate::site::Site;
 use crate::{host, log, observer, timeline};
 
@@ -55,6 +56,8 @@ pub struct Request {
     /// What the host is busy with, if the call takes long.
     pub activity: Option<HostActivity>,
     pub bytes: usize,
+    /// A graph has these if all of its kernels are known.
+    pub node_handles: Option<Arc<NodeHandles>>,
 }
 
 /// What is over when a call returns, or may be seen to be by a flag that the CPU polls.
@@ -67,8 +70,18 @@ pub enum Returns {
 
 impl Request {
     pub fn new(kind: StepKind) -> Self {
-        let (kernel, touches, peeks, operation, activity, bytes) = Default::default();
-        Self { kind, kernel, touches, peeks, operation, returns: Returns::AtOnce, activity, bytes }
+        let (kernel, touches, peeks, operation, activity, bytes, node_handles) = Default::default();
+        Self {
+            kind,
+            kernel,
+            touches,
+            peeks,
+            operation,
+            returns: Returns::AtOnce,
+            activity,
+            bytes,
+            node_handles,
+        }
     }
 }
 
@@ -103,8 +116,17 @@ pub fn submit_sized(
         .prober
         .get_or_init(|| unsafe { Prober::load(stream.context.handle()) })
         .as_ref();
-    let Request { kind, kernel, touches, peeks, mut operation, returns, activity, bytes } =
-        describe(&stream);
+    let Request {
+        kind,
+        kernel,
+        touches,
+        peeks,
+        mut operation,
+        returns,
+        activity,
+        bytes,
+        node_handles,
+    } = describe(&stream);
     operation.is_work = !matches!(
         kind,
         StepKind::Order
@@ -113,7 +135,16 @@ pub fn submit_sized(
             | StepKind::Free
             | StepKind::Prefetch
     );
-    let is_recorded = observer::is_exact() && matches!(kind, StepKind::Kernel | StepKind::Graph);
+    // SAFETY: as above.
+    let can_record = observer::is_exact()
+        && (!patching::is_active() || unsafe { recorder::prepare(&stream.context) });
+    let is_recorded = match &kernel {
+        Some(kernel) => can_record && is_recordable(kernel),
+        None => observer::is_exact() && kind == StepKind::Graph,
+    };
+    if let Some(kernel) = kernel.as_ref().filter(|_| observer::is_exact() && !is_recorded) {
+        log::count(kernel.counter());
+    }
     let probed =
         prober.zip(kernel.as_ref()).filter(|_| !is_recorded).and_then(|(prober, kernel)| {
             let windows = windows(&stream, kernel, &touches)?;
@@ -144,7 +175,17 @@ pub fn submit_sized(
     let started = activity.map(|activity| (activity, timeline::now()));
     operation.recording = is_recorded.then(Arc::<Recording>::default);
     let is_queued = match operation.recording.clone() {
-        Some(recording) => observer::observe(recording, forward),
+        Some(recording) if !patching::is_active() => observer::observe(recording, forward),
+        Some(recording) => {
+            let launched = match (&operation.steps, &node_handles) {
+                (Some(Steps::Graph(graph)), Some(handles)) => {
+                    Some(Launched::Graph { nodes: graph.nodes.len(), handles })
+                }
+                _ => kernel.is_some().then_some(Launched::Kernel),
+            };
+            // SAFETY: the program is about to use the stream.
+            unsafe { recorder::record(&stream, launched, recording, forward) }
+        }
         None => forward(),
     };
     started.into_iter().for_each(|(activity, start)| timeline::note_call(call, activity, start));
@@ -186,6 +227,14 @@ pub fn submit_sized(
         timing.keep(&stream, work);
     }
     Some((stream, op))
+}
+
+/// Whether the exact check can record the launches of `kernel`.
+pub fn is_recordable(kernel: &Kernel) -> bool {
+    match patching::is_active() {
+        true => kernel.machine_code.as_ref().is_some_and(patching::can_record),
+        false => observer::is_exact(),
+    }
 }
 
 /// The bytes behind a launch's first pointers, if it is to be probed.

@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 
 use libc::{SIGCHLD, SIGPIPE};
 
+use crate::run::folder::Folder;
 use crate::run::relay::Relay;
 use crate::run::{Failure, descriptors, signals};
 
@@ -37,18 +38,13 @@ extern "C" fn note_inherited() {
 /// Runs the program with the signal `mask` that this process had before it blocked all signals.
 pub fn run(
     command: &[OsString],
-    environment: &[(&str, Option<OsString>)],
+    folder: &Folder,
     mask: libc::sigset_t,
     relay: &mut Relay,
 ) -> Result<ExitStatus, Failure> {
     let mut program = Command::new(&command[0]);
     program.args(&command[1..]);
-    for (name, value) in environment {
-        match value {
-            Some(value) => program.env(name, value),
-            None => program.env_remove(name),
-        };
-    }
+    folder.set_environment(&mut program);
     let inherited = INHERITED.get().expect("the loader has set it");
     // SAFETY: we must be able to wait for the program, even if our parent ignores its own children.
     let on_child = unsafe { libc::signal(SIGCHLD, libc::SIG_DFL) };

@@ -1,12 +1,13 @@
 //! The folder through which a program finds the interposer and the driver, and sends its findings.
 
 use std::borrow::Cow;
-use std::ffi::{CStr, OsStr, OsString, c_void};
+use std::ffi::{CStr, OsStr, c_void};
 use std::fs::{self, File, Permissions};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 use std::{env, io};
 
@@ -145,23 +146,29 @@ impl Folder {
         _ = self.outer.keep();
     }
 
-    /// The variables to set for the program, and to remove.
-    pub fn environment(&self) -> Vec<(&'static str, Option<OsString>)> {
+    /// Has `program` load the interposer.
+    pub fn set_environment(&self, program: &mut Command) {
         let before_own = |name, ours: &OsStr| {
             let parts = [Some(ours.to_owned()), env::var_os(name).filter(|own| !own.is_empty())];
-            (name, Some(parts.into_iter().flatten().collect::<Vec<_>>().join(OsStr::new(":"))))
+            (name, parts.into_iter().flatten().collect::<Vec<_>>().join(OsStr::new(":")))
         };
         let preloaded = [DRIVER_NAMES[0], RUNTIME_NAME].map(|name| self.path.join(name));
         let preloaded = env::join_paths(preloaded.iter().filter(|library| library.exists()));
-        vec![
+        program.envs([
             before_own("LD_PRELOAD", &preloaded.expect("the folder's name has no colon")),
             before_own("LD_LIBRARY_PATH", self.path.as_os_str()),
             // AddressSanitizer would refuse to start behind a preloaded library.
             before_own("ASAN_OPTIONS", "verify_asan_link_order=0".as_ref()),
-            // A program that uses curail must ask for the driver by its usual name too.
-            ("CURAIL_DRIVER", None),
-        ]
+        ]);
+        // A program that uses curail must ask for the driver by its usual name too.
+        program.env_remove("CURAIL_DRIVER");
     }
+}
+
+/// Whether the user has chosen the simulator as the driver.
+pub fn is_simulated() -> bool {
+    env::var_os("CURAIL_DRIVER")
+        .is_some_and(|name| name == "sim" || Path::new(&name).ends_with(SIMULATOR))
 }
 
 /// The ids of the processes whose environment names `folder`.

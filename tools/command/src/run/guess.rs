@@ -7,6 +7,12 @@ pub fn reason(guess: Guess) -> &'static str {
         Guess::WholeTexture => {
             "These bytes belong to a texture or a surface. The kernel that uses it is assumed to touch all of it, but may use only another part."
         }
+        Guess::WholeTensor => {
+            "A kernel is given a tensor map that covers these bytes. Its copies through that map could not be recorded, so it is assumed to touch the whole tensor, but may use only another part."
+        }
+        Guess::IndexedConstant => {
+            "A kernel indexes a __constant__ array at this byte. Reads of constants cannot be recorded, so it is assumed to read this byte, but may read only others."
+        }
         Guess::UnknownOffset => {
             "A kernel indexes an array that starts at this byte, with indices that are not known before it runs. It is assumed to touch this first byte, but may not."
         }

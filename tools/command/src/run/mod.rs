@@ -14,11 +14,13 @@ mod method;
 mod process;
 mod relay;
 mod report;
+mod sanitizer;
 mod seccomp;
 mod signals;
 mod suppress;
 mod symbols;
 mod timeline;
+mod trial;
 mod witness;
 
 use std::ffi::OsString;
@@ -31,10 +33,12 @@ use curail_protocol::Settings;
 
 use self::coverage::Losses;
 use self::folder::Folder;
+use self::method::Plan;
 use self::relay::Relay;
 use self::report::Report;
 use self::suppress::Suppressions;
 use self::symbols::Symbols;
+pub use self::trial::serve_if_trial;
 pub use self::witness::serve_if_witness;
 
 /// Unless a trace is asked for, timing stops after this many records, since it slows the program.
@@ -48,6 +52,9 @@ pub struct Options {
     /// Estimate what kernels touch instead of recording it, and give advice on speed
     #[arg(long)]
     fast: bool,
+    /// Record kernels with this copy of NVIDIA's libsanitizer-public.so, instead of looking for one
+    #[arg(long, value_name = "FILE")]
+    sanitizer: Option<PathBuf>,
     /// Show the program another kind of GPU, and report what would go wrong there
     #[arg(long = "as", value_name = "GPU")]
     pretend: Option<Pretence>,
@@ -119,6 +126,7 @@ fn watch(options: &Options) -> Result<u8, Failure> {
     let [json, trace] =
         [&options.json, &options.trace].map(|path| path.as_deref().map(Output::open).transpose());
     let (json, trace) = (json?, trace?);
+    let plan = Plan::choose(options)?;
 
     // They stay blocked afterwards, so that a late one does not cost the report.
     let mask = signals::block_all();
@@ -126,11 +134,12 @@ fn watch(options: &Options) -> Result<u8, Failure> {
         command: std::process::id() as i32,
         as_jetson: options.pretend.is_some(),
         is_fast: options.is_fast(),
+        sanitizer: plan.library(),
         timeline_records,
         permissive_seccomp_mode: seccomp::permissive_mode(),
     })?;
     let mut relay = Relay::new();
-    let status = child::run(&options.command, &folder.environment(), mask, &mut relay)?;
+    let status = child::run(&options.command, &folder, mask, &mut relay)?;
     let (processes, records) = process::read_all(folder.log());
     let losses = Losses {
         records,
@@ -149,7 +158,7 @@ fn watch(options: &Options) -> Result<u8, Failure> {
     let is_whole = processes.iter().all(process::Process::has_whole_timeline);
     let timeline = (is_whole || trace.is_some()).then(|| timeline::merge(&processes, &mut symbols));
     let report = Report::new(
-        options,
+        (options, &plan),
         status,
         (&processes, &losses),
         timeline.as_deref(),

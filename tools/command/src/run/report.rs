@@ -13,7 +13,7 @@ use serde::Serialize;
 use crate::run::Options;
 use crate::run::coverage::{Coverage, Losses};
 use crate::run::finding::{Describer, Finding};
-use crate::run::method::{Method, MethodName};
+use crate::run::method::{Method, MethodName, Plan};
 use crate::run::process::Process;
 use crate::run::suppress::Suppressions;
 use crate::run::symbols::Symbols;
@@ -42,7 +42,7 @@ pub struct Report {
 
 impl Report {
     pub fn new(
-        options: &Options,
+        (options, plan): (&Options, &Plan),
         status: ExitStatus,
         (processes, losses): (&[Process], &Losses),
         timeline: Option<&[u8]>,
@@ -70,7 +70,7 @@ impl Report {
                 (true, true) => {}
             }
         }
-        let method = Method::of(processes, options.is_fast());
+        let method = Method::of(processes, plan);
         let explained = timeline.map(|file| {
             let file = serde_json::from_slice(file).map_err(|why| why.to_string())?;
             explain::explain(file, 0.0..f64::INFINITY, false)

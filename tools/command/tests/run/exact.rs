@@ -3,8 +3,9 @@
 use std::ptr::null;
 use std::sync::atomic::Ordering::SeqCst;
 
+use curail_testing::command::text;
 use curail_testing::raw::*;
-use curail_testing::{eventually, get, ok};
+use curail_testing::{Random, eventually, get, ok};
 use serde_json::json;
 
 use crate::watched::*;
@@ -31,11 +32,25 @@ fn the_first_line_and_the_data_say_which_check_was_used() {
         assert!(fast.report["overlap"].is_object() && fast.checked("launches_recorded") == 0);
     }
 
-    let unasked = program.run("fixed");
     if !curail_testing::sim::is_simulator() {
+        let unasked = program.with(&["--sanitizer", "/proc/self/exe"]).run("fixed");
+        let unasked = unasked.says(&["cannot record kernels here"]);
         let [reason, remedy] = ["reason", "remedy"].map(|key| &unasked.report["method"][key]);
         let ending = format!("because {}; {})", reason.as_str().unwrap(), remedy.as_str().unwrap());
         assert!(first_line(&unasked).ends_with(&ending), "{}", unasked.text());
+    }
+}
+
+#[test]
+fn a_sanitizer_library_that_is_no_file_is_refused() {
+    for path in ["/nonexistent.so", "/"] {
+        let output = Program::default()
+            .with(&["--sanitizer", path])
+            .command(&shell("true"))
+            .output()
+            .unwrap();
+        let refusal = format!("cannot use {path} as the Sanitizer library");
+        assert!(output.status.code() == Some(125) && text(&output.stderr).contains(&refusal));
     }
 }
 
@@ -47,7 +62,7 @@ fn a_kernel_without_ptx_is_seen_by_its_bytes() {
         launch(visit, one, &[table, 0, 1, 2, 100, 1]);
         fill(x + if fixed { 400 } else { 404 }, 4, two);
     });
-    let program = program.on_simulator("discrete");
+    let program = program.exact("fixed");
     program.run("fixed").has(&[]);
     let run = program.run("racy").has(RACE).says(&["1. Race between", "bytes 404..408 of"]);
     assert!(run.findings()[0]["guess"].is_null() && !run.text().contains("without PTX"));
@@ -71,7 +86,7 @@ fn a_recording_is_read_by_the_memory_that_there_was_at_its_launch() {
         fill(y, 3000, one);
         gate.open();
     });
-    let program = program.on_simulator("discrete");
+    let program = program.exact("fixed");
     program.run("fixed").has(&[]);
     assert_eq!(program.run("racy").has(RACE).findings()[0]["memory"]["size"], 4000);
 }
@@ -164,7 +179,7 @@ fn a_flag_that_a_fill_sets_is_only_doubted_and_what_it_orders_is_counted() {
         fill(x, 4, one);
         fill(flag, 4, one);
     });
-    let run = program.on_simulator("discrete").run("fixed").has(&[]).says(&[
+    let run = program.exact("fixed").run("fixed").has(&[]).says(&[
         "read atomically by the kernel wait_for_flag",
         "may be waiting for the other operation to set a flag",
         "1 conflict counted as ordered",
@@ -186,17 +201,21 @@ fn a_race_behind_a_kernel_that_polls_is_reported_though_the_host_never_waits_for
         copy(has_ended, flag, 4, two);
         eventually("the kernel ends", || word(has_ended).load(SeqCst) == 1);
     });
-    program.on_simulator("discrete").run("racy").has(RACE);
+    program.exact("fixed").run("racy").has(RACE);
 }
 
 #[test]
 fn a_long_kernel_is_given_up_before_the_recordings_behind_it_fill_the_memory() {
     let program = twins(|gpu, [one, two], _| {
-        let (visit, x) = (function(gpu.testing, c"visit"), device_memory(1 << 20));
-        let (table, gate) = (upload(&x.to_ne_bytes(), one), gpu.gate(two));
-        // Each launch has 65,536 separate runs of bytes, which take 1 MiB.
+        let (visit, x) = (function(gpu.testing, c"visit"), device_memory(16 << 20));
+        let random = &mut Random::new(0);
+        let indices = (0..1 << 16).flat_map(|_| (random.below(1 << 22) as u32).to_ne_bytes());
+        let [table, indices] =
+            [x.to_ne_bytes().into(), Vec::from_iter(indices)].map(|it| upload(&it, one));
+        let gate = gpu.gate(two);
+        // Each launch has about 65,000 scattered runs of bytes, which take 1 MiB or more.
         for _ in 0..80 {
-            assert_eq!(launch_as(visit, (256, 256), one, &[table, 0, 0, 2, 1 << 16, 1]), 0);
+            assert_eq!(launch_as(visit, (256, 256), one, &[table, indices, 0, 0, 1 << 16, 1]), 0);
         }
         ok!(cuStreamSynchronize(one));
         current();

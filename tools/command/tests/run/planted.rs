@@ -136,7 +136,7 @@ fn the_planted_race_is_always_found_and_its_twin_never() {
         let (seed, twin) = argument.split_once(' ').unwrap();
         perform(&operations(seed.parse().unwrap(), twin == "racy"));
     });
-    let (program, mut kinds) = (program.on_simulator("discrete"), BTreeSet::new());
+    let (program, mut kinds) = (program.exact("0 fixed"), BTreeSet::new());
     for seed in 0..40 {
         let fixed = program.run(&format!("{seed} fixed")).has(&[]);
         assert!(fixed.doubtful().is_empty(), "seed {seed}: {}", fixed.text());

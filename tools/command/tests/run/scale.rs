@@ -99,7 +99,10 @@ fn memory_stays_flat_over_ten_million_calls() {
 #[ignore = "it takes a minute"]
 fn memory_stays_flat_over_a_million_recorded_launches() {
     // The host never waits. Each thousandth launch touches scattered words, and others each time.
-    let program = twins(|gpu, [one, _], _| {
+    let program = twins(|gpu, [one, _], is_wanted| {
+        if !is_wanted {
+            return;
+        }
         let (visit, x) = (function(gpu.testing, c"visit"), device_memory(4 << 20));
         let random = &mut Random::new(0);
         let indices = (0..20_000).flat_map(|_| (random.below(1 << 20) as u32).to_ne_bytes());
@@ -118,7 +121,7 @@ fn memory_stays_flat_over_a_million_recorded_launches() {
         println!("measured: {early} KiB after 300,000 launches, {late} KiB after a million");
         assert!(late < early + 8192, "{early} KiB grew to {late}");
     });
-    let run = program.on_simulator("discrete").run("fixed").has(&[]);
+    let run = program.exact("empty").run("fixed").has(&[]);
     assert_eq!(run.checked("launches_recorded"), 1_000_000);
     print_figure(&run);
 }

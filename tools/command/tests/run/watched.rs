@@ -115,6 +115,12 @@ impl Program {
         self
     }
 
+    /// Keeps the GPU if the exact check works on it, and otherwise takes the simulator. It runs the program
+    /// with this argument to find out.
+    pub fn exact(self, argument: &str) -> Self {
+        if self.run(argument).is_exact() { self } else { self.on_simulator("discrete") }
+    }
+
     /// `curail run` of `inner`.
     pub fn command(&self, inner: &Command) -> Command {
         let mut command = curail();

@@ -14,7 +14,7 @@ use crate::model::model;
 use crate::model::streams::Context;
 use crate::process::{SETTINGS, ask, driver};
 use crate::submit::{context_of, current_context};
-use crate::timeline;
+use crate::{recorder, timeline};
 
 /// What a GPU without concurrent managed access says that it lacks.
 const LACKING_ON_JETSON: [CUdevice_attribute; 4] = [
@@ -89,6 +89,7 @@ fn end(context: &Context, call: impl FnOnce() -> bool) {
         model().compare_all_snapshots();
         let has_ended = call();
         if has_ended {
+            recorder::close(context);
             model().close_context(context);
             super::module::forget_functions_of(context);
         } else {

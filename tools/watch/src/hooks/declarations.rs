@@ -14,10 +14,10 @@ use curail_ptx::footprint::{self, Footprint};
 use rustc_hash::FxHashMap;
 
 use crate::log;
+use crate::model::accesses::merged;
 use crate::model::kernel::Kernel;
 use crate::model::memory::Evidence;
 use crate::model::model;
-use crate::model::recording::merged;
 use crate::model::streams::{Stream, new_id};
 use crate::observer::{self, Observer, Touched};
 use crate::process::lock;

@@ -1,6 +1,7 @@
 //! Graphs. A launch of one is a single operation that does what all of its nodes do.
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 
 use curail_order::OpId;
 use curail_protocol::{Counter, StepKind};
@@ -18,11 +19,14 @@ use crate::model::Gate;
 use crate::model::memory::Touches;
 use crate::model::operation::Steps;
 use crate::model::step::Step;
-use crate::process::lock;
+use crate::process::{driver, lock};
+use crate::recorder::{NodeHandles, patching};
 use crate::site::Site;
 use crate::submit::{NODE_SITES, Request, Returns, submit};
 
 static EXECUTABLES: LazyLock<Mutex<FxHashMap<usize, Executable>>> = LazyLock::new(Mutex::default);
+static SOURCES: LazyLock<Mutex<FxHashMap<usize, Weak<SourceGraph>>>> =
+    LazyLock::new(Mutex::default);
 
 #[derive(Default)]
 struct Executable {
@@ -33,6 +37,40 @@ struct Executable {
     disabled: FxHashMap<usize, Arc<Step>>,
     /// The driver runs the launches of one executable in order, whatever their streams.
     last_launch: Option<OpId>,
+    node_handles: Arc<NodeHandles>,
+    /// The graph that it was made from, until its first recorded launch has shown which node is which.
+    source: Option<Arc<SourceGraph>>,
+}
+
+/// A graph whose nodes must keep their handles for now. If the program destroys it meanwhile, that is put
+/// off until this is dropped.
+struct SourceGraph {
+    handle: usize,
+    is_destroyed: AtomicBool,
+}
+
+impl SourceGraph {
+    fn find(graph: CUgraph) -> Option<Arc<Self>> {
+        lock(&SOURCES).get(&graph.addr())?.upgrade()
+    }
+
+    fn keep(graph: CUgraph) -> Arc<Self> {
+        let new =
+            || Arc::new(Self { handle: graph.expose_provenance(), is_destroyed: false.into() });
+        let kept = Self::find(graph).unwrap_or_else(new);
+        lock(&SOURCES).insert(graph.addr(), Arc::downgrade(&kept));
+        kept
+    }
+}
+
+impl Drop for SourceGraph {
+    fn drop(&mut self) {
+        lock(&SOURCES).remove(&self.handle);
+        if *self.is_destroyed.get_mut() {
+            // SAFETY: the program has asked for this, and the driver has not had that call.
+            unsafe { driver().cuGraphDestroy(std::ptr::with_exposed_provenance_mut(self.handle)) };
+        }
+    }
 }
 
 hooks! {
@@ -40,7 +78,8 @@ hooks! {
         it.forward(call).then(|| {
             let contents = Contents::read(call, it.hGraph);
             let indices = contents.graph.handles.iter().copied().zip(0..).collect();
-            lock(&EXECUTABLES).insert((*it.phGraphExec).addr(), Executable { contents, indices, ..Executable::default() })
+            let source = patching::is_active().then(|| SourceGraph::keep(it.hGraph));
+            lock(&EXECUTABLES).insert((*it.phGraphExec).addr(), Executable { contents, indices, source, ..Executable::default() })
         })
     };
     cuGraphExecUpdate | cuGraphExecUpdate_v2 => |call, it| it.forward(call).then(|| {
@@ -48,7 +87,12 @@ hooks! {
         change(it.hGraphExec, |known| known.update(contents))
     });
     cuGraphExecDestroy => |_call, it| lock(&EXECUTABLES).remove(&it.hGraphExec.addr());
-    cuGraphDestroy => |_call, it| lock(&NODE_SITES).retain(|_, (graph, _)| ![0, it.hGraph.addr()].contains(graph));
+    cuGraphDestroy => |call, it| {
+        lock(&NODE_SITES).retain(|_, (graph, _)| ![0, it.hGraph.addr()].contains(graph));
+        let source = SourceGraph::find(it.hGraph)?;
+        let is_repeated = source.is_destroyed.swap(true, Relaxed);
+        call.result.replace(Some(if is_repeated { CUDA_ERROR_INVALID_VALUE } else { CUDA_SUCCESS }))
+    };
     cuGraphAddKernelNode | cuGraphAddKernelNode_v2 => |call, it| it.forward(call).then(|| note_node(call, it.hGraph, *it.phGraphNode));
     cuGraphAddMemcpyNode => |call, it| {
         let copy = it.copyParams.as_ref().and_then(copy::of_node);
@@ -195,10 +239,11 @@ fn launch(
     stream: CUstream,
     forward: impl FnOnce() -> bool,
 ) -> Option<()> {
-    let known =
-        lock(&EXECUTABLES).get(&executable.addr()).map(|it| (it.contents.clone(), it.last_launch));
-    let (contents, last_launch) =
-        known.unwrap_or_else(|| (Contents { is_partial: true, ..Contents::default() }, None));
+    let copy =
+        |it: &Executable| (it.contents.clone(), it.last_launch, Some(it.node_handles.clone()));
+    let known = lock(&EXECUTABLES).get(&executable.addr()).map(copy);
+    let (contents, last_launch, node_handles) =
+        known.unwrap_or_else(|| (Contents { is_partial: true, ..Contents::default() }, None, None));
     let (_, op) = submit(call, stream, forward, |stream| {
         let mut request = Request::new(StepKind::Graph);
         let (operation, is_gated) = (&mut request.operation, contents.gate == Some(Gate::Any));
@@ -221,11 +266,15 @@ fn launch(
                 stream,
             );
         }
+        request.node_handles = node_handles.filter(|_| !contents.is_partial && !is_gated);
         request.returns =
             if contents.tells_host { Returns::AfterEarlierWork } else { Returns::AtOnce };
         request
     })?;
-    change(executable, |known| known.last_launch = Some(op));
+    change(executable, |known| {
+        known.last_launch = Some(op);
+        known.source = None;
+    });
     for &recorded in &contents.recorded {
         event::complete_with(std::ptr::with_exposed_provenance_mut(recorded), op);
     }

@@ -11,14 +11,14 @@ use curail_sys::*;
 use smallvec::SmallVec;
 
 use super::module::{self, Function};
-use super::{declarations, event};
+use super::{declarations, event, machine_code};
 use crate::call::Call;
 use crate::model::kernel::Kernel;
 use crate::model::memory::{Allocation, Evidence, PointerPlace, Touch};
 use crate::model::streams::{Context, Stream, attribute};
 use crate::model::{Gate, Model, is_like_jetson, model};
 use crate::process::{ask, driver, in_context};
-use crate::submit::{Request, Returns, check_context, stream_of, submit_sized};
+use crate::submit::{Request, Returns, check_context, is_recordable, stream_of, submit_sized};
 use crate::{log, observer};
 
 /// No driver takes more bytes of parameters than this.
@@ -146,6 +146,8 @@ impl Launch {
         request.operation.has_unknown_writes = true;
         // SAFETY: the caller's promise.
         let (block, variables) = unsafe { (self.block(kernel), function.variables(call, context)) };
+        // SAFETY: the caller's promise.
+        let constants = unsafe { function.constants(call, self.function, context) };
         if !observer::is_exact() {
             log::count(match (&block, &kernel.code) {
                 (None, _) => Counter::LaunchesUnseen,
@@ -165,6 +167,9 @@ impl Launch {
         let Model { memory, textures, .. } = &*model();
         request.touches = kernel.touches(footprint.as_deref(), arguments, stream, memory);
         request.touches.extend(kernel.texture_touches(&block, textures, memory));
+        if let Some((code, constants)) = kernel.machine_code.as_ref().zip(constants) {
+            request.touches.extend(machine_code::touches(code, &constants, &block, memory));
+        }
 
         // A kernel and the CPU may hand work to each other through flags in memory that both reach.
         let points_to_pinned =
@@ -179,7 +184,7 @@ impl Launch {
         match (&kernel.code, footprint) {
             (_, Some(footprint)) if footprint.polls => {
                 request.operation.gate =
-                    Some(if observer::is_exact() { Gate::Flag } else { Gate::Any })
+                    Some(if is_recordable(kernel) { Gate::Flag } else { Gate::Any })
             }
             (Some(code), _) if code.signals && reaches_host() => {
                 log::count(Counter::Signalling);

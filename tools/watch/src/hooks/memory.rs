@@ -19,7 +19,7 @@ use crate::model::races::Entry;
 use crate::model::streams::new_id;
 use crate::process::{PAGE, ask, driver, lock};
 use crate::submit::{Request, current_context, is_capturing, stream_of, submit, wait_for_probes};
-use crate::{site, timeline};
+use crate::{observer, site, timeline};
 
 static VIRTUAL: LazyLock<Mutex<VirtualMemory>> = LazyLock::new(Mutex::default);
 
@@ -105,7 +105,8 @@ hooks! {
 
 /// Passes on a call that gives an address and a size, and describes the memory if it is to be checked.
 ///
-/// What NVIDIA's libraries allocate for themselves is not: they order it by means of their own.
+/// What NVIDIA's libraries allocate for themselves is checked only on the device, and only by the exact
+/// check. Their kernels share it through flags and unused pointers, which the fast one would misjudge.
 pub(super) fn allocate(
     call: &Call,
     forward: impl FnOnce() -> Option<(u64, usize)>,
@@ -116,7 +117,9 @@ pub(super) fn allocate(
     timeline::note_call(call, HostActivity::Allocate, start);
     // The memory may have been someone's whose end we did not see.
     model().remove_allocations(&(address..address + size as u64));
-    let context = current_context(call).filter(|_| !site::is_called_by_vendor())?;
+    let is_recorded = observer::is_exact()
+        && matches!(kind, AllocationKind::Device | AllocationKind::StreamOrdered);
+    let context = current_context(call).filter(|_| is_recorded || !site::is_called_by_vendor())?;
     let is_cached = site::is_called_by_caching_allocator();
     Some(Allocation { is_cached, ..Allocation::new(address, size, kind, &context, call.site()) })
 }

@@ -32,6 +32,7 @@ mod graph;
 mod graph_nodes;
 mod launch;
 mod library;
+mod machine_code;
 mod managed;
 mod memory;
 mod module;

@@ -12,6 +12,7 @@ use curail_ptx::tree::{self, Space};
 use curail_sys::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::machine_code::{Constants, PatchedKernel};
 use crate::call::Call;
 use crate::model::kernel::Kernel;
 use crate::model::model;
@@ -60,11 +61,14 @@ struct Source {
     kernel: OnceLock<Arc<Kernel>>,
     /// The addresses of the kernel's variables, by the id of the context.
     variables: Mutex<FxHashMap<u64, Arc<[Option<u64>]>>>,
+    /// The same for the constants that its machine code reads.
+    constants: Mutex<FxHashMap<u64, Arc<Constants>>>,
 }
 
 impl Source {
     fn new(name: String, module: Arc<Module>) -> Arc<Self> {
-        Self { name, module, kernel: OnceLock::new(), variables: Mutex::default() }.into()
+        let (kernel, variables, constants) = Default::default();
+        Self { name, module, kernel, variables, constants }.into()
     }
 }
 
@@ -107,6 +111,32 @@ impl Function {
         let found: Arc<[_]> =
             unsafe { in_context(context.handle(), |_| names.iter().map(find).collect()) }?;
         lock(variables).insert(context.id, found.clone());
+        Some(found)
+    }
+
+    /// The constants that its machine code reads in `context`. All of its module's variables join the model.
+    ///
+    /// # Safety
+    /// The program must be about to use the function, by this `handle`, in that context.
+    pub(super) unsafe fn constants(
+        &self,
+        call: &Call,
+        handle: CUfunction,
+        context: &Context,
+    ) -> Option<Arc<Constants>> {
+        let code = self.source.kernel.get()?.machine_code.as_ref()?;
+        if let Some(known) = lock(&self.source.constants).get(&context.id) {
+            return Some(known.clone());
+        }
+        let find = |_: &Driver| {
+            // SAFETY: the caller's promise.
+            let patched = unsafe { PatchedKernel::find(handle, self.is_of_library) }?;
+            patched.adopt_variables(call);
+            Some(Arc::new(patched.constants(call, code)))
+        };
+        // SAFETY: the caller's promise.
+        let found = unsafe { in_context(context.handle(), find) }??;
+        lock(&self.source.constants).insert(context.id, found.clone());
         Some(found)
     }
 }
@@ -253,8 +283,14 @@ pub(super) unsafe fn look_up(handle: CUfunction) -> Option<(Function, Arc<Kernel
         let linked = module.code.get_or_init(link);
         let code = linked.kernel(name).and_then(|kernel| Program::of(linked, kernel));
         // SAFETY: the caller's promise.
-        Kernel::new(name.clone(), unsafe { parameters(handle, function.is_of_library) }, code)
-            .into()
+        let (parameters, patched) = unsafe {
+            (
+                parameters(handle, function.is_of_library),
+                PatchedKernel::find(handle, function.is_of_library),
+            )
+        };
+        let machine_code = patched.and_then(|patched| patched.code(name).cloned());
+        Kernel::new(name.clone(), parameters, code, machine_code).into()
     });
     let kernel = kernel.clone();
     Some((function, kernel))

@@ -43,6 +43,7 @@ use crate::cpu::guard;
 use crate::log;
 use crate::model::model;
 use crate::process::{DRIVER, Errno, Hidden, IS_PASSIVE, Inside, PAGE, SETTINGS};
+use crate::recorder::{self, patching};
 use crate::{observer, timeline};
 
 /// How often the work that has finished meanwhile is checked and timed.
@@ -88,8 +89,7 @@ fn start() -> bool {
             // SAFETY: the driver has been loaded by that name, as we depend on it.
             if let Ok(driver) = unsafe { Driver::load_from(DRIVER_LINK) } {
                 introduce(Some(&driver));
-                observer::start(&driver);
-                log::set(Counter::IsExact, observer::is_exact().into());
+                choose_check(&driver);
                 // SAFETY: the handlers only take and give back locks. The allocator's is taken last.
                 unsafe {
                     dlmalloc::enable_alloc_after_fork();
@@ -108,6 +108,17 @@ fn start() -> bool {
     DRIVER.get().is_some()
 }
 
+fn choose_check(driver: &Driver) {
+    // SAFETY: the command has tried the library.
+    let start_patching = |library| unsafe { patching::start(library) };
+    let can_record =
+        observer::start(driver) || SETTINGS.sanitizer.as_deref().is_some_and(start_patching);
+    if can_record && !SETTINGS.is_fast {
+        observer::choose_exact();
+        log::set(Counter::IsExact, 1);
+    }
+}
+
 /// Tells the command of this process.
 pub fn introduce(driver: Option<&Driver>) {
     let (version, is_simulated) = driver.map_or((0, false), |it| (it.version(), it.is_simulator()));
@@ -122,11 +133,16 @@ pub fn watch_exit() {
     extern "C" fn at_exit() {
         if let Some(_inside) = Inside::enter().filter(|_| !IS_PASSIVE.load(Relaxed)) {
             timeline::close();
-            model().finish();
+            finish();
         }
     }
     // SAFETY: the library is never unloaded.
     ONCE.call_once(|| _ = unsafe { libc::atexit(at_exit) });
+}
+
+fn finish() {
+    recorder::receive();
+    model().finish();
 }
 
 /// Python's worker processes end by this, which runs no handlers.
@@ -136,7 +152,7 @@ unsafe extern "C" fn _exit(status: c_int) -> ! {
     if STARTED_IN.load(Relaxed) == std::process::id()
         && let Some(_inside) = Inside::enter().filter(|_| !IS_PASSIVE.load(Relaxed))
     {
-        _ = std::panic::catch_unwind(|| model().finish());
+        _ = std::panic::catch_unwind(finish);
     }
     type Exit = unsafe extern "C" fn(c_int) -> !;
     // SAFETY: that is the function's type.
@@ -158,6 +174,7 @@ fn spawn_background() {
                 guard::close_again();
             }
             model().check_watchpoints();
+            recorder::receive();
             model().backlog.catch_up(false);
             timeline::harvest_observed();
         }

@@ -19,6 +19,7 @@ use super::races::{Entry, Races};
 use super::waits::Wait;
 use crate::cpu::overlap;
 use crate::log;
+use crate::progress::Progress;
 
 /// With this many entries behind it, a launch is checked by what was known before it ran.
 const LONGEST_QUEUE: usize = 1 << 14;
@@ -70,6 +71,11 @@ impl Backlog {
 
     /// Takes the entries that are ready, or with `gives_up` all of them.
     pub fn catch_up(&mut self, gives_up: bool) {
+        self.take_ready(gives_up, |_| {});
+    }
+
+    /// The same, and tells `report` how many are left after each.
+    fn take_ready(&mut self, gives_up: bool, mut report: impl FnMut(usize)) {
         while let Some((first, _)) = self.queue.front() {
             if let Entry::Operation(_, Some(checked)) = first {
                 let is_full = self.queue.len() >= LONGEST_QUEUE
@@ -84,13 +90,15 @@ impl Backlog {
                 self.races.take(entry);
                 reported.iter().for_each(|count| _ = count.fetch_sub(1, Relaxed));
             }
+            report(self.queue.len());
         }
         log::set(Counter::Backlog, self.queue.len() + self.races.count_held());
     }
 
     /// Checks all that is left to check, as the process is ending.
     pub fn finish(&mut self) {
-        self.catch_up(true);
+        let mut progress = Progress::start();
+        self.take_ready(true, |left| progress.show(left));
         self.races.finish();
         log::set(Counter::Backlog, 0);
     }

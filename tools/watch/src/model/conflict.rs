@@ -24,6 +24,8 @@ pub struct Side {
     pub origin: Option<Origin>,
     pub access: Access,
     pub is_atomic: bool,
+    /// Whether it has too many consecutive bytes for flags that a plain write sets.
+    pub is_wide: bool,
     pub guess: Option<Guess>,
     /// Whether the CPU must wait for it before it touches the same bytes.
     pub binds_cpu: bool,
@@ -49,8 +51,10 @@ impl Side {
         self.origin.as_ref().map(|origin| origin.op)
     }
 
-    pub fn is_atomic_read(&self) -> bool {
-        self.is_atomic && self.access == Access::Read
+    /// Whether it may be reading a flag that `other` sets.
+    fn may_wait_for(&self, other: &Self) -> bool {
+        let is_atomic_read = self.is_atomic && self.access == Access::Read;
+        is_atomic_read && (!self.is_wide || other.is_atomic || other.only_signals)
     }
 
     pub fn is_atomic_write(&self) -> bool {
@@ -81,6 +85,12 @@ impl Conflict {
             || is_peek(later, earlier))
     }
 
+    /// For each side, whether it may be waiting for the other to set a flag in these bytes.
+    pub fn flag_readers(&self) -> [bool; 2] {
+        let [earlier, later] = &self.sides;
+        [earlier.may_wait_for(later), later.may_wait_for(earlier)]
+    }
+
     /// Whether the two have the same earlier operation, and meet in the same bytes.
     pub fn meets(&self, other: &Self) -> bool {
         (self.sides[0].op(), self.touch.claim.resource)
@@ -102,7 +112,7 @@ impl Conflict {
             earlier.guess,
             later.guess,
             is_small_upload.then_some(Guess::SmallUpload),
-            self.sides.iter().any(Side::is_atomic_read).then_some(Guess::Flag),
+            self.flag_readers().contains(&true).then_some(Guess::Flag),
             (!self.is_certain).then_some(Guess::TooManyRanges),
         ];
         guesses.into_iter().max()?

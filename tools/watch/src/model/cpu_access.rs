@@ -53,6 +53,7 @@ impl CpuAccess {
             guess,
             binds_cpu: false,
             only_signals: false,
+            is_wide: false,
         }
     }
 }

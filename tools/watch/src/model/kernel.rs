@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use curail_order::Access;
 use curail_protocol::Counter;
 use curail_ptx::Shape;
+use curail_ptx::cubin::MachineCode;
 use curail_ptx::footprint::{self, Arguments, Footprint, PointerUse, Program, Root};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
@@ -30,6 +31,8 @@ pub struct Kernel {
     /// Where each parameter lies in the block of all of them, if that is known.
     pub parameters: Option<Vec<Range<usize>>>,
     pub code: Option<Program>,
+    /// It is read only if the kernel has been patched.
+    pub machine_code: Option<MachineCode>,
     history: Mutex<LaunchHistory>,
 }
 
@@ -69,11 +72,16 @@ fn is_padded_number(word: u64) -> bool {
 }
 
 impl Kernel {
-    pub fn new(name: String, parameters: Option<Vec<Range<usize>>>, code: Option<Program>) -> Self {
+    pub fn new(
+        name: String,
+        parameters: Option<Vec<Range<usize>>>,
+        code: Option<Program>,
+        machine_code: Option<MachineCode>,
+    ) -> Self {
         let parameters = parameters.or_else(|| Some(code.as_ref()?.parameters.clone()));
         // Code whose parameters are not the driver's is not the code that runs.
         let code = code.filter(|code| Some(&code.parameters) == parameters.as_ref());
-        Self { name, parameters, code, history: Mutex::default() }
+        Self { name, parameters, code, machine_code, history: Mutex::default() }
     }
 
     /// How a launch of it counts in the report, unless the launch is recorded.

@@ -74,6 +74,12 @@ pub type Touches = SmallVec<[Touch; 4]>;
 pub enum Evidence {
     /// The call, the kernel's code or its recording says so.
     Exact,
+    /// The kernel's recording has too many pieces to list, or too few bits for them. These are their span.
+    SomeBytes,
+    /// The kernel's machine code reads a constant here, or at an index from here.
+    Constant { is_indexed: bool },
+    /// The kernel is given a map of the tensor at this address. Only loads of plain tiles are recorded.
+    TensorMap { address: u64, is_tiled: bool },
     /// The kernel uses a texture or a surface over the bytes. Without its PTX, a parameter only has the
     /// same value as the handle.
     Texture { is_handle_known: bool },
@@ -187,6 +193,11 @@ impl PitchedBytes {
         Self { start, width: size as u64, pitch: size as u64, count: 1 }
     }
 
+    pub fn row(self, index: u64) -> Range<u64> {
+        let start = self.start + index * self.pitch;
+        start..start + self.width
+    }
+
     /// From the first byte to the last. It is empty if that is past the end of memory.
     pub fn span(self) -> Range<u64> {
         let last_row = self.count.checked_sub(1).and_then(|rows| rows.checked_mul(self.pitch));
@@ -210,6 +221,15 @@ impl Touch {
             _ => (span.end - span.start, usize::MAX),
         };
         span.step_by(pitch).map(move |start| start..start + width)
+    }
+
+    /// How many bytes it has before its first gap.
+    pub fn first_run(&self) -> usize {
+        match self.claim.pattern.as_deref() {
+            None => self.claim.range.len(),
+            Some(&Pattern::Rows { width, .. }) => width,
+            Some(Pattern::Ranges(ranges)) => ranges[0].len(),
+        }
     }
 
     /// The pages on which the program has nothing but bytes of `row`.
@@ -238,8 +258,8 @@ impl Touch {
     /// The bytes that the operation may reach. From a pointer it may reach all of the allocation.
     pub fn reach(&self) -> Range<u64> {
         match self.evidence {
-            Evidence::Exact | Evidence::Texture { .. } => self.span(),
             Evidence::Unlocated { .. } | Evidence::Pointer { .. } => self.allocation.bytes.clone(),
+            _ => self.span(),
         }
     }
 

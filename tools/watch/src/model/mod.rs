@@ -3,6 +3,7 @@
 //! The program's own locks cannot be seen, so the host counts as one thread: what any thread has
 //! waited for, all of them have. An operation joins the model when its call has succeeded.
 
+pub mod accesses;
 pub mod backlog;
 mod conflict;
 mod cpu_access;
@@ -19,6 +20,7 @@ pub mod races;
 pub mod recording;
 pub mod step;
 pub mod streams;
+pub mod tensor_map;
 pub mod textures;
 pub mod waits;
 

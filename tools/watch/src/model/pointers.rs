@@ -46,7 +46,10 @@ pub struct Judged<'a> {
 impl<'a> From<&'a Touch> for Judged<'a> {
     fn from(touch: &'a Touch) -> Self {
         let guess = match touch.evidence {
-            Evidence::Exact => None,
+            Evidence::Exact | Evidence::Constant { is_indexed: false } => None,
+            Evidence::SomeBytes => Some(Guess::TooManyRanges),
+            Evidence::Constant { is_indexed: true } => Some(Guess::IndexedConstant),
+            Evidence::TensorMap { .. } => Some(Guess::WholeTensor),
             Evidence::Texture { is_handle_known: true } => Some(Guess::WholeTexture),
             Evidence::Texture { is_handle_known: false } => Some(Guess::TextureHandle),
             Evidence::Unlocated { .. } => Some(Guess::UnknownOffset),

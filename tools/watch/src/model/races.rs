@@ -14,7 +14,7 @@ use rustc_hash::FxHashSet;
 use super::conflict::{Conflict, Side};
 use super::cpu_access::CpuAccess;
 use super::flags::Flags;
-use super::memory::{Allocation, Allocations, Evidence, LibraryBuffer, Touch};
+use super::memory::{Allocation, Allocations, LibraryBuffer, Touch};
 use super::operation::{Checked, Graph, Placed, Steps};
 use super::pointers::{Judged, judge};
 use super::recording::Recorded;
@@ -25,6 +25,9 @@ use crate::log;
 
 /// If the host never waits, work may be forgotten once later work has listed this many ranges of bytes.
 const MOST_RANGES: usize = 1 << 21;
+
+/// More consecutive bytes than this are data. Libraries read data atomically to bypass a cache.
+const WIDEST_FLAGS: usize = 64;
 
 /// Something that has happened, in the order in which the check must learn of it.
 #[expect(
@@ -178,12 +181,8 @@ impl Races {
         let may_poll = code.map(|code| code.may_poll);
         let (claims, talks_with_host) = match recorded {
             Some(recorded @ Recorded { touches, .. }) => {
-                // A texture fetch is not among the recorded accesses.
-                let is_texture =
-                    |touch: &&Touch| matches!(touch.evidence, Evidence::Texture { .. });
-                let all = touches.iter().chain(step.touches.iter().filter(is_texture));
                 self.scattered.add(op.seq, touches);
-                (all.map(Judged::from).collect(), recorded.talks_with_host(may_poll != Some(false)))
+                (recorded.judge(step).collect(), recorded.talks_with_host(may_poll != Some(false)))
             }
             // If the recording has failed, nothing shows what such a kernel has waited for.
             None => (
@@ -202,11 +201,13 @@ impl Races {
             // The CPU may write a flag that a kernel polls.
             let is_atomic_read = is_atomic && access == Access::Read;
             let binds_cpu = checked.binds_cpu && !is_atomic_read;
+            let is_wide = touch.first_run() > WIDEST_FLAGS;
             let side = || Side {
                 step: step.clone(),
                 origin: Some(owner.origin.clone()),
                 access,
                 is_atomic,
+                is_wide,
                 guess,
                 binds_cpu,
                 only_signals,
@@ -234,7 +235,7 @@ impl Races {
         let atomic_races = Vec::from_iter(conflicts.iter().filter(is_atomic_race));
         let mut has_linked = false;
         for conflict in &conflicts {
-            let (writer, listener) = match conflict.sides.each_ref().map(Side::is_atomic_read) {
+            let (writer, listener) = match conflict.flag_readers() {
                 [true, _] => (op, other(conflict)),
                 [_, true] => (other(conflict), op),
                 _ => continue,
@@ -254,7 +255,7 @@ impl Races {
             seen.insert((other(it), Arc::as_ptr(&it.sides[0].step), it.touch.memory_key()))
         });
         for conflict in conflicts {
-            let due = match conflict.sides.iter().any(Side::is_atomic_read) {
+            let due = match conflict.flag_readers().contains(&true) {
                 true => Some(conflict),
                 false => self.flags.offer([other(&conflict), op], conflict, &self.check),
             };

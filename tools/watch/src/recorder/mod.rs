@@ -1,0 +1,212 @@
+//! Records what kernels touch on a real GPU, through NVIDIA's Sanitizer API.
+//!
+//! 1. Each module is patched as it is loaded, so that its kernels call `device/patch.cu` at every access.
+//! 2. That code sets bits in a table on the device, under a number that the launch has been given.
+//! 3. Two kernels of ours follow the launch on its stream. They move its bits into a ring in host memory.
+//! 4. The host empties the ring whenever it gets to it, and completes the launch's [`Recording`].
+//!
+//! So the host never waits for a kernel, and kernels on different streams still run at the same time.
+
+mod pages;
+pub mod patching;
+mod ring;
+mod sanitizer;
+mod table;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
+
+use self::pages::{KERNEL_NUMBERS, Page};
+use self::patching::Grid;
+use self::ring::{Message, Ring};
+use self::table::Table;
+use crate::model::model;
+use crate::model::recording::Recording;
+use crate::model::streams::{Context, Stream};
+use crate::process::lock;
+
+/// By the id of the context. It has `None` if its table could not be made.
+static RECORDERS: Mutex<BTreeMap<u64, Option<Arc<Recorder>>>> = Mutex::new(BTreeMap::new());
+/// How many launches are being recorded, in all contexts.
+static IN_FLIGHT: AtomicUsize = AtomicUsize::new(0);
+
+struct Recorder {
+    table: Table,
+    launches: Mutex<Launches>,
+    inbox: Mutex<Inbox>,
+}
+
+#[derive(Default)]
+struct Launches {
+    /// By the first of their numbers.
+    in_flight: BTreeMap<u32, Launch>,
+    next_number: u32,
+}
+
+struct Launch {
+    numbers: Range<u32>,
+    recording: Arc<Recording>,
+    grids: Vec<Grid>,
+}
+
+struct Inbox {
+    ring: Ring,
+    /// By the kernel's number. It has `None` if accesses were lost, which is told after the last page.
+    pages: FxHashMap<u32, Option<Vec<Page>>>,
+}
+
+/// The handle of each node of an executable graph, by the id of its grid. The driver names the nodes by
+/// other handles once their graph has been destroyed, so the first that are seen are kept.
+pub type NodeHandles = Mutex<FxHashMap<u64, usize>>;
+
+/// What a launch consists of.
+pub enum Launched<'a> {
+    Kernel,
+    Graph { nodes: usize, handles: &'a NodeHandles },
+}
+
+/// Gives `context` its table, unless that has been tried. Says whether it has one.
+///
+/// # Safety
+/// The context must be live.
+pub unsafe fn prepare(context: &Context) -> bool {
+    let make = || {
+        let mut ring = Ring::new()?;
+        // SAFETY: the caller's promise, and the recorder is kept until the context has ended.
+        let table = unsafe { Table::new(context, &mut ring) }?;
+        let inbox = Inbox { ring, pages: FxHashMap::default() }.into();
+        Some(Recorder { table, launches: Mutex::default(), inbox }.into())
+    };
+    lock(&RECORDERS).entry(context.id).or_insert_with(make).is_some()
+}
+
+/// Passes on a launch, and has `recording` completed once it has run. Returns what `forward` returns.
+/// If it is not known what is `launched`, the recording stays empty.
+///
+/// # Safety
+/// The stream must be live.
+pub unsafe fn record(
+    stream: &Stream,
+    launched: Option<Launched>,
+    recording: Arc<Recording>,
+    forward: impl FnOnce() -> bool,
+) -> bool {
+    let count = if let Some(Launched::Graph { nodes, .. }) = launched { nodes } else { 1 };
+    let recorder =
+        launched.as_ref().and_then(|_| lock(&RECORDERS).get(&stream.context.id)?.clone());
+    let numbers = recorder.as_ref().and_then(|it| lock(&it.launches).add(count, &recording));
+    let Some((recorder, numbers)) = recorder.zip(numbers) else {
+        recording.close();
+        return forward();
+    };
+    let data = recorder.table.data_for(&numbers);
+    let (is_queued, mut grids) = patching::with_data(data, stream.context.raw, forward);
+    if let Some(Launched::Graph { handles, .. }) = launched {
+        let mut handles = lock(handles);
+        grids.iter_mut().for_each(|grid| grid.node = *handles.entry(grid.id).or_insert(grid.node));
+    }
+    if !is_queued || grids.is_empty() {
+        lock(&recorder.launches).in_flight.remove(&numbers.start);
+        return is_queued;
+    }
+    lock(&recorder.launches).in_flight.entry(numbers.start).and_modify(|it| it.grids = grids);
+    // SAFETY: the caller's promise.
+    if !unsafe { recorder.table.collect(&numbers, stream) } {
+        // Its pages stay in the table, so its numbers stay taken.
+        recording.close();
+    }
+    true
+}
+
+/// Completes the recordings of the launches that have ended, and checks those.
+#[inline]
+pub fn catch_up() {
+    if IN_FLIGHT.load(Relaxed) > 0 && receive() {
+        model().backlog.catch_up(false);
+    }
+}
+
+/// Completes the recordings of the launches that have ended, and says whether there were any.
+pub fn receive() -> bool {
+    let recorders = Vec::from_iter(lock(&RECORDERS).values().flatten().cloned());
+    recorders.iter().map(|recorder| recorder.receive()).sum::<usize>() > 0
+}
+
+/// Takes the last recordings of a context that has ended.
+pub fn close(context: &Context) {
+    let recorder = lock(&RECORDERS).remove(&context.id).flatten();
+    recorder.inspect(|recorder| _ = recorder.receive());
+}
+
+impl Recorder {
+    /// Returns how many launches have ended.
+    fn receive(&self) -> usize {
+        let (Inbox { ring, pages }, mut ended) = (&mut *lock(&self.inbox), 0);
+        while let Some(message) = ring.take() {
+            match message {
+                Message::Page(page) => {
+                    pages.entry(page.kernel).or_default().get_or_insert_default().push(page);
+                }
+                Message::Lost(kernel) => drop(pages.insert(kernel, None)),
+                Message::End(first) => {
+                    let launch = lock(&self.launches).in_flight.remove(&first);
+                    launch.into_iter().for_each(|launch| launch.complete(pages));
+                    ended += 1;
+                }
+            }
+        }
+        ended
+    }
+}
+
+impl Launches {
+    /// Gives a launch of this many kernels numbers that no other in flight has.
+    fn add(&mut self, count: usize, recording: &Arc<Recording>) -> Option<Range<u32>> {
+        let count = u32::try_from(count.next_power_of_two()).ok()?;
+        // A kernel that runs for long keeps its number while all others are used again.
+        let numbers = (0..=self.in_flight.len()).find_map(|_| {
+            let first = self.next_number.next_multiple_of(count) % KERNEL_NUMBERS;
+            let last_before = self.in_flight.range(..first + count).next_back();
+            let taken_until = last_before.map_or(0, |(_, launch)| launch.numbers.end);
+            self.next_number = taken_until.max(first + count);
+            (taken_until <= first && count <= KERNEL_NUMBERS).then_some(first..first + count)
+        })?;
+        IN_FLIGHT.fetch_add(1, Relaxed);
+        let launch =
+            Launch { numbers: numbers.clone(), recording: recording.clone(), grids: Vec::new() };
+        self.in_flight.insert(numbers.start, launch);
+        Some(numbers)
+    }
+}
+
+impl Launch {
+    /// Takes its pages out of `received`.
+    fn complete(mut self, received: &mut FxHashMap<u32, Option<Vec<Page>>>) {
+        let (first, count) = (self.numbers.start, self.numbers.len() as u32);
+        let number = |grid: &Grid| first + grid.id as u32 % count;
+        // A graph that is uploaded as it is launched names each node twice.
+        self.grids.sort_by_key(|grid| (number(grid), grid.id));
+        self.grids.dedup_by_key(|grid| grid.id);
+        let ignored = patching::drivers_memory();
+        // The accesses of kernels that share a number cannot be told apart.
+        for grids in self.grids.chunk_by(|one, other| number(one) == number(other)) {
+            let pages = received.remove(&number(&grids[0])).unwrap_or(Some(Vec::new()));
+            if let ([grid @ Grid { is_recorded: true, .. }], Some(pages)) = (grids, pages) {
+                let accesses = pages::accesses(pages, grid.uses_atomic_results, &ignored);
+                self.recording.add_kernel(grid.node, accesses);
+            }
+        }
+        received.retain(|number, _| !self.numbers.contains(number));
+    }
+}
+
+impl Drop for Launch {
+    fn drop(&mut self) {
+        self.recording.close();
+        IN_FLIGHT.fetch_sub(1, Relaxed);
+    }
+}

@@ -1,0 +1,127 @@
+//! A context's table on the device, in which kernels mark their accesses, and the two kernels that empty it.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+
+use curail_sys::*;
+
+use super::pages::{KERNEL_NUMBERS, PAGE_WORDS};
+use super::patching::without_patches;
+use super::ring::Ring;
+use crate::model::streams::{Context, Stream, attribute};
+use crate::process::{ask, in_context};
+
+const PTX: &str = concat!(include_str!("../../device/collect.ptx"), "\0");
+/// The size of `Table` in `device/table.cuh`, and of a page with its key.
+const HEADER_SIZE: usize = 32 + (8 << 16) + 8 * KERNEL_NUMBERS as usize;
+const PAGE_SIZE: usize = 8 + 8 * PAGE_WORDS;
+/// The table takes this fraction of the GPU's memory. That is room for a kernel that reads and writes
+/// three quarters of it.
+const SHARE: usize = 128;
+const THREADS: u32 = 256;
+
+pub struct Table {
+    address: u64,
+    ring: u64,
+    collectors: [usize; 2],
+    blocks: u32,
+}
+
+impl Table {
+    /// To load a kernel may wait for those that run, so this is for before a context's first work.
+    ///
+    /// # Safety
+    /// The context must be live, and the ring must outlive it.
+    pub unsafe fn new(context: &Context, ring: &mut Ring) -> Option<Self> {
+        // SAFETY: the PTX and the names are C strings, and the pointers are to live locals.
+        let load = |driver: &Driver| unsafe {
+            let module = ask(|it| driver.cuModuleLoadData(it, PTX.as_ptr().cast()))?;
+            let [bytes, sectors] =
+                [c"curail_collect_bytes", c"curail_collect_sectors"].map(|name| {
+                    let function = ask(|it| driver.cuModuleGetFunction(it, module, name.as_ptr()))?;
+                    driver.cuFuncLoad(function);
+                    Some(function.expose_provenance())
+                });
+            Some([bytes?, sectors?])
+        };
+        let (start, size) = (ring.memory.as_mut_ptr().cast(), ring.memory.len());
+        // SAFETY: the caller's promise, and the pointer is to a live local.
+        let register = |driver: &Driver| unsafe {
+            ask(|()| driver.cuMemHostRegister_v2(start, size, CU_MEMHOSTREGISTER_DEVICEMAP))?;
+            ask(|address| driver.cuMemHostGetDevicePointer_v2(address, start, 0))
+        };
+        let blocks = 4 * attribute(context.device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) as u32;
+        let make = |driver: &Driver| {
+            let collectors = without_patches(|| load(driver))?;
+            let address = allocate(driver, context.device)?;
+            Some(Self { address, ring: register(driver)?, collectors, blocks })
+        };
+        // SAFETY: the caller's promise.
+        unsafe { in_context(context.handle(), make) }?
+    }
+
+    /// What the patches need to mark a launch whose kernels have these `numbers`. Their count must be a
+    /// power of two, and the first a multiple of it. `Launch` in `device/patch.cu` takes this apart.
+    pub fn data_for(&self, numbers: &Range<u32>) -> u64 {
+        u64::from(numbers.len().ilog2()) << 56 | self.address | u64::from(numbers.start)
+    }
+
+    /// Queues the sending of the pages that have those numbers, and says whether that has worked.
+    ///
+    /// # Safety
+    /// The stream must be live, and of this table's context.
+    pub unsafe fn collect(&self, numbers: &Range<u32>, stream: &Stream) -> bool {
+        // The last two parameters take the low bytes of their values.
+        let mut values = [self.address, self.ring, numbers.start.into(), numbers.len() as u64];
+        let mut parameters =
+            values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
+        let (blocks, handle, parameters) = (self.blocks, stream.handle(), parameters.as_mut_ptr());
+        let launch = |driver: &Driver| {
+            self.collectors.map(with_exposed_provenance_mut).into_iter().all(|function| {
+                // SAFETY: the caller's promise, and both kernels take these parameters.
+                CUDA_SUCCESS
+                    == unsafe {
+                        driver.cuLaunchKernel(
+                            function,
+                            blocks,
+                            1,
+                            1,
+                            THREADS,
+                            1,
+                            1,
+                            0,
+                            handle,
+                            parameters,
+                            null_mut(),
+                        )
+                    }
+            })
+        };
+        // SAFETY: the caller's promise.
+        unsafe { in_context(stream.context.handle(), launch) == Some(true) }
+    }
+}
+
+/// An empty table in the current context. Its address leaves the low bits free for a kernel's number.
+fn allocate(driver: &Driver, device: CUdevice) -> Option<u64> {
+    // SAFETY: the pointer is to a live local.
+    let total = ask(|total| unsafe { driver.cuDeviceTotalMem_v2(total, device) })?;
+    // The kernels that collect take the pages a warp at a time.
+    let pages = (total / SHARE / PAGE_SIZE).next_multiple_of(32);
+    let size = HEADER_SIZE + pages * PAGE_SIZE;
+    // SAFETY: the pointers are to live locals, and the fills stay within the new memory. The stream is
+    // our own, so no work of the program's is waited for.
+    unsafe {
+        let start = ask(|start| driver.cuMemAlloc_v2(start, size + KERNEL_NUMBERS as usize))?;
+        let address = start.next_multiple_of(KERNEL_NUMBERS.into());
+        let stream = ask(|stream| driver.cuStreamCreate(stream, CU_STREAM_NON_BLOCKING))?;
+        let results = [
+            driver.cuMemsetD8Async(address, 0, size, stream),
+            driver.cuMemsetD32Async(address, pages as u32, 1, stream),
+            driver.cuStreamSynchronize(stream),
+            driver.cuStreamDestroy_v2(stream),
+        ];
+        (results == [CUDA_SUCCESS; 4]).then_some(address)
+    }
+}
