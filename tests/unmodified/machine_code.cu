@@ -148,6 +148,24 @@ static void tile_is_stored_through_a_map() {
     OK(cudaMemcpyAsync(host, fixed ? x + SIDE / 2 : x, sizeof(int), DOWN, two));  // <- stream-race
 }
 
+static void updated_child_graph_writes_elsewhere() {
+    int *x = on_device(), *y = on_device();
+    cudaGraph_t parent, children[2];
+    cudaGraphNode_t node;
+    cudaGraphExec_t executable;
+    for (int i = 0; i < 2; i++) {
+        OK(cudaStreamBeginCapture(one, cudaStreamCaptureModeGlobal));
+        produce<<<GRID, BLOCK, 0, one>>>(i ? y : x, 1);  // <- stream-race
+        OK(cudaStreamEndCapture(one, children + i));
+    }
+    OK(cudaGraphCreate(&parent, 0));
+    OK(cudaGraphAddChildGraphNode(&node, parent, nullptr, 0, children[0]));
+    OK(cudaGraphInstantiate(&executable, parent));
+    OK(cudaGraphExecChildGraphNodeSetParams(executable, node, children[1]));
+    OK(cudaGraphLaunch(executable, one));
+    OK(cudaMemsetAsync(fixed ? x : y, 0, BYTES, two));  // <- stream-race
+}
+
 // A transform of this length needs a work area, which belongs to the plan.
 static void streams_share_a_plan_of_cufft() {
     constexpr int LENGTH = 1 << 22;
@@ -180,7 +198,7 @@ int main(int argc, char **argv) {
              shared_counter_orders_nothing, field_that_is_loaded_but_unused_is_left_out,
              bulk_copies_end_where_they_say, tile_is_stored_through_a_map, streams_share_a_plan_of_cufft,
              kernel_of_40_gib_is_checked_to_its_last_byte, data_that_bypasses_the_cache_is_no_flag,
-             tile_is_loaded_through_a_map,
+             tile_is_loaded_through_a_map, updated_child_graph_writes_elsewhere,
          }) {
         scenario();
         OK(cudaDeviceSynchronize());

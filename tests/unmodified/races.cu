@@ -250,7 +250,7 @@ static void cpu_reads_managed_memory() {
     sink = x[0];  // <- cpu-race
 }
 
-static void cpu_reads_what_a_kernel_writes_in_place() {  // It needs PTX.
+static void cpu_reads_what_a_kernel_writes_in_place() {  // It needs PTX, with either check.
     int *host = pinned();
     produce<<<GRID, BLOCK, 0, one>>>(host, 12);  // <- cpu-race
     if (fixed) OK(cudaStreamSynchronize(one));

@@ -52,6 +52,8 @@ pub enum Counter {
     GraphLaunches,
     /// One if the process has the exact check.
     IsExact,
+    /// One if it has stopped recording, so that CUPTI could start.
+    GaveWayToProfiler,
     /// Launches whose bytes were recorded as they ran.
     LaunchesRecorded,
     /// Launches whose bytes were worked out from their PTX.
@@ -249,6 +251,8 @@ pub enum Guess {
     SmallUpload,
     /// A parameter of a kernel without PTX has the value of a texture's handle.
     TextureHandle,
+    /// A kernel without PTX indexes one of several arrays of constants.
+    WhichConstant,
     /// One side only reads, and does so atomically.
     Flag,
     /// The CPU reads bytes that a kernel's PTX updates atomically, as it would a progress counter.

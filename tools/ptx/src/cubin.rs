@@ -38,8 +38,10 @@ pub struct Variable {
 /// What a kernel's instructions do, whether or not they ever run.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MachineCode {
-    /// Sorted, and without repeats.
-    pub constant_reads: Vec<ConstantRead>,
+    /// The fixed offsets among the module's constants that it reads. They are sorted, and without repeats.
+    pub constant_reads: Vec<u32>,
+    /// Whether it also reads constants at an offset that it computes.
+    pub indexes_constants: bool,
     /// Whether it uses the result of an atomic operation, and so may wait for a flag with one.
     pub uses_atomic_results: bool,
     /// Whether it has a load or a store that is volatile, or has a memory order.
@@ -48,15 +50,6 @@ pub struct MachineCode {
     pub loads_tensors: bool,
     /// Whether it copies or adds to global memory through a tensor map.
     pub stores_tensors: bool,
-}
-
-/// A read of a `__constant__` variable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ConstantRead {
-    /// Where among the module's constants it reads.
-    pub offset: u32,
-    /// Whether a register is added to that offset.
-    pub is_indexed: bool,
 }
 
 impl Cubin {
@@ -110,16 +103,14 @@ impl MachineCode {
             let field = |first: u32, width: u32| (instruction >> first) as u32 & !(!0 << width);
             // The form says which of the operands, if any, is a constant.
             let (operation, form) = (field(0, 9), field(9, 3));
-            let constant = |first, is_indexed| {
-                let read = ConstantRead { offset: field(first, 16), is_indexed };
-                (field(54, 5) == USER_BANK && [3, 5].contains(&form)).then_some(read)
-            };
-            let has_index = field(24, 8) != NO_REGISTER;
+            let reads_constant = field(54, 5) == USER_BANK && [3, 5].contains(&form);
             match operation {
-                // Arithmetic and conversions, `LDC`, and `LDCU`.
-                ..=0x113 => self.constant_reads.extend(constant(38, false)),
-                0x182 => self.constant_reads.extend(constant(38, has_index)),
-                0x1ac => self.constant_reads.extend(constant(37, has_index)),
+                // `LDC` and `LDCU`, with and without a register, and then arithmetic and conversions.
+                0x182 | 0x1ac if reads_constant && field(24, 8) != NO_REGISTER => {
+                    self.indexes_constants = true
+                }
+                0x1ac if reads_constant => self.constant_reads.push(field(37, 16)),
+                0x182 | ..=0x113 if reads_constant => self.constant_reads.push(field(38, 16)),
                 // `LD`, `LDG`, `ST` and `STG`, with the scope of the GPU or the system.
                 0x180 | 0x181 | 0x185 | 0x186 => {
                     let scopes = if is_turing { [10, 11] } else { [7, 10] };

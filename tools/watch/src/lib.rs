@@ -20,7 +20,8 @@
 //! 6. **Expect to be called from a signal handler.** A function that stands in front of the C library's
 //!    looks up no symbol, and takes no lock if the handler has interrupted our own code.
 //! 7. **Use our own allocator.** The program may fault inside `malloc`.
-//! 8. **Never wait for the GPU on the program's behalf.** Its kernels may be waiting for the CPU.
+//! 8. **Never wait for the GPU on the program's behalf.** Its kernels may be waiting for the CPU. The
+//!    exception is a profiler's start, which waits for a bounded time.
 //! 9. **Read the program's memory only as the driver would, or through the kernel.** A bad pointer must
 //!    give the error that it gives alone.
 //! 10. **Fail open.** After a panic, and in the child of a fork, all guards are lifted and calls are
@@ -40,7 +41,7 @@
 //! | `model` | Contexts, streams, memory and kernels, their order, and the races between them |
 //! | `recorder` | Records what kernels touch on a real GPU, through NVIDIA's Sanitizer API |
 //! | `timeline` | Times operations with events |
-//! | `host` | The fault handler, and the C library's functions that would trip over a guard |
+//! | `host` | The fault handler, and the C library's functions that would trip over a guard or start a profiler |
 //! | `submit` | The one path of an operation through all of that |
 //! | `hooks` | What each function of the driver means to the model |
 //! | `exports` | The exported functions, and `cuGetProcAddress` |

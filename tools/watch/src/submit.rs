@@ -26,7 +26,7 @@ use crate::model::step::Step;
 use crate::model::streams::{Context, Stream, StreamKey};
 use crate::model::{Gate, Operation, is_like_jetson, model};
 use crate::process::{IS_PASSIVE, Inside, ask, driver, in_context, lock, thread_id};
-use crate::recorder::{self, Launched, NodeHandles, patching};
+use crate::recorder::{self, GraphNodes, Launched, patching};
 use crate::site::Site;
 use crate::{host, log, observer, timeline};
 
@@ -57,7 +57,7 @@ pub struct Request {
     pub activity: Option<HostActivity>,
     pub bytes: usize,
     /// A graph has these if all of its kernels are known.
-    pub node_handles: Option<Arc<NodeHandles>>,
+    pub graph_nodes: Option<Arc<GraphNodes>>,
 }
 
 /// What is over when a call returns, or may be seen to be by a flag that the CPU polls.
@@ -70,7 +70,7 @@ pub enum Returns {
 
 impl Request {
     pub fn new(kind: StepKind) -> Self {
-        let (kernel, touches, peeks, operation, activity, bytes, node_handles) = Default::default();
+        let (kernel, touches, peeks, operation, activity, bytes, graph_nodes) = Default::default();
         Self {
             kind,
             kernel,
@@ -80,7 +80,7 @@ impl Request {
             returns: Returns::AtOnce,
             activity,
             bytes,
-            node_handles,
+            graph_nodes,
         }
     }
 }
@@ -125,7 +125,7 @@ pub fn submit_sized(
         returns,
         activity,
         bytes,
-        node_handles,
+        graph_nodes,
     } = describe(&stream);
     operation.is_work = !matches!(
         kind,
@@ -177,9 +177,9 @@ pub fn submit_sized(
     let is_queued = match operation.recording.clone() {
         Some(recording) if !patching::is_active() => observer::observe(recording, forward),
         Some(recording) => {
-            let launched = match (&operation.steps, &node_handles) {
-                (Some(Steps::Graph(graph)), Some(handles)) => {
-                    Some(Launched::Graph { nodes: graph.nodes.len(), handles })
+            let launched = match (&operation.steps, &graph_nodes) {
+                (Some(Steps::Graph(graph)), Some(nodes)) => {
+                    Some(Launched::Graph { size: graph.nodes.len(), nodes })
                 }
                 _ => kernel.is_some().then_some(Launched::Kernel),
             };

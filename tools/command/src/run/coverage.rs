@@ -56,6 +56,9 @@ impl Coverage {
                 let kernels = count(estimated as usize, "kernel");
                 format!("{kernels} ran unrecorded, so memory that was reached through pointers in memory, or at offsets read from memory, was mostly not checked")
             }),
+            (sum(GaveWayToProfiler) > 0).then(|| {
+                "the exact bytes of kernels after the program started a profiler, because CUPTI cannot run beside the Sanitizer library".into()
+            }),
             (losses.survivors > 0).then(|| {
                 format!(
                     "the later work of {} that the program has left running",

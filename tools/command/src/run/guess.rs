@@ -31,6 +31,9 @@ pub fn reason(guess: Guess) -> &'static str {
         Guess::TextureHandle => {
             "A parameter of a kernel without PTX equals the handle of a texture or a surface that has these bytes. Handles are small numbers, so it may be an ordinary integer."
         }
+        Guess::WhichConstant => {
+            "A kernel without PTX indexes a __constant__ array. Its module has several, so it may not be this one."
+        }
         Guess::Flag => {
             "The kernel reads these bytes atomically or as volatile, so it may be waiting for the other operation to set a flag here."
         }

@@ -1,7 +1,7 @@
 //! Graphs. A launch of one is a single operation that does what all of its nodes do.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex, Weak};
+use std::ops::Range;
+use std::sync::{Arc, LazyLock, Mutex};
 
 use curail_order::OpId;
 use curail_protocol::{Counter, StepKind};
@@ -13,20 +13,19 @@ use super::event;
 use super::failure::within_bounds;
 use super::graph_nodes::{Contents, KernelNode, kernel_node};
 use super::launch::launch_of;
+use super::source_graph::SourceGraph;
 use crate::call::Call;
 use crate::log;
 use crate::model::Gate;
 use crate::model::memory::Touches;
 use crate::model::operation::Steps;
 use crate::model::step::Step;
-use crate::process::{driver, lock};
-use crate::recorder::{NodeHandles, patching};
+use crate::process::lock;
+use crate::recorder::{GraphNodes, patching};
 use crate::site::Site;
 use crate::submit::{NODE_SITES, Request, Returns, submit};
 
 static EXECUTABLES: LazyLock<Mutex<FxHashMap<usize, Executable>>> = LazyLock::new(Mutex::default);
-static SOURCES: LazyLock<Mutex<FxHashMap<usize, Weak<SourceGraph>>>> =
-    LazyLock::new(Mutex::default);
 
 #[derive(Default)]
 struct Executable {
@@ -37,40 +36,9 @@ struct Executable {
     disabled: FxHashMap<usize, Arc<Step>>,
     /// The driver runs the launches of one executable in order, whatever their streams.
     last_launch: Option<OpId>,
-    node_handles: Arc<NodeHandles>,
+    graph_nodes: Arc<GraphNodes>,
     /// The graph that it was made from, until its first recorded launch has shown which node is which.
     source: Option<Arc<SourceGraph>>,
-}
-
-/// A graph whose nodes must keep their handles for now. If the program destroys it meanwhile, that is put
-/// off until this is dropped.
-struct SourceGraph {
-    handle: usize,
-    is_destroyed: AtomicBool,
-}
-
-impl SourceGraph {
-    fn find(graph: CUgraph) -> Option<Arc<Self>> {
-        lock(&SOURCES).get(&graph.addr())?.upgrade()
-    }
-
-    fn keep(graph: CUgraph) -> Arc<Self> {
-        let new =
-            || Arc::new(Self { handle: graph.expose_provenance(), is_destroyed: false.into() });
-        let kept = Self::find(graph).unwrap_or_else(new);
-        lock(&SOURCES).insert(graph.addr(), Arc::downgrade(&kept));
-        kept
-    }
-}
-
-impl Drop for SourceGraph {
-    fn drop(&mut self) {
-        lock(&SOURCES).remove(&self.handle);
-        if *self.is_destroyed.get_mut() {
-            // SAFETY: the program has asked for this, and the driver has not had that call.
-            unsafe { driver().cuGraphDestroy(std::ptr::with_exposed_provenance_mut(self.handle)) };
-        }
-    }
 }
 
 hooks! {
@@ -89,9 +57,7 @@ hooks! {
     cuGraphExecDestroy => |_call, it| lock(&EXECUTABLES).remove(&it.hGraphExec.addr());
     cuGraphDestroy => |call, it| {
         lock(&NODE_SITES).retain(|_, (graph, _)| ![0, it.hGraph.addr()].contains(graph));
-        let source = SourceGraph::find(it.hGraph)?;
-        let is_repeated = source.is_destroyed.swap(true, Relaxed);
-        call.result.replace(Some(if is_repeated { CUDA_ERROR_INVALID_VALUE } else { CUDA_SUCCESS }))
+        call.result.replace(Some(SourceGraph::put_off_destruction(it.hGraph)?))
     };
     cuGraphAddKernelNode | cuGraphAddKernelNode_v2 => |call, it| it.forward(call).then(|| note_node(call, it.hGraph, *it.phGraphNode));
     cuGraphAddMemcpyNode => |call, it| {
@@ -129,6 +95,7 @@ hooks! {
                 let fill = CUDA_MEMSET_NODE_PARAMS { dst, pitch, value, elementSize, width, height };
                 set_transfer(call, it.hGraphExec, it.hNode, copy::of_fill_node(&fill))
             }
+            CU_GRAPH_NODE_TYPE_GRAPH => set_child(call, it.hGraphExec, it.hNode, node.graph.graph),
             CU_GRAPH_NODE_TYPE_HOST => {}
             _ => forget_order(it.hGraphExec),
         }
@@ -136,7 +103,8 @@ hooks! {
     cuGraphNodeSetEnabled => |call, it| {
         it.forward(call).then(|| change(it.hGraphExec, |known| known.set_enabled(it.hNode, it.isEnabled != 0)))
     };
-    cuGraphExecChildGraphNodeSetParams | cuGraphExecEventWaitNodeSetEvent => |_call, it| forget_order(it.hGraphExec);
+    cuGraphExecChildGraphNodeSetParams => |call, it| it.forward(call).then(|| set_child(call, it.hGraphExec, it.hNode, it.childGraph));
+    cuGraphExecEventWaitNodeSetEvent => |_call, it| forget_order(it.hGraphExec);
     cuGraphExecEventRecordNodeSetEvent => |_call, it| change(it.hGraphExec, |known| {
         known.contents.recorded.retain(|&event| event != it.event.addr());
         known.contents.recorded.push(it.event.expose_provenance())
@@ -147,7 +115,8 @@ hooks! {
 impl Executable {
     /// Takes the work of another graph of the same shape. The nodes keep their handles, and stay disabled.
     fn update(&mut self, contents: Contents) {
-        let old = std::mem::replace(&mut self.contents, contents).graph;
+        let children = self.contents.children.clone();
+        let old = std::mem::replace(&mut self.contents, Contents { children, ..contents }).graph;
         if old.handles.len() != self.contents.graph.handles.len() {
             return self.contents.gate = Some(Gate::Any);
         }
@@ -163,6 +132,28 @@ impl Executable {
             return self.contents.gate = Some(Gate::Any);
         };
         let step = self.contents.step_of(request, site);
+        self.set_step(index, step);
+    }
+
+    /// Takes the work of a graph that has the shape of the one in `node`.
+    fn set_child(&mut self, node: CUgraphNode, child: Contents) {
+        let indices = self.contents.children.get(&node.addr()).cloned();
+        let has_events = !child.awaited.is_empty() || !child.recorded.is_empty();
+        let fits = |it: &Range<usize>| {
+            it.len() == child.graph.steps.len() && it.end <= self.contents.graph.steps.len()
+        };
+        let Some(indices) = indices.filter(|indices| fits(indices) && !has_events) else {
+            return self.contents.gate = Some(Gate::Any);
+        };
+        indices
+            .zip(&child.graph.steps)
+            .for_each(|(index, step)| self.set_step(index, step.clone()));
+        self.contents.gate = self.contents.gate.max(child.gate);
+        self.contents.tells_host |= child.tells_host;
+        self.contents.has_unknown_writes |= child.has_unknown_writes;
+    }
+
+    fn set_step(&mut self, index: usize, step: Arc<Step>) {
         match self.disabled.get_mut(&index) {
             Some(disabled) => *disabled = step,
             None => drop(self.replace_step(index, step)),
@@ -214,6 +205,14 @@ unsafe fn set_kernel(call: &Call, executable: CUgraphExec, node: CUgraphNode, ke
     change(executable, |known| known.set_node(node, request, site));
 }
 
+/// # Safety
+/// The driver must have accepted the graph for the node.
+unsafe fn set_child(call: &Call, executable: CUgraphExec, node: CUgraphNode, graph: CUgraph) {
+    // SAFETY: the caller's promise.
+    let child = unsafe { Contents::read(call, graph) };
+    change(executable, |known| known.set_child(node, child));
+}
+
 fn set_transfer(
     call: &Call,
     executable: CUgraphExec,
@@ -240,9 +239,9 @@ fn launch(
     forward: impl FnOnce() -> bool,
 ) -> Option<()> {
     let copy =
-        |it: &Executable| (it.contents.clone(), it.last_launch, Some(it.node_handles.clone()));
+        |it: &Executable| (it.contents.clone(), it.last_launch, Some(it.graph_nodes.clone()));
     let known = lock(&EXECUTABLES).get(&executable.addr()).map(copy);
-    let (contents, last_launch, node_handles) =
+    let (contents, last_launch, graph_nodes) =
         known.unwrap_or_else(|| (Contents { is_partial: true, ..Contents::default() }, None, None));
     let (_, op) = submit(call, stream, forward, |stream| {
         let mut request = Request::new(StepKind::Graph);
@@ -266,7 +265,7 @@ fn launch(
                 stream,
             );
         }
-        request.node_handles = node_handles.filter(|_| !contents.is_partial && !is_gated);
+        request.graph_nodes = graph_nodes.filter(|_| !contents.is_partial && !is_gated);
         request.returns =
             if contents.tells_host { Returns::AfterEarlierWork } else { Returns::AtOnce };
         request

@@ -1,5 +1,6 @@
 //! Reads a graph from the driver, however it was made.
 
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
@@ -22,6 +23,8 @@ use crate::submit::{NODE_SITES, Request, Returns, context_of, current_context};
 #[derive(Clone, Default)]
 pub(super) struct Contents {
     pub(super) graph: Arc<Graph>,
+    /// The indices of the steps of each child graph, by the handle of its node.
+    pub(super) children: Arc<FxHashMap<usize, Range<usize>>>,
     pub(super) awaited: Vec<usize>,
     pub(super) recorded: Vec<usize>,
     pub(super) gate: Option<Gate>,
@@ -182,7 +185,10 @@ impl Reader<'_> {
                 CU_GRAPH_NODE_TYPE_CONDITIONAL => None,
                 CU_GRAPH_NODE_TYPE_GRAPH => {
                     let child = ask(|child| driver.cuGraphChildGraphNodeGetGraph(node, child))?;
+                    let first = self.graph.steps.len();
                     let leaves = self.add_graph(child, after)?;
+                    Arc::make_mut(&mut self.contents.children)
+                        .insert(node.addr(), first..self.graph.steps.len());
                     return Some(self.place(&leaves, None));
                 }
                 _ => {

@@ -167,8 +167,8 @@ impl Launch {
         let Model { memory, textures, .. } = &*model();
         request.touches = kernel.touches(footprint.as_deref(), arguments, stream, memory);
         request.touches.extend(kernel.texture_touches(&block, textures, memory));
-        if let Some((code, constants)) = kernel.machine_code.as_ref().zip(constants) {
-            request.touches.extend(machine_code::touches(code, &constants, &block, memory));
+        if let Some(constants) = constants {
+            machine_code::add_touches(&mut request.touches, kernel, &constants, &block, memory);
         }
 
         // A kernel and the CPU may hand work to each other through flags in memory that both reach.

@@ -1,14 +1,17 @@
 //! What a launch touches that its recording will not show, as far as the kernel's machine code tells.
 
 use std::ffi::CString;
+use std::ops::Range;
 use std::sync::Arc;
 
 use curail_order::Access;
-use curail_ptx::cubin::{ConstantRead, Cubin, MachineCode};
+use curail_protocol::Guess;
+use curail_ptx::cubin::{Cubin, MachineCode, Variable};
 use curail_sys::*;
 
 use crate::call::Call;
-use crate::model::memory::{Allocations, Evidence, PitchedBytes, Touch, Touches};
+use crate::model::kernel::Kernel;
+use crate::model::memory::{Allocations, Evidence, PitchedBytes, Touches};
 use crate::model::model;
 use crate::model::tensor_map;
 use crate::process::{ask, driver};
@@ -20,8 +23,11 @@ pub(super) struct PatchedKernel {
     cubin: Arc<Cubin>,
 }
 
-/// The addresses at which a kernel reads constants in one context, and whether it adds an index to each.
-pub(super) type Constants = Vec<(u64, bool)>;
+/// A constant of up to this many bytes is taken for a number, which no kernel indexes.
+const LARGEST_NUMBER: usize = 8;
+
+/// The address of each of a module's constants in one context, and where it lies among them.
+pub(super) type Constants = Vec<(u64, Range<u32>)>;
 
 impl PatchedKernel {
     /// # Safety
@@ -50,22 +56,13 @@ impl PatchedKernel {
         }
     }
 
+    /// None if `code` reads none.
     pub(super) fn constants(&self, call: &Call, code: &MachineCode) -> Constants {
-        let mut constants = Constants::new();
-        for variable in &self.cubin.variables {
-            let Some(in_bank) = &variable.in_bank else { continue };
-            let reads = code.constant_reads.iter().filter(|read| in_bank.contains(&read.offset));
-            let mut address = None;
-            for &ConstantRead { offset, is_indexed } in reads {
-                let Some(start) =
-                    *address.get_or_insert_with(|| self.address(call, &variable.name))
-                else {
-                    break;
-                };
-                constants.push((start + u64::from(offset - in_bank.start), is_indexed));
-            }
-        }
-        constants
+        let reads_any = code.indexes_constants || !code.constant_reads.is_empty();
+        let locate = |it: &Variable| {
+            it.in_bank.clone().and_then(|place| Some((self.address(call, &it.name)?, place)))
+        };
+        self.cubin.variables.iter().filter(|_| reads_any).filter_map(locate).collect()
     }
 
     fn address(&self, call: &Call, name: &str) -> Option<u64> {
@@ -79,22 +76,55 @@ impl PatchedKernel {
     }
 }
 
-/// The constants and the tensors of a launch whose parameters are `block`.
-pub(super) fn touches(
-    code: &MachineCode,
+/// Adds the tensors and the constants of a launch to `touches`, which has those that its PTX shows.
+pub(super) fn add_touches(
+    touches: &mut Touches,
+    kernel: &Kernel,
     constants: &Constants,
     block: &[u8],
     memory: &Allocations,
-) -> Touches {
-    let mut touches = match code.loads_tensors || code.stores_tensors {
-        true => tensor_map::touches(block, memory),
-        false => Touches::new(),
-    };
-    for &(address, is_indexed) in constants {
-        let mut found = Touches::new();
-        memory.touch(&mut found, PitchedBytes::line(address, 1), Access::Read);
-        let evidence = Evidence::Constant { is_indexed };
-        touches.extend(found.into_iter().map(|touch| Touch { evidence, ..touch }));
+) {
+    let Some(code) = &kernel.machine_code else { return };
+    if kernel.code.is_some() {
+        // PTX names the variable that is indexed, and often shows the index too.
+        let is_constant = |at: u64| {
+            constants
+                .iter()
+                .any(|(start, place)| (*start..start + place.len() as u64).contains(&at))
+        };
+        for touch in touches.iter_mut().filter(|touch| is_constant(touch.span().start)) {
+            touch.evidence = Evidence::Constant(
+                (touch.evidence != Evidence::Exact).then_some(Guess::IndexedConstant),
+            );
+        }
+    } else {
+        for (address, guess) in constant_reads(code, constants) {
+            let first = touches.len();
+            memory.touch(touches, PitchedBytes::line(address, 1), Access::Read);
+            touches[first..]
+                .iter_mut()
+                .for_each(|touch| touch.evidence = Evidence::Constant(guess));
+        }
     }
-    touches
+    if code.loads_tensors || code.stores_tensors {
+        touches.extend(tensor_map::touches(block, memory));
+    }
+}
+
+/// The first byte of each read. For one at an index, that is the first byte of each array that it may be in.
+fn constant_reads(code: &MachineCode, constants: &Constants) -> Vec<(u64, Option<Guess>)> {
+    let address = |offset: &u32| {
+        let (start, place) = constants.iter().find(|(_, place)| place.contains(offset))?;
+        Some((start + u64::from(offset - place.start), None))
+    };
+    let arrays = constants
+        .iter()
+        .filter(|(_, place)| code.indexes_constants && place.len() > LARGEST_NUMBER);
+    let guess =
+        if arrays.clone().count() == 1 { Guess::IndexedConstant } else { Guess::WhichConstant };
+    code.constant_reads
+        .iter()
+        .filter_map(address)
+        .chain(arrays.map(|&(start, _)| (start, Some(guess))))
+        .collect()
 }

@@ -36,6 +36,7 @@ mod machine_code;
 mod managed;
 mod memory;
 mod module;
+mod source_graph;
 mod stream;
 mod texture;
 

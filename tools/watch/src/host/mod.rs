@@ -25,6 +25,7 @@ macro_rules! next_function {
 
 mod fault;
 mod mask;
+mod profiler;
 mod system_calls;
 
 use std::ffi::{c_int, c_void};

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Mutex};
 
 use curail_order::{Access, Claim, Pattern, ResourceId};
-use curail_protocol::{AllocationKind, Memory, SiteId};
+use curail_protocol::{AllocationKind, Guess, Memory, SiteId};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
@@ -76,8 +76,8 @@ pub enum Evidence {
     Exact,
     /// The kernel's recording has too many pieces to list, or too few bits for them. These are their span.
     SomeBytes,
-    /// The kernel's machine code reads a constant here, or at an index from here.
-    Constant { is_indexed: bool },
+    /// The kernel's code reads a constant here, which no recording shows. It may be a guess.
+    Constant(Option<Guess>),
     /// The kernel is given a map of the tensor at this address. Only loads of plain tiles are recorded.
     TensorMap { address: u64, is_tiled: bool },
     /// The kernel uses a texture or a surface over the bytes. Without its PTX, a parameter only has the

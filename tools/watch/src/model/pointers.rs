@@ -46,9 +46,9 @@ pub struct Judged<'a> {
 impl<'a> From<&'a Touch> for Judged<'a> {
     fn from(touch: &'a Touch) -> Self {
         let guess = match touch.evidence {
-            Evidence::Exact | Evidence::Constant { is_indexed: false } => None,
+            Evidence::Exact => None,
             Evidence::SomeBytes => Some(Guess::TooManyRanges),
-            Evidence::Constant { is_indexed: true } => Some(Guess::IndexedConstant),
+            Evidence::Constant(guess) => guess,
             Evidence::TensorMap { .. } => Some(Guess::WholeTensor),
             Evidence::Texture { is_handle_known: true } => Some(Guess::WholeTexture),
             Evidence::Texture { is_handle_known: false } => Some(Guess::TextureHandle),

@@ -125,7 +125,7 @@ impl Recorded {
     /// What was recorded of `step`, and its touches of the kinds that a recording does not show.
     pub fn judge<'a>(&'a self, step: &'a Step) -> impl Iterator<Item = Judged<'a>> {
         let unrecorded = step.touches.iter().filter_map(|touch| match touch.evidence {
-            Evidence::Texture { .. } | Evidence::Constant { .. } => Some(touch.into()),
+            Evidence::Texture { .. } | Evidence::Constant(_) => Some(touch.into()),
             Evidence::TensorMap { address, is_tiled } => {
                 let access = self.use_of_tensor(step, address, is_tiled)?;
                 Some(Judged { access, ..touch.into() })

@@ -7,6 +7,7 @@
 //!
 //! So the host never waits for a kernel, and kernels on different streams still run at the same time.
 
+mod nodes;
 mod pages;
 pub mod patching;
 mod ring;
@@ -16,14 +17,18 @@ mod table;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, RwLock};
+use std::time::{Duration, Instant};
 
+use curail_protocol::Counter;
 use rustc_hash::FxHashMap;
 
+pub use self::nodes::GraphNodes;
 use self::pages::{KERNEL_NUMBERS, Page};
 use self::patching::Grid;
 use self::ring::{Message, Ring};
 use self::table::Table;
+use crate::log;
 use crate::model::model;
 use crate::model::recording::Recording;
 use crate::model::streams::{Context, Stream};
@@ -33,6 +38,11 @@ use crate::process::lock;
 static RECORDERS: Mutex<BTreeMap<u64, Option<Arc<Recorder>>>> = Mutex::new(BTreeMap::new());
 /// How many launches are being recorded, in all contexts.
 static IN_FLIGHT: AtomicUsize = AtomicUsize::new(0);
+/// Each recorded launch shares this, and the end of all recording takes it alone.
+static LAUNCHING: RwLock<()> = RwLock::new(());
+
+/// A profiler's start waits this long for the kernels that are being recorded.
+const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 struct Recorder {
     table: Table,
@@ -59,14 +69,10 @@ struct Inbox {
     pages: FxHashMap<u32, Option<Vec<Page>>>,
 }
 
-/// The handle of each node of an executable graph, by the id of its grid. The driver names the nodes by
-/// other handles once their graph has been destroyed, so the first that are seen are kept.
-pub type NodeHandles = Mutex<FxHashMap<u64, usize>>;
-
 /// What a launch consists of.
 pub enum Launched<'a> {
     Kernel,
-    Graph { nodes: usize, handles: &'a NodeHandles },
+    Graph { size: usize, nodes: &'a GraphNodes },
 }
 
 /// Gives `context` its table, unless that has been tried. Says whether it has one.
@@ -95,7 +101,10 @@ pub unsafe fn record(
     recording: Arc<Recording>,
     forward: impl FnOnce() -> bool,
 ) -> bool {
-    let count = if let Some(Launched::Graph { nodes, .. }) = launched { nodes } else { 1 };
+    let _shared = LAUNCHING.read();
+    let launched = launched.filter(|_| !patching::is_stopped());
+    let count =
+        if let Some(Launched::Graph { size, nodes }) = launched { nodes.numbers(size) } else { 1 };
     let recorder =
         launched.as_ref().and_then(|_| lock(&RECORDERS).get(&stream.context.id)?.clone());
     let numbers = recorder.as_ref().and_then(|it| lock(&it.launches).add(count, &recording));
@@ -105,9 +114,8 @@ pub unsafe fn record(
     };
     let data = recorder.table.data_for(&numbers);
     let (is_queued, mut grids) = patching::with_data(data, stream.context.raw, forward);
-    if let Some(Launched::Graph { handles, .. }) = launched {
-        let mut handles = lock(handles);
-        grids.iter_mut().for_each(|grid| grid.node = *handles.entry(grid.id).or_insert(grid.node));
+    if let Some(Launched::Graph { nodes, .. }) = launched {
+        nodes.identify(&mut grids);
     }
     if !is_queued || grids.is_empty() {
         lock(&recorder.launches).in_flight.remove(&numbers.start);
@@ -134,6 +142,21 @@ pub fn catch_up() {
 pub fn receive() -> bool {
     let recorders = Vec::from_iter(lock(&RECORDERS).values().flatten().cloned());
     recorders.iter().map(|recorder| recorder.receive()).sum::<usize>() > 0
+}
+
+/// Ends all recording, because CUPTI is starting and the driver allows only one such tool. If a patched
+/// kernel is still running after a while, recording goes on instead, and CUPTI fails.
+pub fn give_way_to_profiler() {
+    let (_alone, start) = (LAUNCHING.write(), Instant::now());
+    while IN_FLIGHT.load(Relaxed) > 0 && start.elapsed() < LONGEST_WAIT {
+        receive();
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    if IN_FLIGHT.load(Relaxed) == 0 && !patching::is_stopped() {
+        log::set(Counter::GaveWayToProfiler, patching::is_active().into());
+        // SAFETY: the recorded launches have ended, and the lock keeps out new ones.
+        unsafe { patching::stop() };
+    }
 }
 
 /// Takes the last recordings of a context that has ended.

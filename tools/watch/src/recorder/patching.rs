@@ -7,6 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, c_void};
 use std::ops::Range;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 
 use curail_ptx::cubin::{Cubin, MachineCode};
@@ -17,6 +18,7 @@ use super::sanitizer::*;
 use crate::process::lock;
 
 static SANITIZER: OnceLock<Sanitizer> = OnceLock::new();
+static IS_STOPPED: AtomicBool = AtomicBool::new(false);
 static PATCHED: LazyLock<Mutex<Patched>> = LazyLock::new(Mutex::default);
 /// The memory that the driver keeps for itself, with its context's handle.
 static DRIVERS_MEMORY: Mutex<Vec<(usize, Range<u64>)>> = Mutex::new(Vec::new());
@@ -57,11 +59,29 @@ pub struct Grid {
 /// The file must be NVIDIA's Sanitizer library.
 pub unsafe fn start(library: &Path) -> bool {
     // SAFETY: the caller's promise.
-    unsafe { Sanitizer::subscribe(library, on_event) }.is_some_and(|it| SANITIZER.set(it).is_ok())
+    let subscribe = || unsafe { Sanitizer::subscribe(library, on_event) };
+    !is_stopped() && subscribe().is_some_and(|it| SANITIZER.set(it).is_ok())
 }
 
 pub fn is_active() -> bool {
     SANITIZER.get().is_some()
+}
+
+/// Undoes all patches for good, so that another of NVIDIA's tools can start.
+///
+/// # Safety
+/// No patched kernel may be running or be launched meanwhile, and this must be called only once.
+pub(super) unsafe fn stop() {
+    IS_STOPPED.store(true, Relaxed);
+    let modules = std::mem::take(&mut lock(&PATCHED).modules).into_keys();
+    // SAFETY: the caller's promise, and a module is forgotten when it is unloaded.
+    SANITIZER
+        .get()
+        .inspect(|it| unsafe { it.leave(modules.map(std::ptr::with_exposed_provenance_mut)) });
+}
+
+pub(super) fn is_stopped() -> bool {
+    IS_STOPPED.load(Relaxed)
 }
 
 /// The machine code of `module`, if that has been patched.
@@ -76,7 +96,8 @@ pub fn is_first_use(module: CUmodule) -> bool {
 
 /// Without scopes, a kernel's flags would look like data, and be reported as races.
 pub fn can_record(code: &MachineCode) -> bool {
-    SANITIZER.get().is_some_and(|it| it.reports_scopes || !code.has_strong_accesses)
+    !is_stopped()
+        && SANITIZER.get().is_some_and(|it| it.reports_scopes || !code.has_strong_accesses)
 }
 
 /// Sorted. Kernels use this memory to wait for their own blocks, which says nothing about other streams.
@@ -104,7 +125,7 @@ pub fn with_data<T>(data: u64, context: usize, launch: impl FnOnce() -> T) -> (T
 }
 
 unsafe extern "C" fn on_event(_: *mut c_void, domain: u32, id: u32, data: *const c_void) {
-    let Some(sanitizer) = SANITIZER.get() else { return };
+    let Some(sanitizer) = SANITIZER.get().filter(|_| !is_stopped()) else { return };
     // SAFETY: each event comes with the structure that is named here, and this is its callback.
     let handle = || unsafe {
         match (domain, id) {
@@ -144,7 +165,7 @@ unsafe fn patch(sanitizer: &Sanitizer, loaded: &ModuleData) -> Option<()> {
     // SAFETY: the module has just been loaded.
     (has_patches && unsafe { sanitizer.patch(module) }).then_some(())?;
     let mut patched = lock(&PATCHED);
-    patched.modules.insert(module.addr(), cubin.into());
+    patched.modules.insert(module.expose_provenance(), cubin.into());
     patched.unused.insert(module.addr());
     Some(())
 }

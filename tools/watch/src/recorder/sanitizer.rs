@@ -87,6 +87,12 @@ pub struct Sanitizer {
     add_patches: unsafe extern "C" fn(*const u8, CUcontext) -> Status,
     patch_instructions: unsafe extern "C" fn(u32, CUmodule, *const c_char) -> Status,
     patch_module: unsafe extern "C" fn(CUmodule) -> Status,
+    unpatch_module: unsafe extern "C" fn(CUmodule) -> Status,
+    /// The address of our subscription's handle.
+    subscriber: usize,
+    unsubscribe: unsafe extern "C" fn(Handle) -> Status,
+    /// Every version exports this, although no header declares it.
+    detach: unsafe extern "C" fn(),
     set_launch_data: unsafe extern "C" fn(Handle, CUfunction, Handle, u64) -> Status,
 }
 
@@ -119,6 +125,10 @@ impl Sanitizer {
                 add_patches: *library.get("sanitizerAddPatches").ok()?,
                 patch_instructions: *library.get("sanitizerPatchInstructions").ok()?,
                 patch_module: *library.get("sanitizerPatchModule").ok()?,
+                unpatch_module: *library.get("sanitizerUnpatchModule").ok()?,
+                subscriber: subscriber.expose_provenance(),
+                unsubscribe: *library.get("sanitizerUnsubscribe").ok()?,
+                detach: *library.get("SanitizerDetach").ok()?,
                 set_launch_data: *library.get("sanitizerSetLaunchCallbackData").ok()?,
             })
         }
@@ -156,6 +166,20 @@ impl Sanitizer {
         patch(43, c"curail_on_tensor_load");
         // SAFETY: the caller's promise.
         has_patched && unsafe { (self.patch_module)(module) == 0 }
+    }
+
+    /// Restores the code of `modules`, and leaves the driver to another tool. To unsubscribe is not enough
+    /// for that.
+    ///
+    /// # Safety
+    /// The modules must be live, with no kernel running. The library must not be used again.
+    pub unsafe fn leave(&self, modules: impl Iterator<Item = CUmodule>) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            modules.for_each(|module| _ = (self.unpatch_module)(module));
+            (self.unsubscribe)(std::ptr::with_exposed_provenance_mut(self.subscriber));
+            (self.detach)();
+        }
     }
 
     /// Sets the first argument that those functions get in a launch.

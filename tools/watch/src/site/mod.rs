@@ -117,6 +117,11 @@ pub fn is_in_c_library(thread: &ThreadState) -> bool {
         Some(StackFrame::Native { file, .. }) if names.iter().any(|name| file.contains(name)))
 }
 
+/// Whether the code at `address` belongs to NVIDIA's profiling library.
+pub fn is_in_cupti(address: u64) -> bool {
+    matches!(Libraries::current().frame(address), Some(StackFrame::Native { file, .. }) if file.contains("/libcupti"))
+}
+
 fn has_frame(thread: &ThreadState, is_wanted: impl Fn(&Libraries, u64) -> bool) -> bool {
     let (libraries, mut is_found) = (Libraries::current(), false);
     native::unwind(&libraries, thread, |address| {
