@@ -15,6 +15,8 @@ use curail_sys::*;
 pub static DRIVER: OnceLock<Driver> = OnceLock::new();
 /// In the child of a fork, whose locks may belong to threads that it lacks, and after a bug of ours.
 pub static IS_PASSIVE: AtomicBool = AtomicBool::new(false);
+/// Once the program has started CUPTI, whose profile must not show kernels of ours.
+pub static IS_PROFILED: AtomicBool = AtomicBool::new(false);
 
 /// Where this library was loaded from, which is the folder that the command has made.
 pub static FOLDER: LazyLock<PathBuf> = LazyLock::new(|| {

@@ -25,7 +25,7 @@ use crate::model::recording::Recording;
 use crate::model::step::Step;
 use crate::model::streams::{Context, Stream, StreamKey};
 use crate::model::{Gate, Operation, is_like_jetson, model};
-use crate::process::{IS_PASSIVE, Inside, ask, driver, in_context, lock, thread_id};
+use crate::process::{IS_PASSIVE, IS_PROFILED, Inside, ask, driver, in_context, lock, thread_id};
 use crate::recorder::{self, GraphNodes, Launched, patching};
 use crate::site::Site;
 use crate::{host, log, observer, timeline};
@@ -240,7 +240,8 @@ pub fn is_recordable(kernel: &Kernel) -> bool {
 /// The bytes behind a launch's first pointers, if it is to be probed.
 fn windows(stream: &Stream, kernel: &Kernel, touches: &Touches) -> Option<SmallVec<[Window; 4]>> {
     let pointers = || touches.iter().filter(|touch| touch.needs_probe());
-    (pointers().next().is_some() && kernel.wants_probe(stream.id)).then_some(())?;
+    (!IS_PROFILED.load(Relaxed) && pointers().next().is_some() && kernel.wants_probe(stream.id))
+        .then_some(())?;
     let model = model();
     // A probe behind a gate might not run for a long time, and its launch is not checked anyway.
     (model.gate_before(model.tail(stream)) != Some(Gate::Any)).then_some(())?;

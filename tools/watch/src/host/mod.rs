@@ -142,7 +142,7 @@ pub fn watch_exit() {
 }
 
 fn finish() {
-    recorder::receive();
+    recorder::complete_all();
     model().finish();
 }
 
@@ -175,7 +175,7 @@ fn spawn_background() {
                 guard::close_again();
             }
             model().check_watchpoints();
-            recorder::receive();
+            recorder::complete_all();
             model().backlog.catch_up(false);
             timeline::harvest_observed();
         }

@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use curail_order::{Access, Claim, Pattern};
-use itertools::Itertools;
 
 use super::memory::{Allocation, Allocations, Evidence, PitchedBytes, Touch};
 
@@ -54,25 +53,22 @@ impl AccessKind {
 }
 
 impl Accesses {
-    /// `exact` gives the runs of bytes that were touched, and `spans` those of which only some bytes were.
-    /// Both must be sorted and disjoint.
-    pub fn new<E: Iterator<Item = Range<u64>>, S: Iterator<Item = Range<u64>>>(
-        exact: impl Fn(AccessKind) -> E,
-        spans: impl Fn(AccessKind) -> S,
-    ) -> Self {
-        let all = |kind| Bytes::new(exact(kind), spans(kind));
-        let unless_updated =
-            |kind| Bytes::new(without(exact(kind), exact(AccessKind::ATOMIC_WRITE)), spans(kind));
-        Self {
-            writes: all(AccessKind::WRITE),
-            atomic_writes: all(AccessKind::ATOMIC_WRITE),
-            // A plain read of bytes that the kernel also updates atomically only takes a first look, as a
-            // loop around `atomicCAS` does. It is meant to run beside other streams' updates.
-            reads: unless_updated(AccessKind::READ),
-            atomic_reads: all(AccessKind::ATOMIC_READ),
-            atomic_loads: unless_updated(AccessKind::ATOMIC_READ),
-            loaded_tensors: Vec::new(),
-        }
+    /// Adds bytes that lie after all those added so far. `exact` gives the runs that were touched, and `spans`
+    /// those of which only some bytes were. Both must give merged lists.
+    pub fn add(
+        &mut self,
+        exact: impl Fn(AccessKind) -> Vec<Range<u64>>,
+        spans: impl Fn(AccessKind) -> Vec<Range<u64>>,
+    ) {
+        let updated = exact(AccessKind::ATOMIC_WRITE);
+        self.writes.add(&exact(AccessKind::WRITE), &spans(AccessKind::WRITE));
+        self.atomic_writes.add(&updated, &spans(AccessKind::ATOMIC_WRITE));
+        // A plain read of bytes that the kernel also updates atomically only takes a first look, as a
+        // loop around `atomicCAS` does. It is meant to run beside other streams' updates.
+        self.reads.add(&without(exact(AccessKind::READ), &updated), &spans(AccessKind::READ));
+        let (runs, spans) = (exact(AccessKind::ATOMIC_READ), spans(AccessKind::ATOMIC_READ));
+        self.atomic_reads.add(&runs, &spans);
+        self.atomic_loads.add(&without(runs, &updated), &spans);
     }
 
     /// How many entries its lists have room for.
@@ -89,32 +85,39 @@ impl Accesses {
 }
 
 impl Bytes {
-    fn new(
-        runs: impl Iterator<Item = Range<u64>>,
-        spans: impl Iterator<Item = Range<u64>>,
-    ) -> Self {
-        let mut runs =
-            runs.map(|run| PitchedBytes::line(run.start, (run.end - run.start) as usize));
-        let mut exact: Vec<PitchedBytes> = Vec::new();
-        for run in runs.by_ref() {
-            match exact.last_mut() {
-                Some(last) if last.width == run.width && last.count == 1 => {
-                    (last.pitch, last.count) = (run.start - last.start, 2);
-                }
-                Some(last)
-                    if last.width == run.width && run.start == last.row(last.count).start =>
-                {
-                    last.count += 1;
-                }
-                _ => exact.push(run),
-            }
-            if exact.len() == LONGEST_LIST {
-                break;
+    fn add(&mut self, runs: &[Range<u64>], spans: &[Range<u64>]) {
+        let mut rest = runs;
+        while self.exact.len() < LONGEST_LIST
+            && let Some(run) = rest.split_off_first()
+        {
+            self.add_run(run.clone());
+        }
+        for span in merged([spans, rest].concat()) {
+            match self.spans.last_mut() {
+                Some(last) if span.start < last.end + SMALLEST_GAP => last.end = span.end,
+                _ => self.spans.push(span),
             }
         }
-        let spans =
-            spans.merge_by(runs.map(PitchedBytes::span), |one, other| one.start < other.start);
-        Self { exact, spans: joined(spans, SMALLEST_GAP).collect() }
+    }
+
+    fn add_run(&mut self, Range { start, end }: Range<u64>) {
+        let width = end - start;
+        match self.exact.last_mut() {
+            // It continues the last row, which then has another width than those before it.
+            Some(last) if last.row(last.count - 1).end == start => {
+                last.count -= 1;
+                let (row, is_empty) = (last.row(last.count), last.count == 0);
+                is_empty.then(|| self.exact.pop());
+                self.add_run(row.start..end);
+            }
+            Some(last) if last.width == width && last.count == 1 => {
+                (last.pitch, last.count) = (start - last.start, 2)
+            }
+            Some(last) if last.width == width && last.row(last.count).start == start => {
+                last.count += 1
+            }
+            _ => self.exact.push(PitchedBytes::line(start, width as usize)),
+        }
     }
 
     /// Calls `visit` with each part of the bytes that lies in one allocation, or outside all of them. No
@@ -172,42 +175,28 @@ impl Bytes {
 /// Sorts the runs, and makes one of those that touch or overlap.
 pub fn merged(mut runs: Vec<Range<u64>>) -> Vec<Range<u64>> {
     runs.sort_by_key(|run| run.start);
-    joined(runs.into_iter(), 0).collect()
+    runs.dedup_by(|next, kept| {
+        (next.start <= kept.end).then(|| kept.end = kept.end.max(next.end)).is_some()
+    });
+    runs
 }
 
-/// Makes one of the sorted `runs` that overlap, or have at most `gap` bytes between them.
-pub fn joined(
-    runs: impl Iterator<Item = Range<u64>>,
-    gap: u64,
-) -> impl Iterator<Item = Range<u64>> {
-    runs.coalesce(move |kept, next| match next.start <= kept.end + gap {
-        true => Ok(kept.start..kept.end.max(next.end)),
-        false => Err((kept, next)),
-    })
-}
-
-/// The bytes of `runs` that are in none of `holes`. Both must be sorted and disjoint.
-pub fn without(
-    mut runs: impl Iterator<Item = Range<u64>>,
-    holes: impl Iterator<Item = Range<u64>>,
-) -> impl Iterator<Item = Range<u64>> {
-    let (mut rest, mut holes) = (0..0, holes.peekable());
-    std::iter::from_fn(move || {
-        loop {
-            if rest.is_empty() {
-                rest = runs.next()?;
-            }
-            match holes.peek() {
-                Some(hole) if hole.end <= rest.start => drop(holes.next()),
-                Some(hole) if hole.start <= rest.start => rest.start = hole.end,
-                hole => {
-                    let run = rest.start..hole.map_or(rest.end, |hole| hole.start.min(rest.end));
-                    rest.start = run.end;
-                    return Some(run);
-                }
-            }
+/// The bytes of `runs` that are in none of `holes`. Both lists must be merged.
+fn without(runs: Vec<Range<u64>>, holes: &[Range<u64>]) -> Vec<Range<u64>> {
+    if holes.is_empty() {
+        return runs;
+    }
+    let mut rest = Vec::new();
+    for run in runs {
+        let (mut start, later) =
+            (run.start, &holes[holes.partition_point(|it| it.end <= run.start)..]);
+        for hole in later.iter().take_while(|hole| hole.start < run.end) {
+            rest.extend((start < hole.start).then_some(start..hole.start));
+            start = hole.end;
         }
-    })
+        rest.extend((start < run.end).then_some(start..run.end));
+    }
+    rest
 }
 
 /// Takes the bytes before the address `end` from the front of `rest`.

@@ -59,10 +59,10 @@ impl Observer for Recording {
     }
 
     fn on_end(&self, node: usize) {
-        let mut runs = lock(&self.running).remove(&node).unwrap_or_default();
-        runs.values_mut().for_each(|runs| *runs = merged(std::mem::take(runs)));
-        let exact = |kind| runs.get(&kind).into_iter().flatten().cloned();
-        self.add_kernel(node, Accesses::new(exact, |_| std::iter::empty()));
+        let (runs, mut accesses) =
+            (lock(&self.running).remove(&node).unwrap_or_default(), Accesses::default());
+        accesses.add(|kind| merged(runs.get(&kind).cloned().unwrap_or_default()), |_| Vec::new());
+        self.add_kernel(node, accesses);
     }
 
     fn on_release(self: Arc<Self>) {

@@ -14,7 +14,7 @@ mod ring;
 mod sanitizer;
 mod table;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, RwLock};
@@ -36,18 +36,22 @@ use crate::process::lock;
 
 /// By the id of the context. It has `None` if its table could not be made.
 static RECORDERS: Mutex<BTreeMap<u64, Option<Arc<Recorder>>>> = Mutex::new(BTreeMap::new());
+/// The launches whose pages have all come, oldest first.
+static ENDED: Mutex<VecDeque<Launch>> = Mutex::new(VecDeque::new());
 /// How many launches are being recorded, in all contexts.
 static IN_FLIGHT: AtomicUsize = AtomicUsize::new(0);
 /// Each recorded launch shares this, and the end of all recording takes it alone.
 static LAUNCHING: RwLock<()> = RwLock::new(());
 
+/// A launch with more pages that are only partly set is left to the background thread.
+const QUICKLY_READ: usize = 32;
 /// A profiler's start waits this long for the kernels that are being recorded.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
 struct Recorder {
     table: Table,
     launches: Mutex<Launches>,
-    inbox: Mutex<Inbox>,
+    ring: Mutex<Ring>,
 }
 
 #[derive(Default)]
@@ -61,12 +65,10 @@ struct Launch {
     numbers: Range<u32>,
     recording: Arc<Recording>,
     grids: Vec<Grid>,
-}
-
-struct Inbox {
-    ring: Ring,
-    /// By the kernel's number. It has `None` if accesses were lost, which is told after the last page.
-    pages: FxHashMap<u32, Option<Vec<Page>>>,
+    /// The pages that have come, by the kernel's number.
+    pages: FxHashMap<u32, Vec<Page>>,
+    /// The numbers of the kernels for whose accesses the table had no room.
+    lost: Vec<u32>,
 }
 
 /// What a launch consists of.
@@ -84,8 +86,7 @@ pub unsafe fn prepare(context: &Context) -> bool {
         let mut ring = Ring::new()?;
         // SAFETY: the caller's promise, and the recorder is kept until the context has ended.
         let table = unsafe { Table::new(context, &mut ring) }?;
-        let inbox = Inbox { ring, pages: FxHashMap::default() }.into();
-        Some(Recorder { table, launches: Mutex::default(), inbox }.into())
+        Some(Recorder { table, launches: Mutex::default(), ring: ring.into() }.into())
     };
     lock(&RECORDERS).entry(context.id).or_insert_with(make).is_some()
 }
@@ -130,18 +131,38 @@ pub unsafe fn record(
     true
 }
 
-/// Completes the recordings of the launches that have ended, and checks those.
+/// Completes and checks the launches that have ended, unless that would hold up the program.
 #[inline]
 pub fn catch_up() {
-    if IN_FLIGHT.load(Relaxed) > 0 && receive() {
-        model().backlog.catch_up(false);
+    // While launches wait in `ENDED`, the ring is left to fill. That slows the GPU down to our pace.
+    if IN_FLIGHT.load(Relaxed) > 0 && lock(&ENDED).is_empty() {
+        recorders().iter().for_each(|recorder| recorder.receive());
+        if complete(|launch| launch.pages_with_gaps() <= QUICKLY_READ) {
+            model().backlog.catch_up(false);
+        }
     }
 }
 
-/// Completes the recordings of the launches that have ended, and says whether there were any.
-pub fn receive() -> bool {
-    let recorders = Vec::from_iter(lock(&RECORDERS).values().flatten().cloned());
-    recorders.iter().map(|recorder| recorder.receive()).sum::<usize>() > 0
+/// Completes the recordings of all launches that have ended.
+pub fn complete_all() {
+    // Another thread may be in the middle of one, and our caller is about to check them.
+    static COMPLETING: Mutex<()> = Mutex::new(());
+    let _alone = lock(&COMPLETING);
+    recorders().iter().for_each(|recorder| recorder.receive());
+    complete(|_| true);
+}
+
+fn recorders() -> Vec<Arc<Recorder>> {
+    lock(&RECORDERS).values().flatten().cloned().collect()
+}
+
+/// Completes the ended launches up to the first that is not `wanted`. Says whether there were any.
+fn complete(wanted: impl Fn(&Launch) -> bool) -> bool {
+    let take = || {
+        let mut ended = lock(&ENDED);
+        ended.front().is_some_and(&wanted).then(|| ended.pop_front())?
+    };
+    std::iter::from_fn(take).map(Launch::complete).count() > 0
 }
 
 /// Ends all recording, because CUPTI is starting and the driver allows only one such tool. If a patched
@@ -149,7 +170,7 @@ pub fn receive() -> bool {
 pub fn give_way_to_profiler() {
     let (_alone, start) = (LAUNCHING.write(), Instant::now());
     while IN_FLIGHT.load(Relaxed) > 0 && start.elapsed() < LONGEST_WAIT {
-        receive();
+        complete_all();
         std::thread::sleep(Duration::from_millis(1));
     }
     if IN_FLIGHT.load(Relaxed) == 0 && !patching::is_stopped() {
@@ -162,27 +183,23 @@ pub fn give_way_to_profiler() {
 /// Takes the last recordings of a context that has ended.
 pub fn close(context: &Context) {
     let recorder = lock(&RECORDERS).remove(&context.id).flatten();
-    recorder.inspect(|recorder| _ = recorder.receive());
+    recorder.inspect(|recorder| recorder.receive());
+    complete_all();
 }
 
 impl Recorder {
-    /// Returns how many launches have ended.
-    fn receive(&self) -> usize {
-        let (Inbox { ring, pages }, mut ended) = (&mut *lock(&self.inbox), 0);
-        while let Some(message) = ring.take() {
+    /// Empties the ring, and moves the launches that have ended to [`ENDED`].
+    fn receive(&self) {
+        let mut ring = lock(&self.ring);
+        while let Some((number, message)) = ring.take() {
+            let in_flight = &mut lock(&self.launches).in_flight;
+            let Some((_, launch)) = in_flight.range_mut(..=number).next_back() else { continue };
             match message {
-                Message::Page(page) => {
-                    pages.entry(page.kernel).or_default().get_or_insert_default().push(page);
-                }
-                Message::Lost(kernel) => drop(pages.insert(kernel, None)),
-                Message::End(first) => {
-                    let launch = lock(&self.launches).in_flight.remove(&first);
-                    launch.into_iter().for_each(|launch| launch.complete(pages));
-                    ended += 1;
-                }
+                Message::Page(page) => launch.pages.entry(number).or_default().push(page),
+                Message::Lost => launch.lost.push(number),
+                Message::End => lock(&ENDED).extend(in_flight.remove(&number)),
             }
         }
-        ended
     }
 }
 
@@ -199,16 +216,20 @@ impl Launches {
             (taken_until <= first && count <= KERNEL_NUMBERS).then_some(first..first + count)
         })?;
         IN_FLIGHT.fetch_add(1, Relaxed);
+        let (grids, pages, lost) = Default::default();
         let launch =
-            Launch { numbers: numbers.clone(), recording: recording.clone(), grids: Vec::new() };
+            Launch { numbers: numbers.clone(), recording: recording.clone(), grids, pages, lost };
         self.in_flight.insert(numbers.start, launch);
         Some(numbers)
     }
 }
 
 impl Launch {
-    /// Takes its pages out of `received`.
-    fn complete(mut self, received: &mut FxHashMap<u32, Option<Vec<Page>>>) {
+    fn pages_with_gaps(&self) -> usize {
+        self.pages.values().flatten().filter(|page| page.has_gaps()).take(QUICKLY_READ + 1).count()
+    }
+
+    fn complete(mut self) {
         let (first, count) = (self.numbers.start, self.numbers.len() as u32);
         let number = |grid: &Grid| first + grid.id as u32 % count;
         // A graph that is uploaded as it is launched names each node twice.
@@ -217,13 +238,14 @@ impl Launch {
         let ignored = patching::drivers_memory();
         // The accesses of kernels that share a number cannot be told apart.
         for grids in self.grids.chunk_by(|one, other| number(one) == number(other)) {
-            let pages = received.remove(&number(&grids[0])).unwrap_or(Some(Vec::new()));
-            if let ([grid @ Grid { is_recorded: true, .. }], Some(pages)) = (grids, pages) {
+            if let [grid @ Grid { is_recorded: true, .. }] = grids
+                && !self.lost.contains(&number(grid))
+            {
+                let pages = self.pages.remove(&number(grid)).unwrap_or_default();
                 let accesses = pages::accesses(pages, grid.uses_atomic_results, &ignored);
                 self.recording.add_kernel(grid.node, accesses);
             }
         }
-        received.retain(|number, _| !self.numbers.contains(number));
     }
 }
 

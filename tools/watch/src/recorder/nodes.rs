@@ -5,8 +5,7 @@
 
 use std::sync::Mutex;
 
-use itertools::Itertools;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::patching::Grid;
 use crate::process::lock;
@@ -38,8 +37,9 @@ impl GraphNodes {
         let known = handles.len();
         grids.iter_mut().for_each(|grid| grid.node = *handles.entry(grid.id).or_insert(grid.node));
         if handles.len() > known {
-            let tells_apart =
-                |&count: &usize| handles.keys().map(|&id| id as usize % count).all_unique();
+            let remainders =
+                |count| FxHashSet::from_iter(handles.keys().map(|&id| id as usize % count));
+            let tells_apart = |&count: &usize| remainders(count).len() == handles.len();
             *numbers = (0..usize::BITS).map(|bits| 1 << bits).find(tells_apart);
         }
     }

@@ -3,14 +3,14 @@
 
 use std::ops::Range;
 
-use itertools::Itertools;
-
-use crate::model::accesses::{AccessKind, Accesses, joined, without};
+use crate::model::accesses::{AccessKind, Accesses, merged};
 
 pub const PAGE_WORDS: usize = 128;
 const PAGE_BITS: u64 = 64 * PAGE_WORDS as u64;
 pub const KERNEL_NUMBERS: u32 = 1 << 20;
 const SECTOR_SIZE: u64 = 32;
+/// No page crosses a multiple of this.
+const WINDOW: u64 = PAGE_BITS * SECTOR_SIZE;
 
 // A kind of access is a combination of these. The kind without any marks the address of a tensor.
 const READS: u8 = 1;
@@ -18,13 +18,11 @@ const WRITES: u8 = 2;
 const ATOMIC: u8 = 4;
 const TENSOR_LOADED: u8 = 0;
 
-// What one bit of a page stands for.
+// What one bit of a page stands for, unless that is a whole sector.
 const BYTE: u8 = 1;
-const SECTOR: u8 = 2;
 const PART_OF_SECTOR: u8 = 3;
 
 pub struct Page {
-    pub kernel: u32,
     kind: u8,
     grain: u8,
     index: u64,
@@ -35,47 +33,44 @@ pub struct Page {
 impl Page {
     pub fn new(key: u64, words: Option<Box<[u64; PAGE_WORDS]>>) -> Self {
         let (kind, grain) = ((key >> 20) as u8 & 7, (key >> 23) as u8 & 3);
-        Self { kernel: key as u32 % KERNEL_NUMBERS, kind, grain, index: key >> 25, words }
+        Self { kind, grain, index: key >> 25, words }
     }
 
-    /// Its bits from `from` on that equal `value` begin here.
-    fn find(words: &[u64; PAGE_WORDS], from: u64, value: bool) -> Option<u64> {
-        let mut mask = !0 << (from % 64);
-        (from / 64..PAGE_WORDS as u64).find_map(|at| {
-            let word = if value { words[at as usize] } else { !words[at as usize] };
-            let word = word & std::mem::replace(&mut mask, !0);
-            (word != 0).then(|| 64 * at + u64::from(word.trailing_zeros()))
-        })
+    /// Whether it takes time to work out its runs.
+    pub fn has_gaps(&self) -> bool {
+        self.words.is_some()
     }
 
-    fn runs(&self) -> impl Iterator<Item = Range<u64>> {
-        let (size, mut from) = (if self.grain == BYTE { 1 } else { SECTOR_SIZE }, 0);
-        std::iter::from_fn(move || {
-            let bits = match self.words.as_deref() {
-                None => (from == 0).then_some(0..PAGE_BITS)?,
-                Some(words) => {
-                    let start = Self::find(words, from, true)?;
-                    start..Self::find(words, start, false).unwrap_or(PAGE_BITS)
+    fn add_runs(&self, runs: &mut Vec<Range<u64>>) {
+        let address = |bit: u64| self.start() + bit * self.bit_size();
+        let (mut start, mut bit_before) = (None, 0);
+        for (first, &word) in (0..).step_by(64).zip(self.words.as_deref().map_or(&[][..], |it| it))
+        {
+            let mut edges = word ^ (word << 1 | bit_before);
+            while edges != 0 {
+                let edge = address(first + u64::from(edges.trailing_zeros()));
+                match start.take() {
+                    Some(start) => runs.push(start..edge),
+                    None => start = Some(edge),
                 }
-            };
-            from = bits.end;
-            let address = |bit| (self.index * PAGE_BITS + bit) * size;
-            Some(address(bits.start)..address(bits.end))
-        })
+                edges &= edges - 1;
+            }
+            bit_before = word >> 63;
+        }
+        let start = if self.has_gaps() { start } else { Some(address(0)) };
+        runs.extend(start.map(|start| start..address(PAGE_BITS)));
     }
 
-    /// Adds the bits of another page of the same bytes.
-    fn absorb(&mut self, other: &Self) {
-        match self.words.as_deref_mut().zip(other.words.as_deref()) {
-            Some((ours, theirs)) => {
-                ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours |= theirs)
-            }
-            None => self.words = None,
-        }
+    fn start(&self) -> u64 {
+        self.index * PAGE_BITS * self.bit_size()
+    }
+
+    fn bit_size(&self) -> u64 {
+        if self.grain == BYTE { 1 } else { SECTOR_SIZE }
     }
 }
 
-/// What all `pages` of one kernel say, outside the sorted ranges that are `ignored`. An atomic operation
+/// What all `pages` of one kernel say, outside the ranges that are `ignored`. An atomic operation
 /// counts as a read only if the kernel `uses_atomic_results`.
 pub fn accesses(
     mut pages: Vec<Page>,
@@ -83,15 +78,8 @@ pub fn accesses(
     ignored: &[Range<u64>],
 ) -> Accesses {
     const UPDATE: u8 = READS | WRITES | ATOMIC;
-    let key = |page: &Page| (page.kind, page.grain, page.index);
-    pages.sort_unstable_by_key(key);
-    pages.dedup_by(|next, kept| (key(next) == key(kept)).then(|| kept.absorb(next)).is_some());
-    let of = |kind, grain| {
-        let end = pages.partition_point(|page| (page.kind, page.grain) <= (kind, grain));
-        let start = pages[..end].partition_point(|page| (page.kind, page.grain) < (kind, grain));
-        pages[start..end].iter().flat_map(Page::runs)
-    };
-    let runs = |kind: AccessKind, grains: &'static [u8]| {
+    pages.sort_unstable_by_key(Page::start);
+    let runs = |window: &[Page], kind: AccessKind, is_exact: bool| {
         let kinds: &[u8] = match kind {
             AccessKind::READ => &[READS],
             AccessKind::WRITE => &[WRITES],
@@ -99,13 +87,25 @@ pub fn accesses(
             _ if uses_atomic_results => &[READS | ATOMIC, UPDATE],
             _ => &[READS | ATOMIC],
         };
-        let lists = kinds.iter().cartesian_product(grains).map(|(&kind, &grain)| of(kind, grain));
-        let all = lists.kmerge_by(|one: &Range<u64>, other: &Range<u64>| one.start < other.start);
-        without(joined(all, 0), ignored.iter().cloned())
+        let mut runs = runs_of(window, |it| {
+            kinds.contains(&it.kind) && (it.grain != PART_OF_SECTOR) == is_exact
+        });
+        ignored.iter().for_each(|bytes| runs.retain(|run| !bytes.contains(&run.start)));
+        runs
     };
-    Accesses {
-        // Tensors are at least 16 bytes apart, so each has a run of its own.
-        loaded_tensors: of(TENSOR_LOADED, BYTE).map(|run| run.start).collect(),
-        ..Accesses::new(|kind| runs(kind, &[BYTE, SECTOR]), |kind| runs(kind, &[PART_OF_SECTOR]))
+    let mut accesses = Accesses::default();
+    // Only the runs of one window are listed at a time, as all of them might not fit in memory.
+    for window in pages.chunk_by(|one, other| one.start() / WINDOW == other.start() / WINDOW) {
+        accesses.add(|kind| runs(window, kind, true), |kind| runs(window, kind, false));
     }
+    // Tensors are at least 16 bytes apart, so each has a run of its own.
+    let tensors = runs_of(&pages, |page| page.kind == TENSOR_LOADED);
+    accesses.loaded_tensors.extend(tensors.iter().map(|run| run.start));
+    accesses
+}
+
+fn runs_of(pages: &[Page], is_wanted: impl Fn(&Page) -> bool) -> Vec<Range<u64>> {
+    let mut runs = Vec::new();
+    pages.iter().filter(|page| is_wanted(page)).for_each(|page| page.add_runs(&mut runs));
+    merged(runs)
 }

@@ -100,11 +100,9 @@ pub fn can_record(code: &MachineCode) -> bool {
         && SANITIZER.get().is_some_and(|it| it.reports_scopes || !code.has_strong_accesses)
 }
 
-/// Sorted. Kernels use this memory to wait for their own blocks, which says nothing about other streams.
+/// Kernels use this memory to wait for their own blocks, which says nothing about other streams.
 pub fn drivers_memory() -> Vec<Range<u64>> {
-    let mut all = Vec::from_iter(lock(&DRIVERS_MEMORY).iter().map(|(_, bytes)| bytes.clone()));
-    all.sort_by_key(|bytes| bytes.start);
-    all
+    lock(&DRIVERS_MEMORY).iter().map(|(_, bytes)| bytes.clone()).collect()
 }
 
 /// Leaves the modules that `load` loads as they are.

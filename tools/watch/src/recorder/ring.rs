@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use memmap2::MmapMut;
 
-use super::pages::{PAGE_WORDS, Page};
+use super::pages::{KERNEL_NUMBERS, PAGE_WORDS, Page};
 
 /// The first word counts those that have been taken, and the queue begins after this many.
 const HEADER: usize = 16;
@@ -15,10 +15,10 @@ const LANES: usize = 32;
 
 pub enum Message {
     Page(Page),
-    /// The table had no room for some accesses of the kernel with this number.
-    Lost(u32),
-    /// All pages have come of the launch whose numbers begin with this one.
-    End(u32),
+    /// The table had no room for some of the kernel's accesses.
+    Lost,
+    /// All pages have come of the launch whose numbers begin with this kernel's.
+    End,
 }
 
 /// It is our own memory, so it can still be read when its context is gone.
@@ -32,8 +32,8 @@ impl Ring {
         Some(Self { memory: MmapMut::map_anon(8 * (HEADER + SIZE)).ok()?, taken: 0 })
     }
 
-    /// The next message, if it has come.
-    pub fn take(&mut self) -> Option<Message> {
+    /// The next message, if it has come, and the number of the kernel that it is about.
+    pub fn take(&mut self) -> Option<(u32, Message)> {
         // SAFETY: the mapping is aligned, that long, and only touched atomically.
         let words: &[AtomicU64] =
             unsafe { std::slice::from_raw_parts(self.memory.as_ptr().cast(), HEADER + SIZE) };
@@ -47,12 +47,12 @@ impl Ring {
                 (Message::Page(Page::new(key, Some(bits.into()))), 1 + PAGE_WORDS)
             }
             2 => (Message::Page(Page::new(key, None)), 1),
-            3 => (Message::Lost(key as u32), 1),
-            _ => (Message::End(key as u32), 1),
+            3 => (Message::Lost, 1),
+            _ => (Message::End, 1),
         };
         (0..length).for_each(|offset| word(offset).store(0, Relaxed));
         self.taken += length as u64;
         words[0].store(self.taken, Release);
-        Some(message)
+        Some((key as u32 % KERNEL_NUMBERS, message))
     }
 }
