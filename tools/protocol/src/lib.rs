@@ -62,6 +62,8 @@ pub enum Counter {
     LaunchesByPointers,
     /// Launches whose parameters could not be read.
     LaunchesUnseen,
+    /// Recorded launches that can store through a tensor map, without a map that is known to be for that.
+    TensorStoresUnseen,
     /// Launches that may tell the CPU of their progress, and so count as waited for.
     Signalling,
     /// Graph launches with nodes whose memory is not known.

@@ -86,6 +86,8 @@ impl Cubin {
         for code in cubin.kernels.values_mut() {
             code.uses_atomic_results |= called.uses_atomic_results;
             code.has_strong_accesses |= called.has_strong_accesses;
+            code.loads_tensors |= called.loads_tensors;
+            code.stores_tensors |= called.stores_tensors;
         }
         Some(cubin)
     }

@@ -48,6 +48,12 @@ static __device__ __noinline__ bool mark_grains(Launch launch, u32 kind, Grain g
     return true;
 }
 
+// Leaves the kernel to the fast check.
+INLINE int give_up(Launch launch) {
+    launch.table()->tallies[launch.kernel()].has_lost_accesses = 1;
+    return 0;
+}
+
 static __device__ __noinline__ int mark(Launch launch, u32 kind, u64 start, u32 size) {
     start &= ADDRESS_MASK;
     u64 end = start + size, slack = SECTOR_SIZE - 1;
@@ -56,7 +62,7 @@ static __device__ __noinline__ int mark(Launch launch, u32 kind, u64 start, u32 
     if (!mark_grains(launch, kind, SECTOR, (start + slack) / SECTOR_SIZE, end / SECTOR_SIZE) ||
         (!is_aligned &&
          !mark_grains(launch, kind, PART_OF_SECTOR, start / SECTOR_SIZE, (end + slack) / SECTOR_SIZE))) {
-        launch.table()->tallies[launch.kernel()].has_lost_accesses = 1;
+        return give_up(launch);
     }
     return 0;
 }
@@ -180,10 +186,13 @@ struct Indices {
 
 static __device__ __noinline__ int mark_tile(Launch launch, const TensorMap *map, const int *corner, u32 rank,
                                              u32 mode) {
-    // This tells the host that the tensor is an input. It claims all of it for the layouts that are not followed.
-    mark(launch, TENSOR_LOADED, map->address, 1);
-    u32 type = map->format >> 7 & 15, interleave = map->format >> 11 & 3;
-    if (mode != 0 || interleave != 0 || type > 10) return 0;
+    // This tells the host that the tensor is an input.
+    u64 tensor = map->address & ADDRESS_MASK;
+    if (!mark_grains(launch, TENSOR_LOADED, BYTE, tensor, tensor + 1)) return give_up(launch);
+    // The host claims all of a tensor whose map is interleaved or for `im2col`.
+    u32 type = map->format >> 7 & 15, is_tiled = !(map->format & (1 | 3 << 11));
+    if (type > 10 || (is_tiled && mode != 0)) return give_up(launch);
+    if (!is_tiled) return 0;
     u32 element = 1 << (0x13221332210ull >> 4 * type & 15);
     Indices columns(map, 0, corner[0], map->steps >> 24, 1);
     u64 start = map->address + u64(columns.first) * element;
@@ -207,9 +216,9 @@ PATCH curail_on_tensor_load(u64 data, u64, const TensorMap *map, u32, u32, int x
                             int x4, u32 rank, u32, u32, u32 mode) {
     if (!data) return 0;
     // A matrix product loads each tile many times, and marking its rows takes far longer than this test.
-    u64 hash = Launch{data}.kernel();
+    u64 hash = 0;
     auto add = [&](u64 value) { hash = (hash ^ hash >> 29 ^ value) * 0x9e3779b97f4a7c15ull; };
-    add(reinterpret_cast<u64>(map)), add(map->address);
+    add(Launch{data}.kernel()), add(reinterpret_cast<u64>(map)), add(map->address);
     int corner[] = {x0, x1, x2, x3, x4};
     for (u32 i = 0; i < 5; i++) add(mode == 0 && i < rank ? u32(corner[i]) : 0);
     add(Launch{data}.table()->tallies[Launch{data}.kernel()].uses);

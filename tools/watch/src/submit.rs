@@ -111,11 +111,8 @@ pub fn submit_sized(
     host::watch_exit();
     QUEUED.set(QUEUED.get() + 1);
     // SAFETY: the program is about to use the stream, and so its context.
-    let prober = stream
-        .context
-        .prober
-        .get_or_init(|| unsafe { Prober::load(stream.context.handle()) })
-        .as_ref();
+    let load = || unsafe { Prober::load(stream.context.handle()) };
+    let prober = stream.context.prober.get_or_init(|| patching::without_patches(load)).as_ref();
     let Request {
         kind,
         kernel,
@@ -135,7 +132,7 @@ pub fn submit_sized(
             | StepKind::Free
             | StepKind::Prefetch
     );
-    // SAFETY: as above.
+    // SAFETY: the program is about to use the context.
     let can_record = observer::is_exact()
         && (!patching::is_active() || unsafe { recorder::prepare(&stream.context) });
     let is_recorded = match &kernel {
@@ -175,17 +172,19 @@ pub fn submit_sized(
     let started = activity.map(|activity| (activity, timeline::now()));
     operation.recording = is_recorded.then(Arc::<Recording>::default);
     let is_queued = match operation.recording.clone() {
-        Some(recording) if !patching::is_active() => observer::observe(recording, forward),
-        Some(recording) => {
+        recording
+            if patching::is_active() && matches!(kind, StepKind::Kernel | StepKind::Graph) =>
+        {
             let launched = match (&operation.steps, &graph_nodes) {
                 (Some(Steps::Graph(graph)), Some(nodes)) => {
                     Some(Launched::Graph { size: graph.nodes.len(), nodes })
                 }
-                _ => kernel.is_some().then_some(Launched::Kernel),
+                _ => (kernel.is_some() && is_recorded).then_some(Launched::Kernel),
             };
             // SAFETY: the program is about to use the stream.
-            unsafe { recorder::record(&stream, launched, recording, forward) }
+            unsafe { recorder::record(&stream, launched, recording.unwrap_or_default(), forward) }
         }
+        Some(recording) => observer::observe(recording, forward),
         None => forward(),
     };
     started.into_iter().for_each(|(activity, start)| timeline::note_call(call, activity, start));

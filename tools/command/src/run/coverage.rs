@@ -80,6 +80,7 @@ impl Coverage {
                 "kernel",
                 "may have set a flag for the CPU, and so counted as waited for",
             ),
+            some(TensorStoresUnseen, "kernel", "may have stored through a tensor map to bytes that are not known"),
             some(GraphsUnseen, "graph", "ran with nodes whose memory is not known"),
             some(
                 Gated,

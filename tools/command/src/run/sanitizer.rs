@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsStr;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 const LIBRARY: &str = "libsanitizer-public.so";
@@ -33,8 +34,7 @@ pub fn find_all(program: &OsStr) -> Vec<PathBuf> {
 
     let mut found = Vec::new();
     for places in [IN_PYTHON, IN_TOOLKIT] {
-        // A relative path would let the working folder decide which code is loaded.
-        for prefix in prefixes.iter().filter(|prefix| prefix.is_absolute()) {
+        for prefix in prefixes.iter().filter(|prefix| is_trusted(prefix)) {
             for library in places.iter().flat_map(|place| matches(prefix, place)) {
                 if !found.contains(&library) {
                     found.push(library);
@@ -43,6 +43,11 @@ pub fn find_all(program: &OsStr) -> Vec<PathBuf> {
         }
     }
     found
+}
+
+/// Neither the working folder nor a user who can write to `/tmp` may decide which code is loaded.
+fn is_trusted(prefix: &Path) -> bool {
+    prefix.is_absolute() && prefix.metadata().is_ok_and(|about| about.mode() & libc::S_IWOTH == 0)
 }
 
 fn matches(prefix: &Path, place: &str) -> impl Iterator<Item = PathBuf> + use<> {

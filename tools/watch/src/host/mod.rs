@@ -177,7 +177,10 @@ fn spawn_background() {
             model().check_watchpoints();
             recorder::complete_all();
             model().backlog.catch_up(false);
-            timeline::harvest_observed();
+            // An exact run has no timeline, whose lock could keep this thread from emptying the rings.
+            if !observer::is_exact() {
+                timeline::harvest_observed();
+            }
         }
     };
     // The program's signals are not for this thread, and it inherits the mask.

@@ -223,12 +223,12 @@ impl Touch {
         span.step_by(pitch).map(move |start| start..start + width)
     }
 
-    /// How many bytes it has before its first gap.
-    pub fn first_run(&self) -> usize {
+    /// The fewest bytes that it has between two gaps.
+    pub fn shortest_run(&self) -> usize {
         match self.claim.pattern.as_deref() {
             None => self.claim.range.len(),
             Some(&Pattern::Rows { width, .. }) => width,
-            Some(Pattern::Ranges(ranges)) => ranges[0].len(),
+            Some(Pattern::Ranges(ranges)) => ranges.iter().map(Range::len).min().unwrap_or(0),
         }
     }
 

@@ -182,6 +182,9 @@ impl Races {
         let (claims, talks_with_host) = match recorded {
             Some(recorded @ Recorded { touches, .. }) => {
                 self.scattered.add(op.seq, touches);
+                if !self.is_graph && recorded.may_have_missed_stores(step) {
+                    log::count(Counter::TensorStoresUnseen);
+                }
                 (recorded.judge(step).collect(), recorded.talks_with_host(may_poll != Some(false)))
             }
             // If the recording has failed, nothing shows what such a kernel has waited for.
@@ -201,7 +204,7 @@ impl Races {
             // The CPU may write a flag that a kernel polls.
             let is_atomic_read = is_atomic && access == Access::Read;
             let binds_cpu = checked.binds_cpu && !is_atomic_read;
-            let is_wide = touch.first_run() > WIDEST_FLAGS;
+            let is_wide = is_atomic_read && touch.shortest_run() > WIDEST_FLAGS;
             let side = || Side {
                 step: step.clone(),
                 origin: Some(owner.origin.clone()),

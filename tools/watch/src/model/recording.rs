@@ -135,6 +135,15 @@ impl Recorded {
         self.touches.iter().map(Judged::from).chain(unrecorded)
     }
 
+    /// Whether `step` can store through a tensor map, and none of its maps is known to be for that.
+    pub fn may_have_missed_stores(&self, step: &Step) -> bool {
+        let code = step.kernel.as_ref().and_then(|kernel| kernel.machine_code.as_ref());
+        let is_store = |it: Judged| {
+            it.access == Access::Write && matches!(it.touch.evidence, Evidence::TensorMap { .. })
+        };
+        code.is_some_and(|code| code.stores_tensors) && !self.judge(step).any(is_store)
+    }
+
     /// What is assumed of the whole tensor at `address`, beyond the recorded loads from it.
     fn use_of_tensor(&self, step: &Step, address: u64, is_tiled: bool) -> Option<Access> {
         let code = step.kernel.as_ref()?.machine_code.as_ref()?;

@@ -16,8 +16,8 @@ mod table;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, RwLock};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use std::time::{Duration, Instant};
 
 use curail_protocol::Counter;
@@ -34,19 +34,26 @@ use crate::model::recording::Recording;
 use crate::model::streams::{Context, Stream};
 use crate::process::lock;
 
-/// By the id of the context. It has `None` if its table could not be made.
-static RECORDERS: Mutex<BTreeMap<u64, Option<Arc<Recorder>>>> = Mutex::new(BTreeMap::new());
+/// By the id of the context.
+static RECORDERS: Mutex<BTreeMap<u64, Arc<Prepared>>> = Mutex::new(BTreeMap::new());
 /// The launches whose pages have all come, oldest first.
 static ENDED: Mutex<VecDeque<Launch>> = Mutex::new(VecDeque::new());
 /// How many launches are being recorded, in all contexts.
 static IN_FLIGHT: AtomicUsize = AtomicUsize::new(0);
-/// Each recorded launch shares this, and the end of all recording takes it alone.
+/// Whether a launch has been made whose end will not be told.
+static HAS_UNFOLLOWED_LAUNCHES: AtomicBool = AtomicBool::new(false);
+/// Each launch shares this, and the end of all recording takes it alone.
 static LAUNCHING: RwLock<()> = RwLock::new(());
 
+/// No driver queues this many launches, so more would mean that the GPU has stopped sending.
+const MOST_IN_FLIGHT: usize = 1 << 16;
 /// A launch with more pages that are only partly set is left to the background thread.
 const QUICKLY_READ: usize = 32;
 /// A profiler's start waits this long for the kernels that are being recorded.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
+
+/// It has `None` if the table could not be made.
+type Prepared = OnceLock<Option<Arc<Recorder>>>;
 
 struct Recorder {
     table: Table,
@@ -88,11 +95,12 @@ pub unsafe fn prepare(context: &Context) -> bool {
         let table = unsafe { Table::new(context, &mut ring) }?;
         Some(Recorder { table, launches: Mutex::default(), ring: ring.into() }.into())
     };
-    lock(&RECORDERS).entry(context.id).or_insert_with(make).is_some()
+    let prepared = lock(&RECORDERS).entry(context.id).or_default().clone();
+    !patching::is_stopped() && prepared.get_or_init(make).is_some()
 }
 
 /// Passes on a launch, and has `recording` completed once it has run. Returns what `forward` returns.
-/// If it is not known what is `launched`, the recording stays empty.
+/// If it is not known what is `launched`, the recording stays empty, and only the launch's end is followed.
 ///
 /// # Safety
 /// The stream must be live.
@@ -103,29 +111,35 @@ pub unsafe fn record(
     forward: impl FnOnce() -> bool,
 ) -> bool {
     let _shared = LAUNCHING.read();
-    let launched = launched.filter(|_| !patching::is_stopped());
     let count =
         if let Some(Launched::Graph { size, nodes }) = launched { nodes.numbers(size) } else { 1 };
     let recorder =
-        launched.as_ref().and_then(|_| lock(&RECORDERS).get(&stream.context.id)?.clone());
+        lock(&RECORDERS).get(&stream.context.id).and_then(|prepared| prepared.get()?.clone());
+    let recorder = recorder.filter(|_| !patching::is_stopped());
     let numbers = recorder.as_ref().and_then(|it| lock(&it.launches).add(count, &recording));
     let Some((recorder, numbers)) = recorder.zip(numbers) else {
+        HAS_UNFOLLOWED_LAUNCHES.store(true, Relaxed);
         recording.close();
         return forward();
     };
-    let data = recorder.table.data_for(&numbers);
-    let (is_queued, mut grids) = patching::with_data(data, stream.context.raw, forward);
+    let (is_queued, mut grids) = match launched {
+        Some(_) => {
+            patching::with_data(recorder.table.data_for(&numbers), stream.context.raw, forward)
+        }
+        None => (forward(), Vec::new()),
+    };
     if let Some(Launched::Graph { nodes, .. }) = launched {
         nodes.identify(&mut grids);
     }
-    if !is_queued || grids.is_empty() {
+    if !is_queued {
         lock(&recorder.launches).in_flight.remove(&numbers.start);
-        return is_queued;
+        return false;
     }
     lock(&recorder.launches).in_flight.entry(numbers.start).and_modify(|it| it.grids = grids);
     // SAFETY: the caller's promise.
     if !unsafe { recorder.table.collect(&numbers, stream) } {
         // Its pages stay in the table, so its numbers stay taken.
+        HAS_UNFOLLOWED_LAUNCHES.store(true, Relaxed);
         recording.close();
     }
     true
@@ -153,7 +167,7 @@ pub fn complete_all() {
 }
 
 fn recorders() -> Vec<Arc<Recorder>> {
-    lock(&RECORDERS).values().flatten().cloned().collect()
+    lock(&RECORDERS).values().filter_map(|prepared| prepared.get()?.clone()).collect()
 }
 
 /// Completes the ended launches up to the first that is not `wanted`. Says whether there were any.
@@ -166,23 +180,28 @@ fn complete(wanted: impl Fn(&Launch) -> bool) -> bool {
 }
 
 /// Ends all recording, because CUPTI is starting and the driver allows only one such tool. If a patched
-/// kernel is still running after a while, recording goes on instead, and CUPTI fails.
+/// kernel may still be running after a while, recording goes on instead, and CUPTI fails.
 pub fn give_way_to_profiler() {
-    let (_alone, start) = (LAUNCHING.write(), Instant::now());
-    while IN_FLIGHT.load(Relaxed) > 0 && start.elapsed() < LONGEST_WAIT {
+    let (mut alone, start) = (None, Instant::now());
+    while !patching::is_stopped()
+        && !HAS_UNFOLLOWED_LAUNCHES.load(Relaxed)
+        && start.elapsed() < LONGEST_WAIT
+    {
+        alone = alone.or_else(|| LAUNCHING.try_write().ok());
         complete_all();
+        if alone.is_some() && IN_FLIGHT.load(Relaxed) == 0 && !patching::is_stopped() {
+            log::set(Counter::GaveWayToProfiler, patching::is_active().into());
+            // SAFETY: all launches have ended, and the lock keeps out new ones.
+            return unsafe { patching::stop() };
+        }
         std::thread::sleep(Duration::from_millis(1));
-    }
-    if IN_FLIGHT.load(Relaxed) == 0 && !patching::is_stopped() {
-        log::set(Counter::GaveWayToProfiler, patching::is_active().into());
-        // SAFETY: the recorded launches have ended, and the lock keeps out new ones.
-        unsafe { patching::stop() };
     }
 }
 
 /// Takes the last recordings of a context that has ended.
 pub fn close(context: &Context) {
-    let recorder = lock(&RECORDERS).remove(&context.id).flatten();
+    let recorder =
+        lock(&RECORDERS).remove(&context.id).and_then(|prepared| prepared.get()?.clone());
     recorder.inspect(|recorder| recorder.receive());
     complete_all();
 }
@@ -206,7 +225,9 @@ impl Recorder {
 impl Launches {
     /// Gives a launch of this many kernels numbers that no other in flight has.
     fn add(&mut self, count: usize, recording: &Arc<Recording>) -> Option<Range<u32>> {
-        let count = u32::try_from(count.next_power_of_two()).ok()?;
+        let count = u32::try_from(count.next_power_of_two())
+            .ok()
+            .filter(|_| self.in_flight.len() < MOST_IN_FLIGHT)?;
         // A kernel that runs for long keeps its number while all others are used again.
         let numbers = (0..=self.in_flight.len()).find_map(|_| {
             let first = self.next_number.next_multiple_of(count) % KERNEL_NUMBERS;
@@ -235,6 +256,10 @@ impl Launch {
         // A graph that is uploaded as it is launched names each node twice.
         self.grids.sort_by_key(|grid| (number(grid), grid.id));
         self.grids.dedup_by_key(|grid| grid.id);
+        // Pages under other numbers are from kernels that were launched by these, and it is not known by which.
+        if self.pages.keys().any(|page| self.grids.binary_search_by_key(page, number).is_err()) {
+            return;
+        }
         let ignored = patching::drivers_memory();
         // The accesses of kernels that share a number cannot be told apart.
         for grids in self.grids.chunk_by(|one, other| number(one) == number(other)) {

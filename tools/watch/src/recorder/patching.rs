@@ -80,7 +80,7 @@ pub(super) unsafe fn stop() {
         .inspect(|it| unsafe { it.leave(modules.map(std::ptr::with_exposed_provenance_mut)) });
 }
 
-pub(super) fn is_stopped() -> bool {
+pub fn is_stopped() -> bool {
     IS_STOPPED.load(Relaxed)
 }
 
@@ -133,6 +133,10 @@ unsafe extern "C" fn on_event(_: *mut c_void, domain: u32, id: u32, data: *const
             }
             CONTEXT_ENDING => forget_context(*data.cast()),
             MEMORY_ALLOCATED => note_memory(&*data.cast()),
+            MEMORY_FREED => {
+                let freed = (*data.cast::<MemoryData>()).address;
+                lock(&DRIVERS_MEMORY).retain(|(_, bytes)| bytes.start != freed);
+            }
             LAUNCH_BEGINNING => begin(sanitizer, &*data.cast(), 0),
             NODE_BEGINNING if (*data.cast::<NodeData>()).kind == CU_GRAPH_NODE_TYPE_KERNEL => {
                 let NodeData { node, launch, .. } = &*data.cast();

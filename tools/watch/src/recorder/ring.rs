@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use memmap2::MmapMut;
+use memmap2::{Advice, MmapMut};
 
 use super::pages::{KERNEL_NUMBERS, PAGE_WORDS, Page};
 
@@ -29,7 +29,10 @@ pub struct Ring {
 
 impl Ring {
     pub fn new() -> Option<Self> {
-        Some(Self { memory: MmapMut::map_anon(8 * (HEADER + SIZE)).ok()?, taken: 0 })
+        let memory = MmapMut::map_anon(8 * (HEADER + SIZE)).ok()?;
+        // After a fork, a write of ours could otherwise move us to a copy that the GPU does not write.
+        memory.advise(Advice::DontFork).ok()?;
+        Some(Self { memory, taken: 0 })
     }
 
     /// The next message, if it has come, and the number of the kernel that it is about.

@@ -17,13 +17,15 @@ pub const CONTEXT_ENDING: Event = (3, 4);
 pub const MODULE_LOADED: Event = (3, 9);
 pub const MODULE_UNLOADING: Event = (3, 10);
 pub const MEMORY_ALLOCATED: Event = (3, 11);
+pub const MEMORY_FREED: Event = (3, 12);
 pub const LAUNCH_BEGINNING: Event = (5, 1);
 pub const NODE_BEGINNING: Event = (10, 4);
-const EVENTS: [Event; 6] = [
+const EVENTS: [Event; 7] = [
     CONTEXT_ENDING,
     MODULE_LOADED,
     MODULE_UNLOADING,
     MEMORY_ALLOCATED,
+    MEMORY_FREED,
     LAUNCH_BEGINNING,
     NODE_BEGINNING,
 ];

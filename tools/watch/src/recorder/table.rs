@@ -54,8 +54,13 @@ impl Table {
         let blocks = 4 * attribute(context.device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) as u32;
         let make = |driver: &Driver| {
             let collectors = without_patches(|| load(driver))?;
-            let address = allocate(driver, context.device)?;
-            Some(Self { address, ring: register(driver)?, collectors, blocks })
+            let parts =
+                register(driver).and_then(|ring| Some((ring, allocate(driver, context.device)?)));
+            if parts.is_none() {
+                // SAFETY: no kernel has been given the ring.
+                unsafe { driver.cuMemHostUnregister(start) };
+            }
+            parts.map(|(ring, address)| Self { address, ring, collectors, blocks })
         };
         // SAFETY: the caller's promise.
         unsafe { in_context(context.handle(), make) }?
