@@ -6,7 +6,7 @@ import numpy
 for old, new in {"row_stack": "vstack", "trapz": "trapezoid", "in1d": "isin"}.items():
     vars(numpy).setdefault(old, lambda *values, name=new: getattr(numpy, name)(*values))
 
-from numba import cuda
+from numba import cuda  # noqa: E402
 
 STREAMS, SIDE = 4, 256
 

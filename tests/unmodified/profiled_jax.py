@@ -1,4 +1,4 @@
-"""Profiles JAX, which finds CUPTI at run time, and prints whether the profile has the GPU's work."""
+"""Profiles JAX, which finds CUPTI at run time, and prints whether the profile has a kernel."""
 
 import tempfile
 from pathlib import Path
