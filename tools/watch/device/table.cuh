@@ -2,7 +2,7 @@
 //
 // It is a hash table of bitmaps, called pages, that all launches in a context share. A page belongs to
 // one launch and one kind of access. Once a launch has ended, `collect.cu` sends its pages to the host
-// and frees them. That may leave a gap before another launch's page, which is then not found and is
+// and frees their slots. A free slot can cut short the search for another launch's page, which is then
 // made a second time. This does no harm, as the host merges all that it gets.
 #pragma once
 

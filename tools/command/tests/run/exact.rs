@@ -1,6 +1,10 @@
 //! The exact check, which goes by the bytes that kernels really touch.
 
-use std::ptr::null;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::FromRawFd;
+use std::process::Stdio;
+use std::ptr::{null, null_mut};
 use std::sync::atomic::Ordering::SeqCst;
 
 use curail_testing::command::text;
@@ -223,4 +227,42 @@ fn a_long_kernel_is_given_up_before_the_recordings_behind_it_fill_the_memory() {
     });
     let run = program.on_simulator("discrete").run("fixed").has(&[]);
     assert_eq!((run.checked("launches_recorded"), run.checked("launches_by_code")), (80, 1));
+}
+
+/// The kernel that never ends keeps all later work from being checked until the exit.
+#[test]
+fn a_terminal_shows_the_progress_of_a_check_that_outlasts_the_program() {
+    let program = program(|_| {
+        let (gpu, random) = (Gpu::take(), &mut Random::new(0));
+        let (visit, x, streams) = (
+            function(gpu.testing, c"visit"),
+            device_memory(32 << 20),
+            [(); 120].map(|()| stream()),
+        );
+        let table = upload(&x.to_ne_bytes(), streams[0]);
+        // The streams write interleaved words, so each pair of their long lists has to be compared.
+        let indices = std::array::from_fn::<_, 120, _>(|own| {
+            let words = (0..1 << 12).map(|_| (random.below(1 << 16) * 128 + own) as u32);
+            upload(&Vec::from_iter(words.flat_map(u32::to_ne_bytes)), streams[0])
+        });
+        std::mem::forget(gpu.gate(stream()));
+        for (stream, indices) in streams.into_iter().zip(indices).cycle().take(480) {
+            assert_eq!(launch_as(visit, (16, 256), stream, &[table, indices, 0, 0, 1 << 12, 1]), 0);
+        }
+        streams.into_iter().for_each(|stream| ok!(cuStreamSynchronize(stream)));
+    });
+    let mut command = program.on_simulator("discrete").command(&alone(""));
+    let (mut screen, mut terminal) = (0, 0);
+    assert_eq!(unsafe { libc::openpty(&mut screen, &mut terminal, null_mut(), null(), null()) }, 0);
+    let [mut screen, terminal] = [screen, terminal].map(|it| unsafe { File::from_raw_fd(it) });
+    let mut child = command.stdout(Stdio::null()).stderr(terminal).spawn().unwrap();
+    drop(command);
+    let mut shown = Vec::new();
+    // Reading a terminal that has been closed ends with an error.
+    _ = screen.read_to_end(&mut shown);
+    let shown = text(&shown);
+    println!("{shown:?}");
+    assert!(child.wait().unwrap().success(), "{shown}");
+    assert!(shown.contains("the program has ended; operations left to check: "), "{shown}");
+    assert!(shown.contains("\x1b[Kcurail: found no race"), "{shown}");
 }

@@ -1,8 +1,8 @@
 //! Records what kernels touch on a real GPU, through NVIDIA's Sanitizer API.
 //!
 //! 1. Each module is patched as it is loaded, so that its kernels call `device/patch.cu` at every access.
-//! 2. That code sets bits in a table on the device, under a number that the launch has been given.
-//! 3. Two kernels of ours follow the launch on its stream. They move its bits into a ring in host memory.
+//! 2. That code sets bits in a table on the device, under a number that identifies the kernel.
+//! 3. Two kernels of ours follow the launch on its stream. They move its bits into a ring buffer on the host.
 //! 4. The host empties the ring whenever it gets to it, and completes the launch's [`Recording`].
 //!
 //! So the host never waits for a kernel, and kernels on different streams still run at the same time.
