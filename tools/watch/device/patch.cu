@@ -109,7 +109,9 @@ PATCH curail_on_access(u64 data, u64, u64 address, u32 size, u32 flags, const u3
     if (!data || flags & FLAG_PREFETCH || !(flags & (FLAG_READ | FLAG_WRITE))) return 0;
     u32 kind = flags & (READS | WRITES);
     if (kind == (READS | WRITES) || flags & (FLAG_GPU_SCOPE | FLAG_SYSTEM_SCOPE)) kind |= ATOMIC;
-    if (used && !(flags & FLAG_WRITE)) return mark_used({data}, kind, address, *used & ~0u >> (32 - size));
+    // Some versions of the library leave the mask empty.
+    u32 mask = used && !(flags & FLAG_WRITE) ? *used & ~0u >> (32 - size) : 0;
+    if (mask) return mark_used({data}, kind, address, mask);
     return mark_together({data}, kind, address, size);
 }
 
@@ -198,17 +200,21 @@ static __device__ __noinline__ int mark_tile(Launch launch, const TensorMap *map
     u64 start = map->address + u64(columns.first) * element;
     if (rank == 1) return mark(launch, READS, start, columns.count * element);
 
-    Indices rows(map, 1, corner[1], map->last_in_box[0], map->step(1));
+    // Rows are marked far faster than planes, so they run along the box's longest remaining side.
+    u32 longest = 1;
+    for (u32 i = 2; i < rank; i++) longest = map->last_in_box[i - 1] > map->last_in_box[longest - 1] ? i : longest;
+    Indices rows(map, longest, corner[longest], map->last_in_box[longest - 1], map->step(longest));
     for (u32 plane = 0, rest = 0;; rest = ++plane) {
-        u64 address = start + rows.first * map->stride(1);
-        for (u32 i = 2; i < rank; i++) {
+        u64 address = start + rows.first * map->stride(longest);
+        for (u32 i = 1; i < rank; i++) {
+            if (i == longest) continue;
             Indices indices(map, i, corner[i], map->last_in_box[i - 1], map->step(i));
             if (indices.count == 0) return 0;
             address += (indices.first + rest % indices.count * map->step(i)) * map->stride(i);
             rest /= indices.count;
         }
         if (rest > 0 || columns.count == 0) return 0;
-        mark_rows(launch, address, columns.count * element, map->stride(1) * map->step(1), rows.count);
+        mark_rows(launch, address, columns.count * element, map->stride(longest) * map->step(longest), rows.count);
     }
 }
 
