@@ -1,4 +1,5 @@
 """Runs Numba's kernels on several streams, each on its own rows, with one shared total."""
+# mypy: allow-untyped-defs, allow-untyped-decorators
 
 import numpy
 
