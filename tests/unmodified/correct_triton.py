@@ -1,5 +1,5 @@
 """Runs Triton's kernels on several streams, which share an input and a histogram."""
-# mypy: allow-untyped-defs, allow-untyped-decorators
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
 
 import torch
 import triton
