@@ -17,6 +17,22 @@ __global__ void take_turns(volatile int *turn, int own) {
     }
 }
 
+// Says that it has started, and ends when the last block of `fill_and_wait` is all that cannot start.
+__global__ void give_way(volatile int *has_started, const volatile int *resident, int blocks) {
+    *has_started = 1;
+    for (long long start = now_ns(); *resident < blocks - 1 && now_ns() - start < A_FEW_SECONDS;) {
+    }
+}
+
+__global__ void fill_and_wait(int *resident, const volatile int *flag, int *seen) {
+    if (threadIdx.x == 0) {
+        atomicAdd(resident, 1);
+        for (long long start = now_ns(); !*flag && now_ns() - start < A_FEW_SECONDS;) pause_for(1000);
+        atomicAdd(seen, *flag);
+    }
+    __syncthreads();
+}
+
 __global__ void reverse(int *all) {
     int last = gridDim.x * blockDim.x - 1;
     all[position()] = position();
@@ -50,6 +66,22 @@ static void kernels_wait_for_each_other() {
     for (int own : {1, 0}) take_turns<<<1, 1, 0, streams[own]>>>(turn, own);
     OK(cudaDeviceSynchronize());
     EXPECT(download(turn, 1)[0] == 2 * ROUNDS);
+}
+
+// The persistent kernel takes the last free room as the earlier kernel ends, and waits for that one's stream.
+static void persistent_kernel_fills_the_gpu() {
+    int on_each, multiprocessors;
+    OK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&on_each, fill_and_wait, WIDEST, 0));
+    OK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
+    int blocks = on_each * multiprocessors, *resident = on_device(), *seen = on_device();
+    volatile int *has_started = pinned(), *flag = pinned();
+    cudaStream_t earlier = new_stream(), persistent = new_stream();
+    give_way<<<1, 1, 0, earlier>>>(has_started, resident, blocks);
+    while (!*has_started) std::this_thread::yield();
+    fill_and_wait<<<blocks, WIDEST, 0, persistent>>>(resident, flag, seen);
+    OK(cudaStreamSynchronize(earlier));
+    *flag = 1;
+    EXPECT(download(seen, 1, persistent)[0] == blocks);
 }
 
 static void cooperative_launch_fills_the_gpu() {
@@ -108,6 +140,7 @@ static void threads_capture_and_launch_at_once() {
 
 int main() {
     kernels_wait_for_each_other();
+    persistent_kernel_fills_the_gpu();
     cooperative_launch_fills_the_gpu();
     kernel_is_at_the_limit_of_registers();
     threads_capture_and_launch_at_once();

@@ -46,6 +46,8 @@ pub struct MachineCode {
     pub uses_atomic_results: bool,
     /// Whether it has a load or a store that is volatile, or has a memory order.
     pub has_strong_accesses: bool,
+    /// Whether it has a bulk copy or reduction (`cp.async.bulk`) that uses no tensor map.
+    pub copies_in_bulk: bool,
     /// Whether it copies from global memory through a tensor map.
     pub loads_tensors: bool,
     /// Whether it copies or adds to global memory through a tensor map.
@@ -86,6 +88,7 @@ impl Cubin {
         for code in cubin.kernels.values_mut() {
             code.uses_atomic_results |= called.uses_atomic_results;
             code.has_strong_accesses |= called.has_strong_accesses;
+            code.copies_in_bulk |= called.copies_in_bulk;
             code.loads_tensors |= called.loads_tensors;
             code.stores_tensors |= called.stores_tensors;
         }
@@ -122,6 +125,8 @@ impl MachineCode {
                 0x18a | 0x1a8 | 0x18b | 0x1a9 | 0x1a2 | 0x1a3 => {
                     self.uses_atomic_results |= field(16, 8) != NO_REGISTER;
                 }
+                // `UBLKCP` and `UBLKRED`.
+                0x1ba | 0x1bb => self.copies_in_bulk = true,
                 // `UTMALDG`, and then `UTMASTG` and `UTMAREDG`.
                 0x1b4 => self.loads_tensors = true,
                 0x1b5 | 0x1b6 => self.stores_tensors = true,

@@ -19,6 +19,16 @@ __global__ void swaps(int *all) { all[1] = atomicCAS(all, 0, 1); }
 __global__ void loads_a_flag(const volatile int *flag, int *out) { *out = *flag; }
 __global__ void releases(int *flag) { asm volatile("st.release.gpu.u32 [%0], 1;" ::"l"(flag)); }
 #if __CUDA_ARCH__ >= 900
+__global__ void loads_in_bulk(void *in, int tile) {
+    asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%1], [%0], 16, [%1];"
+                 ::"l"(in), "r"(tile));
+}
+__global__ void stores_in_bulk(void *out, int tile) {
+    asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], 16;" ::"l"(out), "r"(tile));
+}
+__global__ void adds_in_bulk(void *out, int tile) {
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.s32 [%0], [%1], 16;" ::"l"(out), "r"(tile));
+}
 __global__ void loads_a_tile(void *map, int tile) {
     asm volatile("cp.async.bulk.tensor.1d.shared::cta.global.mbarrier::complete_tx::bytes [%1], [%0, {0}], [%1];"
                  ::"l"(map), "r"(tile));

@@ -40,13 +40,14 @@ fn kernels_show_their_constants_atomic_operations_and_tensor_maps() {
                 indexes_constants: is(&["indexed"]),
                 uses_atomic_results: is(&["takes_a_ticket", "takes_a_sum", "swaps"]),
                 has_strong_accesses: is(&["loads_a_flag", "releases"]),
+                copies_in_bulk: is(&["loads_in_bulk", "stores_in_bulk", "adds_in_bulk"]),
                 loads_tensors: is(&["loads_a_tile"]),
                 stores_tensors: is(&["stores_a_tile", "adds_a_tile"]),
             };
             expected.constant_reads.sort_unstable();
             assert_eq!(code, &expected, "{name} for sm_{architecture}");
         }
-        assert_eq!(cubin.kernels.len(), if architecture < 90 { 9 } else { 12 });
+        assert_eq!(cubin.kernels.len(), if architecture < 90 { 9 } else { 15 });
         // An image that is cut short is refused or read in part, and never causes a panic.
         (0..image.len()).step_by(97).for_each(|length| drop(Cubin::read(&image[..length])));
     }

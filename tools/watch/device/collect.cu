@@ -1,4 +1,4 @@
-// The kernels that follow each recorded launch on its stream. They send its pages to the host, and free them.
+// The kernels that run after each recorded launch. They send its pages to the host, and free them.
 #include "table.cuh"
 
 constexpr u32 WARP = 32, ALL_LANES = ~0u, LANE_WORDS = PAGE_WORDS / WARP;

@@ -14,7 +14,7 @@ use crate::call::Call;
 use crate::cpu::guard;
 use crate::hooks::functions::{self, Unhooked};
 use crate::hooks::{note_failure, report_suspects};
-use crate::process::{Hidden, IS_PASSIVE, Inside};
+use crate::process::{HAS_WAITED, Hidden, IS_PASSIVE, Inside};
 use crate::{host, log, recorder};
 
 /// Runs a call through its hook. `forward` passes it on unchanged.
@@ -43,6 +43,7 @@ fn intercept(call: &Call, watch: &dyn Fn(), forward: &dyn Fn()) -> CUresult {
         }
         is_watched.then(report_suspects);
         // A program that has waited for a race's wrong result may abort at once.
+        HAS_WAITED.take().then(recorder::receive_ended);
         is_watched.then(recorder::catch_up);
         if inside.is_some() && guard::is_any_open() {
             guard::close_again();

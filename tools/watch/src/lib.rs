@@ -21,7 +21,7 @@
 //!    looks up no symbol, and takes no lock if the handler has interrupted our own code.
 //! 7. **Use our own allocator.** The program may fault inside `malloc`.
 //! 8. **Never wait for the GPU on the program's behalf.** Its kernels may be waiting for the CPU. The
-//!    exception is a profiler's start, which waits for a bounded time.
+//!    exceptions are the start of a profiler and the collection of a recording, which wait for a bounded time.
 //! 9. **Read the program's memory only as the driver would, or through the kernel.** A bad pointer must
 //!    give the error that it gives alone.
 //! 10. **Fail open.** After a panic, and in the child of a fork, all guards are lifted and calls are
@@ -34,11 +34,13 @@
 //! | Module | Job |
 //! |---|---|
 //! | `process`, `log`, `progress` | The real driver, the log through which findings reach the command, and a line for the terminal |
+//! | `own_kernel` | Loads and launches the kernels that this library adds to the program's |
 //! | `observer` | The bytes that a launch touches on the simulator, and which of the two checks is used |
 //! | `site` | Call stacks, native and Python |
 //! | `call` | One call of the program's |
 //! | `cpu` | The means to see the CPU's accesses: guards on pages, and hardware watchpoints |
 //! | `model` | Contexts, streams, memory and kernels, their order, and the races between them |
+//! | `lookup` | Finds the context or the stream of a handle |
 //! | `recorder` | Records what kernels touch on a real GPU, through NVIDIA's Sanitizer API |
 //! | `timeline` | Times operations with events |
 //! | `host` | The fault handler, and the C library's functions that would trip over a guard or start a profiler |
@@ -54,6 +56,8 @@ mod log;
 
 mod progress;
 
+mod own_kernel;
+
 mod observer;
 
 mod site;
@@ -63,6 +67,8 @@ mod call;
 mod cpu;
 
 mod model;
+
+mod lookup;
 
 mod recorder;
 

@@ -42,6 +42,8 @@ thread_local! {
     static IS_INSIDE: Cell<bool> = const { Cell::new(false) };
     /// Whether the thread runs a host function of the program's, although the driver has called it.
     pub static IS_IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
+    /// Whether the thread has learnt, in its current call, that some work is over.
+    pub static HAS_WAITED: Cell<bool> = const { Cell::new(false) };
     static THREAD: Cell<u64> = const { Cell::new(0) };
 }
 

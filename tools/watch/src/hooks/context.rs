@@ -9,11 +9,11 @@ use curail_sys::*;
 use crate::call::Call;
 use crate::cpu::guard;
 use crate::cpu::protection::is_plain_memory;
+use crate::lookup::{context_of, current_context};
 use crate::model::memory::Allocation;
 use crate::model::model;
 use crate::model::streams::Context;
 use crate::process::{SETTINGS, ask, driver};
-use crate::submit::{context_of, current_context};
 use crate::{recorder, timeline};
 
 /// What a GPU without concurrent managed access says that it lacks.
@@ -87,9 +87,8 @@ fn end(context: &Context, call: impl FnOnce() -> bool) {
         let guarded = || owned.iter().filter_map(|it| Some((it.own_pages(), it.protection?)));
         guarded().for_each(|(pages, _)| guard::forbid(&pages));
         model().compare_all_snapshots();
-        let has_ended = call();
+        let has_ended = recorder::around_teardown(context, call);
         if has_ended {
-            recorder::close(context);
             model().close_context(context);
             super::module::forget_functions_of(context);
         } else {

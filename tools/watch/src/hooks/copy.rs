@@ -12,11 +12,12 @@ use curail_sys::*;
 use super::failure::within_bounds;
 use crate::call::Call;
 use crate::log;
+use crate::lookup::stream_of;
 use crate::model::memory::PitchedBytes;
 use crate::model::streams::Context;
 use crate::model::{Model, model};
 use crate::process::{ask, driver, in_context};
-use crate::submit::{Request, Returns, stream_of, submit};
+use crate::submit::{Request, Returns, submit};
 
 /// The slices of a deeper copy that are checked, if there are gaps between them.
 const MOST_SLICES: u64 = 64;

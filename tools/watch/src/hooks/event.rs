@@ -11,10 +11,11 @@ use smallvec::{SmallVec, smallvec};
 
 use super::stream::wait;
 use crate::call::Call;
+use crate::lookup::{check_context, current_context, stream_of};
 use crate::model::streams::{Event, EventState, Stream};
 use crate::model::{Gate, Operation, model};
 use crate::process::lock;
-use crate::submit::{QUEUED, Request, check_context, current_context, stream_of, submit};
+use crate::submit::{QUEUED, Request, submit};
 use crate::{log, site};
 
 const MOST_EARLY_WAITS: usize = 1024;

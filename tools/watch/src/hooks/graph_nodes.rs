@@ -12,12 +12,13 @@ use rustc_hash::FxHashMap;
 use super::launch::{Launch, launch_of};
 use super::{copy, module};
 use crate::call::Call;
+use crate::lookup::{context_of, current_context};
 use crate::model::Gate;
 use crate::model::operation::{Graph, Placed};
 use crate::model::step::Step;
 use crate::process::{ask, driver, lock};
 use crate::site::Site;
-use crate::submit::{NODE_SITES, Request, Returns, context_of, current_context};
+use crate::submit::{NODE_SITES, Request, Returns};
 
 /// What each launch of a graph does.
 #[derive(Clone, Default)]

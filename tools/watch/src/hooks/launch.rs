@@ -13,12 +13,13 @@ use smallvec::SmallVec;
 use super::module::{self, Function};
 use super::{declarations, event, machine_code};
 use crate::call::Call;
+use crate::lookup::{check_context, stream_of};
 use crate::model::kernel::Kernel;
 use crate::model::memory::{Allocation, Evidence, PointerPlace, Touch};
 use crate::model::streams::{Context, Stream, attribute};
 use crate::model::{Gate, Model, is_like_jetson, model};
 use crate::process::{ask, driver, in_context};
-use crate::submit::{Request, Returns, check_context, is_recordable, stream_of, submit_sized};
+use crate::submit::{Request, Returns, is_recordable, submit_sized};
 use crate::{log, observer};
 
 /// No driver takes more bytes of parameters than this.

@@ -20,13 +20,14 @@ use super::failure::within_bounds;
 use super::memory::{add, allocate, size_before_rounding, whole_pages};
 use crate::call::Call;
 use crate::cpu::protection::Protection;
+use crate::lookup::current_context;
 use crate::model::jetson::{self, Attachment};
 use crate::model::memory::{Allocation, PitchedBytes, Touches};
 use crate::model::step::Step;
 use crate::model::streams::Context;
 use crate::model::{is_like_jetson, model};
 use crate::process::{SETTINGS, ask, driver};
-use crate::submit::{Request, current_context, submit};
+use crate::submit::{Request, submit};
 use crate::{host, log};
 
 /// Programs allocate more managed memory than could be pinned. Beyond this, they get the real thing.

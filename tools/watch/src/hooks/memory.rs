@@ -13,12 +13,13 @@ use super::context::wait_for_all;
 use super::managed;
 use crate::call::Call;
 use crate::cpu::protection::{Protection, is_plain_memory};
+use crate::lookup::{current_context, is_capturing, stream_of};
 use crate::model::memory::{Allocation, PitchedBytes};
 use crate::model::model;
 use crate::model::races::Entry;
 use crate::model::streams::new_id;
 use crate::process::{PAGE, ask, driver, lock};
-use crate::submit::{Request, current_context, is_capturing, stream_of, submit, wait_for_probes};
+use crate::submit::{Request, submit, wait_for_probes};
 use crate::{observer, site, timeline};
 
 static VIRTUAL: LazyLock<Mutex<VirtualMemory>> = LazyLock::new(Mutex::default);

@@ -14,11 +14,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::machine_code::{Constants, PatchedKernel};
 use crate::call::Call;
+use crate::lookup::current_context;
 use crate::model::kernel::Kernel;
 use crate::model::model;
 use crate::model::streams::{Context, attribute};
 use crate::process::{ask, driver, in_context, lock};
-use crate::submit::current_context;
 use crate::{observer, site};
 
 /// More PTX than this is a library's. It would take longer to unpack than its kernels take to run.

@@ -12,12 +12,11 @@ use curail_sys::*;
 use rustc_hash::FxHashMap;
 
 use crate::call::Call;
+use crate::lookup::{OPEN_CAPTURES, context_of, is_capturing, kind_of, stream_of};
 use crate::model::memory::PitchedBytes;
 use crate::model::{Gate, model};
 use crate::process::{IS_IN_CALLBACK, IS_PASSIVE, Inside, ask, driver, lock};
-use crate::submit::{
-    OPEN_CAPTURES, Request, Returns, context_of, is_capturing, kind_of, stream_of, submit,
-};
+use crate::submit::{Request, Returns, submit};
 use crate::{site, timeline};
 
 const MOST_VALUES: usize = 4096;

@@ -4,11 +4,11 @@ use curail_protocol::AllocationKind;
 use curail_sys::*;
 
 use crate::call::Call;
+use crate::lookup::current_context;
 use crate::model::memory::{Allocation, PitchedBytes};
 use crate::model::model;
 use crate::model::textures::{Array, Backing, ObjectKey};
 use crate::site;
-use crate::submit::current_context;
 
 hooks! {
     cuArrayCreate_v2 => |call, it| it.forward(call).then(|| {

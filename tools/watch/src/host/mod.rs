@@ -29,7 +29,7 @@ mod profiler;
 mod system_calls;
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{LazyLock, Once, OnceLock};
 use std::thread::Thread;
 use std::time::Duration;
@@ -54,6 +54,7 @@ const OPEN_FOR: Duration = Duration::from_millis(1);
 
 /// The id of the process that has started the driver.
 static STARTED_IN: AtomicU32 = AtomicU32::new(0);
+static IS_EXITING: AtomicBool = AtomicBool::new(false);
 static BACKGROUND: OnceLock<Thread> = OnceLock::new();
 
 at_load!(prepare);
@@ -103,6 +104,7 @@ fn start() -> bool {
                 DRIVER.get_or_init(|| driver);
                 STARTED_IN.store(std::process::id(), Relaxed);
                 spawn_background();
+                patching::is_active().then(spawn_collector);
             }
         });
     }
@@ -142,6 +144,8 @@ pub fn watch_exit() {
 }
 
 fn finish() {
+    IS_EXITING.store(true, Relaxed);
+    recorder::receive_ended();
     recorder::complete_all();
     model().finish();
 }
@@ -183,11 +187,26 @@ fn spawn_background() {
             }
         }
     };
-    // The program's signals are not for this thread, and it inherits the mask.
-    let spawned = mask::with_signals_blocked(|| {
-        std::thread::Builder::new().name("curail-watch".into()).spawn(serve)
+    spawn("curail-watch", serve).into_iter().for_each(|thread| _ = BACKGROUND.set(thread));
+}
+
+/// The driver can hold up a launch until the GPU is idle, and the GPU can be waiting for room in a ring.
+/// So the thread that empties the rings cannot also be the one that queues collections.
+fn spawn_collector() {
+    spawn("curail-collect", || {
+        let _inside = Inside::enter();
+        while !IS_PASSIVE.load(Relaxed) && !IS_EXITING.load(Relaxed) {
+            recorder::collect_ended();
+            std::thread::sleep(REPORTING_INTERVAL);
+        }
     });
-    spawned.into_iter().for_each(|handle| _ = BACKGROUND.set(handle.thread().clone()));
+}
+
+fn spawn(name: &str, serve: fn()) -> Option<Thread> {
+    // The program's signals are not for this thread, and it inherits the mask.
+    let spawned =
+        mask::with_signals_blocked(|| std::thread::Builder::new().name(name.into()).spawn(serve));
+    Some(spawned.ok()?.thread().clone())
 }
 
 /// Has the guards that the driver has opened closed again soon.

@@ -49,7 +49,7 @@ use self::streams::{Context, Handles, Stream};
 use self::textures::Textures;
 use self::waits::Wait;
 use crate::cpu::overlap;
-use crate::process::{SETTINGS, lock, thread_id};
+use crate::process::{HAS_WAITED, SETTINGS, lock, thread_id};
 use crate::site::Site;
 use crate::{log, observer};
 
@@ -270,6 +270,7 @@ impl Model {
 
     /// Notes that the host has waited for `ops`, by `wait` if it has done so on purpose.
     pub fn observe(&mut self, ops: &[OpId], wait: Option<Wait>) {
+        HAS_WAITED.set(true);
         self.check_watchpoints();
         if let Some(wait) = wait {
             if self.last_host_waits.len() > MOST_THREADS {

@@ -3,23 +3,22 @@
 //! The hashing is a kernel on the same stream, and nothing waits for it. A copy would do too, but it
 //! could queue behind other streams' copies, and so change the order of the program's work.
 
-use std::ffi::c_void;
 use std::ops::Range;
-use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use curail_sys::*;
 use memmap2::MmapMut;
 
-use crate::process::{ask, driver, in_context, lock};
+use crate::own_kernel::OwnKernel;
+use crate::process::{ask, in_context, lock};
 
 /// Frameworks put their tensors at least this far apart.
 pub const WINDOW_SIZE: u64 = 256;
 pub const MOST_WINDOWS: usize = 16;
 /// How many launches of a context can be probed at once.
 const PLACES: usize = 2048;
-const PTX: &str = concat!(include_str!("../../../../kernels/probe.ptx"), "\0");
+const PTX: &str = include_str!("../../../../kernels/probe.ptx");
 
 /// `Window` of `kernels/probe.cu`: an address, a number of words, and two hashes.
 type Window = [AtomicU64; 4];
@@ -33,8 +32,8 @@ struct Results {
 
 /// A context's means to probe.
 pub struct Prober {
-    /// The kernels that hash and that copy.
-    functions: [usize; 2],
+    hash: OwnKernel,
+    copy: OwnKernel,
     device_address: u64,
     results: Arc<Results>,
 }
@@ -54,28 +53,17 @@ impl Prober {
     pub unsafe fn load(context: CUcontext) -> Option<Self> {
         let mut memory = MmapMut::map_anon(PLACES * size_of::<Place>()).ok()?;
         let (start, size) = (memory.as_mut_ptr().cast(), memory.len());
-        // SAFETY: the PTX and the name are C strings, and the memory outlives the context.
+        // SAFETY: the memory outlives the context, and the pointer is to a live local.
         let load = |driver: &Driver| unsafe {
-            let module = ask(|module| {
-                driver.cuModuleLoadDataEx(module, PTX.as_ptr().cast(), 0, null_mut(), null_mut())
-            })?;
-            let functions = [c"curail_hash_windows", c"curail_copy_on_host"].map(|name| {
-                let function =
-                    ask(|found| driver.cuModuleGetFunction(found, module, name.as_ptr()))?;
-                driver.cuFuncLoad(function);
-                Some(function.expose_provenance())
-            });
+            let kernels = OwnKernel::load(PTX, [c"curail_hash_windows", c"curail_copy_on_host"])?;
             ask(|()| driver.cuMemHostRegister_v2(start, size, CU_MEMHOSTREGISTER_DEVICEMAP))?;
-            Some((
-                [functions[0]?, functions[1]?],
-                ask(|address| driver.cuMemHostGetDevicePointer_v2(address, start, 0))
-                    .unwrap_or(start as u64),
-            ))
+            let address = ask(|address| driver.cuMemHostGetDevicePointer_v2(address, start, 0));
+            Some((kernels, address.unwrap_or(start as u64)))
         };
         // SAFETY: the caller's promise.
-        let (functions, device_address) = unsafe { in_context(context, load) }??;
+        let ([hash, copy], device_address) = unsafe { in_context(context, load) }??;
         let results = Results { memory, vacant: Mutex::new((0..PLACES).rev().collect()) }.into();
-        Some(Self { functions, device_address, results })
+        Some(Self { hash, copy, device_address, results })
     }
 
     /// A probe of `windows`, which are few and not empty, unless too many are under way.
@@ -95,15 +83,9 @@ impl Prober {
     /// The stream must be live and of this context, and the windows' memory must outlast the work.
     pub unsafe fn queue(&self, probe: &Probe, stream: CUstream, is_after: bool) -> bool {
         let windows = self.device_address + (probe.place * size_of::<Place>()) as u64;
+        let values = [windows, probe.count as u64, is_after.into()];
         // SAFETY: the caller's promise.
-        unsafe {
-            launch(
-                self.functions[0],
-                [1, 32],
-                stream,
-                [windows, probe.count as u64, is_after.into()],
-            ) == CUDA_SUCCESS
-        }
+        unsafe { self.hash.launch([1, 32], stream, values) == CUDA_SUCCESS }
     }
 
     /// Queues a copy between two pinned places without blocking, which the driver cannot do.
@@ -112,36 +94,7 @@ impl Prober {
     /// As for [`queue`](Self::queue), and both places must have `size` bytes.
     pub unsafe fn copy(&self, stream: CUstream, target: u64, source: u64, size: u64) -> CUresult {
         // SAFETY: the caller's promise.
-        unsafe { launch(self.functions[1], [32, 256], stream, [target, source, size]) }
-    }
-}
-
-/// # Safety
-/// The function and the stream must be live. Each value has a parameter in its low bytes.
-unsafe fn launch(
-    function: usize,
-    [blocks, threads]: [u32; 2],
-    stream: CUstream,
-    mut values: [u64; 3],
-) -> CUresult {
-    let mut parameters = values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
-    let (function, parameters) =
-        (std::ptr::with_exposed_provenance_mut(function), parameters.as_mut_ptr());
-    // SAFETY: the caller's promise.
-    unsafe {
-        driver().cuLaunchKernel(
-            function,
-            blocks,
-            1,
-            1,
-            threads,
-            1,
-            1,
-            0,
-            stream,
-            parameters,
-            null_mut(),
-        )
+        unsafe { self.copy.launch([32, 256], stream, [target, source, size]) }
     }
 }
 

@@ -2,11 +2,12 @@
 //!
 //! 1. Each module is patched as it is loaded, so that its kernels call `device/patch.cu` at every access.
 //! 2. That code sets bits in a table on the device, under a number that identifies the kernel.
-//! 3. Two kernels of ours follow the launch on its stream. They move its bits into a ring buffer on the host.
+//! 3. Once the launch has ended, two kernels of ours move its bits into a ring buffer on the host.
 //! 4. The host empties the ring whenever it gets to it, and completes the launch's [`Recording`].
 //!
 //! So the host never waits for a kernel, and kernels on different streams still run at the same time.
 
+mod collection;
 mod nodes;
 mod pages;
 pub mod patching;
@@ -23,11 +24,11 @@ use std::time::{Duration, Instant};
 use curail_protocol::Counter;
 use rustc_hash::FxHashMap;
 
+use self::collection::Collection;
 pub use self::nodes::GraphNodes;
 use self::pages::{KERNEL_NUMBERS, Page};
 use self::patching::Grid;
 use self::ring::{Message, Ring};
-use self::table::Table;
 use crate::log;
 use crate::model::model;
 use crate::model::recording::Recording;
@@ -45,6 +46,9 @@ static HAS_UNFOLLOWED_LAUNCHES: AtomicBool = AtomicBool::new(false);
 /// Each launch shares this, and the end of all recording takes it alone.
 static LAUNCHING: RwLock<()> = RwLock::new(());
 
+/// Held while any thread but a launching one calls the driver for a recorder, and while a context ends.
+static COLLECTING: Mutex<()> = Mutex::new(());
+
 /// No driver queues this many launches, so more would mean that the GPU has stopped sending.
 const MOST_IN_FLIGHT: usize = 1 << 16;
 /// A launch with more pages that are only partly set is left to the background thread.
@@ -52,11 +56,16 @@ const QUICKLY_READ: usize = 32;
 /// A profiler's start waits this long for the kernels that are being recorded.
 const LONGEST_WAIT: Duration = Duration::from_secs(10);
 
+/// If nothing has come for this long, a collection is taken to be waiting for room on the GPU.
+const LONGEST_SILENCE: Duration = Duration::from_secs(1);
+
 /// It has `None` if the table could not be made.
 type Prepared = OnceLock<Option<Arc<Recorder>>>;
 
 struct Recorder {
-    table: Table,
+    collection: Collection,
+    /// The first numbers of the launches that have ended, and are being collected on our own stream.
+    awaited: Mutex<Vec<u32>>,
     launches: Mutex<Launches>,
     ring: Mutex<Ring>,
 }
@@ -92,8 +101,9 @@ pub unsafe fn prepare(context: &Context) -> bool {
     let make = || {
         let mut ring = Ring::new()?;
         // SAFETY: the caller's promise, and the recorder is kept until the context has ended.
-        let table = unsafe { Table::new(context, &mut ring) }?;
-        Some(Recorder { table, launches: Mutex::default(), ring: ring.into() }.into())
+        let collection = unsafe { Collection::new(context, &mut ring) }?;
+        let (awaited, launches) = Default::default();
+        Some(Recorder { collection, awaited, launches, ring: ring.into() }.into())
     };
     let prepared = lock(&RECORDERS).entry(context.id).or_default().clone();
     !patching::is_stopped() && prepared.get_or_init(make).is_some()
@@ -122,10 +132,11 @@ pub unsafe fn record(
         recording.close();
         return forward();
     };
+    // SAFETY: the caller's promise.
+    recorder.give_up(&unsafe { recorder.collection.before_launch(stream) }.failed);
+    let data = recorder.collection.table.data_for(&numbers);
     let (is_queued, mut grids) = match launched {
-        Some(_) => {
-            patching::with_data(recorder.table.data_for(&numbers), stream.context.raw, forward)
-        }
+        Some(_) => patching::with_data(data, stream.context.raw, forward),
         None => (forward(), Vec::new()),
     };
     if let Some(Launched::Graph { nodes, .. }) = launched {
@@ -137,12 +148,32 @@ pub unsafe fn record(
     }
     lock(&recorder.launches).in_flight.entry(numbers.start).and_modify(|it| it.grids = grids);
     // SAFETY: the caller's promise.
-    if !unsafe { recorder.table.collect(&numbers, stream) } {
-        // Its pages stay in the table, so its numbers stay taken.
-        HAS_UNFOLLOWED_LAUNCHES.store(true, Relaxed);
-        recording.close();
+    if !unsafe { recorder.collection.after_launch(numbers.clone(), stream) } {
+        recorder.give_up(&[numbers]);
     }
     true
+}
+
+/// Queues the collection of the launches that have ended as the last of their streams.
+pub fn collect_ended() {
+    if IN_FLIGHT.load(Relaxed) > 0 {
+        let _alone = lock(&COLLECTING);
+        for recorder in recorders() {
+            let collected = recorder.collection.collect_ended();
+            recorder.give_up(&collected.failed);
+            let (awaited, launches) = (&mut *lock(&recorder.awaited), lock(&recorder.launches));
+            awaited.retain(|first| launches.in_flight.contains_key(first));
+            awaited.extend(collected.queued.iter().map(|numbers| numbers.start));
+        }
+    }
+}
+
+/// The same, and waits until their pages have come.
+pub fn receive_ended() {
+    collect_ended();
+    if IN_FLIGHT.load(Relaxed) > 0 {
+        recorders().iter().for_each(|recorder| recorder.receive_awaited());
+    }
 }
 
 /// Completes and checks the launches that have ended, unless that would hold up the program.
@@ -188,6 +219,7 @@ pub fn give_way_to_profiler() {
         && start.elapsed() < LONGEST_WAIT
     {
         alone = alone.or_else(|| LAUNCHING.try_write().ok());
+        collect_ended();
         complete_all();
         if alone.is_some() && IN_FLIGHT.load(Relaxed) == 0 && !patching::is_stopped() {
             log::set(Counter::GaveWayToProfiler, patching::is_active().into());
@@ -198,15 +230,42 @@ pub fn give_way_to_profiler() {
     }
 }
 
-/// Takes the last recordings of a context that has ended.
-pub fn close(context: &Context) {
-    let recorder =
-        lock(&RECORDERS).remove(&context.id).and_then(|prepared| prepared.get()?.clone());
-    recorder.inspect(|recorder| recorder.receive());
-    complete_all();
+/// Runs a call that may end `context`, and that says whether it has. Takes the context's last recordings.
+pub fn around_teardown(context: &Context, call: impl FnOnce() -> bool) -> bool {
+    receive_ended();
+    let _alone = lock(&COLLECTING);
+    let has_ended = call();
+    if has_ended {
+        let recorder =
+            lock(&RECORDERS).remove(&context.id).and_then(|prepared| prepared.get()?.clone());
+        recorder.inspect(|recorder| recorder.receive());
+        complete_all();
+    }
+    has_ended
 }
 
 impl Recorder {
+    /// Leaves launches to the fast check. Their pages stay in the table, so their numbers stay taken.
+    fn give_up(&self, launches: &[Range<u32>]) {
+        for numbers in launches {
+            HAS_UNFOLLOWED_LAUNCHES.store(true, Relaxed);
+            lock(&self.launches).in_flight.get(&numbers.start).inspect(|it| it.recording.close());
+        }
+    }
+
+    fn receive_awaited(&self) {
+        let mut awaited = std::mem::take(&mut *lock(&self.awaited));
+        let (mut taken, mut last_news) = (0, Instant::now());
+        while !awaited.is_empty() && last_news.elapsed() < LONGEST_SILENCE {
+            std::thread::yield_now();
+            self.receive();
+            awaited.retain(|first| lock(&self.launches).in_flight.contains_key(first));
+            if std::mem::replace(&mut taken, lock(&self.ring).taken) != taken {
+                last_news = Instant::now();
+            }
+        }
+    }
+
     /// Empties the ring, and moves the launches that have ended to [`ENDED`].
     fn receive(&self) {
         let mut ring = lock(&self.ring);

@@ -94,10 +94,14 @@ pub fn is_first_use(module: CUmodule) -> bool {
     lock(&PATCHED).unused.remove(&module.addr())
 }
 
-/// Without scopes, a kernel's flags would look like data, and be reported as races.
+/// Whether the library reports all that `code` does. Without scopes, a kernel's flags would look like
+/// data, and be reported as races.
 pub fn can_record(code: &MachineCode) -> bool {
-    !is_stopped()
-        && SANITIZER.get().is_some_and(|it| it.reports_scopes || !code.has_strong_accesses)
+    SANITIZER.get().filter(|_| !is_stopped()).is_some_and(|it| {
+        let misses_scopes = code.has_strong_accesses && !it.reports_scopes;
+        let misses_copies = code.copies_in_bulk && it.misses_bulk_copies.load(Relaxed);
+        !misses_scopes && !misses_copies
+    })
 }
 
 /// Kernels use this memory to wait for their own blocks, which says nothing about other streams.

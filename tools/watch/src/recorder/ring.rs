@@ -24,7 +24,8 @@ pub enum Message {
 /// It is our own memory, so it can still be read when its context is gone.
 pub struct Ring {
     pub memory: MmapMut,
-    taken: u64,
+    /// How many words have been taken.
+    pub taken: u64,
 }
 
 impl Ring {

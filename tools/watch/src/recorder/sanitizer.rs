@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
 use std::ptr::null_mut;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use curail_sys::{CUcontext, CUfunction, CUgraphNode, CUgraphNodeType, CUmodule};
 use libloading::Library;
@@ -84,6 +85,8 @@ pub struct NodeData {
 pub struct Sanitizer {
     /// Whether it says which loads and stores are volatile, or have a memory order.
     pub reports_scopes: bool,
+    /// Whether it has refused to patch any kind of bulk copy, as those before 12.8 do.
+    pub misses_bulk_copies: AtomicBool,
     /// Whether it says how many bytes of a `cp.async` are zeros instead of being read.
     reports_zeros: bool,
     add_patches: unsafe extern "C" fn(*const u8, CUcontext) -> Status,
@@ -123,6 +126,7 @@ impl Sanitizer {
             let (domain, id) = EVENT_SINCE_13_5;
             Some(Self {
                 reports_scopes: library.get::<Handle>(FUNCTION_SINCE_13_2).is_ok(),
+                misses_bulk_copies: AtomicBool::new(false),
                 reports_zeros: get_state(&mut 0, subscriber, domain, id) == 0,
                 add_patches: *library.get("sanitizerAddPatches").ok()?,
                 patch_instructions: *library.get("sanitizerPatchInstructions").ok()?,
@@ -162,9 +166,10 @@ impl Sanitizer {
             true => patch(14, c"curail_on_async_copy_with_zeros"),
             false => patch(14, c"curail_on_async_copy"),
         };
-        patch(30, c"curail_on_bulk_load");
-        patch(35, c"curail_on_bulk_store");
-        patch(37, c"curail_on_bulk_reduction");
+        let has_patched_bulk_copies = patch(30, c"curail_on_bulk_load")
+            && patch(35, c"curail_on_bulk_store")
+            && patch(37, c"curail_on_bulk_reduction");
+        self.misses_bulk_copies.fetch_or(has_patched && !has_patched_bulk_copies, Relaxed);
         patch(43, c"curail_on_tensor_load");
         // SAFETY: the caller's promise.
         has_patched && unsafe { (self.patch_module)(module) == 0 }

@@ -1,30 +1,31 @@
 //! A context's table on the device, in which kernels mark their accesses, and the two kernels that empty it.
 
-use std::ffi::c_void;
 use std::ops::Range;
-use std::ptr::{null_mut, with_exposed_provenance_mut};
 
 use curail_sys::*;
 
 use super::pages::{KERNEL_NUMBERS, PAGE_WORDS};
 use super::patching::without_patches;
 use super::ring::Ring;
-use crate::model::streams::{Context, Stream, attribute};
+use crate::model::streams::{Context, attribute};
+use crate::own_kernel::OwnKernel;
 use crate::process::{ask, in_context};
 
-const PTX: &str = concat!(include_str!("../../device/collect.ptx"), "\0");
+const PTX: &str = include_str!("../../device/collect.ptx");
 /// The size of `Table` in `device/table.cuh`, and of a page with its key.
 const HEADER_SIZE: usize = 32 + (8 << 16) + 8 * KERNEL_NUMBERS as usize;
 const PAGE_SIZE: usize = 8 + 8 * PAGE_WORDS;
 /// The table takes this fraction of the GPU's memory. That is room for a kernel that reads and writes
 /// three quarters of it.
 const SHARE: usize = 128;
-const THREADS: u32 = 256;
+/// A block of one warp fits on a multiprocessor wherever the program's next kernel would.
+const THREADS: u32 = 32;
+const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
 
 pub struct Table {
     address: u64,
     ring: u64,
-    collectors: [usize; 2],
+    collectors: [OwnKernel; 2],
     blocks: u32,
 }
 
@@ -34,26 +35,17 @@ impl Table {
     /// # Safety
     /// The context must be live, and the ring must outlive it.
     pub unsafe fn new(context: &Context, ring: &mut Ring) -> Option<Self> {
-        // SAFETY: the PTX and the names are C strings, and the pointers are to live locals.
-        let load = |driver: &Driver| unsafe {
-            let module = ask(|it| driver.cuModuleLoadData(it, PTX.as_ptr().cast()))?;
-            let [bytes, sectors] =
-                [c"curail_collect_bytes", c"curail_collect_sectors"].map(|name| {
-                    let function = ask(|it| driver.cuModuleGetFunction(it, module, name.as_ptr()))?;
-                    driver.cuFuncLoad(function);
-                    Some(function.expose_provenance())
-                });
-            Some([bytes?, sectors?])
-        };
+        let load = || OwnKernel::load(PTX, [c"curail_collect_bytes", c"curail_collect_sectors"]);
         let (start, size) = (ring.memory.as_mut_ptr().cast(), ring.memory.len());
         // SAFETY: the caller's promise, and the pointer is to a live local.
         let register = |driver: &Driver| unsafe {
             ask(|()| driver.cuMemHostRegister_v2(start, size, CU_MEMHOSTREGISTER_DEVICEMAP))?;
             ask(|address| driver.cuMemHostGetDevicePointer_v2(address, start, 0))
         };
-        let blocks = 4 * attribute(context.device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT) as u32;
+        let multiprocessors = attribute(context.device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+        let blocks = BLOCKS_PER_MULTIPROCESSOR * multiprocessors as u32;
         let make = |driver: &Driver| {
-            let collectors = without_patches(|| load(driver))?;
+            let collectors = without_patches(load)?;
             let parts =
                 register(driver).and_then(|ring| Some((ring, allocate(driver, context.device)?)));
             if parts.is_none() {
@@ -75,36 +67,12 @@ impl Table {
     /// Queues the sending of the pages that have those numbers, and says whether that has worked.
     ///
     /// # Safety
-    /// The stream must be live, and of this table's context.
-    pub unsafe fn collect(&self, numbers: &Range<u32>, stream: &Stream) -> bool {
-        // The last two parameters take the low bytes of their values.
-        let mut values = [self.address, self.ring, numbers.start.into(), numbers.len() as u64];
-        let mut parameters =
-            values.each_mut().map(|value| std::ptr::from_mut(value).cast::<c_void>());
-        let (blocks, handle, parameters) = (self.blocks, stream.handle(), parameters.as_mut_ptr());
-        let launch = |driver: &Driver| {
-            self.collectors.map(with_exposed_provenance_mut).into_iter().all(|function| {
-                // SAFETY: the caller's promise, and both kernels take these parameters.
-                CUDA_SUCCESS
-                    == unsafe {
-                        driver.cuLaunchKernel(
-                            function,
-                            blocks,
-                            1,
-                            1,
-                            THREADS,
-                            1,
-                            1,
-                            0,
-                            handle,
-                            parameters,
-                            null_mut(),
-                        )
-                    }
-            })
-        };
-        // SAFETY: the caller's promise.
-        unsafe { in_context(stream.context.handle(), launch) == Some(true) }
+    /// The table's context must be current, and the stream live and of that context.
+    pub unsafe fn collect(&self, numbers: &Range<u32>, stream: CUstream) -> bool {
+        let values = [self.address, self.ring, numbers.start.into(), numbers.len() as u64];
+        // SAFETY: the caller's promise, and both kernels take these parameters.
+        let launch = |it: &OwnKernel| unsafe { it.launch([self.blocks, THREADS], stream, values) };
+        self.collectors.iter().all(|collector| launch(collector) == CUDA_SUCCESS)
     }
 }
 

@@ -1,0 +1,44 @@
+//! The kernels that this library adds to the program's.
+
+use std::ffi::{CStr, c_void};
+use std::ptr::{null_mut, with_exposed_provenance_mut};
+
+use curail_sys::*;
+
+use crate::process::{ask, driver};
+
+/// The handle of a kernel, which lasts as long as its context.
+#[derive(Clone, Copy)]
+pub struct OwnKernel(usize);
+
+impl OwnKernel {
+    /// Loads two kernels into the current context. That may wait for the kernels that run, so it is for
+    /// before a context's first work.
+    pub fn load(ptx: &str, names: [&CStr; 2]) -> Option<[Self; 2]> {
+        let (driver, ptx) = (driver(), std::ffi::CString::new(ptx).ok()?);
+        // SAFETY: the PTX is a C string, and the pointer is to a live local.
+        let module = ask(|module| unsafe { driver.cuModuleLoadData(module, ptx.as_ptr().cast()) })?;
+        // SAFETY: the module has just been loaded, and the name is a C string.
+        let [first, second] = names.map(|name| unsafe {
+            let function = ask(|found| driver.cuModuleGetFunction(found, module, name.as_ptr()))?;
+            driver.cuFuncLoad(function);
+            Some(Self(function.expose_provenance()))
+        });
+        Some([first?, second?])
+    }
+
+    /// # Safety
+    /// The kernel and the stream must be live. Each value has a parameter in its low bytes.
+    pub unsafe fn launch<const N: usize>(
+        self,
+        [blocks, threads]: [u32; 2],
+        stream: CUstream,
+        mut values: [u64; N],
+    ) -> CUresult {
+        let mut parameters = values.each_mut().map(|it| std::ptr::from_mut(it).cast::<c_void>());
+        let (kernel, all) = (with_exposed_provenance_mut(self.0), parameters.as_mut_ptr());
+        let (driver, extra) = (driver(), null_mut());
+        // SAFETY: the caller's promise.
+        unsafe { driver.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, all, extra) }
+    }
+}
