@@ -1,10 +1,11 @@
 //! Shapes of work whose cost in time or memory could grow faster than the work does.
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use curail::MemoryKind::{Device, Pinned};
-use curail::{Arg, Buffer, Capture, Rect, Stream, Use};
+use curail::{Arg, Buffer, Capture, Kernel, Rect, Stream, Use};
 use curail_testing::*;
 
 use crate::heap::HEAP;
@@ -24,10 +25,12 @@ fn assert_near_linear(what: &str, size: usize, cost: impl Fn(usize) -> Duration)
 }
 
 pub fn touch(stream: &Stream, declared: Use) {
+    // A search by name would be timed with each launch.
+    static NOTHING: LazyLock<&Kernel> = LazyLock::new(|| gpu().kernel("nothing"));
     let null = Arg::value(&0u64);
     let args = [null, null, null, Arg::indirect(declared)];
     // SAFETY: the kernel touches no memory.
-    unsafe { stream.launch(gpu().kernel("nothing"), one_thread(), &args) }.unwrap();
+    unsafe { stream.launch(*NOTHING, one_thread(), &args) }.unwrap();
 }
 
 pub fn streams(count: usize) -> Vec<Stream> {

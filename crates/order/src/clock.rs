@@ -39,8 +39,8 @@ struct ClockEntry {
 pub struct Clock(SmallVec<[ClockEntry; FEW_STREAMS]>);
 
 impl Clock {
-    /// Joins `clocks` and `ops`, and keeps what is `wanted`. If that leaves more than `limit` streams,
-    /// it drops those that were learnt of longest ago.
+    /// Joins `clocks` and `ops`, and keeps what is `wanted`. It keeps at most `limit` streams, which
+    /// the first clock must not exceed, and drops those that were learnt of longest ago.
     #[inline]
     pub fn merged<'a>(
         mut clocks: impl Iterator<Item = &'a Self>,
@@ -48,33 +48,35 @@ impl Clock {
         wanted: impl Fn(OpId) -> bool,
         limit: usize,
     ) -> Self {
+        let older = |entry: &ClockEntry| ClockEntry { age: entry.age.saturating_add(1), ..*entry };
         let mut merged = Self(SmallVec::from_slice(clocks.next().map_or(&[], |first| &first.0)));
-        clocks.for_each(|clock| clock.0.iter().for_each(|&entry| merged.learn(entry)));
-        ops.for_each(|op| merged.learn(ClockEntry { op, age: 0 }));
-        let entries = &mut merged.0;
-        let (all, mut kept) = (&mut entries[..], 0);
+        let (all, mut kept) = (&mut merged.0[..], 0);
         for index in 0..all.len() {
-            let ClockEntry { op, age } = all[index];
-            all[kept] = ClockEntry { op, age: age.saturating_add(1) };
-            kept += usize::from(wanted(op));
+            all[kept] = older(&all[index]);
+            kept += usize::from(wanted(all[kept].op));
         }
-        entries.truncate(kept);
-        if entries.len() > limit {
-            entries.select_nth_unstable_by_key(limit, |entry| entry.age);
-            entries.truncate(limit);
-            entries.sort_unstable_by_key(|entry| entry.op.stream);
-            entries.shrink_to_fit();
-        }
+        merged.0.truncate(kept);
+        let known = clocks.flat_map(|clock| &clock.0).map(older);
+        let new = known.chain(ops.map(|op| ClockEntry { op, age: 1 }));
+        new.filter(|entry| wanted(entry.op)).for_each(|entry| merged.learn(entry, limit));
         merged
     }
 
     #[inline]
-    fn learn(&mut self, new: ClockEntry) {
+    fn learn(&mut self, new: ClockEntry, limit: usize) {
         let place = self.place_of(new.op.stream);
+        let has_room = self.0.len() < limit;
         match self.0.get_mut(place).filter(|known| known.op.stream == new.op.stream) {
             Some(known) if known.op.seq <= new.op.seq => *known = new,
             Some(_) => {}
-            None => self.0.insert(place, new),
+            None if has_room => self.0.insert(place, new),
+            None => {
+                let oldest = self.0.iter().enumerate().max_by_key(|(_, entry)| entry.age);
+                if let Some((oldest, _)) = oldest.filter(|(_, entry)| entry.age > new.age) {
+                    self.0.remove(oldest);
+                    self.0.insert(place - usize::from(oldest < place), new);
+                }
+            }
         }
     }
 
