@@ -531,6 +531,9 @@ typedef struct curail_kernel curail_kernel;
 /** Loaded GPU code. */
 typedef struct curail_module curail_module;
 
+/** A download from `curail_download_later`, which you can wait for by itself. */
+typedef struct curail_pending_download curail_pending_download;
+
 /**
  * A fixed ring of slots that overlaps the upload, the processing and the download of frames.
  *
@@ -746,6 +749,26 @@ typedef struct {
      * without `cudaStreamNonBlocking`.
      */
     uint32_t blocking;
+    /**
+     * If nonzero, the stream is out of order: its operations run side by side unless they conflict.
+     * It spreads them over several CUDA streams, by the bytes that each declares. Every call that
+     * takes a stream takes it, and the results are the same as if the calls ran one by one.
+     *
+     * An operation that may touch memory which curail does not order is a barrier: it starts after
+     * all of the stream's earlier work, and ends before any later work starts. These are barriers:
+     *
+     * - A launch that has a `curail_unordered` value, or a pointer to memory that is in no buffer.
+     * - A launch or a scope that declares no write.
+     * - Work on a buffer under the manual policy.
+     * - A host function, a snapshot, an explicit attachment and a timed event.
+     * - The replay of a graph that has any of those.
+     *
+     * If you keep creating buffers and destroying them while their work is still queued on such a
+     * stream, `curail_buffer_create` waits for the GPU to catch up.
+     */
+    uint32_t out_of_order;
+    /** Must be zero. */
+    uint32_t reserved;
 } curail_stream_options;
 
 /**
@@ -1489,8 +1512,19 @@ curail_status curail_stream_destroy(curail_stream *stream);
  * The driver's `CUstream`, which is a `cudaStream_t` too, valid while the handle lives.
  *
  * Declare the work that you queue on it with `curail_scope_begin`.
+ *
+ * For an out-of-order stream, call this inside each scope. It then gives the CUDA stream that was
+ * chosen for that scope, which you must not use after the scope. If you call it outside a scope,
+ * curail cannot tell what you queue on the result, or when. So from then on, the stream runs all of
+ * its work in order.
  */
 curail_status curail_stream_get_raw(curail_stream *stream, struct CUstream_st **raw);
+
+/**
+ * Says whether the stream's operations can overlap each other. That is so if it was created with
+ * `out_of_order`, and `curail_stream_get_raw` has not been called outside a scope.
+ */
+curail_status curail_stream_is_out_of_order(curail_stream *stream, bool *out_of_order);
 
 /** Makes later work on `stream` wait for `event`, which may be of another context. */
 curail_status curail_stream_wait_event(curail_stream *stream, curail_event *event);
@@ -1501,7 +1535,10 @@ curail_status curail_stream_wait_stream(curail_stream *stream, curail_stream *ot
 /** Says whether the stream is idle. */
 curail_status curail_stream_query(curail_stream *stream, bool *done);
 
-/** Blocks until all that is queued on the stream so far, by anyone, is done. */
+/**
+ * Blocks until all that is queued on the stream so far, by anyone, is done. That includes the
+ * downloads of `curail_download_later`.
+ */
 curail_status curail_stream_synchronize(curail_stream *stream,
                                         uint64_t timeout_ns,
                                         curail_wait_mode mode);
@@ -1595,6 +1632,11 @@ curail_status curail_event_create_descriptor(curail_event *event, int *descripto
  * Blocks if memory has run out: the call then waits for the work on destroyed buffers, and frees
  * the memory that the pools have cached. Also blocks if too many frees have been put off because
  * the device is never quiet. The call then makes those frees first.
+ *
+ * It also blocks if this thread is far ahead of an out-of-order stream. That is when the pool would
+ * have to grow, while buffers that this thread created have been destroyed and still have work on
+ * such a stream. The wait begins once those buffers add up to six times the largest of them, and to
+ * at least 16 MiB. It lasts until some of them are free, or for 2 seconds.
  */
 curail_status curail_buffer_create(curail_context *context,
                                    size_t size,
@@ -2019,6 +2061,35 @@ curail_status curail_download_async(curail_stream *stream,
                                     void *user_data);
 
 /**
+ * Starts a download, and lets the calling thread go on to its next frame. You must not touch or
+ * free `target` until the data has landed.
+ *
+ * There are two ways to wait for that. `curail_stream_synchronize` waits for all of the stream's
+ * downloads. `curail_pending_download_wait` waits for this one alone, by the handle that is stored
+ * in `pending`. Pass NULL for `pending` if you need no handle.
+ *
+ * The download is ordered as by `curail_download_async`, so you can overwrite or destroy `source`
+ * right away. The call blocks only if the thread is far ahead of the GPU. That is when this
+ * stream's unfinished downloads add up to four times the largest of them, and to at least 16 MiB.
+ * It then waits until one has landed, or for 2 seconds.
+ */
+curail_status curail_download_later(curail_stream *stream,
+                                    void *target,
+                                    size_t size,
+                                    curail_range source,
+                                    curail_pending_download **pending);
+
+/** Blocks until the data of a `curail_download_later` has landed, and returns that download's status. */
+curail_status curail_pending_download_wait(curail_pending_download *pending,
+                                           uint64_t timeout_ns);
+
+/**
+ * Releases the handle, and does not block. An unfinished download goes on, and still writes to its
+ * target. If it fails, `curail_context_take_error` reports that.
+ */
+curail_status curail_pending_download_destroy(curail_pending_download *pending);
+
+/**
  * Starts a `curail_map`, and does not block. `function` receives the view, and follows the same
  * rules as a callback of `curail_event_on_complete`.
  *
@@ -2199,6 +2270,9 @@ curail_status curail_kernel_get_occupancy(curail_kernel *kernel,
  * (`curail_buffer_set_busy_timeout`). If you queue some of the work on another stream, make this
  * stream wait for that work before the scope ends. If the stream is being captured, the scope's
  * work is captured too.
+ *
+ * An out-of-order stream chooses a CUDA stream for each scope, so call `curail_stream_get_raw` after
+ * the scope has begun.
  */
 curail_status curail_scope_begin(curail_stream *stream,
                                  const curail_use *uses,
@@ -2792,6 +2866,11 @@ CURAIL_SITED_(curail_stream_create, (context, options, stream), curail_context *
               const curail_stream_options *options, curail_stream **stream)
 #define curail_stream_create(...) curail_stream_create_at_(__FILE__, __LINE__, __VA_ARGS__)
 
+CURAIL_SITED_(curail_stream_is_out_of_order, (stream, out_of_order), curail_stream *stream,
+              bool *out_of_order)
+#define curail_stream_is_out_of_order(...) \
+    curail_stream_is_out_of_order_at_(__FILE__, __LINE__, __VA_ARGS__)
+
 CURAIL_SITED_(curail_stream_wait_event, (stream, event), curail_stream *stream,
               curail_event *event)
 #define curail_stream_wait_event(...) \
@@ -2968,6 +3047,16 @@ CURAIL_SITED_(curail_download_async, (stream, target, size, source, function, us
               curail_stream *stream, void *target, size_t size, curail_range source,
               curail_callback function, void *user_data)
 #define curail_download_async(...) curail_download_async_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_download_later, (stream, target, size, source, pending),
+              curail_stream *stream, void *target, size_t size, curail_range source,
+              curail_pending_download **pending)
+#define curail_download_later(...) curail_download_later_at_(__FILE__, __LINE__, __VA_ARGS__)
+
+CURAIL_SITED_(curail_pending_download_wait, (pending, timeout_ns),
+              curail_pending_download *pending, uint64_t timeout_ns)
+#define curail_pending_download_wait(...) \
+    curail_pending_download_wait_at_(__FILE__, __LINE__, __VA_ARGS__)
 
 CURAIL_SITED_(curail_map_async, (range, access, function, user_data), curail_range range,
               curail_access access, curail_view_callback function, void *user_data)

@@ -954,6 +954,50 @@ public:
     }
 };
 
+/// A download from download_later(). `Elements` is the container that it has taken over, or a reference to
+/// one that you have lent it.
+///
+/// The container must outlive the download. So, like the future of std::async, this waits when it is destroyed.
+template <class Elements>
+class [[nodiscard]] PendingDownload {
+public:
+    PendingDownload(PendingDownload &&) = default;
+    PendingDownload &operator=(PendingDownload &&other) noexcept {
+        PendingDownload replaced(std::move(*this));
+        target_ = std::move(other.target_), handle_ = std::move(other.handle_);
+        return *this;
+    }
+    ~PendingDownload() {
+        if (handle_.get()) curail_pending_download_wait(handle_.get(), CURAIL_FOREVER);
+    }
+
+    /// Whether the data has landed. This does not block.
+    bool query() const {
+        const curail_status status = curail_pending_download_wait(handle_.get(), CURAIL_TRY);
+        if (status != CURAIL_ERROR_BUSY) check(status);
+        return status == CURAIL_OK;
+    }
+    /// Waits until the data has landed, and returns the container.
+    Elements &wait(Timeout timeout = forever, Site site = Site::here()) & {
+        detail::call(site, curail_pending_download_wait, handle_.get(), detail::ns(timeout));
+        return target_->elements;
+    }
+    Elements wait(Timeout timeout = forever, Site site = Site::here()) && {
+        return std::forward<Elements>(wait(timeout, site));
+    }
+
+private:
+    friend class StreamRef;
+    struct Target {
+        Elements elements;
+    };
+    // The elements are on the heap, so that even a std::array stays in place when this is moved.
+    explicit PendingDownload(Elements &&target) : target_(new Target{std::forward<Elements>(target)}) {}
+
+    std::unique_ptr<Target> target_;
+    detail::Owner<detail::Ref<curail_pending_download *>, curail_pending_download_destroy> handle_;
+};
+
 /// A stream that something else owns, as a pipeline does.
 class StreamRef : public detail::Labelled<curail_stream> {
 public:
@@ -961,6 +1005,10 @@ public:
 
     CUstream_st *raw() const {
         return detail::make<CUstream_st *>({}, curail_stream_get_raw, get());
+    }
+
+    bool is_out_of_order() const {
+        return detail::make<bool>({}, curail_stream_is_out_of_order, get());
     }
 
     Context context() const {
@@ -987,6 +1035,19 @@ public:
     void download(T *target, size_t length, const Range<T> &source,
                   Site site = Site::here()) const {
         detail::call(site, curail_download, get(), target, detail::bytes<T>(length), source.get());
+    }
+
+    /// Starts a download, whose result you wait for later. It takes over a temporary `target`, such as a
+    /// new vector, and borrows any other.
+    template <class Elements, class T>
+    PendingDownload<Elements> download_later(Elements &&target, const Range<T> &source,
+                                             Site site = Site::here()) const {
+        PendingDownload<Elements> pending(std::forward<Elements>(target));
+        auto &elements = pending.target_->elements;
+        pending.handle_ = decltype(pending.handle_)(detail::make<curail_pending_download *>(
+            site, curail_download_later, get(), std::data(elements), detail::bytes_of<T>(elements),
+            source.get()));
+        return pending;
     }
 
     /// The host's elements are lent until `done` gets a std::optional<Error>.
@@ -1152,6 +1213,13 @@ public:
     explicit Stream(const Context &context, const curail_stream_options *options = nullptr,
                     Site site = Site::here())
         : Owner(detail::make<curail_stream *>(site, curail_stream_create, context.get(), options)) {
+    }
+
+    /// A stream whose operations run side by side unless they conflict. See curail_stream_options.
+    static Stream out_of_order(const Context &context, int priority = 0, Site site = Site::here()) {
+        auto options = detail::sized<curail_stream_options>();
+        options.priority = priority, options.out_of_order = 1;
+        return Stream(context, &options, site);
     }
 
     static Stream borrow(const Context &context, CUstream_st *raw) {

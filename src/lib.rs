@@ -96,6 +96,7 @@ pub use share::{
     publisher::{Publisher, PublisherOptions, PublisherSlot},
     subscriber::{Delivery, Frame, Subscriber},
 };
+pub use transfer::pending_download::PendingDownload;
 pub use transfer::pipeline::in_place::MappedResult;
 pub use transfer::pipeline::{Pipeline, PipelineOptions, Plane, Slot};
 pub use transfer::process::{Chunk, process};

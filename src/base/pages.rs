@@ -1,5 +1,5 @@
-//! Asks the operating system about the pages of the process's memory. These are only hints, so a
-//! system that lacks the calls costs speed and nothing else.
+//! Asks the operating system about the pages of the process's memory. Only Linux is asked.
+//! Elsewhere no GPU reaches pageable memory, and the rest are hints that cost only speed if they are missing.
 
 use std::ops::Range;
 
@@ -10,6 +10,13 @@ pub(crate) fn is_resident(address: usize) -> bool {
     // SAFETY: the call takes any address, and writes one byte for the one page.
     unsafe { libc::mincore(page_of(address), 1, &mut state) };
     state & 1 == 1
+}
+
+/// Whether the process has any memory at `address`.
+#[cfg(target_os = "linux")]
+pub(crate) fn is_mapped(address: usize) -> bool {
+    // SAFETY: the call takes any address, and writes one byte for the one page.
+    unsafe { libc::mincore(page_of(address), 1, &mut 0) == 0 }
 }
 
 /// Faults the pages in as writes would, but changes neither their bytes nor their mapping. Linux has
@@ -30,6 +37,11 @@ fn page_of(address: usize) -> *mut libc::c_void {
 
 #[cfg(not(target_os = "linux"))]
 pub(crate) fn is_resident(_address: usize) -> bool {
+    true
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn is_mapped(_address: usize) -> bool {
     true
 }
 

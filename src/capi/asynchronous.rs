@@ -1,4 +1,4 @@
-//! Transfers and maps that end in a callback.
+//! Transfers and maps that end after their call has returned.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
@@ -8,17 +8,19 @@ use smallvec::smallvec;
 use super::arguments::{UserData, memory, required};
 use super::copy::queue;
 use super::event::{callback, curail_callback};
-use super::guard::{guard, remember};
+use super::guard::{destroy, guard, remember};
 use super::map::curail_view;
 use super::range::{self, Buffers, curail_access, curail_range};
 use super::status::curail_status;
 use super::stream::curail_stream;
+use super::table::{Kind, Table};
+use super::wait::timeout;
 use crate::Access::{Read, Write};
-use crate::Result;
 use crate::base::thread::{UserCode, run_user_code};
 use crate::operations::map_async::PendingMap;
 use crate::schedule::monitor;
 use crate::transfer::host_memory::refuse_device_memory;
+use crate::{PendingDownload, Result};
 
 /// The callback of `curail_map_async`. It receives the view, and must call `curail_unmap` on it. After a
 /// failure the view is all zero, and `curail_error_message` has the text.
@@ -107,6 +109,62 @@ pub unsafe extern "C" fn curail_download_async(
         // SAFETY: the caller leaves the memory alone until the callback.
         unsafe { stream.begin_download(call, target, LentMemory::locate, source, done) }
     })
+}
+
+/// A download from `curail_download_later`, which you can wait for by itself.
+pub struct curail_pending_download;
+
+static PENDING_DOWNLOADS: Table<curail_pending_download, PendingDownload<LentMemory>> =
+    Table::new(Kind::PendingDownload);
+
+/// Starts a download, and lets the calling thread go on to its next frame. You must not touch or
+/// free `target` until the data has landed.
+///
+/// There are two ways to wait for that. `curail_stream_synchronize` waits for all of the stream's
+/// downloads. `curail_pending_download_wait` waits for this one alone, by the handle that is stored
+/// in `pending`. Pass NULL for `pending` if you need no handle.
+///
+/// The download is ordered as by `curail_download_async`, so you can overwrite or destroy `source`
+/// right away. The call blocks only if the thread is far ahead of the GPU. That is when this
+/// stream's unfinished downloads add up to four times the largest of them, and to at least 16 MiB.
+/// It then waits until one has landed, or for 2 seconds.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn curail_download_later(
+    stream: *mut curail_stream,
+    target: *mut c_void,
+    size: usize,
+    source: curail_range,
+    pending: Option<&mut MaybeUninit<*mut curail_pending_download>>,
+) -> curail_status {
+    queue("download", stream, |call, stream, buffers| {
+        let (source, target) =
+            (buffers.range(source, Read)?, LentMemory::new(target, size, "the target")?);
+        // SAFETY: the caller leaves the memory alone until the data has landed.
+        let download =
+            unsafe { stream.begin_pending_download(call, target, LentMemory::locate, source) }?;
+        pending.map(|pending| pending.write(PENDING_DOWNLOADS.insert(download)));
+        Ok(())
+    })
+}
+
+/// Blocks until the data of a `curail_download_later` has landed, and returns that download's status.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_pending_download_wait(
+    pending: *mut curail_pending_download,
+    timeout_ns: u64,
+) -> curail_status {
+    guard("wait for the download", |_| {
+        PENDING_DOWNLOADS.get(pending)?.synchronize(timeout(timeout_ns))
+    })
+}
+
+/// Releases the handle, and does not block. An unfinished download goes on, and still writes to its
+/// target. If it fails, `curail_context_take_error` reports that.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_pending_download_destroy(
+    pending: *mut curail_pending_download,
+) -> curail_status {
+    destroy("destroy the pending download", &PENDING_DOWNLOADS, pending)
 }
 
 /// Starts a `curail_map`, and does not block. `function` receives the view, and follows the same

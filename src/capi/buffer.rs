@@ -213,6 +213,11 @@ unsafe fn optional_hook(
 /// Blocks if memory has run out: the call then waits for the work on destroyed buffers, and frees
 /// the memory that the pools have cached. Also blocks if too many frees have been put off because
 /// the device is never quiet. The call then makes those frees first.
+///
+/// It also blocks if this thread is far ahead of an out-of-order stream. That is when the pool would
+/// have to grow, while buffers that this thread created have been destroyed and still have work on
+/// such a stream. The wait begins once those buffers add up to six times the largest of them, and to
+/// at least 16 MiB. It lasts until some of them are free, or for 2 seconds.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_create(
     context: *mut curail_context,

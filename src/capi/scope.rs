@@ -44,6 +44,9 @@ static SCOPES: Table<curail_scope, Mutex<Option<OpenScope>>> = Table::new(Kind::
 /// (`curail_buffer_set_busy_timeout`). If you queue some of the work on another stream, make this
 /// stream wait for that work before the scope ends. If the stream is being captured, the scope's
 /// work is captured too.
+///
+/// An out-of-order stream chooses a CUDA stream for each scope, so call `curail_stream_get_raw` after
+/// the scope has begun.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_scope_begin(
     stream: *mut curail_stream,

@@ -3,7 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::mem::MaybeUninit;
 
-use super::arguments::{give, read_options};
+use super::arguments::{give, read_options, reserved};
 use super::context::{CONTEXTS, curail_context};
 use super::event::{EVENTS, callback, curail_callback, curail_event};
 use super::guard::{destroy, guard};
@@ -33,6 +33,24 @@ pub struct curail_stream_options {
     /// If nonzero, the stream synchronizes with the legacy default stream, like a CUDA stream
     /// without `cudaStreamNonBlocking`.
     pub blocking: u32,
+    /// If nonzero, the stream is out of order: its operations run side by side unless they conflict.
+    /// It spreads them over several CUDA streams, by the bytes that each declares. Every call that
+    /// takes a stream takes it, and the results are the same as if the calls ran one by one.
+    ///
+    /// An operation that may touch memory which curail does not order is a barrier: it starts after
+    /// all of the stream's earlier work, and ends before any later work starts. These are barriers:
+    ///
+    /// - A launch that has a `curail_unordered` value, or a pointer to memory that is in no buffer.
+    /// - A launch or a scope that declares no write.
+    /// - Work on a buffer under the manual policy.
+    /// - A host function, a snapshot, an explicit attachment and a timed event.
+    /// - The replay of a graph that has any of those.
+    ///
+    /// If you keep creating buffers and destroying them while their work is still queued on such a
+    /// stream, `curail_buffer_create` waits for the GPU to catch up.
+    pub out_of_order: u32,
+    /// Must be zero.
+    pub reserved: u32,
 }
 
 /// Makes a stream, which is non-blocking by default. If the context's pool of streams has an idle
@@ -47,6 +65,8 @@ pub unsafe extern "C" fn curail_stream_create(
         // SAFETY: the struct is plain data, and as large as it says.
         let (context, given) = (CONTEXTS.get(context)?, unsafe { read_options(options) }?);
         let options = StreamOptions::new().priority(given.priority).blocking(given.blocking != 0);
+        let options = options.out_of_order(given.out_of_order != 0);
+        reserved(given.reserved, "the options")?;
         give(stream, || Ok(STREAMS.insert(Stream::with_options(&context, options)?)))
     })
 }
@@ -85,12 +105,29 @@ pub extern "C" fn curail_stream_destroy(stream: *mut curail_stream) -> curail_st
 /// The driver's `CUstream`, which is a `cudaStream_t` too, valid while the handle lives.
 ///
 /// Declare the work that you queue on it with `curail_scope_begin`.
+///
+/// For an out-of-order stream, call this inside each scope. It then gives the CUDA stream that was
+/// chosen for that scope, which you must not use after the scope. If you call it outside a scope,
+/// curail cannot tell what you queue on the result, or when. So from then on, the stream runs all of
+/// its work in order.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_stream_get_raw(
     stream: *mut curail_stream,
     raw: Option<&mut MaybeUninit<*mut CUstream_st>>,
 ) -> curail_status {
     guard("get the raw stream", |_| give(raw, || Ok(STREAMS.get(stream)?.as_raw())))
+}
+
+/// Says whether the stream's operations can overlap each other. That is so if it was created with
+/// `out_of_order`, and `curail_stream_get_raw` has not been called outside a scope.
+#[unsafe(no_mangle)]
+pub extern "C" fn curail_stream_is_out_of_order(
+    stream: *mut curail_stream,
+    out_of_order: Option<&mut MaybeUninit<bool>>,
+) -> curail_status {
+    guard("ask whether the stream is out of order", |_| {
+        give(out_of_order, || Ok(STREAMS.get(stream)?.is_out_of_order()))
+    })
 }
 
 /// Makes later work on `stream` wait for `event`, which may be of another context.
@@ -120,7 +157,8 @@ pub extern "C" fn curail_stream_query(
     guard("query the stream", |_| give(done, || STREAMS.get(stream)?.query()))
 }
 
-/// Blocks until all that is queued on the stream so far, by anyone, is done.
+/// Blocks until all that is queued on the stream so far, by anyone, is done. That includes the
+/// downloads of `curail_download_later`.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_stream_synchronize(
     stream: *mut curail_stream,

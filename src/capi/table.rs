@@ -47,10 +47,11 @@ pub(super) enum Kind {
     Surface,
     Publisher = 17,
     Subscriber,
+    PendingDownload,
 }
 
 impl Kind {
-    const NAMES: [(Self, &str); 16] = [
+    const NAMES: [(Self, &str); 17] = [
         (Self::Context, "context"),
         (Self::Stream, "stream"),
         (Self::Event, "event"),
@@ -67,6 +68,7 @@ impl Kind {
         (Self::Surface, "surface"),
         (Self::Publisher, "publisher"),
         (Self::Subscriber, "subscriber"),
+        (Self::PendingDownload, "pending download"),
     ];
 
     pub(super) fn of<H>(handle: *const H) -> Option<Self> {

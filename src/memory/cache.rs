@@ -26,6 +26,14 @@ pub(crate) struct Block {
     pub(crate) host: usize,
     pub(crate) size: usize,
     pub(crate) history: BlockHistory,
+    /// The thread that has allocated it, if the pool may hold that thread back until the block is free again.
+    pub(super) paced_thread: Option<u64>,
+}
+
+impl Block {
+    pub(super) fn paced_for(self, paced_thread: Option<u64>) -> Self {
+        Self { paced_thread, ..self }
+    }
 }
 
 struct SlabEntry {
@@ -148,7 +156,15 @@ impl Cache {
         let offset = index as usize * *size;
         let host = if slab.host == 0 { 0 } else { slab.host + offset };
         let address = slab.address + offset as u64;
-        let block = Block { slab: id, index, address, host, size: *size, history: *history };
+        let block = Block {
+            slab: id,
+            index,
+            address,
+            host,
+            size: *size,
+            history: *history,
+            paced_thread: None,
+        };
         self.free_bytes -= block.size;
         self.list(id);
         block

@@ -1,5 +1,6 @@
 //! Pools of released memory, so that neither allocating nor releasing needs the driver.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use super::cache::{Block, Cache};
@@ -14,6 +15,7 @@ use crate::driver::memory_kind::MemoryKind;
 use crate::driver::{reaper, sys};
 use crate::schedule::backend::Fences;
 use crate::schedule::poll::PolledWork;
+use crate::schedule::run_ahead::{InFlight, RunAheadLimit};
 use crate::schedule::stall::Stall;
 use crate::schedule::waitlist::Waitlist;
 use crate::schedule::{deferred, monitor};
@@ -67,6 +69,8 @@ struct PoolState {
     cache: Cache,
     /// Each with the label of the buffer that had it.
     pending: Waitlist<(Block, Label)>,
+    /// How many of those wait for an out-of-order stream, by the thread that allocated them and their size.
+    ahead: BTreeMap<(u64, usize), usize>,
     /// Its `cached` and `deferred_frees` are not kept here.
     stats: PoolStats,
     watched: bool,
@@ -78,6 +82,8 @@ pub(crate) struct Pool {
     pub(super) kind: MemoryKind,
     alignment: usize,
     state: Mutex<PoolState>,
+    /// Three frames are enough to overlap, and each has an input and an output.
+    limit: RunAheadLimit<6>,
 }
 
 impl Pool {
@@ -87,11 +93,18 @@ impl Pool {
         let state = Mutex::new(PoolState {
             cache: Cache::default(),
             pending: Waitlist::new(),
+            ahead: BTreeMap::new(),
             stats: PoolStats { cap, stream_ordered, ..PoolStats::default() },
             watched: false,
             shrinking: false,
         });
-        POOLS.add(Self { core: core.clone(), kind, alignment, state })
+        POOLS.add(Self {
+            core: core.clone(),
+            kind,
+            alignment,
+            state,
+            limit: RunAheadLimit::default(),
+        })
     }
 
     pub(crate) fn stats(&self) -> PoolStats {
@@ -108,10 +121,15 @@ impl Pool {
     }
 
     /// A block of at least `size` bytes. If memory has run out, this blocks while it recovers some.
-    pub(crate) fn allocate(self: &Arc<Self>, size: usize) -> Result<Block> {
+    ///
+    /// A `paced` allocation also blocks, instead of growing the pool, while many of the thread's earlier
+    /// blocks are waiting for an out-of-order stream.
+    pub(crate) fn allocate(self: &Arc<Self>, size: usize, paced: bool) -> Result<Block> {
+        let paced_thread = paced.then(thread::id);
         let allocate = |class| match self.reuse(|cache| cache.take(class)) {
             Some(block) => Ok(block),
             None => {
+                paced_thread.inspect(|&thread| self.hold_back(thread));
                 with_recovery(&self.core, self.kind, |last| self.find_or_grow(size, class, last))
             }
         };
@@ -119,7 +137,19 @@ impl Pool {
             class_of(size, self.alignment).ok_or_else(|| Error::new(ErrorKind::OutOfMemory, ""));
         class
             .and_then(allocate)
+            .map(|block| block.paced_for(paced_thread))
             .map_err(|error| out_of_memory(error, self.kind, size, self.stats().in_use))
+    }
+
+    fn hold_back(self: &Arc<Self>, thread: u64) {
+        let own = (thread, 0)..(thread + 1, 0);
+        if self.state.lock().ahead.range(own.clone()).next().is_some() {
+            self.limit.hold_back(|| {
+                self.collect(LOOK_AHEAD);
+                let add = |sum: InFlight, (&(_, size), &count)| sum.with(count, size);
+                self.state.lock().ahead.range(own.clone()).fold(InFlight::default(), add)
+            });
+        }
     }
 
     /// A block of the size `class`. As a `last_resort`, any block that holds `size` bytes will do.
@@ -167,7 +197,7 @@ impl Pool {
     }
 
     /// Takes a block back, for reuse once `work` is over.
-    pub(crate) fn release(self: &Arc<Self>, block: Block, work: Fences, label: Label) {
+    pub(crate) fn release(self: &Arc<Self>, mut block: Block, work: Fences, label: Label) {
         let mut state = self.state.lock();
         state.stats.in_use -= block.size;
         if work.is_empty() {
@@ -175,6 +205,10 @@ impl Pool {
             return self.keep_to_cap(&mut state);
         }
         state.stats.pending += block.size;
+        block.paced_thread.take_if(|_| !work.iter().any(|fence| fence.progress.backend.is_in_set));
+        if let Some(thread) = block.paced_thread {
+            *state.ahead.entry((thread, block.size)).or_default() += 1;
+        }
         state.pending.add(work, (block, label));
         if !std::mem::replace(&mut state.watched, true) {
             let pool = self.clone();
@@ -201,6 +235,10 @@ impl Pool {
                     .report(error.during("finish the work on a released buffer").on(label.get()));
             }
             state.stats.pending -= block.size;
+            let key = block.paced_thread.map(|thread| (thread, block.size));
+            if let Some((key, count @ 2..)) = key.and_then(|key| state.ahead.remove_entry(&key)) {
+                state.ahead.insert(key, count - 1);
+            }
             state.cache.give_back(block);
         }
         self.keep_to_cap(&mut state);

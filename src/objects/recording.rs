@@ -22,6 +22,8 @@ pub(crate) struct GraphContents {
     /// Work outside the capture that the graph waits for, as events and as fences.
     pub(crate) events: Vec<Event>,
     pub(crate) fences: Vec<Fence>,
+    /// Whether any of its work would be a barrier on an out-of-order stream.
+    pub(crate) has_barrier: bool,
     /// Its kernels, textures and surfaces.
     kept: Vec<Arc<dyn Any + Send + Sync>>,
     /// Each buffer's resource in the capture's tracker, by its resource in the process's.
@@ -74,6 +76,12 @@ impl Recording {
             Claim { resource, ..declared.claim() }
         };
         uses.iter().map(translate).collect()
+    }
+
+    /// The claim of `declared` in the capture's tracker, unless the capture has no work on that memory.
+    pub(crate) fn known_claim(&self, declared: &Use) -> Option<Claim> {
+        let Position { memory, offset } = declared.allocation.position;
+        Some(declared.claim().moved(*self.contents.lock().roots.get(&memory)?, offset))
     }
 
     /// Keeps something alive for as long as the graph lives.

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::context::Context;
+use super::stream_set::{MAIN, StreamSet};
 use super::stream_state::StreamState;
 use crate::base::call::Call;
 use crate::base::error::Result;
-use crate::base::label::labelled;
 use crate::diagnostics::trace::timing;
 use crate::diagnostics::trace::timing::HostActivity;
 use crate::driver::context::ContextCore;
@@ -22,6 +22,7 @@ use crate::schedule::backend::DriverStream;
 pub struct StreamOptions {
     priority: i32,
     blocking: bool,
+    out_of_order: bool,
 }
 
 impl StreamOptions {
@@ -40,6 +41,11 @@ impl StreamOptions {
     pub fn blocking(self, blocking: bool) -> Self {
         Self { blocking, ..self }
     }
+
+    /// Whether the stream is [out of order](Stream::out_of_order).
+    pub fn out_of_order(self, out_of_order: bool) -> Self {
+        Self { out_of_order, ..self }
+    }
 }
 
 /// A queue of GPU work.
@@ -53,11 +59,17 @@ impl StreamOptions {
 /// [busy timeout](crate::Buffer::set_busy_timeout) by its scope or map.
 #[derive(Clone)]
 pub struct Stream {
+    /// For an out-of-order stream, this is the state of its main member.
     pub(crate) state: Arc<StreamState>,
+    pub(crate) set: Option<Arc<StreamSet>>,
     context: Context,
 }
 
-labelled!(Stream, state.progress.backend.label);
+impl std::fmt::Debug for Stream {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Stream").field(&self.backend().label).finish()
+    }
+}
 
 impl Stream {
     /// A non-blocking stream, from the context's pool if one is idle. Does not block.
@@ -66,13 +78,54 @@ impl Stream {
         Self::with_options(context, StreamOptions::new())
     }
 
-    /// The same, with options.
+    /// A stream whose operations run side by side unless they conflict. Does not block.
+    ///
+    /// Every call that takes a stream takes this one, and the results are the same as if the calls ran one
+    /// by one. It spreads the work over several CUDA streams, by the bytes that each operation declares.
+    ///
+    /// ```no_run
+    /// # use curail::{Buffer, Context, Stream};
+    /// # fn example(context: &Context, a: &Buffer, b: &Buffer, c: &Buffer) -> curail::Result<()> {
+    /// let stream = Stream::out_of_order(context)?;
+    /// stream.fill(a, 1)?;
+    /// stream.fill(b, 2)?; // This can run at the same time as the first fill.
+    /// stream.copy(c, a)?; // This waits only for the first fill.
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// An operation that may touch memory which curail does not order is a *barrier*: it starts after all
+    /// of the stream's earlier work, and ends before any later work starts. These are barriers:
+    ///
+    /// - A launch that has an [unordered](crate::Arg::unordered) value, or a pointer to memory that is in no buffer.
+    /// - A launch or a scope that declares no write.
+    /// - Work on a buffer under the [manual policy](crate::Policy::Manual).
+    /// - A host function, a snapshot, an explicit attachment and a timed event.
+    /// - The replay of a graph that has any of those.
+    ///
+    /// If you keep allocating buffers and dropping them while their work is still queued here,
+    /// [allocation](crate::Buffer::new) waits for the GPU to catch up.
+    #[track_caller]
+    pub fn out_of_order(context: &Context) -> Result<Self> {
+        Self::with_options(context, StreamOptions::new().out_of_order(true))
+    }
+
+    /// A stream with options. Does not block.
     #[track_caller]
     pub fn with_options(context: &Context, options: StreamOptions) -> Result<Self> {
         Call::new("create a stream").run(|call| {
             let _span = timing::host_span(HostActivity::CreateStream, call);
             let shape = StreamShape { blocking: options.blocking, priority: options.priority };
-            Ok(Self::over(context, StreamState::create(context.core(), shape)?))
+            let create = || {
+                let state = StreamState::create(context.core(), shape, options.out_of_order)?;
+                Ok(Self::over(context, state))
+            };
+            if !options.out_of_order {
+                return create();
+            }
+            let members = (0..StreamSet::size()).map(|_| create()).collect::<Result<_>>()?;
+            let set = Arc::new(StreamSet::new(members));
+            set.label_members();
+            Ok(Self { set: Some(set.clone()), ..set.members[MAIN].clone() })
         })
     }
 
@@ -99,11 +152,15 @@ impl Stream {
         })
     }
 
-    /// The driver's handle, valid while this `Stream` lives. Declare the work that you queue on it
-    /// with [`scope`](Self::scope).
-    pub fn as_raw(&self) -> CUstream {
-        self.state.expose();
-        self.backend().handle.0
+    /// The name by which errors, race reports and traces call this stream.
+    pub fn label(&self) -> String {
+        self.backend().label.get().to_string()
+    }
+
+    /// Renames this stream, for every handle to it.
+    pub fn set_label(&self, label: &str) {
+        self.backend().label.set(label);
+        self.set.iter().for_each(|set| set.label_members());
     }
 
     /// The stream's context.
@@ -112,7 +169,12 @@ impl Stream {
     }
 
     pub(crate) fn over(context: &Context, state: Arc<StreamState>) -> Self {
-        Self { state, context: context.clone() }
+        Self { state, set: None, context: context.clone() }
+    }
+
+    /// The ordinary streams that its work goes to.
+    pub(crate) fn members(&self) -> &[Self] {
+        self.set.as_ref().map_or(std::slice::from_ref(self), |set| &set.members)
     }
 
     /// Runs the body of a public method, and names the stream in its errors.

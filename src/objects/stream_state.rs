@@ -8,6 +8,7 @@ use curail_analysis::StreamKind;
 use smallvec::smallvec;
 
 use super::recording::Recording;
+use super::unlanded::UnlandedDownloads;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::label::Label;
 use crate::base::sync::{HotMutex, Mutex};
@@ -87,17 +88,22 @@ pub(crate) struct StreamState {
     pub(crate) fence_requests: FenceRequests,
     /// The sequence number of the last copy that waited for no other stream.
     pub(crate) last_lone_copy: AtomicU64,
+    pub(crate) downloads: Arc<UnlandedDownloads>,
     _owned: Option<RawStream>,
 }
 
 impl StreamState {
-    pub(super) fn create(core: &Arc<ContextCore>, shape: StreamShape) -> Result<Arc<Self>> {
+    pub(super) fn create(
+        core: &Arc<ContextCore>,
+        shape: StreamShape,
+        is_in_set: bool,
+    ) -> Result<Arc<Self>> {
         let owned = RawStream::new(core, shape)?;
-        Ok(Self::open(core, owned.handle, shape.blocking, Some(owned)))
+        Ok(Self::open(core, owned.handle, shape.blocking, is_in_set, Some(owned)))
     }
 
     pub(crate) fn labelled_for_library(core: &Arc<ContextCore>, label: &str) -> Result<Arc<Self>> {
-        Self::create(core, StreamShape::default())
+        Self::create(core, StreamShape::default(), false)
             .inspect(|state| state.progress.backend.label.set(label))
     }
 
@@ -122,7 +128,7 @@ impl StreamState {
         if let Some(state) = exposed.get(&key_of(core, handle)).and_then(Weak::upgrade) {
             return Ok(state);
         }
-        let state = Self::open(core, handle, flags & sys::CU_STREAM_NON_BLOCKING == 0, None);
+        let state = Self::open(core, handle, flags & sys::CU_STREAM_NON_BLOCKING == 0, false, None);
         state.list_in(&mut exposed);
         Ok(state)
     }
@@ -131,6 +137,7 @@ impl StreamState {
         core: &Arc<ContextCore>,
         handle: StreamHandle,
         blocking: bool,
+        is_in_set: bool,
         owned: Option<RawStream>,
     ) -> Arc<Self> {
         let (kind, noun) = match blocking {
@@ -139,7 +146,8 @@ impl StreamState {
             false => (StreamKind::NonBlocking, "stream"),
         };
         let label = Arc::new(Label::new(noun));
-        let backend = DriverStream { core: core.clone(), handle, kind, label, capture: None };
+        let backend =
+            DriverStream { core: core.clone(), handle, kind, label, is_in_set, capture: None };
         let submitter = TRACKER.lock().open_stream(backend);
         Arc::new(Self {
             progress: submitter.progress().clone(),
@@ -154,11 +162,12 @@ impl StreamState {
             key: key_of(core, handle),
             fence_requests: FenceRequests::default(),
             last_lone_copy: AtomicU64::new(0),
+            downloads: Arc::default(),
             _owned: owned,
         })
     }
 
-    pub(super) fn expose(self: &Arc<Self>) {
+    pub(crate) fn expose(self: &Arc<Self>) {
         if !self.is_exposed() && !os::is_forked() {
             self.list_in(&mut EXPOSED.lock());
         }

@@ -35,6 +35,8 @@ pub struct BufferOptions {
     choice: KindChoice,
     force_attach: bool,
     shareable: bool,
+    /// Whether the pool may hold the thread back. It never does for the library's own buffers.
+    paced: bool,
     layout: RowLayout,
 }
 
@@ -58,7 +60,17 @@ impl BufferOptions {
     }
 
     fn of(choice: KindChoice) -> Self {
-        Self { choice, force_attach: false, shareable: false, layout: RowLayout::default() }
+        Self {
+            choice,
+            force_attach: false,
+            shareable: false,
+            paced: false,
+            layout: RowLayout::default(),
+        }
+    }
+
+    fn paced(self) -> Self {
+        Self { paced: true, ..self }
     }
 
     pub(crate) fn in_rows(self, layout: RowLayout) -> Self {
@@ -84,10 +96,15 @@ impl<T: Pod> Buffer<T> {
     /// Does not wait for the GPU, unless memory has run out: then it first waits for the work on
     /// released buffers, and frees what the pools have cached. A pool that is far over its cap,
     /// because the device is never quiet, also frees its excess before it grows.
+    ///
+    /// It also waits if this thread is far ahead of an [out-of-order stream](crate::Stream::out_of_order).
+    /// That is when the pool would have to grow, while buffers that this thread allocated have been dropped
+    /// and still have work on such a stream. The wait begins once those buffers add up to six times the
+    /// largest of them, and to at least 16 MiB. It lasts until some of them are free, or for 2 seconds.
     #[track_caller]
     pub fn new(context: &Context, options: impl Into<BufferOptions>, len: usize) -> Result<Self> {
         Call::new("allocate").run(|call| {
-            let buffer = Self::allocate(call, context, options.into(), len)?;
+            let buffer = Self::allocate(call, context, options.into().paced(), len)?;
             buffer.zero(call)?;
             Ok(buffer)
         })
@@ -103,7 +120,7 @@ impl<T: Pod> Buffer<T> {
         options: impl Into<BufferOptions>,
         len: usize,
     ) -> Result<Self> {
-        Call::new("allocate").run(|call| Self::allocate(call, context, options.into(), len))
+        Call::new("allocate").run(|call| Self::allocate(call, context, options.into().paced(), len))
     }
 
     /// Allocates `rows` zeroed rows of `width` elements, each aligned as textures and fast 2D
@@ -182,7 +199,7 @@ impl<T: Pod> Buffer<T> {
         if options.shareable {
             return Self::shareable(context, kind, size, options.layout);
         }
-        let block = context.pools().of(kind)?.allocate(size)?;
+        let block = context.pools().of(kind)?.allocate(size, options.paced)?;
 
         let (history, block_size) = (block.history, block.size);
         let needs_attaching = kind == MemoryKind::Managed

@@ -8,17 +8,18 @@ use curail_order::StreamBackend;
 use super::graph::Graph;
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::label::Label;
 use crate::base::sync::{HotGuard, Mutex};
 use crate::base::{os, thread};
 use crate::driver::context::ContextCore;
 use crate::driver::event::RawEvent;
 use crate::driver::stream::is_default;
-use crate::driver::sys::CUgraph;
+use crate::driver::sys::{CUgraph, FunctionId};
 use crate::driver::{inspect, sys};
 use crate::objects::recording::Recording;
 use crate::objects::stream::Stream;
 use crate::objects::stream_state::SubmitState;
-use crate::schedule::backend::DriverStream;
+use crate::schedule::backend::{DriverStream, Progress};
 
 /// The thread that began each open capture, and the address of its context.
 static CAPTURING: Mutex<Vec<(u64, usize)>> = Mutex::new(Vec::new());
@@ -27,12 +28,17 @@ static OPEN_CAPTURES: AtomicUsize = AtomicUsize::new(0);
 /// Refuses a call that has no stream, but that looks as if it were part of the capture around it.
 #[inline]
 pub(crate) fn refuse_on_capturing_thread(why: &str) -> Result<()> {
-    if OPEN_CAPTURES.load(Relaxed) > 0 && CAPTURING.lock().iter().any(|open| open.0 == thread::id())
-    {
+    if is_any_open() && CAPTURING.lock().iter().any(|open| open.0 == thread::id()) {
         let detail = format!("this thread is capturing a graph, and {why}. The capture goes on");
         return Err(Error::new(ErrorKind::Capture, detail));
     }
     Ok(())
+}
+
+/// Whether a capture of ours is open anywhere.
+#[inline]
+pub(super) fn is_any_open() -> bool {
+    OPEN_CAPTURES.load(Relaxed) > 0
 }
 
 /// Whether a capture of ours is open in the context.
@@ -73,6 +79,9 @@ impl Drop for OpenCapture {
 /// stays usable. Dropping it discards it. Of other threads' CUDA calls, only another library's wait
 /// for the whole context breaks it, such as `cudaDeviceSynchronize`.
 ///
+/// On an [out-of-order stream](Stream::out_of_order), a node depends only on the operations that it
+/// conflicts with, and on barriers and events.
+///
 /// ```no_run
 /// # use curail::{Buffer, Capture, Stream};
 /// # fn example(stream: &Stream, a: &Buffer, b: &Buffer) -> curail::Result<()> {
@@ -87,6 +96,8 @@ impl Drop for OpenCapture {
 pub struct Capture {
     /// The driver's capture begins and ends on the first. Empty once it has ended.
     streams: Vec<Stream>,
+    /// The out-of-order streams whose members are among those.
+    out_of_order: Vec<Stream>,
     recording: Arc<Recording>,
     open: Option<OpenCapture>,
 }
@@ -96,7 +107,10 @@ impl Capture {
     /// Does not block.
     pub fn begin(streams: &[&Stream]) -> Result<Self> {
         Call::new("begin a capture").run(|_| {
-            let mut streams: Vec<Stream> = streams.iter().map(|&stream| stream.clone()).collect();
+            let with_set = streams.iter().filter(|stream| stream.set.is_some());
+            let out_of_order = with_set.map(|&stream| stream.clone()).collect();
+            let mut streams: Vec<Stream> =
+                streams.iter().flat_map(|it| it.members()).cloned().collect();
             streams.sort_by_key(|stream| Arc::as_ptr(&stream.state));
             streams.dedup_by_key(|stream| Arc::as_ptr(&stream.state));
             let Some(origin) = streams.first() else {
@@ -147,7 +161,7 @@ impl Capture {
                 state.capture = Some((recording.clone(), submitter));
             }
             drop((unqueried, states, gpu));
-            Ok(Self { streams, recording, open })
+            Ok(Self { streams, out_of_order, recording, open })
         })
     }
 
@@ -197,8 +211,12 @@ impl Capture {
         let (streams, _open) = (std::mem::take(&mut self.streams), self.open.take());
         let mut states = lock_all(&streams);
         states.iter_mut().for_each(|state| state.capture = None);
-        let captured = finish(&streams, &self.recording)?;
-        if states.iter().any(|state| state.open_holds > 0) {
+        let captured = finish(&streams, &self.recording);
+        let has_open_scope = states.into_iter().any(|state| state.open_holds > 0);
+        // If a raw handle was taken during the capture, only the captured work has been joined for it.
+        self.out_of_order.iter().for_each(Stream::join_if_in_order);
+        let captured = captured?;
+        if has_open_scope {
             return Err(Error::new(
                 ErrorKind::Capture,
                 "a scope was still open, so the capture is discarded",
@@ -220,6 +238,29 @@ impl Drop for Capture {
 impl std::fmt::Debug for Capture {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Capture").field(&self.streams).finish()
+    }
+}
+
+impl Stream {
+    /// In a capture, frees the stream's next node from depending on its earlier ones. The capture's tracker
+    /// then takes it for a new stream, whose progress this returns. Drivers before CUDA 11.3 cannot do it.
+    pub(super) fn begin_branch(&self) -> Result<Option<Arc<Progress>>> {
+        let (gpu, mut state) = (self.core().enter()?, self.state.submit.lock());
+        let is_supported = gpu.supports(FunctionId::cuStreamUpdateCaptureDependencies);
+        let Some((recording, submitter)) = state.capture.as_mut().filter(|_| is_supported) else {
+            return Ok(None);
+        };
+        let (stream, replace) = (self.backend().handle.0, sys::CU_STREAM_SET_CAPTURE_DEPENDENCIES);
+        // SAFETY: the stream is live, we have its submit lock, and the list is empty.
+        gpu.check(unsafe {
+            gpu.cuStreamUpdateCaptureDependencies(stream, std::ptr::null_mut(), 0, replace)
+        })?;
+        // The race check tells streams apart by their labels' serial numbers.
+        let label = Arc::new(Label::new("stream"));
+        label.set(&self.backend().label.get());
+        let backend = DriverStream { label, ..submitter.progress().backend.clone() };
+        *submitter = recording.tracker.lock().open_stream(backend);
+        Ok(Some(submitter.progress().clone()))
     }
 }
 

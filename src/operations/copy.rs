@@ -5,7 +5,7 @@ use curail_order::{ByteSet, Pattern, Tracking};
 
 use super::enqueue_copy::enqueue_copy;
 use super::rect::{CopyShape, Rect, Room, Volume};
-use super::submit::{OperationKind, Request};
+use super::request::{OperationKind, Request};
 use crate::base::call::Call;
 use crate::base::error::{Error, Result};
 use crate::driver::memory_kind::MemoryKind;

@@ -2,6 +2,7 @@
 
 use super::array_copy::enqueue_array_copy;
 use super::peer::enqueue_peer_copy;
+use super::request::OperationKind;
 use super::submit::Submission;
 use crate::base::error::Result;
 use crate::driver::sys;
@@ -63,12 +64,21 @@ pub(crate) unsafe fn enqueue_copy(
         extent.rows * extent.slices > 1
             || ends.iter().any(|end| end.memory == EndpointKind::Managed)
     };
+    // A copy engine takes its copies in the order of the calls. If there is only one, a download that
+    // waits for its kernel would hold up the next frame's upload.
+    let would_block_uploads = || {
+        let kind = OperationKind::copy(core, target, source, extent.bytes());
+        core.info.copy_engines == 1
+            && !matches!(kind, OperationKind::Copy { from_host: true, to_host: false, .. })
+            && on.is_queued_early()
+    };
     let copy_kernels = context.copy_kernels().filter(|_| {
         !is_foreign
             && ends.iter().all(|end| end.memory != EndpointKind::Pageable)
             && (ends.iter().all(|end| end.is_on_host())
                 || on.capture.is_some() && is_unfit_for_a_graph()
-                || ends.iter().any(stays_on_host))
+                || ends.iter().any(stays_on_host)
+                || would_block_uploads())
     });
     if let Some(copy_kernels) = copy_kernels {
         // SAFETY: the caller's promise, and the context's kernels reach both ends.

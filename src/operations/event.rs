@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use curail_order::StreamBackend;
 
-use super::submit::{OperationKind, Request};
+use super::request::{OperationKind, Request};
 use crate::base::call::Call;
 use crate::base::error::Result;
 use crate::driver::event::RawEvent;
@@ -28,7 +28,10 @@ impl Stream {
     fn record_event(&self, call: Call, timed: bool) -> Result<Event> {
         self.call(call, |call| {
             let raw = Arc::new(RawEvent::new(self.core(), timed)?);
-            let fence = self.submit_for_fence(call.to(OperationKind::Order), |on| {
+            let request = call.to(OperationKind::Order);
+            // Later work must not start before a timed event, or some of it would go unmeasured.
+            let member = if timed { self.choose(&request) } else { self.choose_to_record(call) }?;
+            let fence = member.as_deref().unwrap_or(self).submit_for_fence(request, |on| {
                 on.capture.inspect(|recording| recording.keep_until_ended(raw.clone()));
                 // SAFETY: `submit` has entered the context, and passes its live stream.
                 unsafe { raw.record(on.stream) }
@@ -41,15 +44,23 @@ impl Stream {
     #[track_caller]
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         self.call(Call::new("wait for an event"), |call| {
-            let is_captured = |fence: &&Fence| fence.progress.backend.is_captured();
-            let recording = self.state.submit.lock().capture.as_ref().map(|(of, _)| of.clone());
-            if let (Some(recording), None) = (recording, event.fence().filter(is_captured)) {
-                recording.contents.lock().events.push(event.clone());
-                return Ok(());
+            if let Some(member) = self.choose_to_wait(call)? {
+                return member
+                    .queue_event_wait(call, event)
+                    .map(|()| member.hold_later_work(event.fence()));
             }
-            self.submit(Request { after: event.fence(), ..call.to(OperationKind::Order) }, |_| {
-                if event.fence().is_some() { Ok(()) } else { self.backend().wait(event.raw()) }
-            })
+            self.queue_event_wait(call, event)
+        })
+    }
+
+    fn queue_event_wait(&self, call: Call, event: &Event) -> Result<()> {
+        let is_captured = |fence: &&Fence| fence.progress.backend.is_captured();
+        if let (Some(recording), None) = (self.recording(), event.fence().filter(is_captured)) {
+            recording.contents.lock().events.push(event.clone());
+            return Ok(());
+        }
+        self.submit(Request { after: event.fence(), ..call.to(OperationKind::Order) }, |_| {
+            if event.fence().is_some() { Ok(()) } else { self.backend().wait(event.raw()) }
         })
     }
 

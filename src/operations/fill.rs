@@ -4,7 +4,8 @@ use bytemuck::Pod;
 use curail_order::Policy;
 
 use super::enqueue_copy::{enqueue_copy, enqueue_plain_copy};
-use super::submit::{OperationKind, Submission};
+use super::request::OperationKind;
+use super::submit::Submission;
 use crate::base::call::Call;
 use crate::base::error::{Error, Result};
 use crate::driver::memory_kind::MemoryKind;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::capture::CapturedGraph;
-use super::submit::{OperationKind, Request};
+use super::request::{OperationKind, Request};
 use crate::base::call::Call;
 use crate::base::error::{Error, Result};
 use crate::base::label::{Label, labelled};
@@ -67,12 +67,13 @@ impl Graph {
     /// `raw` must be an executable graph of `context`, and stay alive until every clone of the result
     /// is dropped. It must touch curail's buffers only as declared.
     pub unsafe fn borrow(context: &Context, raw: CUgraphExec, uses: &[Use<'_>]) -> Result<Self> {
-        Call::new("borrow a graph").run(|_| {
+        Call::new("borrow a graph").run(|call| {
             if raw.is_null() {
                 return Err(Error::invalid("the graph is NULL"));
             }
             let mut contents = GraphContents::default();
             contents.uses = uses.iter().map(Use::owned).collect();
+            contents.has_barrier = call.to(OperationKind::Order).using(uses).is_barrier();
             Ok(Self::over(context, Executable::over(context, raw, || ())?, contents, None))
         })
     }
@@ -245,18 +246,22 @@ impl Stream {
     ) -> Result<bool> {
         let GraphVersion { executable, contents } = &**version;
         let why = "graphs do not nest; capture the calls themselves";
+        let itself = Use::write(&executable.itself);
+        let uses: smallvec::SmallVec<[Use; 8]> =
+            contents.uses.iter().map(OwnedUse::borrowed).chain([itself]).collect();
+        let request = call.to(OperationKind::Graph).using(&uses).uncapturable(why);
+        let request = Request { has_undeclared_memory: contents.has_barrier, ..request };
+        let member = self.choose(&request)?;
+        let stream = member.as_deref().unwrap_or(self);
         for fence in
             contents.fences.iter().chain(&executable.earlier).filter(|fence| !fence.is_finished())
         {
             let request = Request { after: Some(fence), ..call.to(OperationKind::Order) };
-            self.submit(request.uncapturable(why), |_| Ok(()))?;
+            stream.submit(request.uncapturable(why), |_| Ok(()))?;
         }
-        contents.events.iter().try_for_each(|event| self.wait_event(event))?;
-        let itself = Use::write(&executable.itself);
-        let uses: smallvec::SmallVec<[Use; 8]> =
-            contents.uses.iter().map(OwnedUse::borrowed).chain([itself]).collect();
+        contents.events.iter().try_for_each(|event| stream.wait_event(event))?;
         let mut is_current = false;
-        self.submit(call.to(OperationKind::Graph).using(&uses).uncapturable(why), |on| {
+        stream.submit(request, |on| {
             uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));
             let locked = state.lock();
             is_current = Arc::ptr_eq(&locked.version, version);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use curail_order::{HoldId, Holder, Holding};
 use smallvec::SmallVec;
 
-use super::submit::{OperationKind, Request};
+use super::request::{OperationKind, Request};
 use crate::base::call::Call;
 use crate::base::error::Result;
 use crate::base::os;

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use slab::Slab;
 use smallvec::smallvec;
 
-use super::submit::OperationKind;
+use super::request::OperationKind;
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::sync::Mutex;

@@ -1,8 +1,9 @@
 //! Kernel launches, with the bytes that they read and write.
 
+use super::capture;
 use super::launch_arguments::{self, Arg, Arguments, CheckedArguments};
 use super::launch_config::{LaunchConfig, check_shape, enqueue_launch};
-use super::submit::OperationKind;
+use super::request::{OperationKind, Request};
 use crate::base::call::Call;
 use crate::base::error::Result;
 use crate::base::watcher;
@@ -62,8 +63,10 @@ impl Stream {
             core.accept("the kernel", kernel.context.core())?;
             expected = kernel.parameters.as_deref();
         }
+        // A graph may later be replayed on an out-of-order stream, whichever stream it is captured on.
+        let seeks_undeclared = self.set.is_some() || capture::is_any_open();
         // SAFETY: the caller's promise.
-        launch_arguments::check(core, expected, given, add, |arguments| unsafe {
+        launch_arguments::check(core, seeks_undeclared, expected, given, add, |arguments| unsafe {
             self.submit_launch(call, &kernel, config, arguments)
         })
     }
@@ -80,7 +83,7 @@ impl Stream {
     ) -> Result<()> {
         let request = call.to(OperationKind::Launch(kernel, config)).using(arguments.uses);
         self.submit(
-            request,
+            Request { has_undeclared_memory: arguments.has_undeclared_memory, ..request },
             #[inline(always)]
             move |on| {
                 arguments.uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bytemuck::NoUninit;
 use curail_order::Access;
 
-use super::launch_values::{PointersInValues, possible_addresses};
+use super::launch_values::{PointersInValues, points_outside_buffers, possible_addresses};
 use crate::base::error::{Error, Result};
 use crate::driver::context::ContextCore;
 use crate::driver::sys::CUdeviceptr;
@@ -143,6 +143,9 @@ pub(crate) struct Arguments<'s, 'a> {
     expected: &'s [usize],
     misfit: Option<(usize, usize)>,
     rare: &'s mut Option<RareArguments<'a>>,
+    /// Whether to look for pointers to memory that is in no buffer, which takes calls of the driver's.
+    seeks_undeclared: bool,
+    has_undeclared_memory: bool,
 }
 
 /// What most launches have none of.
@@ -157,6 +160,7 @@ pub(super) struct CheckedArguments<'s> {
     pub(super) uses: &'s [Use<'s>],
     pub(super) parameters: *mut *mut c_void,
     pub(super) textures: &'s [&'s Arc<TextureObject>],
+    pub(super) has_undeclared_memory: bool,
 }
 
 /// Has `add` give one argument for each of `given`, and passes them to `launch` if a kernel in `core`
@@ -164,6 +168,7 @@ pub(super) struct CheckedArguments<'s> {
 #[inline(always)]
 pub(super) fn check<'a, T>(
     core: &ContextCore,
+    seeks_undeclared: bool,
     expected: Option<&[usize]>,
     given: &[T],
     add: impl Fn(&T, &mut Arguments<'_, 'a>) -> Result<()>,
@@ -183,6 +188,8 @@ pub(super) fn check<'a, T>(
         expected: expected.unwrap_or_default(),
         misfit: None,
         rare: &mut rare,
+        seeks_undeclared,
+        has_undeclared_memory: false,
     };
     for argument in given {
         add(argument, &mut list)?;
@@ -195,10 +202,12 @@ pub(super) fn check<'a, T>(
     // SAFETY: this many have been written.
     let uses = unsafe { std::slice::from_raw_parts(list.uses.as_ptr().cast(), list.use_count) };
     let parameters = list.parameters.as_mut_ptr().cast();
+    let has_undeclared_memory = list.has_undeclared_memory;
+    let checked = CheckedArguments { uses, parameters, textures: &[], has_undeclared_memory };
     match list.rare {
-        None => launch(&CheckedArguments { uses, parameters, textures: &[] }),
+        None => launch(&checked),
         Some(RareArguments { textures, pointers }) => pointers
-            .with_all_uses(uses, |uses| launch(&CheckedArguments { uses, parameters, textures })),
+            .with_all_uses(uses, |uses| launch(&CheckedArguments { uses, textures, ..checked })),
     }
 }
 
@@ -217,9 +226,12 @@ impl<'a> Arguments<'_, 'a> {
                 if possible_addresses(bytes).next().is_some() {
                     self.rare.get_or_insert_default().pointers.search(bytes);
                 }
+                self.has_undeclared_memory |=
+                    self.seeks_undeclared && points_outside_buffers(self.core, bytes);
                 self.pass(bytes.as_ptr().cast(), bytes.len());
             }
             ArgKind::Rare(RareArg::Unordered(bytes)) => {
+                self.has_undeclared_memory = true;
                 self.pass(bytes.as_ptr().cast(), bytes.len())
             }
             ArgKind::Rare(RareArg::Indirect(declared)) => {

@@ -7,7 +7,10 @@ use curail_order::{Access, Policy};
 use smallvec::SmallVec;
 
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::pages;
+use crate::driver::context::ContextCore;
 use crate::driver::sys::CUdeviceptr;
+use crate::driver::{inspect, sys};
 use crate::objects::address_index;
 use crate::objects::allocation::Allocation;
 use crate::objects::usage::Use;
@@ -17,6 +20,21 @@ use crate::objects::usage::Use;
 pub(super) fn possible_addresses(value: &[u8]) -> impl Iterator<Item = CUdeviceptr> {
     let words = value.windows(size_of::<CUdeviceptr>()).map(bytemuck::pod_read_unaligned);
     words.filter(|&word| address_index::may_hold(word))
+}
+
+/// Whether `value` holds the address of memory that a kernel can reach, and that is in no buffer.
+#[inline(never)]
+pub(super) fn points_outside_buffers(core: &ContextCore, value: &[u8]) -> bool {
+    const ADDRESSES: Range<CUdeviceptr> = 1 << 32..1 << 48;
+    let reaches_pageable =
+        || core.device.attribute(sys::CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS);
+    let is_reachable = |address: CUdeviceptr| {
+        !matches!(inspect::is_pageable(address), Ok(true))
+            || !matches!(reaches_pageable(), Ok(0)) && pages::is_mapped(address as usize)
+    };
+    let words = value.windows(size_of::<CUdeviceptr>()).map(bytemuck::pod_read_unaligned);
+    (words.filter(|word| ADDRESSES.contains(word)))
+        .any(|address| address_index::buffers_at(address).next().is_none() && is_reachable(address))
 }
 
 #[derive(Default)]

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use curail_order::{Access, AttachMode, HoldId, Holding, Policy, Tracking};
 
-use super::submit::{OperationKind, Request, Submission};
+use super::request::{OperationKind, Request};
+use super::submit::Submission;
 use crate::base::call::Call;
 use crate::base::error::{Error, Result};
 use crate::base::sync::Mutex;

@@ -9,7 +9,8 @@ use smallvec::SmallVec;
 
 use super::launch_config::{LaunchConfig, product};
 use super::occupancy::resident_blocks;
-use super::submit::{OperationKind, Request, Submission};
+use super::request::{OperationKind, Request};
+use super::submit::Submission;
 use crate::base::call::Call;
 use crate::base::error::Result;
 use crate::base::mode;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use curail_order::{Holder, Holding, Policy};
 use smallvec::smallvec;
 
-use super::submit::{OperationKind, Request};
+use super::request::{OperationKind, Request};
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::driver::context::Entered;
 use crate::driver::sys;

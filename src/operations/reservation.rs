@@ -2,7 +2,8 @@
 
 use curail_order::{AttachMode, HoldId, Holding, ToClaim};
 
-use super::submit::{OperationKind, cannot_be_captured};
+use super::request::OperationKind;
+use super::submit::cannot_be_captured;
 use crate::base::call::Call;
 use crate::base::error::Result;
 use crate::base::os;

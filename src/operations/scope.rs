@@ -3,7 +3,8 @@
 use curail_order::Holder;
 
 use super::hold::HoldGuard;
-use super::submit::OperationKind;
+use super::out_of_order::Member;
+use super::request::OperationKind;
 use crate::base::call::Call;
 use crate::base::error::Result;
 use crate::driver::current::Current;
@@ -15,12 +16,13 @@ use crate::objects::usage::Use;
 pub(crate) struct Scope {
     // The end is queued first, and the caller's context restored after.
     hold: HoldGuard,
+    member: Option<Member>,
     pub(crate) current: Current,
 }
 
 impl Scope {
     pub(crate) fn end(self) -> Result<()> {
-        let Self { hold, current: _current } = self;
+        let Self { hold, member: _member, current: _current } = self;
         Call::new("end the scope").run(|_| hold.close().map(drop))
     }
 }
@@ -32,7 +34,7 @@ impl Stream {
     /// The context is current inside. Until `enqueue` returns, conflicting calls get
     /// [`Busy`](crate::ErrorKind::Busy), or wait if the buffer has a
     /// [busy timeout](crate::Buffer::set_busy_timeout). In a [capture](crate::Capture) the work is
-    /// captured.
+    /// captured. An [out-of-order](Self::out_of_order) stream may pass each scope another raw stream.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Stream, Use};
@@ -66,9 +68,10 @@ impl Stream {
         self.call(Call::new("run a scope"), |call| {
             uses.iter().for_each(|declared| declared.allocation.busy.give_way());
             let current = Current::new(self.core())?;
-            let (hold, _) =
-                self.open_hold(call.to(OperationKind::Order).using(uses), Holder::Scope)?;
-            Ok(Scope { hold, current })
+            let request = call.to(OperationKind::Order).using(uses);
+            let member = self.choose(&request)?.map(Member::for_scope);
+            let (hold, _) = member.as_deref().unwrap_or(self).open_hold(request, Holder::Scope)?;
+            Ok(Scope { hold, member, current })
         })
     }
 }

@@ -6,144 +6,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use curail_order::{AttachMode, Holder, Holding, Operation, Refusal, SubmitError};
 
 use super::hold::HoldGuard;
-use super::launch_config::LaunchConfig;
+use super::request::{OperationKind, Request};
 use super::{observe, owners_capture};
-use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::os;
 use crate::base::wait::Backoff;
-use crate::driver::context::{ContextCore, Entered};
-use crate::driver::stream::is_default;
+use crate::driver::context::Entered;
 use crate::driver::sys::CUstream;
-use crate::memory::place::{Endpoint, EndpointKind};
 use crate::objects::busy::BusyWait;
-use crate::objects::kernel::KernelRef;
 use crate::objects::recording::Recording;
 use crate::objects::stream::Stream;
 use crate::objects::stream_state::SubmitState;
 use crate::objects::usage::{MANY_USES, OwnedUse, Use, condensed};
 use crate::schedule::backend::{Decision, Fence, Progress, Submitter, TRACKER};
-
-/// What an operation is.
-// With a narrower tag, a copy of it reads across the stores that have just made it, and stalls.
-#[derive(Clone, Copy)]
-#[repr(usize)]
-pub(crate) enum OperationKind<'a> {
-    /// No work for the GPU: a wait, an event, an attachment, or the start of a scope or a transfer.
-    Order,
-    /// No work either, but its memory must be attached to every stream.
-    Attach,
-    /// The end of a transfer, whose chunks were operations of their own.
-    TransferEnd,
-    /// The end of a scope, which stands for all the foreign work since its start.
-    ScopeEnd,
-    Launch(&'a KernelRef<'a>, &'a LaunchConfig),
-    Copy {
-        from_host: bool,
-        to_host: bool,
-        bytes: usize,
-    },
-    Fill {
-        bytes: usize,
-    },
-    Prefetch {
-        bytes: usize,
-    },
-    HostFunction,
-    Graph,
-}
-
-impl OperationKind<'_> {
-    pub(crate) fn copy(
-        core: &ContextCore,
-        target: Endpoint,
-        source: Endpoint,
-        bytes: usize,
-    ) -> Self {
-        // On an integrated GPU, managed memory is the host's side of a copy with device memory.
-        let is_hosts = |end: Endpoint, other: Endpoint| {
-            end.is_on_host()
-                || core.info.integrated
-                    && (end.memory, other.memory) == (EndpointKind::Managed, EndpointKind::Device)
-        };
-        Self::Copy { from_host: is_hosts(source, target), to_host: is_hosts(target, source), bytes }
-    }
-}
-
-/// An operation to queue.
-#[derive(Clone, Copy)]
-pub(crate) struct Request<'a> {
-    pub(crate) call: Call,
-    pub(crate) kind: OperationKind<'a>,
-    pub(crate) uses: &'a [Use<'a>],
-    /// An operation to wait for. In a capture it must be one of the same capture.
-    pub(crate) after: Option<&'a Fence>,
-    pub(crate) holding: Holding,
-    pub(crate) attaches: Option<AttachMode>,
-    /// Why the operation cannot be captured, if it cannot.
-    pub(crate) uncapturable: Option<&'static str>,
-    /// Whether the operation was begun in a capture, and so means nothing outside it.
-    pub(crate) captured: bool,
-    /// Whether to wait for another thread's hold where that is allowed, or else to give "busy".
-    pub(crate) waits_for_holds: bool,
-}
-
-impl Call {
-    /// A request for an operation of this call, with no uses yet.
-    #[inline]
-    pub(crate) fn to(self, kind: OperationKind<'_>) -> Request<'_> {
-        let holding = Holding::No;
-        Request {
-            call: self,
-            kind,
-            uses: &[],
-            after: None,
-            holding,
-            attaches: None,
-            uncapturable: None,
-            captured: false,
-            waits_for_holds: true,
-        }
-    }
-}
-
-impl<'a> Request<'a> {
-    #[inline]
-    pub(crate) fn using(self, uses: &'a [Use<'a>]) -> Self {
-        Self { uses, ..self }
-    }
-
-    pub(crate) fn uncapturable(self, why: &'static str) -> Self {
-        Self { uncapturable: Some(why), ..self }
-    }
-
-    #[inline]
-    fn refuse_outside_capture(&self) -> Result<()> {
-        let awaits_capture =
-            self.after.is_some_and(|fence| fence.progress.backend.capture.is_some());
-        let detail = match (self.captured, awaits_capture) {
-            (false, false) => return Ok(()),
-            (true, _) => "its capture has ended; end the scope first",
-            _ => "what is waited for was captured, and this stream is not in that capture",
-        };
-        Err(Error::new(ErrorKind::Capture, detail))
-    }
-
-    /// How managed memory must be attached, on a device that needs it.
-    #[inline]
-    fn required_attachment(&self, stream: CUstream) -> AttachMode {
-        match (self.kind, self.holding) {
-            // Nothing can be attached to a default stream alone.
-            (OperationKind::HostFunction, _) if is_default(stream) => AttachMode::Host,
-            (OperationKind::HostFunction, _) => AttachMode::Stream,
-            // A graph's branches, and those of a library in a scope, run on streams of their own.
-            (OperationKind::Graph | OperationKind::Attach, _)
-            | (_, Holding::Opens(Holder::Scope)) => AttachMode::Global,
-            _ if is_default(stream) => AttachMode::Global,
-            _ => AttachMode::Suitable,
-        }
-    }
-}
 
 /// Where an operation's work goes. Its waits have been queued, and its context is current.
 pub(crate) struct Submission<'a> {
@@ -158,6 +33,14 @@ impl Submission<'_> {
     /// The operation's fence.
     pub(crate) fn fence(&self) -> Fence {
         self.progress.fence(self.decision.seq)
+    }
+
+    /// Whether it is on an out-of-order stream, and may have to wait for other work before it starts.
+    pub(super) fn is_queued_early(&self) -> bool {
+        let previous = || self.progress.fence(self.decision.seq - 1);
+        self.progress.backend.is_in_set
+            && self.capture.is_none()
+            && (!self.decision.waits.is_empty() || !matches!(previous().poll(), Ok(true)))
     }
 }
 
@@ -174,7 +57,10 @@ impl Stream {
         self.state.check_thread()?;
         let core = self.core();
         let is_plain = |declared: &Use| declared.allocation.is_plain_in(core);
-        if request.uses.len() > MANY_USES || !request.uses.iter().all(is_plain) {
+        if self.set.is_some()
+            || request.uses.len() > MANY_USES
+            || !request.uses.iter().all(is_plain)
+        {
             return self.prepare_and_enqueue(request, &mut work);
         }
         let is_launch = matches!(request.kind, OperationKind::Launch(..));
@@ -193,9 +79,13 @@ impl Stream {
         Ok(fence.expect("an operation that succeeds has run its work"))
     }
 
-    /// Does what only some memory needs, or an operation with very many uses, and then goes on.
-    #[cold]
+    /// Does what only some streams and some memory need, or an operation with very many uses, and then
+    /// goes on.
+    #[inline(never)]
     fn prepare_and_enqueue(&self, request: Request, mut work: &mut Enqueue) -> Result<()> {
+        if let Some(member) = self.choose(&request)? {
+            return member.submit(request, work);
+        }
         let gpu = self.core().enter()?;
         // The owner of a hold has condensed its uses already, as it needs them again to end the hold.
         let is_long = request.uses.len() > MANY_USES && matches!(request.holding, Holding::No);
@@ -344,6 +234,17 @@ impl Stream {
         self.state.submit.lock().capture.is_some()
     }
 
+    /// The capture of curail's that the stream is in.
+    pub(super) fn recording(&self) -> Option<Arc<Recording>> {
+        self.state.submit.lock().capture.as_ref().map(|(recording, _)| recording.clone())
+    }
+
+    /// The progress that the stream's next operation counts in. In a capture, that is the capture's own.
+    pub(super) fn current_progress(&self) -> Arc<Progress> {
+        let state = self.state.submit.lock();
+        state.capture.as_ref().map_or(&state.submitter, |(_, captured)| captured).progress().clone()
+    }
+
     /// Removes the reason for a refusal, or fails if that is for the user to do.
     #[cold]
     pub(super) fn overcome<'a>(
@@ -402,6 +303,9 @@ fn enqueue_captured(
         Some(None) => recording.contents.lock().fences.extend(request.after.take().cloned()),
         _ => {}
     }
+    let is_work = !matches!(request.kind, OperationKind::Order)
+        || matches!(request.holding, Holding::Opens(_));
+    recording.contents.lock().has_barrier |= is_work && request.is_barrier();
     let Operation { holding, attaches, requires, .. } = *operation;
     let (claims, after) = (&recording.add_uses(request.uses), request.after.map(Fence::id));
     let operation = Operation { claims, after, holding, attaches, requires };

@@ -7,6 +7,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use curail_analysis::StreamKind;
+use smallvec::SmallVec;
 
 use super::capture::is_any_open_in;
 use crate::base::call::Call;
@@ -20,6 +21,7 @@ use crate::driver::event::RawEvent;
 use crate::driver::sys::FunctionId;
 use crate::objects::context::Context;
 use crate::objects::stream::Stream;
+use crate::objects::unlanded::UnlandedDownloads;
 use crate::schedule::backend::{Fence, busy_on};
 use crate::schedule::stall::{Stall, wait_until_clear};
 
@@ -28,20 +30,23 @@ impl Stream {
     pub fn query(&self) -> Result<bool> {
         self.call(Call::new("query the stream"), |_| {
             let last = self.state.progress.latest();
+            let elsewhere = WorkElsewhere::of(self);
             let idle = self.is_idle(&last, false)?;
             if idle {
                 check::observe(&last);
             }
-            Ok(idle)
+            Ok(idle && elsewhere.is_over()? && elsewhere.scope.map_or(Ok(true), Self::query)?)
         })
     }
 
-    /// Blocks until all that is queued so far, by anyone, is done, for as long as `wait` allows.
+    /// Blocks until all that is queued so far, by anyone, is done, for as long as `wait` allows. That
+    /// includes the downloads of [`download_later`](Self::download_later).
     #[track_caller]
     pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
         self.call(Call::new("wait for the stream"), |call| {
             let (wait, mut last) = (wait.into(), self.state.progress.latest());
             let _span = timing::host_span(HostActivity::Wait, call);
+            let wait = WorkElsewhere::of(self).wait(wait)?;
             let is_flushed = self.flush_printf_before(&last);
             if !self.is_idle(&last, false)? {
                 let mut waiter = wait.start();
@@ -140,6 +145,48 @@ impl Stream {
             self.serve_fence_requests(&mut state)?;
         }
         Ok(idle)
+    }
+}
+
+/// The part of a stream's work so far that is not on its own CUDA stream.
+struct WorkElsewhere<'a> {
+    /// The last operation of each other member, if it is an out-of-order stream.
+    ends: SmallVec<[Fence; 10]>,
+    /// The member of this thread's open scope, whose raw work has no fence yet.
+    scope: Option<&'a Stream>,
+    downloads: &'a UnlandedDownloads,
+    download_count: u64,
+}
+
+impl<'a> WorkElsewhere<'a> {
+    fn of(stream: &'a Stream) -> Self {
+        let ends =
+            stream.members()[1..].iter().map(|member| member.state.progress.latest()).collect();
+        let scope = stream.set.as_ref().and_then(|set| Some(&set.members[set.scope_member()?]));
+        let downloads = &stream.state.downloads;
+        Self { ends, scope, downloads, download_count: downloads.started() }
+    }
+
+    /// This leaves out the scope.
+    fn is_over(&self) -> Result<bool> {
+        for end in &self.ends {
+            if !end.poll()? {
+                return Ok(false);
+            }
+        }
+        self.ends.iter().for_each(check::observe);
+        self.downloads.have_landed(self.download_count)
+    }
+
+    /// Returns what is left of `wait`.
+    fn wait(self, wait: Wait) -> Result<Wait> {
+        if self.ends.is_empty() && self.download_count == 0 {
+            return Ok(wait);
+        }
+        let mut waiter = wait.start();
+        waiter.until(|| self.is_over())?;
+        self.scope.map_or(Ok(()), |member| member.synchronize(waiter.rest()))?;
+        Ok(waiter.rest())
     }
 }
 

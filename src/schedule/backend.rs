@@ -38,6 +38,8 @@ pub(crate) struct DriverStream {
     pub(crate) handle: StreamHandle,
     pub(crate) kind: StreamKind,
     pub(crate) label: Arc<Label>,
+    /// Whether it is one of the streams behind an out-of-order stream.
+    pub(crate) is_in_set: bool,
     /// The serial number of a capture, if this is the stream as that capture's own tracker sees it.
     pub(crate) capture: Option<u64>,
 }

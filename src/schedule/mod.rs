@@ -4,5 +4,6 @@ pub(crate) mod backend;
 pub(crate) mod deferred;
 pub(crate) mod monitor;
 pub(crate) mod poll;
+pub(crate) mod run_ahead;
 pub(crate) mod stall;
 pub(crate) mod waitlist;

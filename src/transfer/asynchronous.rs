@@ -21,8 +21,8 @@ use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 use crate::operations::enqueue_copy::enqueue_copy;
 use crate::operations::rect::CopyShape;
+use crate::operations::request::{OperationKind, Request};
 use crate::operations::reservation::Reservation;
-use crate::operations::submit::{OperationKind, Request};
 use crate::schedule::backend::Fence;
 
 /// An upload goes in pieces of this size, so that it needs little memory and lets other streams take turns.
@@ -33,6 +33,16 @@ const MOST_QUEUED: u64 = 768;
 
 /// Gives the start and the size of the pageable memory that an `H` stands for.
 pub(crate) type Locate<H> = fn(&mut H) -> (*mut u8, usize);
+
+pub(super) fn locate_mut<T, H: AsMut<[T]>>(target: &mut H) -> (*mut u8, usize) {
+    let elements = target.as_mut();
+    (elements.as_mut_ptr().cast(), size_of_val(elements))
+}
+
+/// The outcome of a transfer whose job has ended without giving one.
+pub(super) fn panicked(operation: &'static str) -> Error {
+    Error::invalid("the memory's own code has panicked").during(operation)
+}
 
 impl Stream {
     /// Starts to upload `source`, and does not wait for GPU work. The future gives `source` back when an
@@ -83,13 +93,9 @@ impl Stream {
         target: H,
         source: &Buffer<T>,
     ) -> impl Future<Output = Result<H>> + Send + use<T, H> {
-        let locate: Locate<H> = |target| {
-            let elements = target.as_mut();
-            (elements.as_mut_ptr().cast(), size_of_val(elements))
-        };
         self.awaitable(Call::new("download"), |call, done| {
             // SAFETY: the slice can be written, and any bytes make a `T`.
-            unsafe { self.begin_download(call, target, locate, Use::read(source), done) }
+            unsafe { self.begin_download(call, target, locate_mut, Use::read(source), done) }
         })
     }
 
@@ -98,19 +104,26 @@ impl Stream {
         call: Call,
         begin: impl FnOnce(Call, Box<dyn FnOnce(Result<H>) + Send>) -> Result<()>,
     ) -> std::pin::Pin<Box<dyn Future<Output = Result<H>> + Send>> {
+        let (done, outcome) = self.outcome_channel();
+        let begun = self.call(call, |call| begin(call, Box::new(done)));
+        Box::pin(async move {
+            begun.and_then(|()| os::refuse_after_fork())?;
+            outcome.await.map_err(|_| panicked(call.name))?
+        })
+    }
+
+    /// A function that takes a transfer's outcome, and where that arrives. If nobody is there any more,
+    /// a failure goes to the context.
+    pub(super) fn outcome_channel<H: Send>(
+        &self,
+    ) -> (impl FnOnce(Result<H>) + Send + use<H>, oneshot::Receiver<Result<H>>) {
         let ((sender, outcome), core) = (oneshot::channel(), self.core().clone());
         let done = move |outcome| {
             if let Err(Err(unheard)) = sender.send(outcome) {
                 core.report(unheard);
             }
         };
-        let begun = self.call(call, |call| begin(call, Box::new(done)));
-        Box::pin(async move {
-            begun.and_then(|()| os::refuse_after_fork())?;
-            let panicked =
-                |_| Error::invalid("the memory's own code has panicked").during(call.name);
-            outcome.await.map_err(panicked)?
-        })
+        (done, outcome)
     }
 
     /// Calls `done` on another thread, unless this fails.
@@ -133,7 +146,10 @@ impl Stream {
         CopyShape::whole(target.size, locate(&mut source).1)?;
         self.check_line(target)?;
         let background = Background::new(self, Direction::Up)?;
-        let reservation = self.reserve(call, target, PAGEABLE)?;
+        let on_device =
+            OperationKind::Copy { from_host: false, to_host: false, bytes: target.size };
+        let member = self.choose(&call.to(on_device).using(&[target]))?;
+        let reservation = member.as_deref().unwrap_or(self).reserve(call, target, PAGEABLE)?;
         background.run(PiecewiseUpload {
             call,
             reservation,

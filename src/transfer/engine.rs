@@ -3,6 +3,7 @@
 //! Each chunk takes two steps. In an upload the CPU copies it into staging, and then the GPU copies
 //! it out. In a download the GPU goes first. Several chunks are under way at once.
 
+use std::cell::LazyCell;
 use std::ops::Deref;
 use std::time::{Duration, Instant};
 
@@ -13,7 +14,7 @@ use super::copy_job::{ChunkJob, CopyJob, CopyMethod, PieceCounter};
 use super::upload_method::{self, Workload};
 use super::workers::Lane;
 use crate::base::call::Call;
-use crate::base::error::{ErrorKind, Result};
+use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::thread;
 use crate::base::wait::Backoff;
 use crate::diagnostics::check;
@@ -23,7 +24,8 @@ use crate::memory::staging::{Direction, Lease};
 use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 use crate::operations::hold::HoldGuard;
-use crate::operations::submit::{OperationKind, Request, Submission};
+use crate::operations::request::{OperationKind, Request};
+use crate::operations::submit::Submission;
 use crate::schedule::backend::Fence;
 
 /// The most chunks that one transfer has under way, which also bounds its share of staging.
@@ -123,7 +125,8 @@ pub(super) struct Transfer<'a, P> {
 /// Runs a whole transfer. An upload returns when its source has been read and every chunk is queued,
 /// and a download when the bytes have landed.
 ///
-/// `declare` gives the bytes that it touches on the GPU. It runs while the workers fill the first chunks.
+/// `declare` gives the bytes that it touches on the GPU. On an ordinary stream, it runs while the workers
+/// fill the first chunks.
 pub(super) fn run<'u, U: Deref<Target = [Use<'u>]>>(
     stream: &Stream,
     call: Call,
@@ -137,12 +140,19 @@ pub(super) fn run<'u, U: Deref<Target = [Use<'u>]>>(
     let _span =
         timing::host_span(if is_download { HostActivity::Wait } else { HostActivity::Stage }, call);
     let (counters, method, lane) = (Counters::default(), plan.method(), plan.lane());
+    let declared = LazyCell::new(declare);
+    let uses = || declared.as_deref().map_err(Error::clone);
+    let member = match stream.set {
+        Some(_) => stream.choose(&call.to(plan.kind(0)).using(uses()?))?,
+        None => None,
+    };
+    let stream = member.as_deref().unwrap_or(stream);
     let mut transfer = Transfer::new(stream, call, plan, &counters);
     transfer.is_whole_call = true;
     transfer.begin(false)?;
-    let (uses, mut backoff) = (declare()?, Backoff::new());
+    let (uses, mut backoff) = (uses()?, Backoff::new());
     while !transfer.is_done() {
-        lane.help_unless(transfer.step(&uses)?, &mut backoff);
+        lane.help_unless(transfer.step(uses)?, &mut backoff);
     }
     method.dismiss_workers();
     // The end of the hold stands for the whole download, so it must be seen to be over too.

@@ -10,6 +10,7 @@ pub(crate) mod engine;
 mod host_copy;
 pub(crate) mod host_memory;
 mod open_file;
+pub(crate) mod pending_download;
 pub(crate) mod pipeline;
 mod prefault;
 pub(crate) mod process;

@@ -27,7 +27,7 @@ use crate::objects::context::Context;
 use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 use crate::operations::rect::CopyShape;
-use crate::operations::submit::OperationKind;
+use crate::operations::request::OperationKind;
 use crate::schedule::backend::Fence;
 
 /// The part of an array that [`process`] has on the GPU for its caller.

@@ -28,7 +28,8 @@ use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 use crate::operations::enqueue_copy::enqueue_copy;
 use crate::operations::rect::{CopyShape, Rect, Room, Volume};
-use crate::operations::submit::{OperationKind, Submission};
+use crate::operations::request::OperationKind;
+use crate::operations::submit::Submission;
 
 /// Below this, staging costs less than waiting for the GPU to read the caller's memory.
 const WORTH_WAITING_FOR: usize = 64 << 10;
@@ -345,8 +346,9 @@ impl Stream {
             unsafe { RowPlan::new(self.context(), direction, buffer, host, shape, chunk, method) }?;
         let pattern = plan.extent.pattern(plan.device.pitch);
         let uses = plan.extent.declare(buffer, plan.device, &pattern);
-        let is_pageable = found.is_none();
-        if total >= WORTH_WAITING_FOR && self.transfer_directly(call, &plan, found, &uses)? {
+        let member = self.choose(&call.to(plan.kind(0)).using(&uses))?;
+        let (stream, is_pageable) = (member.as_deref().unwrap_or(self), found.is_none());
+        if total >= WORTH_WAITING_FOR && stream.transfer_directly(call, &plan, found, &uses)? {
             self.context().staging().count(0, total);
             return Ok(());
         }
@@ -354,7 +356,7 @@ impl Stream {
         if direction == Direction::Down && is_pageable && plan.host_span() == total {
             plan.prefault = Prefault::if_untouched(host, total, method);
         }
-        engine::run(self, call, plan, || Ok(&uses[..]))
+        engine::run(stream, call, plan, || Ok(&uses[..]))
     }
 
     /// Does the whole transfer without staging, if that is the quicker way.

@@ -279,6 +279,35 @@ static void test_callback_transfers_and_files(const char *path) {
     CHECK(curail_buffer_destroy(a));
 }
 
+static void test_out_of_order_stream(void) {
+    const curail_stream_options options = {.struct_size = sizeof options, .out_of_order = 1};
+    uint32_t results[3][WORDS];
+    curail_stream *unordered;
+    curail_pending_download *first;
+    struct CUstream_st *raw;
+    bool is_out_of_order;
+    CHECK(curail_stream_create(context, &options, &unordered));
+    for (uint32_t frame = 0; frame < 3; frame++) {
+        curail_buffer *image = allocate(CURAIL_MEMORY_DEVICE, SIZE);
+        CHECK(curail_upload(unordered, WHOLE(image), ramp, SIZE));
+        CHECK(add(unordered, add_scalar, image, image, frame));
+        CHECK(curail_download_later(unordered, results[frame], SIZE, WHOLE(image), frame ? NULL : &first));
+        CHECK(curail_buffer_destroy(image));
+    }
+    CHECK(curail_pending_download_wait(first, PATIENCE_NS));
+    EXPECT(is_ramp(results[0], 0));
+    CHECK(curail_pending_download_destroy(first));
+    CHECK(curail_stream_synchronize(unordered, PATIENCE_NS, CURAIL_WAIT_DEFAULT));
+    EXPECT(is_ramp(results[1], 1) && is_ramp(results[2], 2));
+
+    CHECK(curail_stream_is_out_of_order(unordered, &is_out_of_order));
+    EXPECT(is_out_of_order);
+    CHECK(curail_stream_get_raw(unordered, &raw));
+    CHECK(curail_stream_is_out_of_order(unordered, &is_out_of_order));
+    EXPECT(!is_out_of_order);
+    CHECK(curail_stream_destroy(unordered));
+}
+
 static void double_first(curail_status status, void *words) {
     if (status == CURAIL_OK) *(uint32_t *)words *= 2;
 }
@@ -679,6 +708,7 @@ int main(int argc, char **argv) {
     test_manual_order();
     test_copies();
     test_callback_transfers_and_files(argv[2]);
+    test_out_of_order_stream();
     test_managed_memory();
     test_borrowing_and_inspecting();
     test_modules_and_labels(argv[1]);

@@ -291,6 +291,25 @@ struct Tests {
         }));
     }
 
+    void an_out_of_order_stream_gives_results_later() const {
+        const Stream stream = Stream::out_of_order(context);
+        const auto x = holding({1, 2});
+        Numbers lent(2);
+        std::vector<PendingDownload<std::array<uint32_t, 2>>> owned;
+        auto borrowing = stream.download_later(lent, x);
+        for (uint32_t value = 0; value < 9; value++) {
+            stream.fill(x, value);
+            owned.push_back(stream.download_later(std::array<uint32_t, 2>{}, x));
+        }
+        EXPECT(&borrowing.wait() == &lent && borrowing.query() && lent == Numbers({1, 2}));
+        owned.erase(owned.begin());
+        EXPECT(owned[0].wait(30s)[1] == 1 && std::move(owned[7]).wait()[0] == 8);
+        EXPECT(stream.download_later(Numbers(2), x).wait() == Numbers({8, 8}));
+        EXPECT(throws(CURAIL_ERROR_INVALID_ARGUMENT, "download", [&] { stream.download_later(Numbers(3), x).wait(); }));
+        stream.scope({writes(x)}, [&](CUstream_st *raw) { EXPECT(raw == stream.raw()); });
+        EXPECT(stream.is_out_of_order() && !one.is_out_of_order());
+    }
+
     void buffers_and_frames_are_shared() const {
         const std::string path = trace + std::string(".socket");
         if (driver_info().version < 11000) {
@@ -365,6 +384,7 @@ int main(int argc, char **argv) {
     tests.a_graph_is_updated_and_lent();
     tests.frames_come_in_planes_or_in_place();
     tests.process_passes_results_and_exceptions_on();
+    tests.an_out_of_order_stream_gives_results_later();
     tests.buffers_and_frames_are_shared();
     tests.diagnostics_start_and_stop();
 }

@@ -281,6 +281,27 @@ impl<S: StreamBackend> Tracker<S> {
         Ok(self.streams.fences(earlier))
     }
 
+    /// The streams whose last operation conflicts with one of `claims`. Work with those claims can go next on
+    /// such a stream without coming after anything that it need not follow.
+    pub fn streams_to_follow(&mut self, claims: &[Claim]) -> SmallVec<[StreamId; 4]> {
+        let mut found = SmallVec::new();
+        for claim in claims {
+            let target = self.target(claim.resource);
+            let (resource, streams) = (&mut self.resources[target.root], &self.streams);
+            let is_last = |op: OpId| op == streams.latest(op.stream);
+            if resource.users.ops().any(is_last) {
+                let history = resource.full_history::<S>(|op| streams.is_finished(op));
+                history.conflicts(&target.resolve(claim), is_last, |earlier| {
+                    let op = earlier.record.op;
+                    if is_last(op) && !found.contains(&op.stream) {
+                        found.push(op.stream);
+                    }
+                });
+            }
+        }
+        found
+    }
+
     #[inline]
     fn target(&self, id: ResourceId) -> Target {
         let Resource { alias, policy, .. } = &self.resources[id];

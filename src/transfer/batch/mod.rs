@@ -21,7 +21,7 @@ use crate::objects::buffer::Buffer;
 use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 use crate::operations::enqueue_copy::enqueue_copy;
-use crate::operations::submit::OperationKind;
+use crate::operations::request::OperationKind;
 
 /// A buffer's bytes, and as many bytes of pageable memory.
 #[derive(Clone, Copy)]

@@ -20,6 +20,7 @@ typedef struct {
     curail_capture *capture;
     curail_graph *graph;
     curail_scope *scope;
+    curail_pending_download *pending_download;
     curail_publisher *publisher;
     curail_subscriber *subscriber;
     curail_view view;
@@ -84,6 +85,8 @@ ON_DEMAND(kernel, curail_kernel_load(lasting_module, "add_scalar", made))
 ON_DEMAND(pipeline, curail_pipeline_create(lasting_context, SIZE, SIZE, NULL, made))
 ON_DEMAND(capture, curail_capture_begin(&lasting_stream, 1, made))
 ON_DEMAND(graph, curail_capture_end(live_capture(), made))
+ON_DEMAND(pending_download,
+          curail_download_later(lasting_stream, late_target, SIZE, curail_whole(lasting_buffer), made))
 ON_DEMAND(scope, curail_context_enter(lasting_context, made))
 
 static curail_context *live_separate_context(void) {

@@ -30,6 +30,7 @@ GOOD = {
     "upload_file path": "written_file()",
     "download_file path": "trace_path",
     "download_async target": "late_target",
+    "download_later target": "late_target",
     "buffer_export buffer": "lasting_shareable",
     "buffer_import descriptor": "exported",
     "buffer_export_ipc range": "curail_whole(lasting_buffer)",
@@ -109,6 +110,7 @@ GOOD = {
 ACCEPTED = re.compile(
     r"(?!texture_create)\w+: (options|release|user_data|applied|received|in_place) = NULL"
     r"|(stream_borrow: raw|inspect_pointer: pointer) = NULL"
+    r"|download_later: pending = NULL"
     r"|inspect_together: pointers_data\[0\] = NULL"
     r"|context_set_pool_cap: size = SIZE_MAX"
     r"|kernel_get_occupancy: \(\*config\)\.(grid|cluster).*"

@@ -63,6 +63,7 @@ static void release(objects *some) {
     curail_unmap(some->view);
     curail_slot_cancel(some->slot);
     curail_graph_destroy(some->graph);
+    curail_pending_download_destroy(some->pending_download);
     curail_pipeline_destroy(some->pipeline);
     curail_kernel_destroy(some->kernel);
     curail_module_destroy(some->module);
@@ -137,7 +138,7 @@ static void make_lasting_and_dead_objects(void) {
     /* Their places in the tables go to the live ones. */
     live_context(), live_stream(), live_event(), live_module(), live_kernel();
     live_view(), live_slot(), live_graph(), live_scope(), live_texture(), live_surface();
-    live_subscriber();
+    live_subscriber(), live_pending_download();
     dead = live;
     release(&live);
 }

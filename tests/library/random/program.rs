@@ -162,7 +162,7 @@ impl Twin {
         random: &mut Random,
     ) -> Outcome {
         let (part, bytes) = (self.slice(&range), pattern(range.len(), random.next_u64()));
-        match random.below(5) {
+        match random.below(6) {
             0 if part.host_pointer().is_some() => {
                 drop(stream.upload_async(&part, bytes.clone()));
                 let map = part.map_async();
@@ -182,6 +182,11 @@ impl Twin {
                 stream.upload_file(&path, &[(&part, offset as u64)]).unwrap();
             }
             2 => drop(stream.upload_async(&part, bytes.clone())),
+            5 => {
+                let before = stream.download_later(vec![0; range.len()], &part).unwrap();
+                stream.upload(&part, &bytes).unwrap();
+                self.compare(range.clone(), &before.wait().unwrap())?;
+            }
             _ => {
                 let before = stream.download_async(vec![0; range.len()], &part);
                 let upload = stream.upload_async(&part, bytes.clone());
@@ -230,9 +235,28 @@ fn random_stream(random: &mut Random) -> Stream {
         // SAFETY: the legacy stream lives as long as its context.
         0 => unsafe { Stream::borrow(context, null_mut()) },
         1 => Stream::with_options(context, StreamOptions::new().blocking(true)),
+        2..7 => Stream::out_of_order(context),
         _ => Stream::new(context),
     }
     .unwrap()
+}
+
+/// Mixes `source` into `target` by way of a buffer whose work only the order of the calls on `stream` keeps apart.
+fn through_unordered_memory(
+    stream: &Stream,
+    target: &mut Twin,
+    source: &Twin,
+    random: &mut Random,
+) {
+    let between = gpu().buffer(MemoryKind::Device, source.replay.len());
+    let route = [Route::HiddenInput, Route::Declared, Route::Scope][random.below(3)];
+    let between = if route == Route::HiddenInput { between } else { order::manual(between) };
+    let mut operation = Operation::new(random, target.replay.len(), source.replay.len());
+    operation.kind = Kind::Launch { salt: 1, delay_ns: 20_000, route };
+    stream.copy(&between, &source.buffer).unwrap();
+    operation.queue(stream, &target.buffer, &between);
+    stream.fill(&between, 0).unwrap();
+    operation.apply(&mut target.replay, &source.replay);
 }
 
 impl Program {
@@ -291,7 +315,10 @@ impl Program {
         let to = random.range(target.replay.len());
         let kind = target.buffer.kind();
         let mappable = kind != MemoryKind::Device;
-        match random.below(54) {
+        match random.below(57) {
+            54..57 if self.mistake == Mistake::None => {
+                through_unordered_memory(stream, &mut target, &source, random)
+            }
             48..54 => target.transfer_another_way(anywhere, to, random)?,
             0..2 if self.mistake == Mistake::None => {
                 self.through_an_array(&mut target, &source, random)
@@ -355,7 +382,10 @@ impl Program {
 
     /// Captures work in both directions between two buffers, on new streams.
     fn capture_and_replay(&self, twins: [&mut Twin; 2], random: &mut Random) {
-        let streams: Vec<Stream> = (0..=random.below(3)).map(|_| gpu().stream()).collect();
+        let options =
+            (0..=random.below(3)).map(|_| StreamOptions::new().out_of_order(random.below(3) == 0));
+        let streams =
+            Vec::from_iter(options.map(|it| Stream::with_options(&gpu().context, it).unwrap()));
         let capture = Capture::begin(&streams.iter().collect::<Vec<_>>()).unwrap();
         let mut captured = Vec::new();
         for _ in 0..random.below(7) {

@@ -17,6 +17,8 @@ pub struct Capture {
     /// The streams that take part. The first began it.
     streams: Vec<Handle>,
     nodes: Vec<Node>,
+    /// The nodes that a stream has been told to depend on no longer. They need not be joined.
+    released: Vec<usize>,
     /// Its graph, if that has been asked for before the end. It has no nodes until then.
     graph: Option<Handle>,
     is_invalidated: bool,
@@ -33,7 +35,9 @@ impl Capture {
     /// Whether every node leads to one of `ends`.
     fn is_joined(&self, ends: &[usize]) -> bool {
         let mut is_followed = vec![false; self.nodes.len()];
-        for &node in self.nodes.iter().flat_map(|node| &node.after).chain(ends) {
+        for &node in
+            self.nodes.iter().flat_map(|node| &node.after).chain(ends).chain(&self.released)
+        {
             is_followed[node] = true;
         }
         !is_followed.contains(&false)
@@ -197,6 +201,7 @@ entry_points! {
             thread: thread::id(),
             streams: vec![stream],
             nodes: Vec::new(),
+            released: Vec::new(),
             graph: None,
             is_invalidated: false,
         });
@@ -246,6 +251,24 @@ entry_points! {
         offer(nodes, last.map_or(std::ptr::null(), |last| &raw const capture.nodes[last].id));
         offer(count, last.iter().len());
         put(status, if capture.is_invalidated { CU_STREAM_CAPTURE_STATUS_INVALIDATED } else { CU_STREAM_CAPTURE_STATUS_ACTIVE })
+    }
+
+    fn cuStreamUpdateCaptureDependencies(sim, stream: Handle, nodes: *const usize, count: usize, flags: u32) {
+        let stream = sim.stream(stream)?;
+        valid(flags <= CU_STREAM_SET_CAPTURE_DEPENDENCIES && (count == 0 || !nodes.is_null()))?;
+        require(sim.is_capturing(stream)?, CUDA_ERROR_ILLEGAL_STATE)?;
+        let mut frontier = sim.streams[stream].capture.clone().ok_or(CUDA_ERROR_ILLEGAL_STATE)?;
+        let capture = sim.capture_of(stream).ok_or(CUDA_ERROR_ILLEGAL_STATE)?;
+        // SAFETY: the caller passes `count` nodes.
+        let ids = (0..count).map(|index| unsafe { nodes.add(index).read() });
+        let named = ids.map(|id| capture.nodes.binary_search_by_key(&id, |node| node.id).ok());
+        let named: Vec<usize> = named.collect::<Option<_>>().ok_or(CUDA_ERROR_INVALID_VALUE)?;
+        if flags == CU_STREAM_SET_CAPTURE_DEPENDENCIES {
+            capture.released.append(&mut frontier.nodes);
+        }
+        let added = Frontier { capture: frontier.capture, nodes: named };
+        sim.streams[stream].capture = Some(frontier);
+        sim.join_capture(stream, added)
     }
 
     fn cuStreamIsCapturing(sim, stream: Handle, status: Out<u32>) {

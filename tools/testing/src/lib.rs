@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use curail::{
     Access, Arg, Buffer, Context, ErrorKind, Kernel, LaunchConfig, MemoryKind, Module, Pod, Stream,
-    Surface, Texture, Wait,
+    Surface, Texture, Use, Wait,
 };
 pub use fixtures::*;
 pub use pollster::block_on;
@@ -124,9 +124,15 @@ impl Gpu {
 
     /// Keeps `stream` busy until the gate is dropped, or for ten seconds.
     pub fn gate(&self, stream: &Stream) -> Gate {
+        self.gate_using(stream, &[])
+    }
+
+    /// The same, as work that declares `uses`.
+    pub fn gate_using(&self, stream: &Stream, uses: &[Use]) -> Gate {
         let flag = self.buffer::<u32>(MemoryKind::Pinned, 1);
         let host = flag.map_mut(Wait::FOREVER).unwrap().as_mut_ptr().expose_provenance();
-        let args = [Arg::input(&flag), Arg::value(&10_000_000_000u64)];
+        let mut args = vec![Arg::input(&flag), Arg::value(&10_000_000_000u64)];
+        args.extend(uses.iter().copied().map(Arg::indirect));
         // SAFETY: the kernel reads the flag.
         unsafe { stream.launch(self.kernel("wait_for_flag"), one_thread(), &args) }.unwrap();
         Gate { _flag: flag, host }
