@@ -6,12 +6,14 @@ mod batch;
 mod bounds;
 mod c_launch;
 mod cost;
+mod cuda_program;
 mod file;
 mod fresh;
 mod graph_update;
 mod handover;
 mod launch;
 mod memory;
+mod out_of_order;
 mod paced;
 mod pipeline;
 mod plot;
@@ -28,7 +30,7 @@ use crate::rig::Rig;
 
 type Section = fn(&mut Rig, &mut Report) -> Result<()>;
 
-const SECTIONS: [(&str, Section); 19] = [
+const SECTIONS: [(&str, Section); 20] = [
     ("launch", launch::measure),
     ("cudarc", launch::against_cudarc),
     ("c", c_launch::measure),
@@ -37,6 +39,7 @@ const SECTIONS: [(&str, Section); 19] = [
     ("update", graph_update::measure),
     ("batch", batch::measure),
     ("pipeline", pipeline::measure),
+    ("auto", out_of_order::measure),
     ("sweep", transfer::sweep),
     ("bounds", bounds::measure),
     ("torch", transfer::against_torch),
