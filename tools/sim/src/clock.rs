@@ -18,6 +18,8 @@ const OPERATION_NS: u64 = 2_000;
 const CONTEXT_SWITCH_NS: u64 = 50_000;
 /// How much faster than the link the device's own memory is.
 const DEVICE_SPEED_UP: u64 = 10;
+/// How much slower the link is for pageable memory, which the driver has to stage.
+const PAGEABLE_SLOW_DOWN: u64 = 3;
 /// How many kernels are remembered as rivals for the multiprocessors.
 const RIVALS: usize = 128;
 
@@ -35,6 +37,7 @@ pub enum Demand {
     Copy {
         direction: Direction,
         bytes: u64,
+        is_pageable: bool,
     },
     Fill {
         bytes: u64,
@@ -106,7 +109,8 @@ impl Engines {
         let span = match demand {
             Demand::Nothing => return Span { start: ready, end: ready },
             Demand::Fill { bytes } => lasting(connected, bytes / (link * DEVICE_SPEED_UP)),
-            Demand::Copy { direction, bytes } => {
+            Demand::Copy { direction, bytes, is_pageable } => {
+                let bytes = if is_pageable { bytes * PAGEABLE_SLOW_DOWN } else { bytes };
                 let speed_up = if direction == Direction::Within { DEVICE_SPEED_UP } else { 1 };
                 let engine = direction as usize % self.copy.len();
                 let span = lasting(connected.max(self.copy[engine]), bytes / (link * speed_up));

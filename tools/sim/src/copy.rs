@@ -229,7 +229,8 @@ impl Transfer {
     }
 
     pub fn demand(&self) -> Demand {
-        Demand::Copy { direction: self.direction(), bytes: self.bytes() as u64 }
+        let is_pageable = [self.source.place, self.target.place].contains(&Place::Pageable);
+        Demand::Copy { direction: self.direction(), bytes: self.bytes() as u64, is_pageable }
     }
 
     /// Whether the call returns only when the bytes have landed.
