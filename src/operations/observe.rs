@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use curail_analysis::races::{MemoryAccess, Origin, QueuedOperation, Unordered};
-use curail_analysis::trace::{Title, WaitRecord};
+use curail_analysis::trace::{MemoryUse, Title, TracedAccess, WaitRecord};
 use curail_order::{Access, Holder, Holding, OpId, Policy, ToClaim};
 use smallvec::SmallVec;
 
@@ -25,6 +25,9 @@ use crate::objects::allocation::Position;
 use crate::objects::kernel::KernelRef;
 use crate::objects::usage::Use;
 use crate::schedule::backend::Fence;
+
+/// This bounds the memory that each record of a trace takes.
+const MOST_TRACED_USES: usize = 32;
 
 /// Whether anything wants to hear of operations.
 #[inline(always)]
@@ -58,7 +61,9 @@ pub(super) fn operation(
 
     trace_waits(request, on, &fence);
     // SAFETY: this thread is submitting the operation, and has entered its context.
-    let begin = |title| unsafe { PendingOperation::begin(fence, title, || size(request, on)) };
+    let begin = |title| unsafe {
+        PendingOperation::begin(fence, title, || size(request, on), || memory_use(request))
+    };
     let begun = title.and_then(begin);
     work(on)?;
     let pending = match (request.kind, request.holding, begun) {
@@ -198,6 +203,24 @@ fn trace_waits(request: &Request, on: &Submission, waiter: &Fence) {
             conflict: reason.map(|used| (used.allocation.label.get(), used.access)),
         });
     }
+}
+
+fn memory_use(request: &Request) -> MemoryUse {
+    let traced = |declared: &Use| {
+        let (Position { memory, offset }, label) =
+            (declared.position(), declared.allocation.label.get());
+        TracedAccess {
+            memory,
+            label,
+            range: offset..offset + declared.size,
+            access: declared.access,
+        }
+    };
+    let accesses: Vec<_> = request.uses.iter().take(MOST_TRACED_USES).map(traced).collect();
+    // The chunks of a transfer have no uses of their own.
+    let is_partial =
+        request.is_barrier() || accesses.is_empty() || accesses.len() < request.uses.len();
+    MemoryUse { accesses, is_partial, is_pageable: false }
 }
 
 /// The bytes that an operation moves, and a kernel's blocks with how many of them the GPU holds.

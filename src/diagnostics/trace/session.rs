@@ -118,7 +118,16 @@ impl Session {
         let (context, device, ordinal) = (core.serial(), core.device, core.device.ordinal() as u32);
         let Records { streams, contexts, devices, .. } = &mut self.records;
         self.labels.entry(id).or_insert_with(|| stream.label.clone());
-        streams.insert(id, StreamFacts { id, label: String::new(), context, kind: stream.kind });
+        streams.insert(
+            id,
+            StreamFacts {
+                id,
+                label: String::new(),
+                context,
+                kind: stream.kind,
+                out_of_order: stream.is_in_set,
+            },
+        );
         let (label, primary) =
             (core.label.get().to_string(), core.ownership == ContextOwnership::Primary);
         if contexts

@@ -1,7 +1,9 @@
 //! Times operations with a pair of events, and calls with the host's clock.
 
 pub(crate) use curail_analysis::trace::HostActivity;
-use curail_analysis::trace::{BRIEF_CALL, CallRecord, OperationRecord, Title, WaitRecord};
+use curail_analysis::trace::{
+    BRIEF_CALL, CallRecord, MemoryUse, OperationRecord, Title, WaitRecord,
+};
 use curail_order::HoldId;
 
 use super::inbox::{BATCH, Inbox, PendingOperation, now};
@@ -42,16 +44,25 @@ impl PendingOperation {
         fence: Fence,
         title: Title,
         size: impl FnOnce() -> (usize, Option<(u64, u64)>),
+        memory: impl FnOnce() -> MemoryUse,
     ) -> Option<Self> {
         let begin = || {
-            let (stream, (bytes, grid)) = (&fence.progress.backend, size());
+            let (stream, (bytes, grid), memory) = (&fence.progress.backend, size(), memory());
             let (start, end) =
                 (RawEvent::new(&stream.core, true)?, RawEvent::new(&stream.core, true)?);
             let (id, thread, submitted) = (stream.lasting_id(fence.seq), thread::id(), now());
             // SAFETY: the caller's promise.
             unsafe { start.record(stream.handle.0) }?;
-            let record =
-                OperationRecord { id, title, thread, submitted, enqueued: submitted, bytes, grid };
+            let record = OperationRecord {
+                id,
+                title,
+                thread,
+                submitted,
+                enqueued: submitted,
+                bytes,
+                grid,
+                memory,
+            };
             Ok(Self { record, fence, start, end })
         };
         Inbox::admits().then(begin)?.map_err(count_as_untimed).ok()

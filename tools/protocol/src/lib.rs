@@ -163,6 +163,20 @@ pub struct TimedWork {
     pub run: Range<f64>,
     pub bytes: usize,
     pub grid: Option<(u64, u64)>,
+    pub accesses: Vec<TimedAccess>,
+    /// Whether it may touch other memory too.
+    pub is_partial: bool,
+    pub is_pageable: bool,
+}
+
+/// Bytes that a timed operation may touch.
+#[derive(Serialize, Deserialize)]
+pub struct TimedAccess {
+    /// The id of their allocation, and where that was made.
+    pub memory: u64,
+    pub made: SiteId,
+    pub range: Range<usize>,
+    pub writes: bool,
 }
 
 /// What an operation or the CPU does.

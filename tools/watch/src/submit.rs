@@ -201,6 +201,10 @@ pub fn submit_sized(
         log::add(Counter::LaunchesRecorded, kernels as i64);
     }
 
+    let steps = timing.as_ref().and_then(|_| operation.steps.clone());
+    // Without PTX no kernel's writes are all known, but its pointers show the allocations that it uses.
+    let is_partial =
+        operation.has_unknown_writes && kernel.as_ref().is_none_or(|it| it.code.is_some());
     let (after, mut model) = (operation.after.clone(), model());
     if returns == Returns::AfterEarlierWork {
         let earlier = model.all_before(&stream);
@@ -220,8 +224,11 @@ pub fn submit_sized(
             run: 0.0..0.0,
             bytes,
             grid: grid(&stream),
+            accesses: Vec::new(),
+            is_partial,
+            is_pageable: activity == Some(HostActivity::Stage),
         };
-        timing.keep(&stream, work);
+        timing.keep(&stream, work, steps);
     }
     Some((stream, op))
 }

@@ -6,26 +6,31 @@ use std::sync::{Arc, LazyLock, Mutex};
 
 use curail_analysis::trace::format::{ContextFacts, DeviceFacts, StreamFacts};
 use curail_analysis::trace::{BRIEF_CALL, Bracketed, HostActivity, Recorder, TimingEvent};
-use curail_order::OpId;
-use curail_protocol::{Counter, Message, TimedWork};
+use curail_order::{Access, Claim, OpId};
+use curail_protocol::{Counter, Message, StepKind, TimedAccess, TimedWork};
 use curail_sys::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::call::Call;
+use crate::model::memory::Touch;
 use crate::model::model;
+use crate::model::operation::Steps;
+use crate::model::step::Step;
 use crate::model::streams::{Context, Stream, attribute};
 use crate::process::{SETTINGS, ask, driver, in_context, lock, thread_id};
 use crate::{log, observer};
 
 /// With this many operations untimed, those that have finished are timed without a wait of the host's.
 const MOST_PENDING: usize = 4096;
+/// This bounds the size of an operation's record.
+const MOST_ACCESSES: usize = 32;
 
 /// Driver calls are made under this lock, and the model's is taken.
 static TIMELINE: LazyLock<Mutex<Timeline>> = LazyLock::new(Mutex::default);
 
 #[derive(Default)]
 struct Timeline {
-    recorder: Recorder<Event, TimedWork>,
+    recorder: Recorder<Event, (TimedWork, Option<Steps>)>,
     /// By context.
     pools: FxHashMap<u64, Arc<EventPool>>,
     described: FxHashSet<u64>,
@@ -123,7 +128,13 @@ pub unsafe fn begin(stream: &Stream) -> Option<Timing> {
     if timeline.described.insert(stream.id) {
         let (id, label, context, kind) =
             (stream.id, stream.label.clone(), stream.context.id, stream.kind);
-        log::send_to_timeline(&Message::Stream(StreamFacts { id, label, context, kind }));
+        log::send_to_timeline(&Message::Stream(StreamFacts {
+            id,
+            label,
+            context,
+            kind,
+            out_of_order: false,
+        }));
     }
     drop(timeline);
     let timing = Timing { events: [pool.take()?, pool.take()?], submitted: now() };
@@ -155,17 +166,51 @@ pub fn close() {
 
 impl Timeline {
     fn harvest(&mut self, which: Harvest) {
-        let is_over = |pending: &Bracketed<Event, TimedWork>| {
-            let (stream, seq) = pending.work.id;
+        let is_over = |pending: &Bracketed<Event, (TimedWork, _)>| {
+            let (stream, seq) = pending.work.0.id;
             (which == Harvest::Finished || model().order.is_observed(OpId { stream, seq }))
                 && pending.end.query() != Some(CUDA_ERROR_NOT_READY)
         };
-        self.recorder.collect(usize::MAX, is_over, |work, times| {
+        self.recorder.collect(usize::MAX, is_over, |(work, steps), times| {
             if let Some(run) = times {
-                log::send_to_timeline(&Message::Operation(TimedWork { run, ..work }));
+                let (accesses, is_complete) =
+                    accesses_of(steps.as_ref().map_or(&[], Steps::as_slice));
+                let is_partial = work.is_partial || !is_complete;
+                log::send_to_timeline(&Message::Operation(TimedWork {
+                    run,
+                    accesses,
+                    is_partial,
+                    ..work
+                }));
             }
         });
     }
+}
+
+/// What finished steps may have touched, and whether that seems to be all. It errs towards more, so that
+/// no advice rests on a dependency that was missed.
+fn accesses_of(steps: &[Arc<Step>]) -> (Vec<TimedAccess>, bool) {
+    let mut touches =
+        steps.iter().flat_map(|step| step.touches.iter().map(move |touch| (step, touch)));
+    let access = |(step, touch): (&Arc<Step>, &Touch)| {
+        let direction =
+            step.kernel.as_ref().map_or(Some(touch.claim.access), |it| it.direction(touch, false));
+        let Claim { resource, range, .. } =
+            touch.allocation.claim(touch.span().start..touch.reach().end, Access::Read);
+        let made =
+            touch.buffer.as_ref().map_or(&touch.allocation.made, |buffer| &buffer.made).sent();
+        TimedAccess {
+            memory: resource as u64,
+            made,
+            range,
+            writes: direction != Some(Access::Read),
+        }
+    };
+    let accesses = Vec::from_iter(touches.by_ref().take(MOST_ACCESSES).map(access));
+    // A kernel that is not seen to write anything writes something that is not seen.
+    let has_effect = accesses.iter().any(|it| it.writes)
+        || steps.iter().any(|step| step.kind == StepKind::Download);
+    (accesses, has_effect && touches.next().is_none())
 }
 
 impl Timing {
@@ -181,10 +226,10 @@ impl Timing {
     }
 
     /// Keeps the events until the operation has run.
-    pub fn keep(self, stream: &Stream, work: TimedWork) {
+    pub fn keep(self, stream: &Stream, work: TimedWork, steps: Option<Steps>) {
         let ([start, end], mut timeline) = (self.events, lock(&TIMELINE));
         if timeline.pools.contains_key(&stream.context.id) {
-            timeline.recorder.add(stream.id, Bracketed { work, start, end });
+            timeline.recorder.add(stream.id, Bracketed { work: (work, steps), start, end });
         }
     }
 }

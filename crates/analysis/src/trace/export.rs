@@ -7,6 +7,7 @@ use std::io::{self, Write};
 use curail_order::{Access, OpId};
 
 use super::align::Alignment;
+use super::dependencies::{Dependencies, Need};
 use super::format::{self, EventArgs, Facts, TraceEvent, WaitAccess, WaitFacts};
 use super::records::{CallRecord, OperationRecord, Records, WaitRecord};
 
@@ -32,7 +33,14 @@ impl<Site: Display> Records<Site> {
 
         let mut boxes = boxes(self);
         attach_waits(&mut boxes, &self.waits);
-        let operations = (0..).zip(&boxes).map(|(id, drawn)| self.operation(id, drawn));
+        let mut dependencies = Dependencies::default();
+        let operations = boxes.iter().enumerate().map(|(id, drawn)| {
+            self.operation(
+                id as u64,
+                drawn,
+                &dependencies.add(id, &drawn.operation.memory.accesses),
+            )
+        });
         let waits = boxes.iter().flat_map(|to| to.waits.iter().map(move |&(from, _)| (from, to)));
         let arrows = (0..).zip(waits).flat_map(|(id, (from, to))| arrow(id, &boxes[from], to));
         let calls = self.calls.iter().map(|call| self.call(call));
@@ -67,15 +75,19 @@ impl<Site: Display> Records<Site> {
         }
     }
 
-    fn operation(&self, id: u64, drawn: &OperationBox) -> TraceEvent<'_> {
+    fn operation(&self, id: u64, drawn: &OperationBox, needs: &[Need]) -> TraceEvent<'_> {
         let operation = drawn.operation;
-        let wait = |&(awaited, wait): &(usize, &WaitRecord)| WaitFacts {
-            id: awaited as u64,
-            buffer: wait.conflict.as_ref().map(|(buffer, _)| shortened(buffer)),
-            access: wait.conflict.as_ref().map(|(_, access)| match access {
+        let wait = |&(awaited, wait): &(usize, &WaitRecord)| {
+            // A wait that the program has asked for has a buffer too, if the two operations share one.
+            let need =
+                needs.binary_search_by_key(&awaited, |need| need.0).ok().map(|at| needs[at].1);
+            let shared = need.map(|it| (it.label.clone(), it.access));
+            let (buffer, access) = wait.conflict.clone().or(shared).unzip();
+            let access = access.map(|access| match access {
                 Access::Read => WaitAccess::Read,
                 Access::Write => WaitAccess::Write,
-            }),
+            });
+            WaitFacts { id: awaited as u64, buffer: buffer.as_deref().map(shortened), access }
         };
         let args = EventArgs {
             id: Some(id),
@@ -86,6 +98,9 @@ impl<Site: Display> Records<Site> {
             blocks: operation.grid.map(|(blocks, _)| blocks),
             capacity: operation.grid.map(|(_, capacity)| capacity),
             waits: drawn.waits.iter().map(wait).collect(),
+            needs: Some(needs.iter().map(|&(earlier, _)| earlier as u64).collect()),
+            may_need_more: operation.memory.is_partial,
+            pageable: operation.memory.is_pageable,
             ..Default::default()
         };
         TraceEvent {

@@ -72,6 +72,8 @@ pub struct StreamFacts {
     pub label: String,
     pub context: u64,
     pub kind: StreamKind,
+    #[serde(default)]
+    pub out_of_order: bool,
 }
 
 /// A box (`ph` is `X`), the name of a row (`M`), or one end of an arrow (`s` or `f`). Its times are
@@ -121,6 +123,12 @@ pub struct EventArgs {
     pub capacity: Option<u64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub waits: Vec<WaitFacts>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub needs: Option<Vec<u64>>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_need_more: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub pageable: bool,
 }
 
 #[derive(Serialize, Deserialize)]

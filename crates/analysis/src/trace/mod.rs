@@ -1,6 +1,7 @@
 //! The timeline: [`Records`] of a run, and the [file format](mod@format) that they are saved in.
 
 mod align;
+mod dependencies;
 mod export;
 pub mod format;
 mod recorder;

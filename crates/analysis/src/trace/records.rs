@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use curail_order::{Access, OpId};
@@ -52,6 +53,31 @@ pub struct OperationRecord {
     pub bytes: usize,
     /// For a kernel, its blocks, and how many of them the GPU holds at once.
     pub grid: Option<(u64, u64)>,
+    /// The memory that it touches.
+    pub memory: MemoryUse,
+}
+
+/// What is known of the memory that an operation touches.
+#[derive(Default)]
+pub struct MemoryUse {
+    /// The bytes that it is known to touch.
+    pub accesses: Vec<TracedAccess>,
+    /// Whether it may touch other memory too.
+    pub is_partial: bool,
+    /// Whether it is a copy that the driver makes to or from pageable memory.
+    pub is_pageable: bool,
+}
+
+/// Some bytes that an operation reads or writes.
+pub struct TracedAccess {
+    /// A number that all accesses to the same allocation share.
+    pub memory: u64,
+    /// What the memory is called.
+    pub label: Arc<str>,
+    /// From the first byte to the last, within that allocation.
+    pub range: Range<usize>,
+    /// What is done to them.
+    pub access: Access,
 }
 
 /// What an operation is called.

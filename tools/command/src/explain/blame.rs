@@ -8,11 +8,8 @@ use super::cause::Cause;
 use super::host::Host;
 use super::load::{Bottleneck, Load};
 use super::model::{CallKind, StreamKind, TracedWait};
-use super::schedule::{Link, Reason, is_handover};
+use super::schedule::{LATENCY, Link, Reason, is_handover};
 use super::spans::{Cover, Span, crowding};
-
-/// A GPU takes up to this many microseconds to go from one operation to the next.
-const LATENCY: f64 = 25.0;
 
 /// Time lost because `operation` was held up.
 #[derive(Clone, Copy)]
@@ -29,6 +26,7 @@ enum Rank {
     Unexplained,
     Host,
     Hardware,
+    Pageable,
     Imposed,
     Queue,
     AskedFor,
@@ -78,7 +76,7 @@ impl<'a> Blamer<'a> {
         }
         // One stream's kernels may have gaps that the GPU has no room to close.
         let idle: f64 = gaps.iter().map(|gap| gap.span.length()).sum();
-        let scale = ((self.load.run.length() - self.load.best) / idle).min(1.0);
+        let scale = ((self.load.run.length() - self.load.best_in_order) / idle).min(1.0);
         blames.iter_mut().for_each(|blame| blame.time *= scale);
         blames
     }
@@ -146,6 +144,10 @@ impl<'a> Blamer<'a> {
                         add((Rank::Unexplained, Cause::Unknown), inside.length(), None);
                     }
                 }
+            }
+            let slowed = self.load.lost_to_pageable_memory(operation);
+            if slowed > 0.0 && !bottleneck.runs(&trace.operations[operation]) {
+                add((Rank::Pageable, Cause::Staging), slowed, None);
             }
             let obstacle = step.after.and_then(|link| self.cause_of_link(operation, link));
             // If the host came only as the stream fell idle, another stream would not have helped.

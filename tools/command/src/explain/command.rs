@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use super::profiler::nsight;
 use super::{ProfilerTrace, explain, explain_profile};
 
 use crate::explain::trace_text::{self, TraceText, damaged};
 
 #[derive(clap::Args)]
 pub struct ExplainOptions {
-    /// A trace of curail's or of PyTorch's profiler, which may be gzipped
+    /// A trace of curail's or of PyTorch's profiler, or an SQLite export of Nsight Systems. It may be gzipped
     trace: PathBuf,
     /// Also draw the timeline into this file
     #[arg(long, value_name = "FILE")]
@@ -29,6 +30,7 @@ pub fn run(options: &ExplainOptions) -> Result<(), String> {
     if window.is_empty() {
         return Err("--from must be less than --to".into());
     }
+    let window = options.from.or(options.to).map(|_| window);
     let draws = options.svg.is_some();
     let explained = trace_text::read(&options.trace).and_then(|text| match text {
         TraceText::Ours(json) => {
@@ -36,9 +38,13 @@ pub fn run(options: &ExplainOptions) -> Result<(), String> {
             explain(file, window, draws).map_err(|why| damaged(&why))
         }
         TraceText::Other(json) => {
-            let file: ProfilerTrace =
-                serde_json::from_str(&json).map_err(|error| damaged(&error))?;
+            let file = ProfilerTrace::parse(&json).map_err(|error| damaged(&error))?;
             file.is_genuine().then_some(()).ok_or(trace_text::FOREIGN)?;
+            explain_profile(&file, window, draws).map_err(|why| damaged(&why))
+        }
+        TraceText::Database(bytes) => {
+            let file =
+                nsight::read(bytes).map_err(|error| damaged(&error))?.ok_or(trace_text::FOREIGN)?;
             explain_profile(&file, window, draws).map_err(|why| damaged(&why))
         }
     });

@@ -8,18 +8,21 @@ use super::spans::{Cover, Span};
 
 pub struct Host {
     inside: HashMap<(u64, CallKind), Cover>,
+    /// By thread, the time in calls that are no part of any loop.
+    set_up: HashMap<u64, Cover>,
     /// For each operation, when its thread had handed over the one before.
     previous_submission: Vec<f64>,
 }
 
 impl Host {
     pub fn new(trace: &Trace) -> Self {
-        let mut spans = HashMap::<_, Vec<_>>::new();
+        let (mut spans, mut set_up) = (HashMap::<_, Vec<_>>::new(), HashMap::<_, Vec<_>>::new());
         for call in &trace.calls {
-            spans
-                .entry((call.thread, call.kind))
-                .or_default()
-                .push(Span::new(call.start, call.end));
+            let list = match call.is_set_up {
+                true => set_up.entry(call.thread).or_default(),
+                false => spans.entry((call.thread, call.kind)).or_default(),
+            };
+            list.push(Span::new(call.start, call.end));
         }
         let mut last = HashMap::new();
         let previous_submission = trace.operations.iter().map(|operation| {
@@ -27,6 +30,7 @@ impl Host {
         });
         Self {
             previous_submission: previous_submission.collect(),
+            set_up: set_up.into_iter().map(|(key, spans)| (key, Cover::from_iter(spans))).collect(),
             inside: spans.into_iter().map(|(key, spans)| (key, Cover::from_iter(spans))).collect(),
         }
     }
@@ -35,11 +39,16 @@ impl Host {
     pub fn waited_before(&self, trace: &Trace, operation: usize) -> bool {
         let TracedOperation { thread, submitted, .. } = trace.operations[operation];
         let since = Span::new(self.previous_submission[operation], submitted);
-        self.inside.get(&(thread, Wait)).is_some_and(|waits| waits.within(since) > 0.0)
+        self.waiting(thread, since) > 0.0
+    }
+
+    /// How much of `window` the thread spent waiting for the GPU.
+    pub fn waiting(&self, thread: u64, window: Span) -> f64 {
+        self.inside.get(&(thread, Wait)).map_or(0.0, |waits| waits.within(window))
     }
 
     /// Shares out the time in which `operation` was `late` among the calls that its thread made
-    /// meanwhile. `None` stands for everything else that the thread did.
+    /// meanwhile. `None` stands for everything else that the thread did, except for set-up, which gets no share.
     pub fn shares(
         &self,
         trace: &Trace,
@@ -49,7 +58,8 @@ impl Host {
         // A wait is to blame for the work that follows it too, which could have gone on during it.
         let window = Span::new(late.start.min(self.previous_submission[operation]), late.end);
         let thread = trace.operations[operation].thread;
-        let mut rest = window.length();
+        let set_up = self.set_up.get(&thread).map_or(0.0, |calls| calls.within(window));
+        let mut rest = (window.length() - set_up).max(0.0);
         let kinds = [Some(Allocate), Some(CreateStream), Some(Wait), Some(Stage), None];
         kinds.map(|kind| {
             let time = kind.map_or(rest, |kind| {

@@ -26,9 +26,14 @@ pub(super) fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String>
         let device = device_ids.find(device.into())?;
         trace.contexts.push(TracedContext { label: labels.get(&label), device, primary });
     }
-    for StreamFacts { label, context, kind, .. } in streams {
+    for StreamFacts { label, context, kind, out_of_order, .. } in streams {
         let context = context_ids.find(context)?;
-        trace.streams.push(TracedStream { label: labels.get(&label), context, kind });
+        trace.streams.push(TracedStream {
+            label: labels.get(&label),
+            context,
+            kind,
+            is_out_of_order: out_of_order,
+        });
     }
 
     let mut numbered = Vec::new();
@@ -39,7 +44,15 @@ pub(super) fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String>
         let name = labels.get(&event.name);
         if let Some(kind) = call_kind(&event.cat) {
             let site = labels.get(&required("site", event.args.and_then(|args| args.site))?);
-            trace.calls.push(HostCall { kind, name, site, thread: row, start, end });
+            trace.calls.push(HostCall {
+                kind,
+                name,
+                site,
+                thread: row,
+                start,
+                end,
+                is_set_up: false,
+            });
         } else if window.contains(&start) {
             let arguments = required("args", event.args)?;
             let grid = arguments.blocks.zip(arguments.capacity.filter(|&blocks| blocks > 0));
@@ -55,8 +68,15 @@ pub(super) fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String>
                 bytes: arguments.bytes.unwrap_or(0),
                 grid: grid.map(|(blocks, capacity)| Grid { blocks, capacity }),
                 waits: Vec::new(),
+                needs: None,
+                may_need_more: arguments.may_need_more,
+                is_pageable: arguments.pageable,
             };
-            numbered.push((required("id", arguments.id)?, operation, arguments.waits));
+            numbered.push((
+                required("id", arguments.id)?,
+                operation,
+                (arguments.waits, arguments.needs),
+            ));
         }
     }
 
@@ -68,7 +88,11 @@ pub(super) fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String>
     let set_up = numbered.iter().take_while(|(_, operation, _)| is_internal(operation)).count();
     numbered.drain(..set_up);
     let operation_ids = Ids::new("operation", numbered.iter().map(|&(id, ..)| id))?;
-    for (_, mut operation, waits) in numbered {
+    for (_, mut operation, (waits, needs)) in numbered {
+        let earlier = |id: u64| {
+            operation_ids.indices.get(&id).copied().filter(|&it| it < trace.operations.len())
+        };
+        operation.needs = needs.map(|ids| ids.into_iter().filter_map(earlier).collect());
         // What was waited for may lie outside the window.
         operation.waits.extend(waits.into_iter().filter_map(|wait| {
             let conflict = wait.buffer.map(|buffer| labels.get(&buffer)).zip(wait.access);
@@ -95,7 +119,8 @@ fn operation_kind(category: &str) -> WorkKind {
         "download" => WorkKind::Download,
         "kernel" => WorkKind::Kernel,
         "copy" | "fill" => WorkKind::Memory,
-        "graph" | "scope" => WorkKind::Opaque,
+        "graph" => WorkKind::Graph,
+        "scope" => WorkKind::Scope,
         _ => WorkKind::Other,
     }
 }

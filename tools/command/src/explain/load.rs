@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::host::Host;
+use super::independence::Independence;
 use super::model::{DeviceFacts, Engine, Trace, TracedOperation};
 use super::schedule::Step;
 use super::spans::{Cover, Span, crowding};
@@ -10,21 +12,30 @@ use super::spans::{Cover, Span, crowding};
 const SATURATED: f64 = 0.8;
 /// Less overlap than this is felt as none.
 const REAL_OVERLAP: f64 = 1.25;
+/// The time of a copy with this many bytes depends on them, and not on its call.
+pub const LARGE_COPY: u64 = 256 << 10;
+/// Pinned memory is taken to copy this many times as fast as pageable memory, unless the trace has both.
+const PINNED_GAIN: f64 = 3.0;
 
 pub struct Load<'a> {
     pub trace: &'a Trace,
     pub steps: &'a [Step],
     pub device: &'a DeviceFacts,
     /// The device's operations, in the order of submission.
-    pub operations: Vec<usize>,
+    pub operations: &'a [usize],
     pub run: Span,
     engines: [Cover; 3],
     /// The time that the work would take one operation after another.
     pub serial: f64,
     /// The compute time of the stream that has most.
     pub longest_stream: f64,
-    /// The time that perfect overlap would take.
+    /// The time that perfect overlap would take, if each stream's kernels kept their order.
+    pub best_in_order: f64,
+    /// The same if they did not.
     pub best: f64,
+    pub independence: Option<Independence>,
+    /// The rate of copies from and to pinned memory, in bytes a microsecond, if any were large enough to tell.
+    pinned_rate: Option<f64>,
     pub bottleneck: Bottleneck,
     /// The time that kernels lost by taking turns with another context's.
     pub time_sliced: f64,
@@ -43,7 +54,7 @@ pub enum Bottleneck {
 
 impl<'a> Load<'a> {
     /// `operations` are all on one device, and there is at least one.
-    pub fn new(trace: &'a Trace, steps: &'a [Step], operations: Vec<usize>) -> Self {
+    pub fn new(trace: &'a Trace, steps: &'a [Step], host: &Host, operations: &'a [usize]) -> Self {
         let device = &trace.devices[trace.device_of(&trace.operations[operations[0]])];
         let all = || operations.iter().map(|&index| (&trace.operations[index], &steps[index]));
         let on = |engine| all().filter(move |(operation, _)| operation.engine() == Some(engine));
@@ -98,9 +109,23 @@ impl<'a> Load<'a> {
         // Kernels that together need more than the whole GPU spent some of their time queueing.
         let kernels =
             (by_stream.values().sum::<f64>() - counted_twice) / ratio(occupied, compute).max(1.0);
+        let best_in_order = (bound - time_sliced).max(bounds[1].0).min(run.length());
+        let independence = matches!(bottleneck, Bottleneck::Stream(_))
+            .then(|| Independence::of(trace, steps, host, operations));
+        let independence = independence.flatten().filter(|it| it.example.is_some());
+        let unordered =
+            independence.as_ref().map_or(f64::INFINITY, |it| it.shortest_time.max(bounds[1].0));
+        let large_pinned =
+            all().filter(|(it, _)| it.is_transfer() && !it.is_pageable && it.bytes >= LARGE_COPY);
+        let rates = large_pinned.map(|(it, step)| it.bytes as f64 / step.running.length());
+        let mut rates = Vec::from_iter(rates.filter(|rate| rate.is_finite()));
+        rates.sort_by(f64::total_cmp);
         Self {
             serial: upload + download + kernels.max(compute),
-            best: (bound - time_sliced).max(bounds[1].0).min(run.length()),
+            best_in_order,
+            best: best_in_order.min(unordered),
+            independence,
+            pinned_rate: rates.get(rates.len() / 2).copied(),
             trace,
             steps,
             device,
@@ -117,6 +142,13 @@ impl<'a> Load<'a> {
     pub fn each(&self) -> impl Iterator<Item = (usize, &'a TracedOperation, &'a Step)> {
         let (trace, steps) = (self.trace, self.steps);
         self.operations.iter().map(move |&index| (index, &trace.operations[index], &steps[index]))
+    }
+
+    /// How much sooner a copy would have ended if its memory had been pinned.
+    pub fn lost_to_pageable_memory(&self, index: usize) -> f64 {
+        let (copy, length) = (&self.trace.operations[index], self.steps[index].running.length());
+        let pinned = self.pinned_rate.map_or(length / PINNED_GAIN, |rate| copy.bytes as f64 / rate);
+        if copy.is_pageable && copy.bytes >= LARGE_COPY { (length - pinned).max(0.0) } else { 0.0 }
     }
 
     pub fn busy(&self, engine: Engine) -> &Cover {

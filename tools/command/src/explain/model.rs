@@ -16,8 +16,14 @@ pub struct Trace {
     pub calls: Vec<HostCall>,
     /// What the program was doing on the host, if the trace says.
     pub activities: Vec<HostActivitySpan>,
-    /// Whether a profiler has made it, which knows when each operation really began.
-    pub is_profiled: bool,
+    /// Given if a profiler has made it, which knows when each operation really began.
+    pub profiler: Option<Profiler>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Profiler {
+    PyTorch,
+    NsightSystems,
 }
 
 /// A part of the program's own work on the host, such as an operator of a framework.
@@ -37,6 +43,7 @@ pub struct TracedStream {
     pub label: Rc<str>,
     pub context: usize,
     pub kind: StreamKind,
+    pub is_out_of_order: bool,
 }
 
 pub struct TracedOperation {
@@ -53,17 +60,25 @@ pub struct TracedOperation {
     pub bytes: u64,
     pub grid: Option<Grid>,
     pub waits: Vec<TracedWait>,
+    /// The earlier operations whose bytes it conflicts with, if the trace says.
+    pub needs: Option<Vec<usize>>,
+    /// Whether it may touch memory that the trace does not know of.
+    pub may_need_more: bool,
+    /// Whether it is a copy that the driver has made to or from pageable memory.
+    pub is_pageable: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum WorkKind {
     Upload,
     Download,
     Kernel,
     /// A fill, or a copy within device memory.
     Memory,
-    /// A graph, or another library's work: only its two ends are known.
-    Opaque,
+    /// A graph, of which only the two ends are known.
+    Graph,
+    /// The same for another library's work.
+    Scope,
     /// Holds up its stream, but uses no engine.
     Other,
 }
@@ -91,6 +106,8 @@ pub struct HostCall {
     pub thread: u64,
     pub start: f64,
     pub end: f64,
+    /// Whether it makes something once, and not again and again inside a loop.
+    pub is_set_up: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -149,8 +166,8 @@ impl TracedOperation {
         match self.kind {
             WorkKind::Upload => Some(Engine::Upload),
             WorkKind::Download => Some(Engine::Download),
-            WorkKind::Kernel | WorkKind::Memory | WorkKind::Opaque => Some(Engine::Compute),
             WorkKind::Other => None,
+            _ => Some(Engine::Compute),
         }
     }
 

@@ -11,6 +11,9 @@ use super::spans::Span;
 /// A kernel that takes this share of the GPU leaves no useful room for another.
 pub const FILLS_GPU: f64 = 0.9;
 
+/// A GPU takes up to this many microseconds to go from one operation to the next.
+pub const LATENCY: f64 = 25.0;
+
 /// One for each operation of the trace.
 pub struct Step {
     /// When the host had done its part.
@@ -68,9 +71,11 @@ pub fn schedule(trace: &Trace) -> Vec<Step> {
         let issued = issued(operation);
         let ready = [previous, imposed].iter().flatten().fold(issued, |at, link| at.max(link.end));
         let began = queued
-            .filter(|ahead| !trace.is_profiled && held_up(trace, ahead.operation, index))
+            .filter(|ahead| trace.profiler.is_none() && held_up(trace, ahead.operation, index))
             .map_or(0.0, |ahead| ahead.end)
-            .max(operation.start.max(issued));
+            .max(operation.start.max(issued))
+            // When threads share a stream, one's pair of events can also enclose another's operation.
+            .max(previous.filter(|_| trace.profiler.is_none()).map_or(0.0, |link| link.end));
         let natural = latest(previous.into_iter().chain(queued));
         let mut after = latest(natural.into_iter().chain(imposed));
         if let Some(link @ Link { reason: Reason::Wait(_) | Reason::LegacyStream, .. }) = &mut after

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use super::load::Load;
 use super::model::{CallKind, Engine, Trace, WorkKind};
-use super::report::{DeviceReport, Report};
+use super::report::{DeviceReport, DeviceRun, Report};
 use super::spans::Span;
 use crate::text::{count, duration, percent, shorten};
 
@@ -36,12 +36,12 @@ const QUEUED: Paint = ("#dde2e8", "queued for its engine");
 const WAIT: Paint = ("#6e7781", "host waits");
 const HOST: Paint = ("#b8336a", "host works");
 
-pub fn draw(trace: &Trace, loads: &[Load], report: &Report) -> String {
+pub fn draw(trace: &Trace, runs: &[DeviceRun], report: &Report) -> String {
     let mut canvas = Canvas { body: String::new(), y: MARGIN, run: Span::new(0.0, 1.0) };
-    for (load, device) in loads.iter().zip(&report.devices).take(MOST_DEVICES) {
-        canvas.device(load, device);
+    for (run, device) in runs.iter().zip(&report.devices).take(MOST_DEVICES) {
+        canvas.device(run.judged(), device);
     }
-    canvas.more(loads.len().saturating_sub(MOST_DEVICES), "more GPU");
+    canvas.more(runs.len().saturating_sub(MOST_DEVICES), "more GPU");
     canvas.legend();
     for note in &report.notes {
         canvas.line("faint", note);
@@ -122,7 +122,7 @@ impl Canvas {
                 WorkKind::Upload => UPLOAD,
                 WorkKind::Download => DOWNLOAD,
                 WorkKind::Kernel => KERNEL,
-                WorkKind::Memory | WorkKind::Opaque | WorkKind::Other => OTHER,
+                _ => OTHER,
             };
             let boxes = streams.entry(operation.stream).or_default();
             let queued = Span::new(operation.start.max(step.issued), step.running.start);

@@ -73,7 +73,7 @@ impl Report {
         let method = Method::of(processes, plan);
         let explained = timeline.map(|file| {
             let file = serde_json::from_slice(file).map_err(|why| why.to_string())?;
-            explain::explain(file, 0.0..f64::INFINITY, false)
+            explain::explain(file, None, false)
         });
         let has_work = processes.iter().any(|process| process.count(Counter::TimingsBegun) > 0);
         let is_slowed = processes.iter().any(|process| process.count(Counter::ManagedReplaced) > 0);

@@ -1,13 +1,15 @@
 //! Makes one trace of the timelines of all the processes.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use curail_analysis::trace::format::{ContextFacts, StreamFacts};
 use curail_analysis::trace::{
-    CallRecord, OperationRecord, Records, TimedOperation, Title, WaitRecord,
+    CallRecord, MemoryUse, OperationRecord, Records, TimedOperation, Title, TracedAccess,
+    WaitRecord,
 };
-use curail_order::OpId;
-use curail_protocol::{Counter, Message, StepKind, TimedWork};
+use curail_order::{Access, OpId};
+use curail_protocol::{Counter, Message, StepKind, TimedAccess, TimedWork};
 
 use crate::run::finding::Describer;
 use crate::run::process::Process;
@@ -27,7 +29,7 @@ pub fn merge(processes: &[Process], symbols: &mut Symbols) -> Vec<u8> {
     let facts = processes.iter().map(|process| &process.facts).max_by_key(|facts| facts.driver);
     let mut records =
         Records::<Place>::new(starts.min().unwrap_or(0), facts.cloned().unwrap_or_default());
-    let (mut ids, mut names) = (HashMap::new(), HashMap::new());
+    let (mut ids, mut names, mut places) = (HashMap::new(), HashMap::new(), HashMap::new());
     for (index, process) in processes.iter().enumerate() {
         records.run.dropped += process.count(Counter::RecordsDropped);
         let mut unfinished = process.count(Counter::TimingsBegun);
@@ -65,14 +67,31 @@ pub fn merge(processes: &[Process], symbols: &mut Symbols) -> Vec<u8> {
                     let subject = work.kernel.as_ref().map(|name| {
                         names.entry(name).or_insert_with(|| demangled(name)).as_str().into()
                     });
+                    let op = op(work.id);
+                    let mut traced = |it: &TimedAccess| {
+                        let place =
+                            || Describer { process, symbols }.place(it.made).to_string().into();
+                        TracedAccess {
+                            memory: (index as u64) << 48 | it.memory,
+                            label: Arc::clone(places.entry((index, it.made)).or_insert_with(place)),
+                            range: it.range.clone(),
+                            access: if it.writes { Access::Write } else { Access::Read },
+                        }
+                    };
+                    let accesses = work.accesses.iter().map(&mut traced).collect();
                     let operation = OperationRecord {
-                        id: op(work.id),
+                        id: op,
                         title: Title { category: category(work.kind), subject },
                         thread: id(work.thread),
                         submitted: work.call.start,
                         enqueued: work.call.end,
                         bytes: work.bytes,
                         grid: work.grid,
+                        memory: MemoryUse {
+                            accesses,
+                            is_partial: work.is_partial,
+                            is_pageable: work.is_pageable,
+                        },
                     };
                     records.operations.push(TimedOperation {
                         operation,

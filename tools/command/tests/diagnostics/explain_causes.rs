@@ -7,11 +7,13 @@ use std::time::Duration;
 use crate::command::{Traced, codes, explain};
 use crate::lab::{Lab, MIB};
 use curail::{Context, MemoryKind, Stream, StreamOptions, Use, Wait, sys};
+use serde_json::Value;
 
-const MILLISECOND: Duration = Duration::from_millis(1);
+pub const MILLISECOND: Duration = Duration::from_millis(1);
 const BRIEF: Duration = Duration::from_micros(10);
 
-/// Expects `code` to rank first when `program` is given true, and to be absent otherwise.
+/// Expects `code` to rank first when `program` is given true, and to be absent otherwise. The gain that it
+/// promises must be within a quarter of what the twin gains.
 /// Returns the evidence, except in the processes that run the program.
 fn verdicts(code: &str, program: impl Fn(&Lab, bool)) -> Option<String> {
     verdicts_with(code, [&[], &[]], program)
@@ -29,6 +31,12 @@ fn verdicts_with(
     assert_eq!(codes(&report).first(), Some(&code), "{report:#}");
     let twin_report = explain(&twin.path);
     assert!(!codes(&twin_report).contains(&code), "{twin_report:#}");
+
+    let time = |report: &Value| report["devices"][0]["run_us"].as_f64().unwrap();
+    let gained = time(&report) / time(&twin_report);
+    let promised = report["devices"][0]["findings"][0]["speed_up"].as_f64().unwrap();
+    println!("measured: {code} promises {promised:.2}x, and its twin gains {gained:.2}x");
+    assert!((0.75..=1.25).contains(&(promised / gained)), "{report:#}{twin_report:#}");
     Some(report["devices"][0]["findings"][0]["evidence"].as_str()?.to_owned())
 }
 
@@ -37,16 +45,21 @@ fn assert_names(evidence: Option<String>, words: &str) {
     assert!(evidence.as_ref().is_none_or(|evidence| evidence.contains(words)), "{evidence:?}");
 }
 
-/// Uploads, processes and downloads items on `streams`, through `slots` pairs of buffers.
-fn stages(lab: &Lab, streams: [&Stream; 3], slots: usize, mut after_item: impl FnMut()) {
+/// Uploads, processes and downloads items on `streams`, through `slots` pairs of buffers. Each item's kernel
+/// needs the last one's.
+pub fn stages(lab: &Lab, streams: [&Stream; 3], slots: usize, mut after_item: impl FnMut()) {
     let [up, work, down] = streams;
     let (source, target) = (lab.pinned(16 * MIB), lab.pinned(16 * MIB));
     let slot = |_| (lab.device("frame", 16 * MIB), lab.device("frame", 16 * MIB));
-    let slots: Vec<_> = (0..slots).map(slot).collect();
+    let (slots, state): (Vec<_>, _) = ((0..slots).map(slot).collect(), lab.device("state", 1));
     lab.trace(&streams, || {
         for (input, output) in slots.iter().cycle().take(16) {
             up.copy(input, &source).unwrap();
-            lab.process(work, input, output, MILLISECOND * 4 / 5);
+            lab.work(
+                work,
+                &[Use::read(input), Use::write(output), Use::write(&state)],
+                MILLISECOND * 4 / 5,
+            );
             down.copy(&target, output).unwrap();
             after_item();
         }
@@ -71,22 +84,6 @@ fn a_well_overlapped_run_has_no_findings() {
     assert_eq!(codes(&report), [""; 0], "{report:#}");
     assert!(device["verdict"].as_str().unwrap().starts_with("Well overlapped"), "{report:#}");
     assert!(device["best_speed_up"].as_f64().unwrap() < 1.25, "{report:#}");
-}
-
-#[test]
-fn a_whole_program_is_not_blamed_for_its_set_up() {
-    let program = |lab: &Lab| {
-        let [first, second] = lab.streams();
-        let _zeroed = lab.device("early", MIB);
-        lab.keep_host_busy(50 * MILLISECOND);
-        for stream in [&first, &second].repeat(8) {
-            lab.spin(stream, 1, MILLISECOND);
-        }
-        first.wait_stream(&second).and_then(|()| first.synchronize(Wait::FOREVER)).unwrap();
-    };
-    let Some(run) = Traced::run("whole", &[("CURAIL_TRACE", "{}")], program) else { return };
-    let report = explain(&run.path);
-    assert_eq!(codes(&report), [""; 0], "{report:#}");
 }
 
 #[test]
@@ -120,18 +117,20 @@ fn the_legacy_default_stream() {
 }
 
 const NANO: &[(&str, &str)] = &[("CURAIL_DRIVER", "sim"), ("CURAIL_SIM_PROFILE", "jetson-nano")];
-const DISCRETE: &[(&str, &str)] = &[("CURAIL_DRIVER", "sim"), ("CURAIL_SIM_PROFILE", "discrete")];
+/// It has two copy engines and more multiprocessors.
+const ORIN: &[(&str, &str)] = &[("CURAIL_DRIVER", "sim"), ("CURAIL_SIM_PROFILE", "jetson-orin")];
 
 #[test]
 fn one_copy_engine() {
-    verdicts_with("one-copy-engine", [NANO, DISCRETE], |lab, _| {
+    // The twin keeps its results in shared memory.
+    verdicts_with("one-copy-engine", [NANO, NANO], |lab, faulty| {
         let [up, down] = lab.streams();
         let (source, input) = (lab.pinned(MIB), lab.device("input", MIB));
         let (target, output) = (lab.pinned(MIB), lab.device("output", MIB));
         lab.trace(&[&up, &down], || {
-            for _ in 0..8 {
+            for _ in 0..16 {
                 up.copy(&input, &source).unwrap();
-                down.copy(&target, &output).unwrap();
+                faulty.then(|| down.copy(&target, &output).unwrap());
             }
         });
     });
@@ -162,7 +161,7 @@ fn one_copy_engine_blocked_by_a_download_that_is_queued_too_early() {
 fn a_kernel_that_fills_the_gpu() {
     let evidence = verdicts("kernel-fills-gpu", |lab, faulty| {
         let multiprocessors = lab.context.device().info().unwrap().multiprocessors;
-        let blocks = if faulty { 4 * multiprocessors } else { 1 };
+        let blocks = if faulty { 2 * multiprocessors } else { multiprocessors / 2 };
         side_by_side(lab, &lab.streams::<2>().each_ref(), blocks);
     });
     assert_names(evidence, "\"spin\" has");
@@ -179,7 +178,7 @@ fn two_stream_inference(lab: &Lab) {
         let mut ns = MILLISECOND.as_nanos() as u64;
         let (args, none) = (&mut [(&raw mut ns).cast()], std::ptr::null_mut());
         // SAFETY: `spin` takes one integer, and touches no memory.
-        unsafe { driver.cuLaunchKernel(spin, 8, 1, 1, 1024, 1, 1, 0, raw, args.as_mut_ptr(), none) }
+        unsafe { driver.cuLaunchKernel(spin, 2, 1, 1, 1024, 1, 1, 0, raw, args.as_mut_ptr(), none) }
     };
     lab.trace(&streams.each_ref(), || {
         for (stream, input, scores) in cameras.iter().cycle().take(12) {
@@ -196,7 +195,7 @@ fn two_stream_inference(lab: &Lab) {
 #[test]
 fn two_stream_inference_on_a_jetson_nano() {
     let evidence =
-        verdicts_with("kernel-fills-gpu", [NANO, DISCRETE], |lab, _| two_stream_inference(lab));
+        verdicts_with("kernel-fills-gpu", [NANO, ORIN], |lab, _| two_stream_inference(lab));
     assert_names(evidence, "1 multiprocessor");
 }
 
@@ -204,12 +203,13 @@ fn two_stream_inference_on_a_jetson_nano() {
 fn copy_bound_work() {
     let evidence = verdicts("copy-bound", |lab, faulty| {
         let [up, work] = lab.streams();
-        let (source, output) = (lab.pinned(32 * MIB), lab.device("output", 1));
-        let inputs = [(); 3].map(|()| lab.device("input", 32 * MIB));
+        let size = if faulty { 32 * MIB } else { MIB };
+        let (source, output) = (lab.pinned(size), lab.device("output", 1));
+        let inputs = [(); 3].map(|()| lab.device("input", size));
         lab.trace(&[&up, &work], || {
             for input in inputs.iter().cycle().take(8) {
                 up.copy(input, &source).unwrap();
-                lab.process(&work, input, &output, if faulty { BRIEF } else { MILLISECOND });
+                lab.process(&work, input, &output, MILLISECOND / 8);
             }
         });
     });
@@ -260,8 +260,11 @@ fn an_upload_of_pageable_memory_that_keeps_the_host_from_launching() {
         // The first upload allocates the staging.
         send().unwrap();
         lab.trace(&[&up, &work], || {
-            send().unwrap();
-            (0..6).for_each(|_| lab.spin(&work, 1, MILLISECOND));
+            for _ in 0..4 {
+                send().unwrap();
+                (0..6).for_each(|_| lab.spin(&work, 1, MILLISECOND));
+                work.synchronize(Wait::FOREVER.spinning()).unwrap();
+            }
         });
     });
     assert_names(evidence, &format!("\"upload\" at {}", file!()));
@@ -277,17 +280,51 @@ fn a_dependency_through_a_shared_buffer() {
 
 #[test]
 fn a_wait_that_the_program_asked_for() {
-    verdicts("event-wait", |lab, faulty| {
-        let [first, second] = lab.streams();
+    let evidence = verdicts("event-wait", |lab, faulty| {
+        let ([first, second], own) = (lab.streams(), [(); 2].map(|()| lab.device("own", 1)));
         lab.trace(&[&first, &second], || {
-            for (stream, other) in [(&first, &second), (&second, &first)].repeat(8) {
+            for (stream, other, own) in
+                [(&first, &second, &own[0]), (&second, &first, &own[1])].repeat(8)
+            {
                 if faulty {
                     stream.wait_stream(other).unwrap();
                 }
-                lab.spin(stream, 1, MILLISECOND);
+                lab.work(stream, &[Use::write(own)], MILLISECOND);
             }
         });
     });
+    assert_names(evidence, "Of 15 such waits, 15 guard nothing");
+}
+
+#[test]
+fn independent_chains_of_kernels_on_one_stream() {
+    let evidence = verdicts("independent-kernels", |lab, faulty| {
+        let stream =
+            Stream::with_options(&lab.context, StreamOptions::new().out_of_order(!faulty)).unwrap();
+        let (weights, cameras) =
+            (lab.device("weights", 1), [(); 4].map(|()| lab.device("camera", 1)));
+        lab.trace(&[&stream], || {
+            for camera in cameras.iter().cycle().take(32) {
+                lab.work(&stream, &[Use::read(&weights), Use::write(camera)], MILLISECOND);
+            }
+        });
+    });
+    assert_names(evidence, "\"spin\" could run beside \"spin\"");
+}
+
+#[test]
+fn threads_that_share_one_stream() {
+    let evidence = verdicts("independent-kernels", |lab, faulty| {
+        let streams: [_; 4] = lab.streams();
+        lab.trace(&streams.each_ref(), || {
+            std::thread::scope(|threads| {
+                for stream in if faulty { [&streams[0]; 4] } else { streams.each_ref() } {
+                    threads.spawn(|| (0..8).for_each(|_| lab.spin(stream, 8, 2 * MILLISECOND)));
+                }
+            });
+        });
+    });
+    assert_names(evidence, "4 threads share");
 }
 
 #[test]
@@ -306,7 +343,7 @@ fn making<T>(lab: &Lab, in_loop: bool, make: impl Fn() -> T) {
     lab.trace(&[&stream], || {
         for _ in 0..ITEMS {
             objects.extend(in_loop.then(&make));
-            lab.spin(&stream, 1, BRIEF);
+            lab.spin(&stream, 1, MILLISECOND / 16);
         }
     });
 }
@@ -323,10 +360,10 @@ fn stream_creation_in_the_loop() {
 
 #[test]
 fn more_busy_streams_than_connections() {
-    let connections: &[_] = &[("CUDA_DEVICE_MAX_CONNECTIONS", "8")];
-    let evidence = verdicts_with("too-many-streams", [connections; 2], |lab, faulty| {
-        let streams: [_; 32] = lab.streams();
-        let busy = &streams.each_ref()[..if faulty { 32 } else { 4 }];
+    let [few, many] = ["8", "32"].map(|count| [("CUDA_DEVICE_MAX_CONNECTIONS", count)]);
+    let evidence = verdicts_with("too-many-streams", [&few, &many], |lab, _| {
+        let streams: [_; 24] = lab.streams();
+        let busy = &streams.each_ref();
         lab.trace(busy, || {
             for stream in busy {
                 (0..3).for_each(|_| lab.spin(stream, 1, 3 * MILLISECOND));
@@ -350,10 +387,11 @@ fn the_costlier_of_two_causes_ranks_first() {
         let [first, second] = lab.streams();
         let shared = lab.device("shared", 1);
         lab.trace(&[&first, &second], || {
-            lab.spin(&first, 1, BRIEF);
-            lab.keep_host_busy(40 * MILLISECOND);
-            for stream in [&first, &second].repeat(8) {
-                lab.process(stream, &shared, &shared, 2 * MILLISECOND);
+            for _ in 0..6 {
+                for stream in [&first, &second].repeat(2) {
+                    lab.process(stream, &shared, &shared, 2 * MILLISECOND);
+                }
+                lab.keep_host_busy(18 * MILLISECOND);
             }
         });
     };
@@ -366,8 +404,9 @@ fn the_costlier_of_two_causes_ranks_first() {
 fn every_code_has_an_entry_in_the_manual() {
     let manual = include_str!("../../../../docs/troubleshooting.md");
     let source = include_str!("../../src/explain/cause.rs");
-    let codes: Vec<_> = source.split("=> (").filter_map(|arm| arm.split('"').nth(1)).collect();
-    assert!(codes.len() >= 15, "{codes:?}");
+    let codes: Vec<_> =
+        source.split("=> ").skip(1).filter_map(|arm| arm.split('"').nth(1)).collect();
+    assert!(codes.len() >= 16, "{codes:?}");
     for code in codes {
         assert!(manual.contains(&format!("### `{code}`")), "{code}");
     }

@@ -41,7 +41,7 @@ fn edited(edit: impl FnOnce(&mut Value)) -> String {
     trace.to_string()
 }
 
-fn operations(trace: &mut Value) -> impl Iterator<Item = &mut Value> {
+pub fn operations(trace: &mut Value) -> impl Iterator<Item = &mut Value> {
     let events = trace["traceEvents"].as_array_mut().unwrap();
     events.iter_mut().filter(|event| event["ph"] == "X" && event["args"]["id"].is_u64())
 }
@@ -198,7 +198,7 @@ fn the_picture_never_replaces_the_trace() {
 }
 
 /// Kernels of 100 µs on `streams` streams, each starting `delay` after the one before has ended.
-fn chain(length: u64, streams: u64, delay: u64) -> String {
+pub fn chain(length: u64, streams: u64, delay: u64) -> String {
     let mut facts = serde_json::from_str::<Value>(VERSION_1).unwrap()["curail"].take();
     let context = facts["contexts"][0]["id"].clone();
     let stream = |id| json!({"id": id, "label": "s", "context": context, "kind": "non-blocking"});

@@ -35,7 +35,8 @@ impl Profile {
         let tid = if self.is_old { json!(format!("stream {stream}")) } else { json!(stream) };
         self.events.push(json!({"ph": "X", "cat": category[usize::from(!self.is_old)], "name": name,
             "pid": 0, "tid": tid, "ts": ORIGIN + start, "dur": length,
-            "args": {"device": 0, "stream": stream, "correlation": call, "grid": [1, 1, 1], "block": [32, 1, 1]}}));
+            "args": {"device": 0, "stream": stream, "correlation": call, "grid": [1, 1, 1], "block": [32, 1, 1],
+                "bytes": 8 << 20, "memory bandwidth (GB/s)": 8.25}}));
     }
 
     fn kernel(&mut self, stream: u32, start: f64) {
@@ -93,6 +94,47 @@ fn copies_to_pageable_memory_are_named() {
     }) {
         assert_eq!(codes(&report(trace, &[])), ["pageable-memory"]);
     }
+}
+
+#[test]
+fn pageable_uploads_between_kernels_are_blamed_on_their_memory_and_pinned_ones_are_not() {
+    for (memory, length, expected) in
+        [("Pageable", 900.0, Some("pageable-memory")), ("Pinned", 100.0, None)]
+    {
+        for trace in rounds(1002.0 + length, |profile, _, start| {
+            let [copy, launch] = ["cudaMemcpyAsync", "cudaLaunchKernel"]
+                .map(|name| profile.call(name, [start / 100.0, 1.0]));
+            profile.work(
+                copy,
+                &format!("Memcpy HtoD ({memory} -> Device)"),
+                7,
+                [start + 500.0, length],
+            );
+            profile.work(launch, "gemm", 7, [start + 501.0 + length, 1000.0]);
+        }) {
+            let explained = report(trace, &[]);
+            assert_eq!(codes(&explained).first().copied(), expected, "{explained:#}");
+        }
+    }
+}
+
+#[test]
+fn older_and_sloppier_forms_read_the_same() {
+    for trace in rounds(1010.0, |profile, stream, start| {
+        profile.kernel(stream, start);
+        profile.host(["Operator", "cpu_op"], r#"NaN \" inf \\"#, [start, 1.0]);
+    }) {
+        let parsed: Value = serde_json::from_str(&trace).unwrap();
+        let unversioned = json!({"traceEvents": parsed["traceEvents"]}).to_string();
+        let expected = report(&unversioned, &[]);
+        assert_eq!(expected["devices"][0]["kernel_us"], 1e4);
+        assert_eq!(report(parsed["traceEvents"].to_string(), &[]), expected);
+        for non_number in ["NaN", "-nan", "inf", "-Infinity"] {
+            assert_eq!(report(unversioned.replace("8.25", non_number), &[]), expected);
+        }
+    }
+    let on_the_cpu = r#"[{"ph": "X", "cat": "Operator", "name": "aten::add", "ts": 1, "dur": 2}]"#;
+    assert!(text(&run(on_the_cpu, &[]).stdout).contains("no GPU work"));
 }
 
 #[test]

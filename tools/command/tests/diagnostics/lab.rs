@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use curail::{Access, Arg, Buffer, Context, LaunchConfig, MemoryKind, Stream, Wait};
+use curail::{Access, Arg, Buffer, Context, LaunchConfig, MemoryKind, Stream, Use, Wait};
 
 use crate::command::Traced;
 use curail_testing::{Gpu, sim};
@@ -56,6 +56,16 @@ impl Lab {
         ];
         // SAFETY: these are the parameters of `mix`, which touches nothing of empty buffers.
         unsafe { stream.launch(self.gpu.kernel("mix"), LaunchConfig::linear(1), &args) }.unwrap();
+    }
+
+    /// The same, with any declarations.
+    pub fn work(&self, stream: &Stream, uses: &[Use], time: Duration) {
+        let ns = time.as_nanos() as u64;
+        let args = Vec::from_iter(
+            [Arg::value(&ns)].into_iter().chain(uses.iter().copied().map(Arg::indirect)),
+        );
+        // SAFETY: `spin` takes one integer, and touches no memory.
+        unsafe { stream.launch(self.gpu.kernel("spin"), LaunchConfig::linear(1), &args) }.unwrap();
     }
 
     /// Stands for the program's own work. On the simulator, only virtual time passes.

@@ -7,5 +7,7 @@ mod check;
 mod doctor;
 mod explain_causes;
 mod explain_files;
+mod explain_judgement;
+mod explain_nsight;
 mod explain_profiles;
 mod trace;

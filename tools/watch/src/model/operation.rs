@@ -40,6 +40,7 @@ pub struct Checked {
     pub recording: Option<Arc<Recording>>,
 }
 
+#[derive(Clone)]
 pub enum Steps {
     One(Arc<Step>),
     Graph(Arc<Graph>),

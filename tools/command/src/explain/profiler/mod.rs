@@ -1,165 +1,30 @@
-//! Reads a trace of PyTorch's profiler, whose format is that of the Kineto library.
-//!
-//! Its older form has capitals in its categories, and names for some of its rows. Both forms tie the
-//! work on the GPU to the call that queued it by a number, the *correlation*.
+//! Reads the traces of PyTorch's profiler and of Nsight Systems. Both come from NVIDIA's CUPTI library, so
+//! the rows of Nsight's tables are turned into the events that PyTorch would have written.
 
-use std::borrow::Cow;
+mod event;
+pub(super) mod nsight;
+
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
-use serde::Deserialize;
-use serde::de::IgnoredAny;
-
-use super::link::{LATEST_TIME, Labels};
+pub(super) use self::event::ProfilerTrace;
+use self::event::{Category, ProfilerDevice, ProfilerEvent};
+use super::link::Labels;
 use super::model::*;
 use crate::text;
 
-/// A trace of PyTorch's profiler.
-#[derive(Deserialize)]
-pub struct ProfilerTrace<'a> {
-    #[serde(rename = "traceEvents", borrow)]
-    events: Vec<ProfilerEvent<'a>>,
-    #[serde(rename = "deviceProperties", default)]
-    devices: Vec<ProfilerDevice>,
-    #[serde(rename = "schemaVersion")]
-    schema: Option<IgnoredAny>,
-}
-
-#[derive(Clone, Default, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-struct ProfilerDevice {
-    id: u32,
-    name: String,
-    num_sms: u32,
-    max_threads_per_multiprocessor: u64,
-    regs_per_multiprocessor: u64,
-    shared_mem_per_multiprocessor: u64,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ProfilerEvent<'a> {
-    #[serde(borrow)]
-    ph: Cow<'a, str>,
-    #[serde(borrow)]
-    cat: Cow<'a, str>,
-    #[serde(borrow)]
-    name: Cow<'a, str>,
-    pid: Number,
-    tid: Number,
-    ts: Number,
-    dur: Number,
-    args: Option<Box<ProfilerArgs>>,
-}
-
-#[derive(Default, Deserialize)]
-#[serde(default)]
-struct ProfilerArgs {
-    device: Number,
-    context: Number,
-    stream: Number,
-    correlation: Number,
-    #[serde(rename = "External id", alias = "external id")]
-    operator: Number,
-    bytes: Number,
-    grid: Number,
-    block: Number,
-    #[serde(rename = "registers per thread")]
-    registers: Number,
-    #[serde(rename = "shared memory")]
-    shared_bytes: Number,
-    wait_on_stream: Number,
-    #[serde(rename = "wait_on_cuda_event_record_corr_id")]
-    wait_on_record: Number,
-}
-
-/// A number as any version writes it: plain, as text such as "stream 7", or as the sides of a grid.
-/// Programs add keys of their own, so anything else is no error.
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(from = "Written")]
-struct Number(Option<f64>);
-
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Written {
-    Plain(f64),
-    Text(String),
-    Sides([f64; 3]),
-    Other(IgnoredAny),
-}
-
-impl From<Written> for Number {
-    fn from(written: Written) -> Self {
-        Self(match written {
-            Written::Plain(number) => Some(number),
-            Written::Text(text) => text.rsplit(' ').next().and_then(|last| last.parse().ok()),
-            Written::Sides(sides) => Some(sides.iter().product()),
-            Written::Other(_) => None,
-        })
-    }
-}
-
-impl Number {
-    fn whole(self) -> Option<u64> {
-        self.0.filter(|&number| number >= 0.0).map(|number| number as u64)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Category {
-    Work(WorkKind),
-    Call,
-    Operator,
-    Synchronisation,
-}
-
-impl ProfilerEvent<'_> {
-    fn category(&self) -> Option<Category> {
-        let is = |names: &[&str]| names.iter().any(|name| self.cat.eq_ignore_ascii_case(name));
-        let copy = match &self.name {
-            name if name.contains("Hto") && !name.contains("HtoH") => WorkKind::Upload,
-            name if name.contains("toH") && !name.contains("HtoH") => WorkKind::Download,
-            _ => WorkKind::Memory,
-        };
-        Some(match () {
-            () if self.ph != "X" => return None,
-            () if is(&["kernel"]) => Category::Work(WorkKind::Kernel),
-            () if is(&["gpu_memcpy", "memcpy"]) => Category::Work(copy),
-            () if is(&["gpu_memset", "memset"]) => Category::Work(WorkKind::Memory),
-            () if is(&["cuda_runtime", "cuda_driver", "runtime"]) => Category::Call,
-            () if is(&["cpu_op", "operator", "user_annotation"]) => Category::Operator,
-            () if is(&["cuda_sync"]) => Category::Synchronisation,
-            () => return None,
-        })
-    }
-
-    fn argument(&self, which: fn(&ProfilerArgs) -> Number) -> Option<u64> {
-        which(self.args.as_ref()?).whole()
-    }
-
-    /// Its device and its stream.
-    fn row(&self) -> (u64, u64) {
-        let device = self.argument(|args| args.device).or(self.pid.whole());
-        (device.unwrap_or(0), self.argument(|args| args.stream).or(self.tid.whole()).unwrap_or(0))
-    }
-
-    fn span(&self, origin: f64) -> Result<Range<f64>, String> {
-        let (start, length) = self.ts.0.zip(self.dur.0).ok_or("an event has no time")?;
-        let is_sane =
-            [start - origin, length].iter().all(|time| (0.0..=LATEST_TIME).contains(time));
-        is_sane
-            .then_some(start - origin..start - origin + length)
-            .ok_or_else(|| "an event's time is out of range".into())
-    }
-}
-
 impl<'a> ProfilerTrace<'a> {
+    /// Reads PyTorch's JSON. Its oldest form is only the array of events.
+    pub(super) fn parse(json: &'a str) -> serde_json::Result<Self> {
+        match json.starts_with('[') {
+            true => Ok(Self { events: serde_json::from_str(json)?, ..Self::default() }),
+            false => serde_json::from_str(json),
+        }
+    }
+
     /// Whether it is the profiler's, and not some other file in the Chrome trace format.
-    pub fn is_genuine(&self) -> bool {
-        self.schema.is_some()
-            || self.events.iter().any(|event| {
-                event.category().is_some() && event.argument(|args| args.correlation).is_some()
-            })
+    pub(super) fn is_genuine(&self) -> bool {
+        self.schema.is_some() || self.of(|_| true).next().is_some()
     }
 
     fn of(&self, wanted: impl Fn(Category) -> bool) -> impl Iterator<Item = &ProfilerEvent<'a>> {
@@ -176,8 +41,10 @@ impl<'a> ProfilerTrace<'a> {
             .collect();
         // The trace does not say how many connections there were, so that cause is ruled out.
         let run = RunFacts { connections: usize::MAX, ..RunFacts::default() };
+        let profiler =
+            Some(if self.is_from_nsight { Profiler::NsightSystems } else { Profiler::PyTorch });
         let (mut trace, mut labels) =
-            (Trace { run, is_profiled: true, ..Trace::default() }, Labels::default());
+            (Trace { run, profiler, ..Trace::default() }, Labels::default());
 
         let mut work: Vec<_> = self
             .of(|kind| matches!(kind, Category::Work(_)))
@@ -213,6 +80,9 @@ impl<'a> ProfilerTrace<'a> {
                 bytes: event.argument(|args| args.bytes).unwrap_or(0),
                 grid: self.grid(event),
                 waits: Vec::new(),
+                needs: None,
+                may_need_more: true,
+                is_pageable: event.name.contains("Pageable"),
             };
             operations.push((operation, correlation(event)));
         }
@@ -288,6 +158,7 @@ impl<'a> ProfilerTrace<'a> {
                 thread: call.tid.whole().unwrap_or(0),
                 start: span.start,
                 end: span.end,
+                is_set_up: false,
             });
         }
         Ok(())
@@ -359,8 +230,10 @@ impl Indices {
             let known = file.device(ordinal);
             let name = known.map_or("unnamed".into(), |device| text::label(&device.name));
             // Every GPU that PyTorch is commonly profiled on copies in both directions at once.
-            let (multiprocessors, copy_engines) =
-                (known.map_or(u32::MAX, |device| device.num_sms), 2);
+            let (multiprocessors, copy_engines) = (
+                known.map_or(u32::MAX, |it| it.num_sms),
+                known.and_then(|it| it.copy_engines).unwrap_or(2),
+            );
             trace.devices.push(DeviceFacts {
                 ordinal: ordinal as u32,
                 name,
@@ -384,6 +257,7 @@ impl Indices {
                 label: number.to_string().into(),
                 context,
                 kind: StreamKind::NonBlocking,
+                is_out_of_order: false,
             });
             trace.streams.len() - 1
         })
