@@ -5,8 +5,8 @@ use rustc_hash::FxHashMap;
 
 use super::records::TracedAccess;
 
-/// An access that meets more earlier ones than this counts as a write from then on. It then stands for all
-/// of them, so a trace's size stays in proportion to its operations.
+/// An access that meets more earlier ones than this also counts as a write of its whole allocation. It then
+/// stands for all of them, so a trace's size stays in proportion to its operations.
 const MOST_MET: usize = 32;
 
 /// An earlier operation that must be over first, and the access of the later one that is the reason.
@@ -24,8 +24,8 @@ impl Dependencies {
         let mut needs = Vec::new();
         for access in accesses {
             let history = self.0.entry(access.memory).or_insert_with(|| History::new(usize::MAX));
-            let mut meet = |how| {
-                let (before, claim) = (needs.len(), Claim::new(0, access.range.clone(), how));
+            let mut meet = |range, how| {
+                let (before, claim) = (needs.len(), Claim::new(0, range, how));
                 history.record(
                     &claim,
                     record,
@@ -34,8 +34,8 @@ impl Dependencies {
                 );
                 needs.len() - before
             };
-            if meet(access.access) > MOST_MET {
-                meet(Access::Write);
+            if meet(access.range.clone(), access.access) > MOST_MET {
+                meet(0..usize::MAX, Access::Write);
             }
         }
         needs.retain(|&(earlier, _)| earlier != index);

@@ -53,7 +53,7 @@ impl Cause {
                 ("stream-creation-in-loop", "Streams are created inside the loop")
             }
             Self::Connections => {
-                ("too-many-streams", "More streams are busy than the driver has connections")
+                ("too-many-streams", "More streams are busy than the driver has hardware queues")
             }
             Self::SlowHost => ("slow-host", "The host submits work too slowly"),
             Self::Unknown => ("unknown", "The cause is unknown"),

@@ -37,7 +37,7 @@ impl Evidence<'_> {
             Cause::EventWait => self.worst("held up") + &self.waits_that_guard_nothing(),
             Cause::IndependentWork => self.independent_kernels(),
             Cause::SlowHost => {
-                self.worst("submitted late by a thread that was not waiting") + &self.activity()
+                self.worst("submitted late by a thread that was busy on the CPU") + &self.activity()
             }
             Cause::Unknown => self.worst("held up by nothing that the trace shows"),
             Cause::OneCopyEngine => format!(
@@ -48,9 +48,9 @@ impl Evidence<'_> {
                 duration(load.busy(Engine::Download).total()),
             ),
             Cause::Connections => format!(
-                "Up to {} streams had work at once, over {}. {}",
+                "Up to {} streams had work at once, but they share only {}. {}",
                 self.busy_streams,
-                count(load.trace.run.connections, "connection"),
+                count(load.trace.run.connections, "hardware queue"),
                 self.worst("held up behind other streams' work"),
             ),
         }
@@ -81,8 +81,8 @@ impl Evidence<'_> {
         let trace = self.load.trace;
         let Some((waiter, awaited)) = self.needless_waits().next() else { return String::new() };
         format!(
-            " Of {}, {} guard nothing on the GPU: no later work depends on them for its memory. The \
-             first makes {} wait for {}.",
+            " Of {}, {} are unnecessary: the GPU work before and after them shares no memory. For \
+             example, {} has to wait for {}.",
             count(self.waits().count(), "such wait"),
             self.needless_waits().count(),
             trace.describe(waiter),
@@ -107,7 +107,7 @@ impl Evidence<'_> {
                 threads => format!(" {threads} threads share {}.", trace.name_of(stream)),
             };
         format!(
-            "{} waited for the one before only because of their stream, and the GPU had room for both. For \
+            "{} ran in turn only because they share a stream, and the GPU had room to overlap them. For \
              example, \"{}\" could run beside \"{}\" on {}.{threads}",
             count(found.held_back, "kernel"),
             second.name,
@@ -121,7 +121,7 @@ impl Evidence<'_> {
         let Some(worst) = costliest(self.blames.iter()) else { return String::new() };
         let behind = worst.behind.map(|link| format!(" behind {}", trace.describe(link.operation)));
         format!(
-            "At worst, {} was {how}{}, which cost {}.",
+            "In the worst instance, {} was {how}{}, which cost {}.",
             trace.describe(worst.operation),
             behind.unwrap_or_default(),
             duration(worst.time),
@@ -158,7 +158,7 @@ impl Evidence<'_> {
         let reads = matches!(conflict(worst), Some((_, WaitAccess::Read)));
         let wanted = if reads { "read" } else { "write" };
         format!(
-            "Buffer \"{buffer}\" cost {} in all: {} could not {wanted} it until {} was done with it.",
+            "Waits for buffer \"{buffer}\" took {} in total: {} could not {wanted} it until {} was done with it.",
             duration(cost),
             trace.describe(worst.operation),
             worst.behind.map(|link| trace.describe(link.operation)).unwrap_or_default(),
@@ -195,8 +195,8 @@ impl Evidence<'_> {
             format!("\"{}\"{}", context.label, if context.primary { " (the primary)" } else { "" })
         });
         format!(
-            "Contexts {} had kernels to run at the same time for {}, and a GPU runs one context's \
-             at a time.",
+            "Contexts {} had kernels to run at the same time for {}, and a GPU runs kernels from \
+             only one context at a time.",
             names.collect::<Vec<_>>().join(" and "),
             duration(self.load.contested.total()),
         )
@@ -218,7 +218,7 @@ impl Evidence<'_> {
                 "runs on a GPU that takes one kernel at a time".into()
             }
             Some(grid) => format!(
-                "has {}, and this GPU ({room}) holds {} at once",
+                "has {}, and this GPU ({room}) can run {} of them at once",
                 count(grid.blocks as usize, "block"),
                 grid.capacity
             ),
@@ -251,7 +251,7 @@ pub fn pageable_copies(load: &Load) -> Option<String> {
     let copies = || load.each().filter(|(_, copy, _)| copy.is_pageable && copy.bytes >= LARGE_COPY);
     copies().next()?;
     Some(format!(
-        "Pageable memory was copied in {}, which moved {} in {}. From pinned memory, that would take about {} less.",
+        "{} of pageable memory moved {} in {}. Pinned memory would save about {}.",
         count(copies().count(), "large transfer"),
         size(copies().map(|(_, copy, _)| copy.bytes as f64).sum()),
         duration(copies().map(|(.., step)| step.running.length()).sum()),

@@ -21,7 +21,8 @@ pub(super) fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String>
     let device_ids = Ids::new("device", devices.iter().map(|device| device.ordinal.into()))?;
     let context_ids = Ids::new("context", contexts.iter().map(|context| context.id))?;
     let stream_ids = Ids::new("stream", streams.iter().map(|stream| stream.id))?;
-    let mut trace = Trace { run, devices, ..Trace::default() };
+    let is_partial = run.dropped > 0 || run.unfinished > 0;
+    let mut trace = Trace { run, devices, is_partial, ..Trace::default() };
     for ContextFacts { label, device, primary, .. } in contexts {
         let device = device_ids.find(device.into())?;
         trace.contexts.push(TracedContext { label: labels.get(&label), device, primary });
@@ -53,7 +54,9 @@ pub(super) fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String>
                 end,
                 is_set_up: false,
             });
-        } else if window.contains(&start) {
+        } else if !window.contains(&start) {
+            trace.is_partial = true;
+        } else {
             let arguments = required("args", event.args)?;
             let grid = arguments.blocks.zip(arguments.capacity.filter(|&blocks| blocks > 0));
             let operation = TracedOperation {
@@ -71,6 +74,7 @@ pub(super) fn link(file: TraceFile, window: Range<f64>) -> Result<Trace, String>
                 needs: None,
                 may_need_more: arguments.may_need_more,
                 is_pageable: arguments.pageable,
+                is_replayed: event.cat == "graph",
             };
             numbered.push((
                 required("id", arguments.id)?,

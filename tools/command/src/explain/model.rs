@@ -18,6 +18,8 @@ pub struct Trace {
     pub activities: Vec<HostActivitySpan>,
     /// Given if a profiler has made it, which knows when each operation really began.
     pub profiler: Option<Profiler>,
+    /// Whether the run had operations that are not here, because of a window or because they were lost.
+    pub is_partial: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -66,6 +68,8 @@ pub struct TracedOperation {
     pub may_need_more: bool,
     /// Whether it is a copy that the driver has made to or from pageable memory.
     pub is_pageable: bool,
+    /// Whether it is a graph, or one of a graph's nodes.
+    pub is_replayed: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use super::cause::Cause;
 use super::evidence::Evidence;
 use super::load::LARGE_COPY;
-use super::model::{Engine, StreamKind, TracedStream, WorkKind};
+use super::model::{Engine, StreamKind, TracedStream};
 
 /// An operation that is shorter than this many microseconds takes the host about as long to queue.
 const SHORT_OPERATION: f64 = 50.0;
@@ -18,11 +18,11 @@ pub fn remedy(cause: Cause, evidence: &Evidence) -> String {
         streams.iter().any(|&stream| is_so(&trace.streams[stream]))
     };
     let has_pipeline = any_stream(|stream| stream.label.starts_with("pipeline "));
-    let could_choose_streams = !has_pipeline && !any_stream(|stream| stream.is_out_of_order);
+    let is_out_of_order = any_stream(|stream| stream.is_out_of_order);
+    let could_choose_streams = !has_pipeline && !is_out_of_order;
     let compute =
         || load.each().filter(|(_, operation, _)| operation.engine() == Some(Engine::Compute));
-    let has_graphs =
-        2 * compute().filter(|(_, it, _)| it.kind == WorkKind::Graph).count() > compute().count();
+    let has_graphs = 2 * compute().filter(|(_, it, _)| it.is_replayed).count() > compute().count();
     let is_fine_grained = load.serial < SHORT_OPERATION * load.operations.len() as f64;
     let copies = || load.each().filter(|(_, operation, _)| operation.is_transfer());
     let has_small_copies =
@@ -35,7 +35,7 @@ pub fn remedy(cause: Cause, evidence: &Evidence) -> String {
             "Use the primary context everywhere, and hand it to any library that would create its own.",
         )],
         Cause::LegacyStream => &[
-            (true, "Move the work of the legacy stream to streams of its own."),
+            (true, "Move work off the legacy default stream, onto streams that you create."),
             (
                 any_stream(|it| it.kind == StreamKind::Blocking),
                 "Or create the other streams as non-blocking.",
@@ -45,17 +45,17 @@ pub fn remedy(cause: Cause, evidence: &Evidence) -> String {
             (evidence.has_blames(), "Queue the next upload before the current download."),
             (
                 true,
-                "Uploads and downloads can overlap kernels but never each other, so copy less. On an integrated GPU, shared memory needs no copy.",
+                "On this GPU, uploads and downloads can overlap kernels but never each other, so copy less. If the GPU is integrated, use mapped or managed memory to avoid the copy.",
             ),
         ],
         Cause::KernelFillsGpu => &[(
             true,
-            "More streams cannot help, since the GPU is fully used. Make the kernel faster, or give it fewer blocks.",
+            "More streams cannot help, since the GPU is fully used. Make the kernel faster, or give it fewer blocks to leave room for other kernels.",
         )],
         Cause::CopyBound => &[
             (true, "Move fewer bytes: keep data on the GPU between steps, and use smaller types."),
             (has_small_copies, "Batch the small copies."),
-            (true, "`curail doctor --measure` gives the link's rate."),
+            (true, "`curail doctor --measure` gives the bandwidth between the host and the GPU."),
         ],
         Cause::HostWait => &[
             (
@@ -69,7 +69,7 @@ pub fn remedy(cause: Cause, evidence: &Evidence) -> String {
             ),
         ],
         Cause::Staging => &[
-            (true, "Keep the data in pinned buffers, or register its memory."),
+            (true, "Keep the data in pinned buffers, or pin its memory with cudaHostRegister."),
             (
                 !has_pipeline && copies().any(|(_, it, _)| it.is_pageable),
                 "Failing that, curail's uploads and downloads move pageable memory faster than the driver does.",
@@ -77,12 +77,12 @@ pub fn remedy(cause: Cause, evidence: &Evidence) -> String {
         ],
         Cause::SharedBuffer => &[(
             true,
-            "Give each item in flight its own buffer or range, so that the next item need not wait for this one's.",
+            "Give each item in flight its own buffer, or its own part of one, so that items do not wait for each other.",
         )],
         Cause::EventWait => &[
             (
                 has_needless_waits,
-                "Remove the waits that guard nothing, and check the result with `curail run`.",
+                "Remove the unnecessary waits, unless the CPU relies on them, and check the result with `curail run`.",
             ),
             (
                 !has_needless_waits,
@@ -96,17 +96,21 @@ pub fn remedy(cause: Cause, evidence: &Evidence) -> String {
             ),
             (
                 streams.len() >= 3,
-                "A stream does one thing at a time. Give the uploads and the downloads a stream each, apart from the kernels.",
+                "A stream does one thing at a time. Use one stream for uploads, one for kernels and one for downloads.",
             ),
             (could_choose_streams, "curail's out-of-order stream chooses the streams for you."),
         ],
         Cause::IndependentWork => &[
-            (true, "Give each independent chain of kernels a stream of its own."),
+            (!is_out_of_order, "Give each independent chain of kernels a stream of its own."),
+            (
+                is_out_of_order,
+                "An out-of-order stream runs work in turn if it has undeclared memory, or once its raw stream has been taken outside a scope. Look for those.",
+            ),
             (could_choose_streams, "curail's out-of-order stream does that for you."),
         ],
         Cause::Allocation => &[(
             true,
-            "Allocate before the loop, or release each buffer so that a pool can reuse it.",
+            "Allocate before the loop, or take buffers from a pool, and release each one when you are done with it.",
         )],
         Cause::StreamCreation => {
             &[(true, "Create a few streams before the loop, and use them again.")]

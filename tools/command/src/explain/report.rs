@@ -12,11 +12,12 @@ use super::load::Load;
 use super::model::{CallKind, Engine, Profiler, Trace, WorkKind};
 use super::needless_waits::needless_waits;
 use super::spans::Cover;
+use super::steady::MANY_OPERATIONS;
 use crate::text::{count, duration, percent, wrap};
 
 /// Operations shorter than this many microseconds are slowed noticeably by being timed.
 const SHORT_OPERATION: f64 = 20.0;
-/// A loop must last this many microseconds to be judged, and so must the work of a run without a loop.
+/// To be judged, a run needs this many microseconds of work, or a loop of many operations that lasts as long.
 const SHORTEST_JUDGED: f64 = 1000.0;
 
 /// All of one device's work, and the part of it that is judged.
@@ -74,8 +75,10 @@ impl<'a> DeviceRun<'a> {
     }
 
     fn can_be_judged(&self) -> bool {
-        self.steady.as_ref().map_or(self.whole.serial, |steady| steady.run.length())
-            >= SHORTEST_JUDGED
+        let is_long = |steady: &Load| {
+            steady.operations.len() >= MANY_OPERATIONS && steady.run.length() >= SHORTEST_JUDGED
+        };
+        self.judged().serial >= SHORTEST_JUDGED || self.steady.as_ref().is_some_and(is_long)
     }
 
     /// Says what the steady part leaves out, unless that is next to nothing.
@@ -104,7 +107,9 @@ impl<'a> DeviceRun<'a> {
         let sides = Vec::from_iter(sides.map(|(time, side)| format!("{} {side}", duration(time))));
         let sentence =
             format!("Left out as set-up: {} the steady part. {parts}", sides.join(" and "));
-        Some(if parts.is_empty() { sentence.trim_end().into() } else { sentence + "." })
+        let sentence = if parts.is_empty() { sentence.trim_end().into() } else { sentence + "." };
+        let pageable = pageable_copies(whole).filter(|_| pageable_copies(steady).is_none());
+        Some(pageable.map_or(sentence.clone(), |pageable| format!("{sentence} {pageable}")))
     }
 }
 
@@ -198,6 +203,7 @@ fn run_notes(trace: &Trace) -> Vec<String> {
     let notes = [
         trace.operations.is_empty().then(|| {
             String::from(match trace.profiler {
+                Some(_) if trace.is_partial => "No GPU work began between those times.",
                 Some(Profiler::PyTorch) => "The trace holds no GPU work here. Profile with ProfilerActivity.CUDA.",
                 Some(Profiler::NsightSystems) => "The trace holds no GPU work here. Profile with --trace=cuda.",
                 None => "The trace holds no finished GPU work here.",

@@ -12,6 +12,8 @@ use super::spans::{Cover, Span};
 
 /// Something that happens this often is part of a loop.
 const REPEATS: usize = 3;
+/// A loop of this many operations matters even if they are all short.
+pub const MANY_OPERATIONS: usize = 16;
 /// A loop with less than this share of the work is not what the program is about.
 const LEAST_SHARE: f64 = 0.125;
 
@@ -54,10 +56,15 @@ pub fn steady_part<'a>(
     };
     let pieces = pieces(trace, steps, operations).into_iter().map(|piece| &operations[piece]);
     let loops = pieces.filter(|piece| repeats(trace, piece)).map(|piece| (work(piece), piece));
-    let ((compute, _), main) =
+    let (own, main) =
         loops.max_by(|(a, _), (b, _)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)))?;
-    let is_large = compute > LEAST_SHARE * work(operations).0
-        || main.len() as f64 >= LEAST_SHARE * operations.len() as f64;
+    let (own, all) = match work(operations) {
+        (0.0, copies) => (own.1, copies),
+        (compute, _) => (own.0, compute),
+    };
+    let is_long =
+        main.len() as f64 >= (LEAST_SHARE * operations.len() as f64).max(MANY_OPERATIONS as f64);
+    let is_large = own > LEAST_SHARE * all || own > 0.0 && is_long;
     is_large.then_some(main)
 }
 
@@ -77,7 +84,8 @@ fn identity(operation: &TracedOperation) -> (WorkKind, Option<&str>) {
 }
 
 /// The time for which the GPU stood idle before an operation.
-struct Pause {
+struct Pause<'a> {
+    before: (WorkKind, Option<&'a str>),
     length: f64,
     is_set_up: bool,
 }
@@ -89,6 +97,7 @@ fn pieces(trace: &Trace, steps: &[Step], operations: &[usize]) -> Vec<Range<usiz
     let mut seen = HashSet::new();
     // A kernel's first launch loads it, and may follow any amount of preparation.
     let pauses = Vec::from_iter(operations.iter().zip(&idle).map(|(&index, &idle)| Pause {
+        before: identity(&trace.operations[index]),
         length: idle.length(),
         is_set_up: seen.insert(identity(&trace.operations[index])) || set_up.within(idle) > 0.0,
     }));
@@ -120,9 +129,17 @@ fn idle_before_each(steps: &[Step], operations: &[usize]) -> Vec<Span> {
 
 /// A pause that is longer than this is far longer than any that recurs, and a notable part of the run.
 fn least_rare_pause(pauses: &[Pause], run: f64) -> f64 {
-    let (set_up, others): (Vec<_>, Vec<_>) = pauses.iter().partition(|pause| pause.is_set_up);
-    let mut lengths = Vec::from_iter(others.iter().map(|pause| pause.length));
-    lengths.sort_by(|a, b| b.total_cmp(a));
+    let (set_up, mut others): (Vec<_>, Vec<_>) = pauses.iter().partition(|pause| pause.is_set_up);
+    others.sort_by(|a, b| b.length.total_cmp(&a.length));
+    let recurring = match others[..] {
+        // A loop of three rounds has only two pauses.
+        [first, second, ..]
+            if first.before == second.before && first.length < 2.0 * second.length =>
+        {
+            second.length
+        }
+        _ => others.get(REPEATS - 1).map_or(0.0, |pause| pause.length),
+    };
     let without_set_up = run - set_up.iter().map(|pause| pause.length).sum::<f64>();
-    (4.0 * lengths.get(REPEATS - 1).unwrap_or(&0.0)).max(without_set_up / 20.0)
+    (4.0 * recurring).max(without_set_up / 20.0)
 }

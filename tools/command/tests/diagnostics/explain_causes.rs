@@ -275,7 +275,7 @@ fn a_dependency_through_a_shared_buffer() {
     let evidence = verdicts("shared-buffer", |lab, faulty| {
         stages(lab, lab.streams().each_ref(), if faulty { 1 } else { 3 }, || ());
     });
-    assert_names(evidence, "Buffer \"frame\"");
+    assert_names(evidence, "buffer \"frame\"");
 }
 
 #[test]
@@ -293,7 +293,7 @@ fn a_wait_that_the_program_asked_for() {
             }
         });
     });
-    assert_names(evidence, "Of 15 such waits, 15 guard nothing");
+    assert_names(evidence, "Of 15 such waits, 15 are unnecessary");
 }
 
 #[test]
@@ -370,7 +370,7 @@ fn more_busy_streams_than_connections() {
             }
         });
     });
-    assert_names(evidence, "over 8 connections");
+    assert_names(evidence, "only 8 hardware queues");
 }
 
 #[test]

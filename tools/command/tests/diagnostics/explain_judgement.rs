@@ -1,7 +1,7 @@
 //! What `curail explain` judges and what it leaves out, and the advice that it must not give.
 
 use curail::{Use, Wait};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::command::{Traced, codes, explain};
 use crate::explain_causes::{MILLISECOND, stages};
@@ -117,13 +117,9 @@ fn needless_waits(distance: u64) -> String {
 
 #[test]
 fn a_wait_is_needless_only_if_nothing_relies_on_it_even_by_way_of_a_third_stream() {
-    assert!(needless_waits(3).contains("29 guard nothing"), "{}", needless_waits(3));
+    assert!(needless_waits(3).contains("29 are unnecessary"), "{}", needless_waits(3));
     for distance in [1, 2] {
-        assert!(
-            !needless_waits(distance).contains("guard nothing"),
-            "{}",
-            needless_waits(distance)
-        );
+        assert!(!needless_waits(distance).contains("unnecessary"), "{}", needless_waits(distance));
     }
 }
 
@@ -140,9 +136,102 @@ fn a_remedy_that_is_in_use_is_not_repeated() {
     };
     let (one, three) = (remedy("one", [0, 0, 0]), remedy("three", [0, 0, 1]));
     assert!(one.is_none_or(|remedy| remedy.contains("three or more streams")));
+    assert!(three.is_none_or(
+        |remedy| remedy.contains("one stream for uploads") && !remedy.contains("three or more")
+    ));
+}
+
+/// How many waits of [`chain`] are called unnecessary, once `change` has edited the trace. Without a change,
+/// no kernel needs another.
+fn needless_after(options: &[&str], change: impl FnOnce(&mut Value)) -> usize {
+    let mut trace: Value = serde_json::from_str(&chain(30, 3, 2)).unwrap();
+    operations(&mut trace).for_each(|operation| operation["args"]["needs"] = json!([]));
+    change(&mut trace);
+    let text = report(trace.to_string(), options).to_string();
+    let before = text.split_once(" are unnecessary").map(|(before, _)| before);
+    before.map_or(0, |before| before.rsplit(' ').next().unwrap().parse().unwrap())
+}
+
+#[test]
+fn a_wait_that_unknown_or_missing_work_may_rely_on_is_needed() {
+    fn nth(trace: &mut Value, index: usize) -> &mut Value {
+        operations(trace).nth(index).unwrap()
+    }
+    assert_eq!(needless_after(&[], |_| ()), 29);
+    assert_eq!(needless_after(&["--to", "2.5"], |_| ()), 0);
+    assert_eq!(needless_after(&[], |trace| trace["curail"]["run"]["dropped"] = 1.into()), 0);
+    let unknown = |trace: &mut Value| nth(trace, 29)["args"]["may_need_more"] = true.into();
+    assert_eq!(needless_after(&[], unknown), 0);
+    // The first two waits put the other two streams after it.
+    let unknown = |trace: &mut Value| nth(trace, 0)["args"]["may_need_more"] = true.into();
+    assert_eq!(needless_after(&[], unknown), 27);
+}
+
+/// PyTorch's trace of these kernels and uploads, each given by its name, start and length in milliseconds.
+fn profile(work: impl IntoIterator<Item = (&'static str, f64, f64)>, call: &str) -> Value {
+    let events = work.into_iter().zip(1..).flat_map(|((name, start, length), id)| {
+        let (ts, args) = (start * 1e3, json!({"correlation": id, "device": 0, "stream": 7, "bytes": 1 << 24}));
+        let cat = if name.starts_with("Memcpy") { "gpu_memcpy" } else { "kernel" };
+        [
+            json!({"ph": "X", "cat": "cuda_runtime", "name": call, "tid": 1, "ts": ts - 5.0, "dur": 3, "args": args}),
+            json!({"ph": "X", "cat": cat, "name": name, "ts": ts, "dur": length * 1e3, "args": args}),
+        ]
+    });
+    report(Value::from_iter(events).to_string(), &[])["devices"][0].take()
+}
+
+#[test]
+fn a_few_uploads_before_one_long_kernel_are_not_the_steady_part() {
+    let uploads = [1.0, 2.0, 3.0].map(|start| ("Memcpy HtoD", start, 1.0));
+    let device = profile(uploads.into_iter().chain([("solve", 5.0, 500.0)]), "cudaLaunchKernel");
+    assert!(device["steady"].is_null() && device["findings"] == json!([]), "{device:#}");
+}
+
+#[test]
+fn a_loop_of_three_steps_keeps_its_pauses() {
+    let steps = (0..30).map(|index| ("layer", f64::from(index / 10 * 80 + index + 1), 1.0));
+    assert_eq!(profile(steps, "cudaLaunchKernel")["findings"][0]["code"], "slow-host");
+}
+
+#[test]
+fn a_handful_of_tiny_kernels_is_too_short_however_far_apart() {
+    let kernels = (1..6).map(|index| ("tiny", f64::from(index), 0.005));
+    assert_eq!(profile(kernels, "cudaLaunchKernel")["is_judged"], false);
+}
+
+#[test]
+fn a_program_that_replays_graphs_is_not_told_to() {
+    let remedy = |call| {
+        let kernels = (1..100).map(|index| ("tiny", f64::from(index), 0.005));
+        profile(kernels, call)["findings"][0]["remedy"].to_string()
+    };
     assert!(
-        three.is_none_or(
-            |remedy| remedy.contains("a stream each") && !remedy.contains("three or more")
-        )
+        remedy("cudaLaunchKernel").contains("graph")
+            && !remedy("cudaGraphLaunch").contains("graph")
     );
+}
+
+#[test]
+fn pageable_copies_during_set_up_are_named() {
+    let kernels = (0..10).map(|index| ("layer", f64::from(500 + index), 1.0));
+    let upload = ("Memcpy HtoD (Pageable -> Device)", 1.0, 400.0);
+    let device = profile([upload].into_iter().chain(kernels), "cudaLaunchKernel");
+    assert!(device["set_up"].to_string().contains("of pageable memory"), "{device:#}");
+}
+
+#[test]
+fn a_trace_grows_in_step_with_reads_that_are_followed_by_writes_of_parts() {
+    let Some(traced) = Traced::run("parts", &[], |lab| {
+        let ([stream], whole, copy) =
+            (lab.streams(), lab.device("whole", 500), lab.device("copy", 500));
+        lab.trace(&[&stream], || {
+            (0..500).for_each(|_| stream.copy(&copy, &whole).unwrap());
+            (0..500).for_each(|part| stream.fill(&whole.slice(part..=part).unwrap(), 1).unwrap());
+        });
+    }) else {
+        return;
+    };
+    let mut trace: Value = serde_json::from_slice(&std::fs::read(&traced.path).unwrap()).unwrap();
+    let needs = operations(&mut trace).map(|it| it["args"]["needs"].as_array().map_or(0, Vec::len));
+    assert!((1000..3000).contains(&needs.sum::<usize>()));
 }

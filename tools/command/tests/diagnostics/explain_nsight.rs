@@ -98,14 +98,27 @@ fn pageable_copies_and_ranges_of_nvtx_are_named() {
 
 #[test]
 fn two_processes_keep_their_own_streams_and_calls() {
-    let other =
-        "INSERT INTO CUPTI_ACTIVITY_KIND_KERNEL (start, end, streamId, correlationId, globalPid)
+    let other = "
+        INSERT INTO TARGET_INFO_CUDA_DEVICE VALUES (5, 0, 99);
+        INSERT INTO CUPTI_ACTIVITY_KIND_KERNEL (start, end, streamId, correlationId, globalPid)
         SELECT start, end, streamId, correlationId, 99 << 24 FROM CUPTI_ACTIVITY_KIND_KERNEL;";
     let explained = report(export(&(kernels(1_002_000) + other)), &[]);
     assert_eq!(
         (&explained["devices"][0]["streams"], codes(&explained)[0]),
         (&4.into(), "second-context")
     );
+}
+
+#[test]
+fn processes_that_each_see_their_own_gpu_as_the_first_are_on_different_devices() {
+    let other = "
+        INSERT INTO TARGET_INFO_CUDA_DEVICE VALUES (0, 0, 99);
+        INSERT INTO CUPTI_ACTIVITY_KIND_KERNEL (start, end, streamId, correlationId, globalPid)
+        SELECT start, end, streamId, correlationId, 99 << 24 FROM CUPTI_ACTIVITY_KIND_KERNEL;
+        CREATE TABLE NVTX_EVENTS AS SELECT 9 AS start, 1 AS end, 'ends before it starts' AS text;";
+    let explained = report(export(&(kernels(1_002_000) + other)), &[]);
+    assert_eq!(explained["devices"].as_array().unwrap().len(), 2, "{explained:#}");
+    assert!(!explained.to_string().contains("second-context"), "{explained:#}");
 }
 
 #[test]

@@ -11,6 +11,7 @@ use serde::de::IgnoredAny;
 
 use crate::explain::link::LATEST_TIME;
 use crate::explain::model::WorkKind;
+use crate::text;
 
 /// A profiler's trace.
 #[derive(Default, Deserialize)]
@@ -28,14 +29,14 @@ pub struct ProfilerTrace<'a> {
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct ProfilerDevice {
-    pub(super) id: u32,
+    pub(super) id: Number,
     pub(super) name: String,
-    pub(super) num_sms: u32,
+    pub(super) num_sms: Number,
     /// Only Nsight Systems says.
     pub(super) copy_engines: Option<u32>,
-    pub(super) max_threads_per_multiprocessor: u64,
-    pub(super) regs_per_multiprocessor: u64,
-    pub(super) shared_mem_per_multiprocessor: u64,
+    pub(super) max_threads_per_multiprocessor: Number,
+    pub(super) regs_per_multiprocessor: Number,
+    pub(super) shared_mem_per_multiprocessor: Number,
 }
 
 #[derive(Default, Deserialize)]
@@ -147,11 +148,12 @@ impl ProfilerEvent<'_> {
     }
 
     pub(super) fn span(&self, origin: f64) -> Result<Range<f64>, String> {
-        let (start, length) = self.ts.0.zip(self.dur.0).ok_or("an event has no time")?;
+        let fault = |what| format!("the event \"{}\" {what}", text::label(&self.name));
+        let (start, length) = self.ts.0.zip(self.dur.0).ok_or_else(|| fault("has no time"))?;
         let is_sane =
             [start - origin, length].iter().all(|time| (0.0..=LATEST_TIME).contains(time));
         is_sane
             .then_some(start - origin..start - origin + length)
-            .ok_or_else(|| "an event's time is out of range".into())
+            .ok_or_else(|| fault("has a time that is out of range"))
     }
 }

@@ -50,6 +50,7 @@ impl<'a> ProfilerTrace<'a> {
             .of(|kind| matches!(kind, Category::Work(_)))
             .map(|event| Ok((event.span(origin)?, event)))
             .collect::<Result<_, String>>()?;
+        trace.is_partial = work.iter().any(|(span, _)| !window.contains(&span.start));
         work.retain(|(span, _)| window.contains(&span.start));
         work.sort_by(|a, b| a.0.start.total_cmp(&b.0.start));
         let (mut rows, mut last_submitted, mut operations) =
@@ -83,6 +84,7 @@ impl<'a> ProfilerTrace<'a> {
                 needs: None,
                 may_need_more: true,
                 is_pageable: event.name.contains("Pageable"),
+                is_replayed: call.is_some_and(|call| call.name.contains("GraphLaunch")),
             };
             operations.push((operation, correlation(event)));
         }
@@ -118,7 +120,8 @@ impl<'a> ProfilerTrace<'a> {
     fn add_host(&self, trace: &mut Trace, origin: f64, labels: &mut Labels) -> Result<(), String> {
         let mut operators = HashMap::new();
         for event in self.of(|kind| kind == Category::Operator) {
-            let (name, span) = (labels.get(&event.name), event.span(origin)?);
+            // An operator only lends its name to a finding, so one without a proper time does no harm.
+            let (name, Ok(span)) = (labels.get(&event.name), event.span(origin)) else { continue };
             operators.extend(event.argument(|args| args.operator).map(|id| (id, name.clone())));
             trace.activities.push(HostActivitySpan {
                 name,
@@ -165,7 +168,7 @@ impl<'a> ProfilerTrace<'a> {
     }
 
     fn device(&self, ordinal: u64) -> Option<&ProfilerDevice> {
-        self.devices.iter().find(|device| u64::from(device.id) == ordinal)
+        self.devices.iter().find(|device| device.id.whole() == Some(ordinal))
     }
 
     /// A kernel's blocks, and how many of them its threads, registers and shared memory leave room for.
@@ -182,9 +185,9 @@ impl<'a> ProfilerTrace<'a> {
         ];
         let limits = needs
             .iter()
-            .filter(|(has, _)| *has > 0)
-            .filter_map(|&(has, needs)| has.checked_div(needs?));
-        let capacity = limits.fold(MOST_BLOCKS, u64::min).max(1) * u64::from(device.num_sms);
+            .filter_map(|&(has, needs)| has.whole().filter(|&has| has > 0)?.checked_div(needs?));
+        let capacity =
+            limits.fold(MOST_BLOCKS, u64::min).max(1).saturating_mul(device.num_sms.whole()?);
         Some(Grid { blocks: kernel.argument(|args| args.grid)?, capacity }).filter(|_| capacity > 0)
     }
 }
@@ -231,7 +234,7 @@ impl Indices {
             let name = known.map_or("unnamed".into(), |device| text::label(&device.name));
             // Every GPU that PyTorch is commonly profiled on copies in both directions at once.
             let (multiprocessors, copy_engines) = (
-                known.map_or(u32::MAX, |it| it.num_sms),
+                known.and_then(|it| it.num_sms.whole()?.try_into().ok()).unwrap_or(u32::MAX),
                 known.and_then(|it| it.copy_engines).unwrap_or(2),
             );
             trace.devices.push(DeviceFacts {

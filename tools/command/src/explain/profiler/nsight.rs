@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 use rusqlite::{Connection, MAIN_DB, Result, Row};
 
 use super::event::{Number, ProfilerArgs, ProfilerDevice, ProfilerEvent, ProfilerTrace};
+use crate::text;
 
 pub const MAGIC: &[u8] = b"SQLite format 3\0";
 /// How a report starts that has not been exported.
@@ -24,14 +25,18 @@ pub fn read(mut bytes: Vec<u8>) -> Result<Option<ProfilerTrace<'static>>> {
     let mut database = Connection::open_in_memory()?;
     database.deserialize_read_exact(MAIN_DB, &bytes[..], bytes.len(), true)?;
     drop(bytes);
-    let mut export =
-        Export { database, strings: HashMap::new(), processes: HashMap::new(), events: Vec::new() };
+    let (strings, gpus, processes) = Default::default();
+    let mut export = Export { database, strings, gpus, processes, events: Vec::new() };
     if !export.has("StringIds")? {
         return Ok(None);
     }
-    let strings =
-        export.rows("StringIds", |row| Some((integer(row, "id")?, row.get("value").ok()?)))?;
-    export.strings = strings.into_iter().collect();
+    // Each event gets a copy of its name, so long names are shortened first.
+    let string =
+        |row: &Row| Some((integer(row, "id")?, text::label(&row.get::<_, String>("value").ok()?)));
+    export.strings = export.rows("StringIds", string)?.into_iter().collect();
+    let gpu =
+        |row: &Row| Some(((integer(row, "pid")?, integer(row, "cudaId")?), integer(row, "gpuId")?));
+    export.gpus = export.rows("TARGET_INFO_CUDA_DEVICE", gpu)?.into_iter().collect();
     export.add_work()?;
     export.add_host()?;
     export.add_waits()?;
@@ -42,6 +47,9 @@ pub fn read(mut bytes: Vec<u8>) -> Result<Option<ProfilerTrace<'static>>> {
 struct Export {
     database: Connection,
     strings: HashMap<i64, String>,
+    /// A GPU's number in the machine, by a process's id and that process's number for it. The two differ
+    /// under `CUDA_VISIBLE_DEVICES`.
+    gpus: HashMap<(i64, i64), i64>,
     /// A small number for each process that has GPU work, in the order of their appearance.
     processes: HashMap<i64, i64>,
     events: Vec<ProfilerEvent<'static>>,
@@ -135,6 +143,9 @@ impl Export {
             let next = self.processes.len() as i64;
             let index = *self.processes.entry(process).or_insert(next) as f64;
             if let Some(args) = &mut event.args {
+                let gpu =
+                    args.device.0.and_then(|own| self.gpus.get(&(process & 0xff_ffff, own as i64)));
+                args.device = gpu.map_or(args.device, |&gpu| number(Some(gpu)));
                 let small = [&mut args.context, &mut args.stream, &mut args.wait_on_stream]
                     .map(|id| (id, 1e6));
                 for (id, step) in small
@@ -213,22 +224,18 @@ impl Export {
     }
 
     fn devices(&self) -> Result<Vec<ProfilerDevice>> {
-        // With `CUDA_VISIBLE_DEVICES`, a GPU's number in the process is not its number in the machine.
-        let ordinals = self.rows("TARGET_INFO_CUDA_DEVICE", |row| {
-            Some((integer(row, "gpuId")?, integer(row, "cudaId")?))
-        })?;
-        let ordinals = HashMap::<_, _>::from_iter(ordinals);
         self.rows("TARGET_INFO_GPU", |row| {
-            let (id, amount) = (integer(row, "id")?, |column| row.get::<_, u32>(column).ok());
-            let limit = |column| amount(column).map_or(0, u64::from);
+            let column = |name| number(integer(row, name));
             Some(ProfilerDevice {
-                id: if ordinals.is_empty() { id } else { *ordinals.get(&id)? }.try_into().ok()?,
+                id: column("id"),
                 name: row.get("name").ok()?,
-                num_sms: amount("smCount")?,
-                copy_engines: amount("asyncEngines"),
-                max_threads_per_multiprocessor: 32 * limit("maxWarpsPerSm"),
-                regs_per_multiprocessor: limit("maxRegistersPerSm"),
-                shared_mem_per_multiprocessor: limit("maxShmemPerSm"),
+                num_sms: column("smCount"),
+                copy_engines: row.get("asyncEngines").ok(),
+                max_threads_per_multiprocessor: Number(
+                    column("maxWarpsPerSm").0.map(|warps| 32.0 * warps),
+                ),
+                regs_per_multiprocessor: column("maxRegistersPerSm"),
+                shared_mem_per_multiprocessor: column("maxShmemPerSm"),
             })
         })
     }
