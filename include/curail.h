@@ -750,17 +750,20 @@ typedef struct {
      */
     uint32_t blocking;
     /**
-     * If nonzero, the stream is out of order: its operations run side by side unless they conflict.
-     * It spreads them over several CUDA streams, by the bytes that each declares. Every call that
-     * takes a stream takes it, and the results are the same as if the calls ran one by one.
+     * If nonzero, the stream is out of order: its operations run side by side, unless they use the
+     * same bytes and one of them writes. You can pass it wherever a stream is expected. It spreads
+     * the work over several CUDA streams, according to the memory that each operation reads and
+     * writes. As long as each operation declares all the memory that it uses, the results are the
+     * same as if the calls ran one by one.
      *
-     * An operation that may touch memory which curail does not order is a barrier: it starts after
+     * An operation that may touch memory which curail does not track is a barrier: it starts after
      * all of the stream's earlier work, and ends before any later work starts. These are barriers:
      *
      * - A launch that has a `curail_unordered` value, or a pointer to memory that is in no buffer.
      * - A launch or a scope that declares no write.
      * - Work on a buffer under the manual policy.
-     * - A host function, a snapshot, an explicit attachment and a timed event.
+     * - A host function, a snapshot, an explicit attachment of managed memory, and recording a
+     *   timed event.
      * - The replay of a graph that has any of those.
      *
      * If you keep creating buffers and destroying them while their work is still queued on such a
@@ -1509,14 +1512,14 @@ curail_status curail_stream_borrow(curail_context *context,
 curail_status curail_stream_destroy(curail_stream *stream);
 
 /**
- * The driver's `CUstream`, which is a `cudaStream_t` too, valid while the handle lives.
+ * The driver's `CUstream`, which is a `cudaStream_t` too, valid until `stream` is destroyed.
  *
- * Declare the work that you queue on it with `curail_scope_begin`.
+ * Before you queue work on it, declare that work's memory with `curail_scope_begin`.
  *
  * For an out-of-order stream, call this inside each scope. It then gives the CUDA stream that was
  * chosen for that scope, which you must not use after the scope. If you call it outside a scope,
- * curail cannot tell what you queue on the result, or when. So from then on, the stream runs all of
- * its work in order.
+ * curail cannot tell what you queue on the raw stream, or when. After such a call, the stream
+ * runs all of its work in order.
  */
 curail_status curail_stream_get_raw(curail_stream *stream, struct CUstream_st **raw);
 
@@ -1630,13 +1633,15 @@ curail_status curail_event_create_descriptor(curail_event *event, int *descripto
  * Allocates `size` bytes, from the context's pool if possible. They are not zeroed by default.
  *
  * Blocks if memory has run out: the call then waits for the work on destroyed buffers, and frees
- * the memory that the pools have cached. Also blocks if too many frees have been put off because
- * the device is never quiet. The call then makes those frees first.
+ * the memory that the pools have cached. It can also block for two other reasons:
  *
- * It also blocks if this thread is far ahead of an out-of-order stream. That is when the pool would
- * have to grow, while buffers that this thread created have been destroyed and still have work on
- * such a stream. The wait begins once those buffers add up to six times the largest of them, and to
- * at least 16 MiB. It lasts until some of them are free, or for 2 seconds.
+ * - curail delays freeing memory until the GPU is idle. If too much has built up, this call frees
+ *   it before the pool grows, which waits for running kernels.
+ * - A destroyed buffer keeps its memory until its work has finished. If many of this thread's
+ *   buffers are waiting like that for an out-of-order stream, the call waits until one can be
+ *   reused, instead of growing the pool. "Many" means at least 16 MiB, and six times the size of the
+ *   largest of them. If none finishes for 2 seconds, the limit doubles, so that the
+ *   wait cannot deadlock.
  */
 curail_status curail_buffer_create(curail_context *context,
                                    size_t size,
@@ -2061,17 +2066,21 @@ curail_status curail_download_async(curail_stream *stream,
                                     void *user_data);
 
 /**
- * Starts a download, and lets the calling thread go on to its next frame. You must not touch or
- * free `target` until the data has landed.
+ * Starts a download, and returns without waiting for it. You must not touch or free `target` until
+ * the data has arrived.
  *
- * There are two ways to wait for that. `curail_stream_synchronize` waits for all of the stream's
- * downloads. `curail_pending_download_wait` waits for this one alone, by the handle that is stored
- * in `pending`. Pass NULL for `pending` if you need no handle.
+ * There are two ways to wait for that. `curail_pending_download_wait` waits for this download alone,
+ * by the handle that is stored in `pending`. Or pass NULL for `pending`, and use one of curail's calls
+ * to wait for the stream, for a later event on it, or for the context. A raw CUDA wait does not cover
+ * the download, and a later host function may run before the data has arrived.
  *
- * The download is ordered as by `curail_download_async`, so you can overwrite or destroy `source`
- * right away. The call blocks only if the thread is far ahead of the GPU. That is when this
- * stream's unfinished downloads add up to four times the largest of them, and to at least 16 MiB.
- * It then waits until one has landed, or for 2 seconds.
+ * curail first queues a copy of `source` to temporary device memory of the same size, so you can
+ * overwrite or destroy `source` right away. If there is no room for that copy, the call blocks until
+ * earlier transfers have released their temporary memory.
+ *
+ * The call also blocks while this stream's unfinished downloads total at least 16 MiB, and four
+ * times the size of the largest of them. If none finishes for 2 seconds, the limit doubles, so that the
+ * wait cannot deadlock.
  */
 curail_status curail_download_later(curail_stream *stream,
                                     void *target,
@@ -2079,13 +2088,13 @@ curail_status curail_download_later(curail_stream *stream,
                                     curail_range source,
                                     curail_pending_download **pending);
 
-/** Blocks until the data of a `curail_download_later` has landed, and returns that download's status. */
+/** Blocks until the data of a `curail_download_later` has arrived, and returns that download's status. */
 curail_status curail_pending_download_wait(curail_pending_download *pending,
                                            uint64_t timeout_ns);
 
 /**
  * Releases the handle, and does not block. An unfinished download goes on, and still writes to its
- * target. If it fails, `curail_context_take_error` reports that.
+ * target. If the download has failed, or fails later, `curail_context_take_error` reports that.
  */
 curail_status curail_pending_download_destroy(curail_pending_download *pending);
 
@@ -2263,7 +2272,7 @@ curail_status curail_kernel_get_occupancy(curail_kernel *kernel,
 /**
  * Begins a scope, in which you queue work directly on the raw stream, such as a TensorRT
  * inference, a cuBLAS call or a `<<<>>>` launch. `uses` declares the memory that this work reads
- * and writes. curail orders all that you queue until `curail_scope_end` by those declarations.
+ * and writes. Those declarations apply to everything that you queue before `curail_scope_end`.
  *
  * During the scope, the stream's context is current. Other calls that conflict with `uses` get
  * `CURAIL_ERROR_BUSY`, or wait if the buffer has a busy timeout

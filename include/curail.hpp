@@ -21,6 +21,7 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -957,7 +958,8 @@ public:
 /// A download from download_later(). `Elements` is the container that it has taken over, or a reference to
 /// one that you have lent it.
 ///
-/// The container must outlive the download. So, like the future of std::async, this waits when it is destroyed.
+/// The container must outlive the download. The destructor therefore waits for the download, as that of
+/// std::async's future does.
 template <class Elements>
 class [[nodiscard]] PendingDownload {
 public:
@@ -968,16 +970,20 @@ public:
         return *this;
     }
     ~PendingDownload() {
-        if (handle_.get()) curail_pending_download_wait(handle_.get(), CURAIL_FOREVER);
+        if (!handle_.get()) return;
+        // A callback may not make a blocking call, but the container must outlive the download there too.
+        if (curail_pending_download_wait(handle_.get(), CURAIL_FOREVER) == CURAIL_ERROR_WRONG_THREAD)
+            while (curail_pending_download_wait(handle_.get(), CURAIL_TRY) == CURAIL_ERROR_BUSY)
+                std::this_thread::yield();
     }
 
-    /// Whether the data has landed. This does not block.
+    /// Whether the data has arrived. This does not block.
     bool query() const {
         const curail_status status = curail_pending_download_wait(handle_.get(), CURAIL_TRY);
         if (status != CURAIL_ERROR_BUSY) check(status);
         return status == CURAIL_OK;
     }
-    /// Waits until the data has landed, and returns the container.
+    /// Waits until the data has arrived, and returns the container.
     Elements &wait(Timeout timeout = forever, Site site = Site::here()) & {
         detail::call(site, curail_pending_download_wait, handle_.get(), detail::ns(timeout));
         return target_->elements;
@@ -1037,8 +1043,8 @@ public:
         detail::call(site, curail_download, get(), target, detail::bytes<T>(length), source.get());
     }
 
-    /// Starts a download, whose result you wait for later. It takes over a temporary `target`, such as a
-    /// new vector, and borrows any other.
+    /// Starts a download, whose result you wait for later. If `target` is an rvalue, such as a new
+    /// vector, it is moved into the result. An lvalue is held by reference, and must outlive the result.
     template <class Elements, class T>
     PendingDownload<Elements> download_later(Elements &&target, const Range<T> &source,
                                              Site site = Site::here()) const {
@@ -1215,7 +1221,8 @@ public:
         : Owner(detail::make<curail_stream *>(site, curail_stream_create, context.get(), options)) {
     }
 
-    /// A stream whose operations run side by side unless they conflict. See curail_stream_options.
+    /// A stream whose operations run side by side, unless they use the same bytes and one of them
+    /// writes. See curail_stream_options.
     static Stream out_of_order(const Context &context, int priority = 0, Site site = Site::here()) {
         auto options = detail::sized<curail_stream_options>();
         options.priority = priority, options.out_of_order = 1;

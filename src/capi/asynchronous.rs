@@ -117,17 +117,21 @@ pub struct curail_pending_download;
 static PENDING_DOWNLOADS: Table<curail_pending_download, PendingDownload<LentMemory>> =
     Table::new(Kind::PendingDownload);
 
-/// Starts a download, and lets the calling thread go on to its next frame. You must not touch or
-/// free `target` until the data has landed.
+/// Starts a download, and returns without waiting for it. You must not touch or free `target` until
+/// the data has arrived.
 ///
-/// There are two ways to wait for that. `curail_stream_synchronize` waits for all of the stream's
-/// downloads. `curail_pending_download_wait` waits for this one alone, by the handle that is stored
-/// in `pending`. Pass NULL for `pending` if you need no handle.
+/// There are two ways to wait for that. `curail_pending_download_wait` waits for this download alone,
+/// by the handle that is stored in `pending`. Or pass NULL for `pending`, and use one of curail's calls
+/// to wait for the stream, for a later event on it, or for the context. A raw CUDA wait does not cover
+/// the download, and a later host function may run before the data has arrived.
 ///
-/// The download is ordered as by `curail_download_async`, so you can overwrite or destroy `source`
-/// right away. The call blocks only if the thread is far ahead of the GPU. That is when this
-/// stream's unfinished downloads add up to four times the largest of them, and to at least 16 MiB.
-/// It then waits until one has landed, or for 2 seconds.
+/// curail first queues a copy of `source` to temporary device memory of the same size, so you can
+/// overwrite or destroy `source` right away. If there is no room for that copy, the call blocks until
+/// earlier transfers have released their temporary memory.
+///
+/// The call also blocks while this stream's unfinished downloads total at least 16 MiB, and four
+/// times the size of the largest of them. If none finishes for 2 seconds, the limit doubles, so that the
+/// wait cannot deadlock.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_download_later(
     stream: *mut curail_stream,
@@ -147,7 +151,7 @@ pub unsafe extern "C" fn curail_download_later(
     })
 }
 
-/// Blocks until the data of a `curail_download_later` has landed, and returns that download's status.
+/// Blocks until the data of a `curail_download_later` has arrived, and returns that download's status.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_pending_download_wait(
     pending: *mut curail_pending_download,
@@ -159,7 +163,7 @@ pub extern "C" fn curail_pending_download_wait(
 }
 
 /// Releases the handle, and does not block. An unfinished download goes on, and still writes to its
-/// target. If it fails, `curail_context_take_error` reports that.
+/// target. If the download has failed, or fails later, `curail_context_take_error` reports that.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_pending_download_destroy(
     pending: *mut curail_pending_download,

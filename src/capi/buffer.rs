@@ -211,13 +211,15 @@ unsafe fn optional_hook(
 /// Allocates `size` bytes, from the context's pool if possible. They are not zeroed by default.
 ///
 /// Blocks if memory has run out: the call then waits for the work on destroyed buffers, and frees
-/// the memory that the pools have cached. Also blocks if too many frees have been put off because
-/// the device is never quiet. The call then makes those frees first.
+/// the memory that the pools have cached. It can also block for two other reasons:
 ///
-/// It also blocks if this thread is far ahead of an out-of-order stream. That is when the pool would
-/// have to grow, while buffers that this thread created have been destroyed and still have work on
-/// such a stream. The wait begins once those buffers add up to six times the largest of them, and to
-/// at least 16 MiB. It lasts until some of them are free, or for 2 seconds.
+/// - curail delays freeing memory until the GPU is idle. If too much has built up, this call frees
+///   it before the pool grows, which waits for running kernels.
+/// - A destroyed buffer keeps its memory until its work has finished. If many of this thread's
+///   buffers are waiting like that for an out-of-order stream, the call waits until one can be
+///   reused, instead of growing the pool. "Many" means at least 16 MiB, and six times the size of the
+///   largest of them. If none finishes for 2 seconds, the limit doubles, so that the
+///   wait cannot deadlock.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_buffer_create(
     context: *mut curail_context,

@@ -37,7 +37,7 @@ static SCOPES: Table<curail_scope, Mutex<Option<OpenScope>>> = Table::new(Kind::
 
 /// Begins a scope, in which you queue work directly on the raw stream, such as a TensorRT
 /// inference, a cuBLAS call or a `<<<>>>` launch. `uses` declares the memory that this work reads
-/// and writes. curail orders all that you queue until `curail_scope_end` by those declarations.
+/// and writes. Those declarations apply to everything that you queue before `curail_scope_end`.
 ///
 /// During the scope, the stream's context is current. Other calls that conflict with `uses` get
 /// `CURAIL_ERROR_BUSY`, or wait if the buffer has a busy timeout

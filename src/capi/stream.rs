@@ -33,17 +33,20 @@ pub struct curail_stream_options {
     /// If nonzero, the stream synchronizes with the legacy default stream, like a CUDA stream
     /// without `cudaStreamNonBlocking`.
     pub blocking: u32,
-    /// If nonzero, the stream is out of order: its operations run side by side unless they conflict.
-    /// It spreads them over several CUDA streams, by the bytes that each declares. Every call that
-    /// takes a stream takes it, and the results are the same as if the calls ran one by one.
+    /// If nonzero, the stream is out of order: its operations run side by side, unless they use the
+    /// same bytes and one of them writes. You can pass it wherever a stream is expected. It spreads
+    /// the work over several CUDA streams, according to the memory that each operation reads and
+    /// writes. As long as each operation declares all the memory that it uses, the results are the
+    /// same as if the calls ran one by one.
     ///
-    /// An operation that may touch memory which curail does not order is a barrier: it starts after
+    /// An operation that may touch memory which curail does not track is a barrier: it starts after
     /// all of the stream's earlier work, and ends before any later work starts. These are barriers:
     ///
     /// - A launch that has a `curail_unordered` value, or a pointer to memory that is in no buffer.
     /// - A launch or a scope that declares no write.
     /// - Work on a buffer under the manual policy.
-    /// - A host function, a snapshot, an explicit attachment and a timed event.
+    /// - A host function, a snapshot, an explicit attachment of managed memory, and recording a
+    ///   timed event.
     /// - The replay of a graph that has any of those.
     ///
     /// If you keep creating buffers and destroying them while their work is still queued on such a
@@ -102,14 +105,14 @@ pub extern "C" fn curail_stream_destroy(stream: *mut curail_stream) -> curail_st
     destroy("destroy the stream", &STREAMS, stream)
 }
 
-/// The driver's `CUstream`, which is a `cudaStream_t` too, valid while the handle lives.
+/// The driver's `CUstream`, which is a `cudaStream_t` too, valid until `stream` is destroyed.
 ///
-/// Declare the work that you queue on it with `curail_scope_begin`.
+/// Before you queue work on it, declare that work's memory with `curail_scope_begin`.
 ///
 /// For an out-of-order stream, call this inside each scope. It then gives the CUDA stream that was
 /// chosen for that scope, which you must not use after the scope. If you call it outside a scope,
-/// curail cannot tell what you queue on the result, or when. So from then on, the stream runs all of
-/// its work in order.
+/// curail cannot tell what you queue on the raw stream, or when. After such a call, the stream
+/// runs all of its work in order.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_stream_get_raw(
     stream: *mut curail_stream,

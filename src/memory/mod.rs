@@ -9,3 +9,4 @@ pub(crate) mod recovery;
 pub(crate) mod registration;
 pub(crate) mod slab;
 pub(crate) mod staging;
+pub(crate) mod unpooled;

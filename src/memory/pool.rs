@@ -15,7 +15,7 @@ use crate::driver::memory_kind::MemoryKind;
 use crate::driver::{reaper, sys};
 use crate::schedule::backend::Fences;
 use crate::schedule::poll::PolledWork;
-use crate::schedule::run_ahead::{InFlight, RunAheadLimit};
+use crate::schedule::run_ahead::{BUFFERS_AHEAD, HeldMemory, RunAheadLimit};
 use crate::schedule::stall::Stall;
 use crate::schedule::waitlist::Waitlist;
 use crate::schedule::{deferred, monitor};
@@ -82,8 +82,7 @@ pub(crate) struct Pool {
     pub(super) kind: MemoryKind,
     alignment: usize,
     state: Mutex<PoolState>,
-    /// Three frames are enough to overlap, and each has an input and an output.
-    limit: RunAheadLimit<6>,
+    limit: RunAheadLimit,
 }
 
 impl Pool {
@@ -144,10 +143,10 @@ impl Pool {
     fn hold_back(self: &Arc<Self>, thread: u64) {
         let own = (thread, 0)..(thread + 1, 0);
         if self.state.lock().ahead.range(own.clone()).next().is_some() {
-            self.limit.hold_back(|| {
+            self.limit.hold_back(BUFFERS_AHEAD, || {
                 self.collect(LOOK_AHEAD);
-                let add = |sum: InFlight, (&(_, size), &count)| sum.with(count, size);
-                self.state.lock().ahead.range(own.clone()).fold(InFlight::default(), add)
+                let add = |sum: HeldMemory, (&(_, size), &count)| sum.with(count, size);
+                self.state.lock().ahead.range(own.clone()).fold(HeldMemory::default(), add)
             });
         }
     }

@@ -23,6 +23,7 @@ use crate::driver::sys::CUdeviceptr;
 use crate::memory::cache::{Block, BlockHistory};
 use crate::memory::exportable::ExportableMemory;
 use crate::memory::place::Place;
+use crate::memory::unpooled;
 use crate::schedule::backend::{Fence, TRACKER};
 use crate::schedule::monitor;
 
@@ -235,6 +236,9 @@ impl Drop for Allocation {
             monitor::after(uses.clone(), move |_| drop(root));
         }
         let (core, label) = (self.context.core(), self.label.take());
+        if matches!(backing, Backing::Exportable(_) | Backing::Array) {
+            unpooled::note_release(self.place.size, &uses);
+        }
         match backing {
             Backing::Exportable(mut memory) => memory.work = uses,
             Backing::Array => array::destroy_later(core, self.place, uses),

@@ -35,9 +35,12 @@ impl Event {
                 }
                 run_user_code(UserCode::Callback, || callback(status));
             };
-            match self.fence() {
-                Some(fence) => monitor::after(smallvec![fence.clone()], finish),
-                None => self.poll_until_done(finish),
+            match (self.fence().cloned(), self.downloads().cloned()) {
+                (Some(fence), None) => monitor::after(smallvec![fence], finish),
+                (Some(fence), Some(downloads)) => {
+                    downloads.when_over(|| monitor::after(smallvec![fence], finish));
+                }
+                (None, _) => self.poll_until_done(finish),
             }
             Ok(())
         })

@@ -25,6 +25,7 @@ use crate::driver::sys::CUcontext;
 use crate::memory::pool::Pools;
 use crate::memory::staging::{Direction, Staging};
 use crate::schedule::deferred;
+use crate::schedule::outstanding::Outstanding;
 use crate::schedule::poll::PolledWork;
 
 /// A driver context, with the pools and staging memory that curail keeps in it.
@@ -54,6 +55,8 @@ pub(crate) struct SharedContext {
     attach_stream: OnceCell<Arc<StreamState>>,
     /// The stream on which asynchronous transfers cross the link, for each direction.
     link_streams: [OnceCell<Arc<StreamState>>; 2],
+    /// The pending downloads of all its streams.
+    downloads: Arc<Outstanding>,
 }
 
 impl Drop for SharedContext {
@@ -212,6 +215,7 @@ impl Context {
             copy_kernels,
             internal_stream: OnceCell::new(),
             attach_stream: OnceCell::new(),
+            downloads: Arc::default(),
             link_streams: Default::default(),
             core,
         })))
@@ -249,6 +253,10 @@ impl Context {
     pub(crate) fn link_stream(&self, direction: Direction) -> Result<Stream> {
         let label = if direction == Direction::Up { "curail upload" } else { "curail download" };
         self.own_stream(&self.0.link_streams[direction as usize], label)
+    }
+
+    pub(crate) fn downloads(&self) -> &Arc<Outstanding> {
+        &self.0.downloads
     }
 
     fn own_stream(&self, cell: &OnceCell<Arc<StreamState>>, label: &str) -> Result<Stream> {

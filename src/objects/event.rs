@@ -14,6 +14,7 @@ use crate::diagnostics::trace::timing::HostActivity;
 use crate::driver::event::RawEvent;
 use crate::driver::sys::CUevent;
 use crate::schedule::backend::Fence;
+use crate::schedule::outstanding::EarlierItems;
 
 /// The point that a stream's work had reached when [`Stream::record`](crate::Stream::record) was called.
 ///
@@ -33,6 +34,8 @@ pub(super) struct SharedEvent {
     pub(super) raw: Arc<RawEvent>,
     /// `None` for an event that someone else records.
     fence: Option<Fence>,
+    /// The stream's pending downloads, which end on the host after their part on the stream.
+    downloads: Option<EarlierItems>,
     pub(super) label: Label,
 }
 
@@ -53,7 +56,7 @@ impl Event {
                 return Err(Error::invalid("the event is NULL"));
             }
             // SAFETY: the caller's promise.
-            Ok(Self::over(unsafe { RawEvent::borrow(context.core(), raw) }, None))
+            Ok(Self::over(unsafe { RawEvent::borrow(context.core(), raw) }, None, None))
         })
     }
 
@@ -64,7 +67,7 @@ impl Event {
     /// Until it has been recorded it holds no work, so every wait for it succeeds at once.
     pub unsafe fn unrecorded(context: &Context) -> Result<Self> {
         Call::new("create an event")
-            .run(|_| Ok(Self::over(RawEvent::for_the_user(context.core())?, None)))
+            .run(|_| Ok(Self::over(RawEvent::for_the_user(context.core())?, None, None)))
     }
 
     /// The driver's handle, valid while this `Event` lives. Wait for it, but do not record it
@@ -108,8 +111,21 @@ impl Event {
         })
     }
 
-    pub(crate) fn over(raw: impl Into<Arc<RawEvent>>, fence: Option<Fence>) -> Self {
-        Self(Arc::new(SharedEvent { raw: raw.into(), fence, label: Label::new("event") }))
+    pub(crate) fn over(
+        raw: impl Into<Arc<RawEvent>>,
+        fence: Option<Fence>,
+        downloads: Option<EarlierItems>,
+    ) -> Self {
+        Self(Arc::new(SharedEvent {
+            raw: raw.into(),
+            fence,
+            downloads,
+            label: Label::new("event"),
+        }))
+    }
+
+    pub(crate) fn downloads(&self) -> Option<&EarlierItems> {
+        self.0.downloads.as_ref()
     }
 
     pub(crate) fn raw(&self) -> &RawEvent {
@@ -135,7 +151,7 @@ impl Event {
         self.refuse_captured()?;
         let Some(fence) = self.fence() else { return self.0.raw.is_done() };
         self.0.raw.core.check_alive()?;
-        let done = fence.poll()?;
+        let done = fence.poll()? && self.downloads().map_or(Ok(true), EarlierItems::are_over)?;
         if done {
             check::observe(fence);
         }

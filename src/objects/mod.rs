@@ -26,6 +26,5 @@ pub(crate) mod stream_set;
 pub(crate) mod stream_state;
 pub(crate) mod texture;
 pub(crate) mod texture_options;
-pub(crate) mod unlanded;
 pub(crate) mod usage;
 mod variable;

@@ -78,10 +78,12 @@ impl Stream {
         Self::with_options(context, StreamOptions::new())
     }
 
-    /// A stream whose operations run side by side unless they conflict. Does not block.
+    /// A stream whose operations run side by side, unless they use the same bytes and one of them writes.
+    /// Does not block.
     ///
-    /// Every call that takes a stream takes this one, and the results are the same as if the calls ran one
-    /// by one. It spreads the work over several CUDA streams, by the bytes that each operation declares.
+    /// You can pass it wherever a stream is expected. It spreads the work over several CUDA streams,
+    /// according to the memory that each operation reads and writes. As long as each operation declares
+    /// all the memory that it uses, the results are the same as if the calls ran one by one.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Context, Stream};
@@ -93,13 +95,13 @@ impl Stream {
     /// # Ok(()) }
     /// ```
     ///
-    /// An operation that may touch memory which curail does not order is a *barrier*: it starts after all
+    /// An operation that may touch memory which curail does not track is a *barrier*: it starts after all
     /// of the stream's earlier work, and ends before any later work starts. These are barriers:
     ///
     /// - A launch that has an [unordered](crate::Arg::unordered) value, or a pointer to memory that is in no buffer.
     /// - A launch or a scope that declares no write.
     /// - Work on a buffer under the [manual policy](crate::Policy::Manual).
-    /// - A host function, a snapshot, an explicit attachment and a timed event.
+    /// - A host function, a snapshot, an explicit attachment of managed memory, and recording a timed event.
     /// - The replay of a graph that has any of those.
     ///
     /// If you keep allocating buffers and dropping them while their work is still queued here,

@@ -8,7 +8,6 @@ use curail_analysis::StreamKind;
 use smallvec::smallvec;
 
 use super::recording::Recording;
-use super::unlanded::UnlandedDownloads;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::label::Label;
 use crate::base::sync::{HotMutex, Mutex};
@@ -21,6 +20,7 @@ use crate::driver::sys::CUstream;
 use crate::driver::{inspect, sys};
 use crate::schedule::backend::{DriverStream, Progress, Submitter, TRACKER, busy_on};
 use crate::schedule::monitor;
+use crate::schedule::outstanding::Outstanding;
 
 /// The streams whose raw handle the user knows, so that borrowing that gives the same state again.
 static EXPOSED: Mutex<BTreeMap<StreamKey, Weak<StreamState>>> = Mutex::new(BTreeMap::new());
@@ -88,7 +88,7 @@ pub(crate) struct StreamState {
     pub(crate) fence_requests: FenceRequests,
     /// The sequence number of the last copy that waited for no other stream.
     pub(crate) last_lone_copy: AtomicU64,
-    pub(crate) downloads: Arc<UnlandedDownloads>,
+    pub(crate) downloads: Arc<Outstanding>,
     _owned: Option<RawStream>,
 }
 

@@ -20,6 +20,7 @@ use crate::memory::cache::BlockHistory;
 use crate::memory::exportable::{ExportableMemory, new_identity};
 use crate::memory::managed::undo_advice;
 use crate::memory::place::{Place, RowLayout};
+use crate::memory::unpooled;
 use crate::objects::alias::{Sharing, Space};
 use crate::objects::allocation::{Allocation, Backing};
 use crate::objects::array::ArrayShape;
@@ -94,13 +95,15 @@ impl<T: Pod> Buffer<T> {
     /// Allocates `len` zeroed elements, from the context's pool if it can.
     ///
     /// Does not wait for the GPU, unless memory has run out: then it first waits for the work on
-    /// released buffers, and frees what the pools have cached. A pool that is far over its cap,
-    /// because the device is never quiet, also frees its excess before it grows.
+    /// dropped buffers, and frees what the pools have cached. It can also block for two other reasons:
     ///
-    /// It also waits if this thread is far ahead of an [out-of-order stream](crate::Stream::out_of_order).
-    /// That is when the pool would have to grow, while buffers that this thread allocated have been dropped
-    /// and still have work on such a stream. The wait begins once those buffers add up to six times the
-    /// largest of them, and to at least 16 MiB. It lasts until some of them are free, or for 2 seconds.
+    /// - curail delays freeing memory until the GPU is idle. If too much has built up, this call frees it
+    ///   before the pool grows, which waits for running kernels.
+    /// - A dropped buffer keeps its memory until its work has finished. If many of this thread's buffers
+    ///   are waiting like that for an [out-of-order stream](crate::Stream::out_of_order), the call waits
+    ///   until one can be reused, instead of growing the pool. "Many" means at least 16 MiB, and six times
+    ///   the size of the largest of them. If none finishes for 2 seconds, the limit doubles, so that the
+    ///   wait cannot deadlock.
     #[track_caller]
     pub fn new(context: &Context, options: impl Into<BufferOptions>, len: usize) -> Result<Self> {
         Call::new("allocate").run(|call| {
@@ -166,6 +169,7 @@ impl<T: Pod> Buffer<T> {
     ) -> Result<Self> {
         Call::new("allocate").run(|call| {
             let _span = begin_allocation(call)?;
+            unpooled::hold_back();
             let array = Self::create_array(context, format, shape)?;
             if zeroed { array.zero(call).map(|()| array) } else { Ok(array) }
         })
@@ -197,6 +201,7 @@ impl<T: Pod> Buffer<T> {
         core.check_fault()?;
         core.check_alive()?;
         if options.shareable {
+            options.paced.then(unpooled::hold_back);
             return Self::shareable(context, kind, size, options.layout);
         }
         let block = context.pools().of(kind)?.allocate(size, options.paced)?;

@@ -1,5 +1,6 @@
 //! Beginning and ending a capture.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -18,7 +19,7 @@ use crate::driver::sys::{CUgraph, FunctionId};
 use crate::driver::{inspect, sys};
 use crate::objects::recording::Recording;
 use crate::objects::stream::Stream;
-use crate::objects::stream_state::SubmitState;
+use crate::objects::stream_set::Placements;
 use crate::schedule::backend::{DriverStream, Progress};
 
 /// The thread that began each open capture, and the address of its context.
@@ -107,18 +108,20 @@ impl Capture {
     /// Does not block.
     pub fn begin(streams: &[&Stream]) -> Result<Self> {
         Call::new("begin a capture").run(|_| {
-            let with_set = streams.iter().filter(|stream| stream.set.is_some());
-            let out_of_order = with_set.map(|&stream| stream.clone()).collect();
-            let mut streams: Vec<Stream> =
-                streams.iter().flat_map(|it| it.members()).cloned().collect();
-            streams.sort_by_key(|stream| Arc::as_ptr(&stream.state));
-            streams.dedup_by_key(|stream| Arc::as_ptr(&stream.state));
+            // The given order is kept, because the driver pairs two graphs' nodes by their order in an update.
+            let distinct = |streams: &mut dyn Iterator<Item = &Stream>| -> Vec<Stream> {
+                let mut seen = HashSet::new();
+                streams.filter(|stream| seen.insert(Arc::as_ptr(&stream.state))).cloned().collect()
+            };
+            let out_of_order = distinct(&mut streams.iter().copied().filter(|it| it.set.is_some()));
+            let streams = distinct(&mut streams.iter().flat_map(|it| it.members()));
             let Some(origin) = streams.first() else {
                 return Err(Error::invalid("there is no stream to capture"));
             };
             let gpu = origin.core().enter()?;
             let open = Some(OpenCapture::new(origin.core()));
-            let mut states = lock_all(&streams);
+            let placements = lock_placements(&out_of_order);
+            let mut states = lock_all(&streams, |stream| stream.state.submit.lock());
             for (stream, state) in streams.iter().zip(&states) {
                 let (core, handle) = (stream.core(), stream.backend().handle.0);
                 let refusal =
@@ -160,7 +163,7 @@ impl Capture {
                 let submitter = recording.tracker.lock().open_stream(backend);
                 state.capture = Some((recording.clone(), submitter));
             }
-            drop((unqueried, states, gpu));
+            drop((unqueried, states, placements, gpu));
             Ok(Self { streams, out_of_order, recording, open })
         })
     }
@@ -209,10 +212,12 @@ impl Capture {
 
     fn stop(&mut self) -> Result<CapturedGraph> {
         let (streams, _open) = (std::mem::take(&mut self.streams), self.open.take());
-        let mut states = lock_all(&streams);
+        let placements = lock_placements(&self.out_of_order);
+        let mut states = lock_all(&streams, |stream| stream.state.submit.lock());
         states.iter_mut().for_each(|state| state.capture = None);
         let captured = finish(&streams, &self.recording);
         let has_open_scope = states.into_iter().any(|state| state.open_holds > 0);
+        drop(placements);
         // If a raw handle was taken during the capture, only the captured work has been joined for it.
         self.out_of_order.iter().for_each(Stream::join_if_in_order);
         let captured = captured?;
@@ -264,9 +269,18 @@ impl Stream {
     }
 }
 
-/// The streams are in address order, so two captures cannot deadlock.
-fn lock_all(streams: &[Stream]) -> Vec<HotGuard<'_, SubmitState>> {
-    streams.iter().map(|stream| stream.state.submit.lock()).collect()
+/// Takes the locks in the order of the streams' addresses, so that two captures cannot deadlock.
+fn lock_all<'a, Guard>(streams: &'a [Stream], lock: impl Fn(&'a Stream) -> Guard) -> Vec<Guard> {
+    let mut by_address = Vec::from_iter(streams.iter().enumerate());
+    by_address.sort_by_key(|(_, stream)| Arc::as_ptr(&stream.state));
+    let mut guards = Vec::from_iter(by_address.into_iter().map(|(index, it)| (index, lock(it))));
+    guards.sort_by_key(|&(index, _)| index);
+    guards.into_iter().map(|(_, guard)| guard).collect()
+}
+
+/// Keeps out-of-order streams from choosing a member while their capture begins or ends.
+fn lock_placements(streams: &[Stream]) -> Vec<Option<HotGuard<'_, Placements>>> {
+    lock_all(streams, |stream| stream.set.as_ref().map(|set| set.placements.lock()))
 }
 
 /// Makes `to` wait for `from`. The caller has both submit locks, and has entered the context.

@@ -28,7 +28,8 @@ impl Stream {
     fn record_event(&self, call: Call, timed: bool) -> Result<Event> {
         self.call(call, |call| {
             let raw = Arc::new(RawEvent::new(self.core(), timed)?);
-            let request = call.to(OperationKind::Order);
+            let (request, downloads) =
+                (call.to(OperationKind::Order), self.state.downloads.so_far());
             // Later work must not start before a timed event, or some of it would go unmeasured.
             let member = if timed { self.choose(&request) } else { self.choose_to_record(call) }?;
             let fence = member.as_deref().unwrap_or(self).submit_for_fence(request, |on| {
@@ -36,7 +37,7 @@ impl Stream {
                 // SAFETY: `submit` has entered the context, and passes its live stream.
                 unsafe { raw.record(on.stream) }
             })?;
-            Ok(Event::over(raw, Some(fence)))
+            Ok(Event::over(raw, Some(fence), downloads))
         })
     }
 
@@ -44,12 +45,15 @@ impl Stream {
     #[track_caller]
     pub fn wait_event(&self, event: &Event) -> Result<()> {
         self.call(Call::new("wait for an event"), |call| {
-            if let Some(member) = self.choose_to_wait(call)? {
-                return member
-                    .queue_event_wait(call, event)
-                    .map(|()| member.hold_later_work(event.fence()));
+            let member = self.choose_to_wait(call)?;
+            member.as_deref().unwrap_or(self).queue_event_wait(call, event)?;
+            member.inspect(|member| member.hold_later_work(event.fence()));
+            // Whoever waits for this stream from now on must find the data of those downloads too.
+            if let Some(downloads) = event.downloads() {
+                let stand_in = self.state.downloads.add(0);
+                downloads.clone().when_over(|| drop(stand_in));
             }
-            self.queue_event_wait(call, event)
+            Ok(())
         })
     }
 

@@ -259,7 +259,10 @@ impl Stream {
             let request = Request { after: Some(fence), ..call.to(OperationKind::Order) };
             stream.submit(request.uncapturable(why), |_| Ok(()))?;
         }
-        contents.events.iter().try_for_each(|event| stream.wait_event(event))?;
+        for event in &contents.events {
+            stream.wait_event(event)?;
+            member.iter().for_each(|member| member.hold_later_work(event.fence()));
+        }
         let mut is_current = false;
         stream.submit(request, |on| {
             uses.iter().for_each(|declared| declared.prefetch_if_it_pays(on));

@@ -5,13 +5,14 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{Ordering::SeqCst, fence};
 use std::time::Instant;
 
 use curail_order::{Claim, ToClaim};
 use smallvec::SmallVec;
 
 use super::request::{OperationKind, Request};
+use super::submit::cannot_be_captured;
 use crate::base::call::Call;
 use crate::base::error::Result;
 use crate::base::{os, thread};
@@ -42,7 +43,7 @@ enum Role {
 }
 
 /// The member that a call queues its work on. The call must keep this until it has queued all of that.
-pub(crate) struct Member {
+pub(crate) struct ChosenMember {
     set: Arc<StreamSet>,
     index: usize,
     /// The serial number of the capture that it was chosen in.
@@ -57,8 +58,8 @@ impl Stream {
     /// with [`scope`](Self::scope).
     ///
     /// Inside a scope, an [out-of-order](Self::out_of_order) stream gives the handle that it has chosen
-    /// for that scope, which you must not use after the scope. Outside a scope, curail could not tell what
-    /// you queue on the handle, or when. So from then on, the stream runs all of its work in order.
+    /// for that scope, which you must not use after the scope. If you call this outside a scope, curail cannot
+    /// tell what you queue on the handle, or when. After such a call, the stream runs all of its work in order.
     pub fn as_raw(&self) -> CUstream {
         let mut index = 0;
         if let Some(set) = self.set.as_ref().filter(|_| !os::is_forked()) {
@@ -90,23 +91,23 @@ impl Stream {
 
     /// The member for `request`, if this is an out-of-order stream.
     #[inline]
-    pub(crate) fn choose(&self, request: &Request) -> Result<Option<Member>> {
+    pub(crate) fn choose(&self, request: &Request) -> Result<Option<ChosenMember>> {
         let role = || {
             if !self.is_out_of_order() || request.is_barrier() { Role::Barrier } else { Role::Work }
         };
-        self.set.as_ref().map(|set| Member::choose(set, request, role())).transpose()
+        self.set.as_ref().map(|set| ChosenMember::choose(set, request, role())).transpose()
     }
 
     /// The same for an event, which must come after all of the stream's work.
-    pub(super) fn choose_to_record(&self, call: Call) -> Result<Option<Member>> {
+    pub(super) fn choose_to_record(&self, call: Call) -> Result<Option<ChosenMember>> {
         let request = call.to(OperationKind::Order);
-        self.set.as_ref().map(|set| Member::choose(set, &request, Role::Join)).transpose()
+        self.set.as_ref().map(|set| ChosenMember::choose(set, &request, Role::Join)).transpose()
     }
 
-    /// The same for a wait, which the caller then passes on with [`Member::hold_later_work`].
-    pub(super) fn choose_to_wait(&self, call: Call) -> Result<Option<Member>> {
+    /// The same for a wait, which the caller then passes on with [`ChosenMember::hold_later_work`].
+    pub(super) fn choose_to_wait(&self, call: Call) -> Result<Option<ChosenMember>> {
         let request = call.to(OperationKind::Order);
-        self.set.as_ref().map(|set| Member::choose(set, &request, Role::Wait)).transpose()
+        self.set.as_ref().map(|set| ChosenMember::choose(set, &request, Role::Wait)).transpose()
     }
 
     fn queue_wait(&self, call: Call, fence: &Fence) -> Result<()> {
@@ -114,11 +115,14 @@ impl Stream {
     }
 }
 
-impl Member {
+impl ChosenMember {
     fn choose(set: &Arc<StreamSet>, request: &Request, role: Role) -> Result<Self> {
         let (in_scope, now) = (set.scope_member(), Instant::now());
         let mut placements = set.placements.lock();
         let recording = set.members[MAIN].recording();
+        if let (Some(_), Some(why)) = (&recording, request.uncapturable) {
+            return Err(cannot_be_captured(why));
+        }
         let placement = current_placement(set, &mut placements, recording.as_deref());
         let index = match in_scope {
             // A call inside a scope must keep its place among the scope's raw work.
@@ -128,9 +132,16 @@ impl Member {
             }
             None => MAIN,
         };
-        wait_for_prerequisites(&set.members[index], placement, index, request.call)?;
-        if matches!(role, Role::Barrier | Role::Join) {
-            join(&set.members[index], placement, index, request.call)?;
+        // If the scope's library is capturing its stream, the call only adds a node to that library's graph.
+        let member = &set.members[index];
+        let joins_a_graph = in_scope.is_some()
+            && recording.is_none()
+            && member.is_capturing(&member.core().enter()?)?;
+        if !joins_a_graph {
+            wait_for_prerequisites(member, placement, index, request.call)?;
+            if matches!(role, Role::Barrier | Role::Join) {
+                join(member, placement, index, request.call)?;
+            }
         }
 
         let capture = recording.map(|recording| recording.label.serial());
@@ -138,7 +149,7 @@ impl Member {
         let state = &mut placement.members[index];
         (state.chosen, state.chosen_at) = (placement.clock, now);
         state.users += usize::from(capture.is_some());
-        let barrier = (role == Role::Barrier).then_some(placement.clock);
+        let barrier = (role == Role::Barrier && !joins_a_graph).then_some(placement.clock);
         Ok(Self { set: set.clone(), index, capture, barrier, is_scope: false })
     }
 
@@ -156,9 +167,46 @@ impl Member {
             let own_wait = || placement.members[self.index].progress.latest();
             // A replay waits as a whole for the events from outside its capture.
             if event.and_then(|fence| fence.progress.backend.capture) == self.capture {
+                let waited_until = placement.members[self.index].waited_until;
+                let is_up_to_date =
+                    placement.prerequisites.iter().all(|&(added, _)| added <= waited_until);
                 placement.add_prerequisite(event.cloned().unwrap_or_else(own_wait));
+                if is_up_to_date {
+                    placement.members[self.index].waited_until = placement.clock;
+                }
             }
         });
+    }
+
+    /// Makes a scope end after the raw work on the main member, if the program has that handle. Another
+    /// thread may have asked for it during the scope, and have queued the scope's work there.
+    pub(super) fn follow_raw_work(&self, call: Call) -> Result<()> {
+        if !self.is_beside_raw_work() {
+            return Ok(());
+        }
+        let order = call.to(OperationKind::Order);
+        self.queue_wait(call, &self.set.members[MAIN].submit_for_fence(order, |_| Ok(()))?)
+    }
+
+    /// Makes later raw work come after this call's, if the program took the handle while the call was under way.
+    fn precede_raw_work(&self) {
+        // Either this sees that the handle has been taken, or whoever takes it sees this call's work.
+        fence(SeqCst);
+        if self.is_beside_raw_work() {
+            self.with_placement(|placement| {
+                let (main, end) =
+                    (&self.set.members[MAIN], placement.members[self.index].progress.latest());
+                let joined =
+                    main.call(Call::new("get the raw stream"), |call| main.queue_wait(call, &end));
+                joined.err().into_iter().for_each(|error| main.core().report(error));
+            });
+        }
+    }
+
+    fn is_beside_raw_work(&self) -> bool {
+        self.index != MAIN
+            && self.set.is_in_order.load(SeqCst)
+            && self.capture == self.recording().map(|recording| recording.label.serial())
     }
 
     /// Does nothing if the member was chosen in a capture, and a later one has begun.
@@ -173,7 +221,7 @@ impl Member {
     }
 }
 
-impl Deref for Member {
+impl Deref for ChosenMember {
     type Target = Stream;
 
     fn deref(&self) -> &Stream {
@@ -181,7 +229,7 @@ impl Deref for Member {
     }
 }
 
-impl Drop for Member {
+impl Drop for ChosenMember {
     fn drop(&mut self) {
         if os::is_forked() {
             return;
@@ -191,6 +239,7 @@ impl Drop for Member {
             let own = scopes.iter().rposition(|&scope| scope == (thread::id(), self.index));
             own.map(|own| scopes.remove(own));
         }
+        self.precede_raw_work();
         if self.capture.is_some() || self.barrier.is_some() {
             self.with_placement(|placement| {
                 let state = &mut placement.members[self.index];

@@ -3,7 +3,7 @@
 use curail_order::Holder;
 
 use super::hold::HoldGuard;
-use super::out_of_order::Member;
+use super::out_of_order::ChosenMember;
 use super::request::OperationKind;
 use crate::base::call::Call;
 use crate::base::error::Result;
@@ -16,14 +16,17 @@ use crate::objects::usage::Use;
 pub(crate) struct Scope {
     // The end is queued first, and the caller's context restored after.
     hold: HoldGuard,
-    member: Option<Member>,
+    member: Option<ChosenMember>,
     pub(crate) current: Current,
 }
 
 impl Scope {
     pub(crate) fn end(self) -> Result<()> {
-        let Self { hold, member: _member, current: _current } = self;
-        Call::new("end the scope").run(|_| hold.close().map(drop))
+        let Self { hold, member, current: _current } = self;
+        Call::new("end the scope").run(|call| {
+            let followed = member.as_ref().map_or(Ok(()), |member| member.follow_raw_work(call));
+            hold.close().and(followed)
+        })
     }
 }
 
@@ -69,7 +72,7 @@ impl Stream {
             uses.iter().for_each(|declared| declared.allocation.busy.give_way());
             let current = Current::new(self.core())?;
             let request = call.to(OperationKind::Order).using(uses);
-            let member = self.choose(&request)?.map(Member::for_scope);
+            let member = self.choose(&request)?.map(ChosenMember::for_scope);
             let (hold, _) = member.as_deref().unwrap_or(self).open_hold(request, Holder::Scope)?;
             Ok(Scope { hold, member, current })
         })

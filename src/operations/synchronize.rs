@@ -21,8 +21,8 @@ use crate::driver::event::RawEvent;
 use crate::driver::sys::FunctionId;
 use crate::objects::context::Context;
 use crate::objects::stream::Stream;
-use crate::objects::unlanded::UnlandedDownloads;
 use crate::schedule::backend::{Fence, busy_on};
+use crate::schedule::outstanding::EarlierItems;
 use crate::schedule::stall::{Stall, wait_until_clear};
 
 impl Stream {
@@ -154,8 +154,7 @@ struct WorkElsewhere<'a> {
     ends: SmallVec<[Fence; 10]>,
     /// The member of this thread's open scope, whose raw work has no fence yet.
     scope: Option<&'a Stream>,
-    downloads: &'a UnlandedDownloads,
-    download_count: u64,
+    downloads: Option<EarlierItems>,
 }
 
 impl<'a> WorkElsewhere<'a> {
@@ -163,8 +162,7 @@ impl<'a> WorkElsewhere<'a> {
         let ends =
             stream.members()[1..].iter().map(|member| member.state.progress.latest()).collect();
         let scope = stream.set.as_ref().and_then(|set| Some(&set.members[set.scope_member()?]));
-        let downloads = &stream.state.downloads;
-        Self { ends, scope, downloads, download_count: downloads.started() }
+        Self { ends, scope, downloads: stream.state.downloads.so_far() }
     }
 
     /// This leaves out the scope.
@@ -175,12 +173,12 @@ impl<'a> WorkElsewhere<'a> {
             }
         }
         self.ends.iter().for_each(check::observe);
-        self.downloads.have_landed(self.download_count)
+        self.downloads.as_ref().map_or(Ok(true), EarlierItems::are_over)
     }
 
     /// Returns what is left of `wait`.
     fn wait(self, wait: Wait) -> Result<Wait> {
-        if self.ends.is_empty() && self.download_count == 0 {
+        if self.ends.is_empty() && self.downloads.is_none() {
             return Ok(wait);
         }
         let mut waiter = wait.start();
@@ -215,8 +213,10 @@ impl Context {
             refuse_captures()?;
             let gpu = core.enter()?;
             let checked = check::PROCESS.with(|check| check.unobserved(|of| of == core.serial()));
+            let downloads = self.downloads().so_far();
             let known = busy_on(|other| other.raw == core.raw || other.parent == core.raw);
             known.iter().try_for_each(|fence| waiter.until(|| fence.poll()))?;
+            downloads.iter().try_for_each(|downloads| waiter.until(|| downloads.are_over()))?;
 
             // What is left is the work that only the driver knows of.
             wait_until_clear(core, &mut waiter)?;

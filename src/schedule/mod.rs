@@ -3,6 +3,7 @@
 pub(crate) mod backend;
 pub(crate) mod deferred;
 pub(crate) mod monitor;
+pub(crate) mod outstanding;
 pub(crate) mod poll;
 pub(crate) mod run_ahead;
 pub(crate) mod stall;

@@ -20,6 +20,7 @@ use crate::objects::buffer::Buffer;
 use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 use crate::operations::enqueue_copy::enqueue_copy;
+use crate::operations::out_of_order::ChosenMember;
 use crate::operations::rect::CopyShape;
 use crate::operations::request::{OperationKind, Request};
 use crate::operations::reservation::Reservation;
@@ -153,6 +154,7 @@ impl Stream {
         background.run(PiecewiseUpload {
             call,
             reservation,
+            member,
             source,
             locate,
             queued: 0,
@@ -217,6 +219,8 @@ impl Stream {
 struct PiecewiseUpload<H, Done> {
     call: Call,
     reservation: Reservation,
+    /// An out-of-order stream must know when all of the upload has been queued.
+    member: Option<ChosenMember>,
     source: H,
     locate: Locate<H>,
     /// How many bytes have been queued on the stream.
@@ -272,8 +276,8 @@ where
             Ok(true) => return Some(self),
             outcome => outcome,
         };
-        let Self { reservation, source, done, .. } = *self;
-        drop(reservation);
+        let Self { reservation, member, source, done, .. } = *self;
+        drop((reservation, member));
         done(outcome.map(|_| source));
         None
     }

@@ -17,10 +17,14 @@ use crate::objects::buffer::Buffer;
 use crate::objects::stream::Stream;
 use crate::objects::usage::Use;
 
-/// A download from [`Stream::download_later`], which owns its target until the bytes have landed.
+/// A thread is held back when a stream has this many unfinished downloads.
+const DOWNLOADS_AHEAD: usize = 4;
+
+/// A download from [`Stream::download_later`], which keeps its target alive until the data has arrived,
+/// even if you drop it.
 ///
-/// Dropping it cancels nothing and never blocks. If the download fails and nobody waits for it, the
-/// failure goes to [`Context::take_error`](crate::Context::take_error).
+/// Dropping it cancels nothing and never blocks. If the download fails, and [`wait`](Self::wait) does not
+/// return that failure, it goes to [`Context::take_error`](crate::Context::take_error).
 #[must_use = "the downloaded elements come from `wait`"]
 pub struct PendingDownload<H> {
     core: Arc<ContextCore>,
@@ -33,14 +37,15 @@ struct Outcome<H> {
 }
 
 impl Stream {
-    /// Starts to download `source` into `target`, and lets the calling thread go on to its next frame.
+    /// Starts to download `source` into `target`, and returns without waiting for that.
     ///
-    /// The download sees `source` as a [`copy`](Self::copy) made now would, so later work may overwrite or
-    /// drop `source` at once. To allow that, the bytes rest in temporary device memory of the same size.
+    /// It first queues a copy of `source` to temporary device memory of the same size, so later work may
+    /// overwrite or drop `source` at once. If there is no room for that copy, the call blocks until earlier
+    /// transfers have released their temporary memory.
     ///
-    /// It blocks only if the thread is far ahead of the GPU. That is when this stream's unfinished downloads
-    /// add up to four times the largest of them, and to at least 16 MiB. It then waits until one has
-    /// landed, or for 2 seconds.
+    /// The call also blocks while this stream's unfinished downloads total at least 16 MiB, and four times
+    /// the size of the largest of them. If no download finishes for 2 seconds, the limit doubles, so that
+    /// the wait cannot deadlock.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Stream};
@@ -77,8 +82,10 @@ impl Stream {
         locate: Locate<H>,
         source: Use,
     ) -> Result<PendingDownload<H>> {
-        let (counted, (send, arriving)) =
-            (self.state.downloads.add(source.size), self.outcome_channel());
+        self.state.downloads.hold_back(DOWNLOADS_AHEAD);
+        let counted =
+            [&self.state.downloads, self.context().downloads()].map(|all| all.add(source.size));
+        let (send, arriving) = self.outcome_channel();
         // Whoever has waited for the stream must find the outcome there.
         let done = move |outcome| {
             send(outcome);
@@ -92,18 +99,17 @@ impl Stream {
 }
 
 impl<H> PendingDownload<H> {
-    /// Blocks until the bytes have landed, and gives the target back.
+    /// Blocks until the data has arrived, and gives the target back.
     #[track_caller]
     pub fn wait(mut self) -> Result<H> {
-        self.synchronize(Wait::FOREVER)?;
-        self.outcome
-            .get_mut()
-            .arrived
-            .take()
-            .expect("a wait succeeds only once the outcome is there")
+        let waited = self.synchronize(Wait::FOREVER);
+        match (waited, self.outcome.get_mut().arrived.take()) {
+            (Err(error), _) => Err(error),
+            (Ok(()), arrived) => arrived.expect("a wait succeeds only once the outcome is there"),
+        }
     }
 
-    /// Blocks until the bytes have landed, for as long as `wait` allows. With [`Wait::TRY`] it only asks.
+    /// Waits for the data, up to the given timeout. With [`Wait::TRY`], it checks without blocking.
     #[track_caller]
     pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
         Call::new("wait for the download").run(|call| {
@@ -128,9 +134,9 @@ impl<H> Outcome<H> {
 
 impl<H> Drop for PendingDownload<H> {
     fn drop(&mut self) {
-        let arriving = &mut self.outcome.get_mut().arriving;
+        let Outcome { arriving, arrived } = self.outcome.get_mut();
         arriving.close();
-        if let Ok(Some(Err(unheard))) = arriving.try_recv()
+        if let Some(Err(unheard)) = arrived.take().or_else(|| arriving.try_recv().ok()?)
             && !os::is_forked()
         {
             self.core.report(unheard);

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <unistd.h>
 
+#include <atomic>
 #include <fstream>
 #include <future>
 #include <numeric>
@@ -308,6 +309,20 @@ struct Tests {
         EXPECT(throws(CURAIL_ERROR_INVALID_ARGUMENT, "download", [&] { stream.download_later(Numbers(3), x).wait(); }));
         stream.scope({writes(x)}, [&](CUstream_st *raw) { EXPECT(raw == stream.raw()); });
         EXPECT(stream.is_out_of_order() && !one.is_out_of_order());
+
+        // The callback's event is earlier than the download, which is still under way when it is destroyed there.
+        Numbers large(4 << 20, 1);
+        const Buffer<uint32_t> source(context, large.size());
+        std::atomic<int> last_word{-1};
+        const Event earlier = stream.record();
+        stream.fill(source, 7u);
+        earlier.on_complete([&, pending = std::make_shared<PendingDownload<Numbers &>>(
+                                    stream.download_later(large, source))](auto) mutable {
+            pending.reset();
+            last_word = static_cast<int>(large.back());
+        });
+        while (last_word < 0) std::this_thread::yield();
+        EXPECT(last_word == 7);
     }
 
     void buffers_and_frames_are_shared() const {

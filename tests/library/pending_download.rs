@@ -41,6 +41,26 @@ fn a_wait_for_the_stream_covers_its_downloads() {
 }
 
 #[test]
+fn events_their_callbacks_and_the_context_cover_downloads_too() {
+    in_own_process(|| {
+        let (other, buffer) = (gpu().stream(), gpu().buffer::<u8>(Device, 16 << 20));
+        let waits: [&dyn Fn(&Stream); 4] = [
+            &|stream| stream.record().unwrap().synchronize(PATIENCE).unwrap(),
+            &|stream| block_on(stream.record().unwrap().into_future()).unwrap(),
+            &|stream| other.wait_stream(stream).and_then(|()| other.synchronize(PATIENCE)).unwrap(),
+            &|_| gpu().context.synchronize(PATIENCE).unwrap(),
+        ];
+        for stream in both_kinds() {
+            for wait in waits {
+                let result = stream.download_later(vec![1; 16 << 20], &buffer).unwrap();
+                wait(&stream);
+                result.synchronize(Wait::TRY).unwrap();
+            }
+        }
+    });
+}
+
+#[test]
 fn a_refused_download_leaves_nothing_to_wait_for() {
     for stream in both_kinds() {
         let buffer = gpu().buffer::<u8>(Device, 8);

@@ -27,11 +27,9 @@ fn edges(graph: &Graph) -> BTreeSet<(usize, usize)> {
         parameters.gridDimX as usize - 1
     };
     let (mut from, mut to, mut count) = ([null_mut(); 4096], [null_mut(); 4096], 4096);
+    let (sources, targets) = (from.as_mut_ptr(), to.as_mut_ptr());
     // SAFETY: the graph is live, and both arrays have that much room.
-    assert_eq!(
-        unsafe { driver.cuGraphGetEdges(graph, from.as_mut_ptr(), to.as_mut_ptr(), &mut count) },
-        0
-    );
+    assert_eq!(unsafe { driver.cuGraphGetEdges(graph, sources, targets, &mut count) }, 0);
     (0..count).map(|index| (number(from[index]), number(to[index]))).collect()
 }
 

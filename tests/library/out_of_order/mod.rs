@@ -112,7 +112,8 @@ fn work_that_is_not_all_declared_keeps_its_place() {
     let capture = Capture::begin(&[&plain]).unwrap();
     with_foreign(&plain);
     let graph = capture.end().unwrap();
-    let barriers: [(&str, &dyn Fn(&Stream)); 10] = [
+    type Queue<'a> = &'a dyn Fn(&Stream);
+    let barriers: [(&str, Queue); 10] = [
         ("a foreign pointer", &with_foreign),
         ("a graph with one", &|stream| stream.replay(&graph).unwrap()),
         ("unordered", &|stream| add_one(stream, Arg::unordered(&address), Arg::output(&y))),
@@ -208,8 +209,7 @@ fn calls_inside_a_scope_keep_their_place_among_its_raw_work() {
     let (stream, [declared, inner]) = (out_of_order(), buffers(1));
     let body = |raw| {
         assert_eq!((stream.as_raw(), chosen(&stream, &[Use::write(&inner)])), (raw, raw));
-        // SAFETY: the stream outlives the borrow.
-        let gate = gpu().gate(&unsafe { Stream::borrow(&gpu().context, raw) }.unwrap());
+        let gate = gate_raw(raw);
         assert_held_up(&stream);
         stream.fill(&inner, 1).unwrap();
         assert_unfinished(&inner);
@@ -230,6 +230,81 @@ fn once_its_handle_is_taken_outside_a_scope_it_runs_in_order() {
     assert_eq!(chosen(&stream, &[Use::write(&after)]), raw);
     drop(gate);
     assert_finishes(&after);
+}
+
+/// Holds up the raw stream, as another library's long kernel would.
+fn gate_raw(raw: CUstream) -> Gate {
+    // SAFETY: each caller's stream outlives the borrow.
+    gpu().gate(&unsafe { Stream::borrow(&gpu().context, raw) }.unwrap())
+}
+
+#[test]
+fn a_scope_covers_the_raw_work_that_another_thread_queues_for_it() {
+    let (stream, [declared]) = (out_of_order(), buffers(1));
+    let helper = || gate_raw(stream.as_raw());
+    let body = |_| std::thread::scope(|threads| threads.spawn(helper).join().unwrap());
+    // SAFETY: the raw work touches none of curail's buffers.
+    let gate = unsafe { stream.scope(&[Use::write(&declared)], body) }.unwrap();
+    assert_unfinished(&declared);
+    drop(gate);
+    assert_finishes(&declared);
+}
+
+#[test]
+fn raw_work_follows_an_upload_that_was_under_way_when_the_handle_was_taken() {
+    let (stream, other, [target]) = (out_of_order(), gpu().stream(), buffers(1));
+    let gate = gpu().gate_using(&other, &[Use::write(&target)]);
+    let upload = stream.upload_async(&target, vec![5]);
+    let raw = stream.as_raw();
+    block_on(upload).unwrap();
+    assert!(gpu().context.with_current(|| raw::is_held(raw)).unwrap());
+    drop(gate);
+    assert_eq!(download(&stream, &target), [5]);
+}
+
+#[test]
+fn an_event_that_a_replayed_graph_waits_for_holds_up_later_work() {
+    let (stream, other, [captured, later]) = (out_of_order(), gpu().stream(), buffers(1));
+    let (gate, event) = (gpu().gate(&other), other.record().unwrap());
+    let capture = Capture::begin(&[&stream]).unwrap();
+    stream.wait_event(&event).unwrap();
+    stream.fill(&captured, 1).unwrap();
+    stream.replay(&capture.end().unwrap()).unwrap();
+    stream.fill(&later, 1).unwrap();
+    assert_unfinished(&later);
+    drop(gate);
+    assert_finishes(&later);
+}
+
+/// Fills `buffer` through curail while another library captures `raw`, and then discards that graph.
+fn fill_in_a_raw_capture(stream: &Stream, raw: CUstream, buffer: &Buffer<u32>) {
+    let (driver, mut graph) = (sys::driver().unwrap(), std::ptr::null_mut());
+    let relaxed = sys::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the stream is live, and its capture is ended below.
+    assert_eq!(unsafe { driver.cuStreamBeginCapture_v2(raw, relaxed) }, sys::CUDA_SUCCESS);
+    let filled = stream.fill(buffer, 3);
+    // SAFETY: the stream is being captured, and nobody else has the graph.
+    let ended =
+        unsafe { [driver.cuStreamEndCapture(raw, &mut graph), driver.cuGraphDestroy(graph)] };
+    assert_eq!(ended, [sys::CUDA_SUCCESS; 2]);
+    filled.unwrap();
+}
+
+#[test]
+fn its_calls_can_join_another_librarys_capture() {
+    in_own_process(|| {
+        let (stream, other, [busy, declared]) = (out_of_order(), gpu().stream(), buffers(1));
+        let [by_hand] = buffers(1).map(manual);
+        let gate = gpu().gate_using(&stream, &[Use::write(&busy)]);
+        let body = |raw| fill_in_a_raw_capture(&stream, raw, &by_hand);
+        // SAFETY: the scope queues no work.
+        unsafe { stream.scope(&[Use::write(&declared)], body) }.unwrap();
+        drop(gate);
+
+        let (raw, _gate) = (stream.as_raw(), gpu().gate(&other));
+        stream.wait_stream(&other).unwrap();
+        gpu().context.with_current(|| fill_in_a_raw_capture(&stream, raw, &by_hand)).unwrap();
+    });
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! A loop that makes new buffers for each frame holds the memory of only a few frames.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
 use curail::MemoryKind::Device;
@@ -29,6 +30,44 @@ fn a_slow_gpu_holds_the_loop_back() {
         (0..100).for_each(|_| work(&stream, &frame(), &frame(), 3_000_000));
         assert!(frames_held() <= 8, "{} buffers", frames_held());
         stream.synchronize(PATIENCE).unwrap();
+    });
+}
+
+#[test]
+fn the_limit_does_not_keep_growing_if_each_frame_takes_seconds() {
+    in_own_process(|| {
+        let (stream, first) = (out_of_order(), frame());
+        let gates = [(); 3].map(|()| {
+            let gate = gpu().gate_using(&stream, &[Use::write(&first)]);
+            work(&stream, &first, &frame(), 0);
+            gate
+        });
+        let is_last = AtomicBool::new(false);
+        std::thread::scope(|threads| {
+            threads.spawn(|| {
+                for (index, _gate) in gates.into_iter().enumerate() {
+                    std::thread::sleep(Duration::from_millis(2300));
+                    is_last.store(index == 2, SeqCst);
+                }
+            });
+            while !is_last.load(SeqCst) {
+                work(&stream, &first, &frame(), 0);
+            }
+        });
+        assert!(frames_held() <= 16, "{} buffers", frames_held());
+    });
+}
+
+#[test]
+fn arrays_hold_the_loop_back_too() {
+    in_own_process(|| {
+        let (stream, first, start) = (out_of_order(), frame(), Instant::now());
+        let _gate = gpu().gate_using(&stream, &[Use::write(&first)]);
+        for _ in 0..8 {
+            let array = Buffer::<u32>::array(&gpu().context, [1024, 1024]).unwrap();
+            super::chosen(&stream, &[Use::read(&first), Use::write(&array)]);
+        }
+        assert!(start.elapsed() >= Duration::from_secs(2));
     });
 }
 

@@ -1,7 +1,7 @@
-//! What a module's machine code shows of its kernels, where NVIDIA's Sanitizer API does not tell.
+//! Reads facts about kernels from a cubin, which NVIDIA's Sanitizer API does not report.
 //!
-//! NVIDIA does not publish the encoding. The fields here were found by comparing `nvdisasm`'s listings with
-//! their bytes, and `tests/cubin.rs` checks them for every architecture from Turing to Blackwell.
+//! NVIDIA does not publish the instruction encoding. The fields here were found by comparing `nvdisasm`'s
+//! listings with their bytes, and `tests/cubin.rs` checks them for every architecture from Turing to Blackwell.
 
 use std::ops::Range;
 
@@ -10,8 +10,9 @@ use object::read::elf::{ElfFile64, ElfSymbol64};
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol};
 use rustc_hash::FxHashMap;
 
-/// These mark a symbol as a kernel, and as a `__managed__` variable.
+/// The flag of a symbol that is a kernel.
 const IS_KERNEL: u8 = 0x10;
+/// The flag of a symbol that is a `__managed__` variable.
 const IS_MANAGED: u8 = 0x04;
 /// The bank that holds `__constant__` variables.
 const USER_BANK: u32 = 3;
@@ -23,34 +24,34 @@ const NO_REGISTER: u32 = 0xff;
 pub struct Cubin {
     /// Its `__device__` and `__constant__` variables.
     pub variables: Vec<Variable>,
-    /// By their mangled names.
+    /// Its kernels, keyed by mangled name.
     pub kernels: FxHashMap<String, MachineCode>,
 }
 
 /// A variable of a module.
 pub struct Variable {
-    /// As it is mangled.
+    /// The mangled name.
     pub name: String,
-    /// Where it lies among the constants, if it is one.
+    /// Its offsets in the constant bank, if it is `__constant__`.
     pub in_bank: Option<Range<u32>>,
 }
 
 /// What a kernel's instructions do, whether or not they ever run.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct MachineCode {
-    /// The fixed offsets among the module's constants that it reads. They are sorted, and without repeats.
+    /// The fixed offsets in the constant bank that the kernel reads. They are sorted, and without repeats.
     pub constant_reads: Vec<u32>,
     /// Whether it also reads constants at an offset that it computes.
     pub indexes_constants: bool,
-    /// Whether it uses the result of an atomic operation, and so may wait for a flag with one.
+    /// Whether it uses the result of an atomic operation, and so might be spinning on a flag.
     pub uses_atomic_results: bool,
-    /// Whether it has a load or a store that is volatile, or has a memory order.
+    /// Whether it has a load or a store that is volatile, or that specifies a memory ordering.
     pub has_strong_accesses: bool,
     /// Whether it has a bulk copy or reduction (`cp.async.bulk`) that uses no tensor map.
     pub copies_in_bulk: bool,
     /// Whether it copies from global memory through a tensor map.
     pub loads_tensors: bool,
-    /// Whether it copies or adds to global memory through a tensor map.
+    /// Whether it stores or reduces into global memory through a tensor map.
     pub stores_tensors: bool,
 }
 
