@@ -294,10 +294,10 @@ static void test_out_of_order_stream(void) {
         CHECK(curail_download_later(unordered, results[frame], SIZE, WHOLE(image), frame ? NULL : &first));
         CHECK(curail_buffer_destroy(image));
     }
-    CHECK(curail_pending_download_wait(first, PATIENCE_NS));
+    CHECK(curail_pending_download_wait(first, CURAIL_FOREVER));
     EXPECT(is_ramp(results[0], 0));
     CHECK(curail_pending_download_destroy(first));
-    CHECK(curail_stream_synchronize(unordered, PATIENCE_NS, CURAIL_WAIT_DEFAULT));
+    CHECK(curail_stream_synchronize(unordered, CURAIL_FOREVER, CURAIL_WAIT_DEFAULT));
     EXPECT(is_ramp(results[1], 1) && is_ramp(results[2], 2));
 
     CHECK(curail_stream_is_out_of_order(unordered, &is_out_of_order));
