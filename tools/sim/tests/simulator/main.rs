@@ -47,12 +47,13 @@ fn simulate_failure(settings: &[(&str, &str)], body: impl FnOnce()) -> Output {
     with_defaults(settings, |settings| output_of(settings, body))
 }
 
-/// The distinct things that `body` writes to standard error, over several seeds.
+/// The distinct things that `body` writes to standard error, over many seeds. Real time also
+/// sways the order of work, so with only a dozen seeds a likely outcome is now and then missed.
 fn outcomes(settings: &[(&str, &str)], body: impl Fn()) -> Vec<String> {
     let run = |seed: u32| {
         simulate(&[settings, &[("CURAIL_SIM_SEED", &seed.to_string())]].concat(), &body)
     };
-    let mut outcomes: Vec<_> = (0..12).map(run).collect();
+    let mut outcomes: Vec<_> = (0..36).map(run).collect();
     outcomes.sort();
     outcomes.dedup();
     outcomes
