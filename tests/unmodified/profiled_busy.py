@@ -1,4 +1,4 @@
-"""Starts PyTorch's profiler while a kernel runs that only ends when the program tells it to."""
+"""Starts PyTorch's profiler while a kernel runs for 12 seconds, or until the program stops it."""
 
 import cupy
 import torch
@@ -9,7 +9,7 @@ extern "C" __global__ void serve(volatile int *stop, int *rounds) {
     long long start, now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
     do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-    while (++*rounds, !*stop && now - start < 30000000000);
+    while (++*rounds, !*stop && now - start < 12000000000);
     rounds[1] = *stop;
 }
 """
@@ -23,8 +23,9 @@ serve((1,), (1,), (cupy.uint64(stop.data_ptr()), rounds), stream=stream)
 with profile(activities=[ProfilerActivity.CUDA]) as profiler:
     stop[0] = 1
     stream.synchronize()
+    was_stopped = int(rounds[1])
     for _ in range(100):
         x += 1
     serve((1,), (1,), (cupy.uint64(stop.data_ptr()), rounds), stream=stream)
 kernels = sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profiler.events())
-print(kernels, int(rounds[1]), x.min().item(), x.max().item())
+print(kernels, was_stopped, int(rounds[1]), x.min().item(), x.max().item())

@@ -1,4 +1,4 @@
-// Correct programs that patching could break. Each checks its own results.
+// Correct programs that patches or probes could break. Each checks its own results.
 #include <cooperative_groups.h>
 
 #include <initializer_list>
@@ -23,6 +23,8 @@ __global__ void give_way(volatile int *has_started, const volatile int *resident
     for (long long start = now_ns(); *resident < blocks - 1 && now_ns() - start < A_FEW_SECONDS;) {
     }
 }
+
+__global__ void take_a_while(int *out) { pause_for(A_FEW_SECONDS / 100), *out = 1; }
 
 __global__ void fill_and_wait(int *resident, const volatile int *flag, int *seen) {
     if (threadIdx.x == 0) {
@@ -69,15 +71,19 @@ static void kernels_wait_for_each_other() {
 }
 
 // The persistent kernel takes the last free room as the earlier kernel ends, and waits for that one's stream.
-static void persistent_kernel_fills_the_gpu() {
+static void persistent_kernel_fills_the_gpu(bool earlier_kernel_waits) {
     int on_each, multiprocessors;
     OK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&on_each, fill_and_wait, WIDEST, 0));
     OK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
-    int blocks = on_each * multiprocessors, *resident = on_device(), *seen = on_device();
+    int blocks = on_each * multiprocessors, *resident = on_device(), *seen = on_device(), *out = on_device();
     volatile int *has_started = pinned(), *flag = pinned();
     cudaStream_t earlier = new_stream(), persistent = new_stream();
-    give_way<<<1, 1, 0, earlier>>>(has_started, resident, blocks);
-    while (!*has_started) std::this_thread::yield();
+    if (earlier_kernel_waits) {
+        give_way<<<1, 1, 0, earlier>>>(has_started, resident, blocks);
+        while (!*has_started) std::this_thread::yield();
+    } else {
+        take_a_while<<<1, 1, 0, earlier>>>(out);
+    }
     fill_and_wait<<<blocks, WIDEST, 0, persistent>>>(resident, flag, seen);
     OK(cudaStreamSynchronize(earlier));
     *flag = 1;
@@ -138,8 +144,8 @@ static void threads_capture_and_launch_at_once() {
     for (auto &thread : threads) thread.join();
 }
 
-int main(int argc, char **) {
-    if (argc > 1) return persistent_kernel_fills_the_gpu(), 0;
+int main(int argc, char **argv) {
+    if (argc > 1) return persistent_kernel_fills_the_gpu(!strcmp(argv[1], "waiting")), 0;
     kernels_wait_for_each_other();
     cooperative_launch_fills_the_gpu();
     kernel_is_at_the_limit_of_registers();

@@ -54,8 +54,6 @@ pub enum Counter {
     IsExact,
     /// One if it has stopped recording, so that CUPTI could start.
     GaveWayToProfiler,
-    /// One if a kernel was still running, so that CUPTI could not start.
-    KeptProfilerOut,
     /// Launches whose bytes were recorded as they ran.
     LaunchesRecorded,
     /// Launches whose bytes were worked out from their PTX.

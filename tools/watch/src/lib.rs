@@ -21,7 +21,7 @@
 //!    looks up no symbol, and takes no lock if the handler has interrupted our own code.
 //! 7. **Use our own allocator.** The program may fault inside `malloc`.
 //! 8. **Never wait for the GPU on the program's behalf.** Its kernels may be waiting for the CPU. The
-//!    exceptions are the start of a profiler and the collection of a recording, which wait for a bounded time.
+//!    exceptions wait for a bounded time, or where the program would wait anyway, as at a profiler's start.
 //! 9. **Read the program's memory only as the driver would, or through the kernel.** A bad pointer must
 //!    give the error that it gives alone.
 //! 10. **Fail open.** After a panic, and in the child of a fork, all guards are lifted and calls are
@@ -42,6 +42,7 @@
 //! | `model` | Contexts, streams, memory and kernels, their order, and the races between them |
 //! | `lookup` | Finds the context or the stream of a handle |
 //! | `recorder` | Records what kernels touch on a real GPU, through NVIDIA's Sanitizer API |
+//! | `probing` | Chooses the launches whose writes the fast check looks for |
 //! | `timeline` | Times operations with events |
 //! | `host` | The fault handler, and the C library's functions that would trip over a guard or start a profiler |
 //! | `submit` | The one path of an operation through all of that |
@@ -71,6 +72,8 @@ mod model;
 mod lookup;
 
 mod recorder;
+
+mod probing;
 
 mod timeline;
 

@@ -12,19 +12,19 @@ use crate::process::{ask, driver};
 pub struct OwnKernel(usize);
 
 impl OwnKernel {
-    /// Loads two kernels into the current context. That may wait for the kernels that run, so it is for
+    /// Loads kernels into the current context. That may wait for the kernels that run, so it is for
     /// before a context's first work.
-    pub fn load(ptx: &str, names: [&CStr; 2]) -> Option<[Self; 2]> {
+    pub fn load<const N: usize>(ptx: &str, names: [&CStr; N]) -> Option<[Self; N]> {
         let (driver, ptx) = (driver(), std::ffi::CString::new(ptx).ok()?);
         // SAFETY: the PTX is a C string, and the pointer is to a live local.
         let module = ask(|module| unsafe { driver.cuModuleLoadData(module, ptx.as_ptr().cast()) })?;
         // SAFETY: the module has just been loaded, and the name is a C string.
-        let [first, second] = names.map(|name| unsafe {
+        let kernels = names.map(|name| unsafe {
             let function = ask(|found| driver.cuModuleGetFunction(found, module, name.as_ptr()))?;
             driver.cuFuncLoad(function);
             Some(Self(function.expose_provenance()))
         });
-        Some([first?, second?])
+        Vec::from_iter(kernels.into_iter().flatten()).try_into().ok()
     }
 
     /// # Safety

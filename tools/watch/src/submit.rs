@@ -2,35 +2,29 @@
 //! model takes it.
 
 use std::cell::Cell;
-use std::ops::Range;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex};
-use std::time::{Duration, Instant};
 
 use curail_analysis::trace::HostActivity;
 use curail_order::OpId;
 use curail_protocol::{Counter, StepKind, TimedWork};
 use curail_sys::*;
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use crate::call::Call;
 use crate::lookup::{is_capturing, stream_of};
 use crate::model::kernel::Kernel;
 use crate::model::memory::Touches;
 use crate::model::operation::Steps;
-use crate::model::pointers::{OtherWriter, Probed, Window};
-use crate::model::probe::{MOST_WINDOWS, Prober, WINDOW_SIZE};
+use crate::model::pointers::Probed;
+use crate::model::probe::Prober;
 use crate::model::recording::Recording;
 use crate::model::step::Step;
 use crate::model::streams::Stream;
-use crate::model::{Gate, Operation, is_like_jetson, model};
-use crate::process::{IS_PROFILED, driver, lock, thread_id};
+use crate::model::{Operation, is_like_jetson, model};
+use crate::process::{driver, lock, thread_id};
 use crate::recorder::{self, GraphNodes, Launched, patching};
 use crate::site::Site;
-use crate::{host, log, observer, timeline};
-
-const LONGEST_PROBE_WAIT: Duration = Duration::from_secs(10);
+use crate::{host, log, observer, probing, timeline};
 
 /// Each node's graph, and where it was captured or added.
 type NodeSites = FxHashMap<usize, (usize, Arc<Site>)>;
@@ -93,13 +87,13 @@ pub fn submit(
     submit_sized(call, handle, forward, describe, |_| None)
 }
 
-/// The same for a kernel. If it is timed, `grid` gives its blocks, and how many of them fit at once.
+/// The same for a kernel. `grid` gives its blocks, and how many of them fit at once.
 pub fn submit_sized(
     call: &Call,
     handle: CUstream,
     forward: impl FnOnce() -> bool,
     describe: impl FnOnce(&Arc<Stream>) -> Request,
-    grid: impl FnOnce(&Stream) -> Option<(u64, u64)>,
+    grid: impl Fn(&Stream) -> Option<(u64, u64)>,
 ) -> Option<(Arc<Stream>, OpId)> {
     let stream = stream_of(call, handle)?;
     if is_capturing(&stream) {
@@ -142,15 +136,19 @@ pub fn submit_sized(
     if let Some(kernel) = kernel.as_ref().filter(|_| observer::is_exact() && !is_recorded) {
         log::count(kernel.counter());
     }
-    let probed =
-        prober.zip(kernel.as_ref()).filter(|_| !is_recorded).and_then(|(prober, kernel)| {
-            let windows = windows(&stream, kernel, &touches)?;
-            let probe = prober
-                .prepare(&windows.iter().map(|window| window.bytes.clone()).collect::<Vec<_>>())?;
-            // SAFETY: the program is about to use the stream and that memory, and a free waits for probes.
-            unsafe { prober.queue(&probe, stream.handle(), false) }
-                .then_some(Probed { probe, windows })
-        });
+    let may_wait_in_full_gpu = || match &kernel {
+        Some(kernel) => {
+            kernel.code.as_ref().is_none_or(|code| code.may_poll)
+                && grid(&stream).is_none_or(|(blocks, capacity)| blocks >= capacity)
+        }
+        None => kind == StepKind::Graph,
+    };
+    // SAFETY: the program is about to use the stream and that memory.
+    let probed = prober.and_then(|prober| unsafe {
+        probing::keep_room(prober, &stream, may_wait_in_full_gpu);
+        let kernel = kernel.as_ref().filter(|_| !is_recorded && operation.gate.is_none())?;
+        probing::begin(prober, &stream, kernel, &touches)
+    });
     if operation.steps.is_none()
         && (!touches.is_empty()
             || is_recorded
@@ -241,52 +239,6 @@ pub fn is_recordable(kernel: &Kernel) -> bool {
     match patching::is_active() {
         true => kernel.machine_code.as_ref().is_some_and(patching::can_record),
         false => observer::is_exact(),
-    }
-}
-
-/// The bytes behind a launch's first pointers, if it is to be probed.
-fn windows(stream: &Stream, kernel: &Kernel, touches: &Touches) -> Option<SmallVec<[Window; 4]>> {
-    let pointers = || touches.iter().filter(|touch| touch.needs_probe());
-    (!IS_PROFILED.load(Relaxed) && pointers().next().is_some() && kernel.wants_probe(stream.id))
-        .then_some(())?;
-    let model = model();
-    // A probe behind a gate might not run for a long time, and its launch is not checked anyway.
-    (model.gate_before(model.tail(stream)) != Some(Gate::Any)).then_some(())?;
-    // A pointer that the kernel never follows may be to memory that this context cannot reach.
-    pointers().all(|touch| touch.allocation.is_reachable_from(&stream.context)).then_some(())?;
-    let windows = pointers().take(MOST_WINDOWS).map(|touch| {
-        let start = touch.span().start;
-        let others = || touches.iter().map(|other| other.span().start);
-        let end = others()
-            .filter(|&other| other > start)
-            .fold(touch.allocation.bytes.end.min(start + WINDOW_SIZE), u64::min);
-        let is_aliased =
-            others().filter(|&other| other <= start && start - other < WINDOW_SIZE).count() > 1;
-        Window {
-            bytes: start..end,
-            other_writer: if is_aliased { OtherWriter::Alias } else { OtherWriter::None },
-        }
-    });
-    Some(windows.collect())
-}
-
-/// Waits for the probes that are still to read any of `bytes`, which are about to go away. `after` is
-/// the stream that they go away on, if any.
-pub fn wait_for_probes(bytes: &Range<u64>, after: Option<&Stream>) {
-    let is_awaited = || {
-        let (model, mut is_awaited) = (&mut *model(), false);
-        let last = after.map(|stream| model.tail(stream));
-        model.backlog.each_probed(|op, probed| {
-            is_awaited |= probed.windows.iter().any(|window| bytes.contains(&window.bytes.start))
-                && !last.is_some_and(|last| model.order.precedes(op, last))
-                && !probed.probe.is_done();
-        });
-        is_awaited
-    };
-    // After a fault, a probe never runs.
-    let start = Instant::now();
-    while is_awaited() && start.elapsed() < LONGEST_PROBE_WAIT {
-        std::thread::sleep(Duration::from_micros(100));
     }
 }
 

@@ -59,9 +59,6 @@ impl Coverage {
             (sum(GaveWayToProfiler) > 0).then(|| {
                 "the exact bytes of kernels after the program started a profiler, because CUPTI cannot run beside the Sanitizer library".into()
             }),
-            (sum(KeptProfilerOut) > 0).then(|| {
-                "the program's own profile, as its profiler cannot start while the exact check is recording a kernel; use --fast".into()
-            }),
             (losses.survivors > 0).then(|| {
                 format!(
                     "the later work of {} that the program has left running",

@@ -248,7 +248,7 @@ impl Launch {
     fn grid(self, function: &Function, stream: &Stream) -> Option<(u64, u64)> {
         let (threads, shared_bytes) =
             (self.shape.block.iter().product::<u32>() as i32, self.shared_bytes as usize);
-        // SAFETY: the kernel has just been launched in the context, and the pointers are to live locals.
+        // SAFETY: the program is launching the kernel in the context, and the pointers are to live locals.
         let ask_driver = |_: &Driver| unsafe {
             let handle = match function.is_of_library {
                 true => ask(|handle| driver().cuKernelGetFunction(handle, self.function.cast()))?,

@@ -18,8 +18,9 @@ use crate::model::memory::{Allocation, PitchedBytes};
 use crate::model::model;
 use crate::model::races::Entry;
 use crate::model::streams::new_id;
+use crate::probing::wait_for_probes;
 use crate::process::{PAGE, ask, driver, lock};
-use crate::submit::{Request, submit, wait_for_probes};
+use crate::submit::{Request, submit};
 use crate::{observer, site, timeline};
 
 static VIRTUAL: LazyLock<Mutex<VirtualMemory>> = LazyLock::new(Mutex::default);

@@ -1,11 +1,12 @@
 //! Sees whether a kernel writes through a pointer, by hashing the bytes there before and after it.
 //!
-//! The hashing is a kernel on the same stream, and nothing waits for it. A copy would do too, but it
+//! The hashing is a kernel on the same stream, and the host does not wait for it. A copy would do too, but it
 //! could queue behind other streams' copies, and so change the order of the program's work.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use curail_sys::*;
 use memmap2::MmapMut;
@@ -33,6 +34,7 @@ struct Results {
 /// A context's means to probe.
 pub struct Prober {
     hash: OwnKernel,
+    wait: OwnKernel,
     copy: OwnKernel,
     device_address: u64,
     results: Arc<Results>,
@@ -55,15 +57,16 @@ impl Prober {
         let (start, size) = (memory.as_mut_ptr().cast(), memory.len());
         // SAFETY: the memory outlives the context, and the pointer is to a live local.
         let load = |driver: &Driver| unsafe {
-            let kernels = OwnKernel::load(PTX, [c"curail_hash_windows", c"curail_copy_on_host"])?;
+            let names = [c"curail_hash_windows", c"curail_await_probes", c"curail_copy_on_host"];
+            let kernels = OwnKernel::load(PTX, names)?;
             ask(|()| driver.cuMemHostRegister_v2(start, size, CU_MEMHOSTREGISTER_DEVICEMAP))?;
             let address = ask(|address| driver.cuMemHostGetDevicePointer_v2(address, start, 0));
             Some((kernels, address.unwrap_or(start as u64)))
         };
         // SAFETY: the caller's promise.
-        let ([hash, copy], device_address) = unsafe { in_context(context, load) }??;
+        let ([hash, wait, copy], device_address) = unsafe { in_context(context, load) }??;
         let results = Results { memory, vacant: Mutex::new((0..PLACES).rev().collect()) }.into();
-        Some(Self { hash, copy, device_address, results })
+        Some(Self { hash, wait, copy, device_address, results })
     }
 
     /// A probe of `windows`, which are few and not empty, unless too many are under way.
@@ -83,9 +86,19 @@ impl Prober {
     /// The stream must be live and of this context, and the windows' memory must outlast the work.
     pub unsafe fn queue(&self, probe: &Probe, stream: CUstream, is_after: bool) -> bool {
         let windows = self.device_address + (probe.place * size_of::<Place>()) as u64;
-        let values = [windows, probe.count as u64, is_after.into()];
+        let values = [windows, probe.count as u64, is_after.into(), probe.place as u64];
         // SAFETY: the caller's promise.
         unsafe { self.hash.launch([1, 32], stream, values) == CUDA_SUCCESS }
+    }
+
+    /// Makes the stream wait for the probes that have begun when it gets here, but for none that is
+    /// older than `longest`.
+    ///
+    /// # Safety
+    /// The stream must be live and of this context.
+    pub unsafe fn queue_wait(&self, stream: CUstream, longest: Duration) {
+        // SAFETY: the caller's promise.
+        unsafe { self.wait.launch([1, 32], stream, [longest.as_nanos() as u64]) };
     }
 
     /// Queues a copy between two pinned places without blocking, which the driver cannot do.

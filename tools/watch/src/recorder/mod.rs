@@ -17,7 +17,7 @@ mod table;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use std::time::{Duration, Instant};
 
@@ -41,8 +41,6 @@ static RECORDERS: Mutex<BTreeMap<u64, Arc<Prepared>>> = Mutex::new(BTreeMap::new
 static ENDED: Mutex<VecDeque<Launch>> = Mutex::new(VecDeque::new());
 /// How many launches are being recorded, in all contexts.
 static IN_FLIGHT: AtomicUsize = AtomicUsize::new(0);
-/// Whether a launch has been made whose end will not be told.
-static HAS_UNFOLLOWED_LAUNCHES: AtomicBool = AtomicBool::new(false);
 /// Each launch shares this, and the end of all recording takes it alone.
 static LAUNCHING: RwLock<()> = RwLock::new(());
 
@@ -53,8 +51,9 @@ static COLLECTING: Mutex<()> = Mutex::new(());
 const MOST_IN_FLIGHT: usize = 1 << 16;
 /// A launch with more pages that are only partly set is left to the background thread.
 const QUICKLY_READ: usize = 32;
-/// A profiler's start waits this long for the kernels that are being recorded.
-const LONGEST_WAIT: Duration = Duration::from_secs(10);
+/// A profiler's start keeps out other threads' launches for this long at first.
+const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_millis(1);
 
 /// If nothing has come for this long, a collection is taken to be waiting for room on the GPU.
 const LONGEST_SILENCE: Duration = Duration::from_secs(1);
@@ -128,7 +127,6 @@ pub unsafe fn record(
     let recorder = recorder.filter(|_| !patching::is_stopped());
     let numbers = recorder.as_ref().and_then(|it| lock(&it.launches).add(count, &recording));
     let Some((recorder, numbers)) = recorder.zip(numbers) else {
-        HAS_UNFOLLOWED_LAUNCHES.store(true, Relaxed);
         recording.close();
         return forward();
     };
@@ -210,26 +208,36 @@ fn complete(wanted: impl Fn(&Launch) -> bool) -> bool {
     std::iter::from_fn(take).map(Launch::complete).count() > 0
 }
 
-/// Ends all recording, because CUPTI is starting and the driver allows only one such tool. If a patched
-/// kernel may still be running after a while, recording goes on instead, and CUPTI fails. To leave
-/// without removing the patches would make the kernel fault.
+/// Ends all recording, because CUPTI is starting and the driver allows only one such tool. Patches can
+/// be removed only when no kernel is running, so this waits for the running ones, as CUPTI itself does.
 pub fn give_way_to_profiler() {
+    let mut patience = FIRST_PATIENCE;
+    // A kernel may be waiting for another thread's launch, so launches are let in between the attempts.
+    while !stop_when_idle(patience) {
+        std::thread::sleep(POLL_INTERVAL);
+        patience *= 2;
+    }
+}
+
+/// Keeps out new launches for up to `patience`, and says whether recording has ended.
+fn stop_when_idle(patience: Duration) -> bool {
     let (mut alone, start) = (None, Instant::now());
-    while !patching::is_stopped()
-        && !HAS_UNFOLLOWED_LAUNCHES.load(Relaxed)
-        && start.elapsed() < LONGEST_WAIT
-    {
+    while !patching::is_stopped() && start.elapsed() < patience {
         alone = alone.or_else(|| LAUNCHING.try_write().ok());
         collect_ended();
         complete_all();
-        if alone.is_some() && IN_FLIGHT.load(Relaxed) == 0 && !patching::is_stopped() {
+        // Removing the patches waits for kernels too, but in the driver, where no launch can be let in.
+        let is_idle = |it: &Arc<Recorder>| {
+            lock(&it.launches).in_flight.values().all(|launch| launch.recording.is_over())
+        };
+        if alone.is_some() && recorders().iter().all(is_idle) && !patching::is_stopped() {
             log::set(Counter::GaveWayToProfiler, patching::is_active().into());
-            // SAFETY: all launches have ended, and the lock keeps out new ones.
-            return unsafe { patching::stop() };
+            // SAFETY: the lock keeps out launches, and other threads that would stop.
+            unsafe { patching::stop() };
         }
-        std::thread::sleep(Duration::from_millis(1));
+        std::thread::sleep(POLL_INTERVAL);
     }
-    log::set(Counter::KeptProfilerOut, (patching::is_active() && !patching::is_stopped()).into());
+    patching::is_stopped()
 }
 
 /// Runs a call that may end `context`, and that says whether it has. Takes the context's last recordings.
@@ -250,7 +258,6 @@ impl Recorder {
     /// Leaves launches to the fast check. Their pages stay in the table, so their numbers stay taken.
     fn give_up(&self, launches: &[Range<u32>]) {
         for numbers in launches {
-            HAS_UNFOLLOWED_LAUNCHES.store(true, Relaxed);
             lock(&self.launches).in_flight.get(&numbers.start).inspect(|it| it.recording.close());
         }
     }

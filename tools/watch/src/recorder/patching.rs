@@ -67,10 +67,10 @@ pub fn is_active() -> bool {
     SANITIZER.get().is_some()
 }
 
-/// Undoes all patches for good, so that another of NVIDIA's tools can start.
+/// Undoes all patches for good, so that another of NVIDIA's tools can start. It waits for running kernels.
 ///
 /// # Safety
-/// No patched kernel may be running or be launched meanwhile, and this must be called only once.
+/// No kernel may be launched meanwhile, and this must be called only once.
 pub(super) unsafe fn stop() {
     IS_STOPPED.store(true, Relaxed);
     let modules = std::mem::take(&mut lock(&PATCHED).modules).into_keys();

@@ -175,11 +175,11 @@ impl Sanitizer {
         has_patched && unsafe { (self.patch_module)(module) == 0 }
     }
 
-    /// Restores the code of `modules`, and leaves the driver to another tool. To unsubscribe is not enough
-    /// for that.
+    /// Waits for the kernels that are running, restores the code of `modules`, and leaves the driver to
+    /// another tool. To unsubscribe is not enough for that.
     ///
     /// # Safety
-    /// The modules must be live, with no kernel running. The library must not be used again.
+    /// The modules must be live. The library must not be used again.
     pub unsafe fn leave(&self, modules: impl Iterator<Item = CUmodule>) {
         // SAFETY: the caller's promise.
         unsafe {
