@@ -24,7 +24,13 @@ __global__ void give_way(volatile int *has_started, const volatile int *resident
     }
 }
 
-__global__ void take_a_while(int *out) { pause_for(A_FEW_SECONDS / 100), *out = 1; }
+// Its parameters do not show that it talks to the host, so the fast check probes it like any other kernel.
+__device__ volatile int *started_flag;
+__global__ void take_a_while(int *out) {
+    *started_flag = 1;
+    pause_for(A_FEW_SECONDS / 40);
+    *out = 1;
+}
 
 __global__ void fill_and_wait(int *resident, const volatile int *flag, int *seen) {
     if (threadIdx.x == 0) {
@@ -80,10 +86,12 @@ static void persistent_kernel_fills_the_gpu(bool earlier_kernel_waits) {
     cudaStream_t earlier = new_stream(), persistent = new_stream();
     if (earlier_kernel_waits) {
         give_way<<<1, 1, 0, earlier>>>(has_started, resident, blocks);
-        while (!*has_started) std::this_thread::yield();
     } else {
+        OK(cudaMemcpyToSymbol(started_flag, &has_started, sizeof has_started));
+        OK(cudaDeviceSynchronize());
         take_a_while<<<1, 1, 0, earlier>>>(out);
     }
+    while (!*has_started) std::this_thread::yield();
     fill_and_wait<<<blocks, WIDEST, 0, persistent>>>(resident, flag, seen);
     OK(cudaStreamSynchronize(earlier));
     *flag = 1;
