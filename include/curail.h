@@ -1625,9 +1625,10 @@ curail_status curail_context_enable_peer_access(curail_context *context, curail_
  * work. Before CUDA 12.5, the timeout applies only to work that curail knows of, and the wait for
  * other work has no limit.
  *
- * Like `cudaDeviceSynchronize`, this call invalidates another library's stream capture in the
- * context. If one of curail's own captures is open, the call returns `CURAIL_ERROR_CAPTURE`
- * instead, and that capture stays valid.
+ * If curail can see an open stream capture in the context, the call returns
+ * `CURAIL_ERROR_CAPTURE`, and that capture stays valid. curail sees the captures of its own
+ * streams, of borrowed streams, and of streams that were created without `cudaStreamNonBlocking`.
+ * Like `cudaDeviceSynchronize`, this call invalidates any other capture in the context.
  */
 curail_status curail_context_synchronize(curail_context *context,
                                          uint64_t timeout_ns,
@@ -2716,9 +2717,12 @@ curail_status curail_tensor_import(curail_stream *stream,
  * The tensor keeps the memory alive, and the consumer must call its deleter once. It may do so
  * while its own work on the tensor is still queued, on any stream. The memory is not reused, and
  * later conflicting work on the range does not start, until all work that was queued in the
- * stream's context by then has finished. If the deleter runs while another library is capturing a
- * CUDA graph in that context, that capture fails. Before CUDA 12.5, the deleter also blocks until
- * the work has finished.
+ * stream's context by then has finished. Before CUDA 12.5, the deleter blocks until then.
+ *
+ * The deleter may run while a CUDA graph is being captured in that context, with one exception. If
+ * another library captures a non-blocking stream of its own, as PyTorch does, then you must pass
+ * that stream to `curail_stream_borrow`, and keep the handle until the capture has ended.
+ * Otherwise curail cannot see the capture, and the deleter makes it fail.
  */
 curail_status curail_tensor_export(curail_stream *stream,
                                    curail_range range,

@@ -258,9 +258,10 @@ pub extern "C" fn curail_context_enable_peer_access(
 /// work. Before CUDA 12.5, the timeout applies only to work that curail knows of, and the wait for
 /// other work has no limit.
 ///
-/// Like `cudaDeviceSynchronize`, this call invalidates another library's stream capture in the
-/// context. If one of curail's own captures is open, the call returns `CURAIL_ERROR_CAPTURE`
-/// instead, and that capture stays valid.
+/// If curail can see an open stream capture in the context, the call returns
+/// `CURAIL_ERROR_CAPTURE`, and that capture stays valid. curail sees the captures of its own
+/// streams, of borrowed streams, and of streams that were created without `cudaStreamNonBlocking`.
+/// Like `cudaDeviceSynchronize`, this call invalidates any other capture in the context.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_synchronize(
     context: *mut curail_context,

@@ -146,9 +146,12 @@ pub unsafe extern "C" fn curail_tensor_import(
 /// The tensor keeps the memory alive, and the consumer must call its deleter once. It may do so
 /// while its own work on the tensor is still queued, on any stream. The memory is not reused, and
 /// later conflicting work on the range does not start, until all work that was queued in the
-/// stream's context by then has finished. If the deleter runs while another library is capturing a
-/// CUDA graph in that context, that capture fails. Before CUDA 12.5, the deleter also blocks until
-/// the work has finished.
+/// stream's context by then has finished. Before CUDA 12.5, the deleter blocks until then.
+///
+/// The deleter may run while a CUDA graph is being captured in that context, with one exception. If
+/// another library captures a non-blocking stream of its own, as PyTorch does, then you must pass
+/// that stream to `curail_stream_borrow`, and keep the handle until the capture has ended.
+/// Otherwise curail cannot see the capture, and the deleter makes it fail.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_tensor_export(
     stream: *mut curail_stream,

@@ -13,9 +13,9 @@ use crate::base::label::Label;
 use crate::base::sync::{HotMutex, Mutex};
 use crate::base::{os, thread};
 use crate::diagnostics::check;
-use crate::driver::context::ContextCore;
+use crate::driver::context::{ContextCore, Entered};
 use crate::driver::raw_context::parent_context;
-use crate::driver::stream::{RawStream, StreamHandle, StreamShape, is_default};
+use crate::driver::stream::{RawStream, StreamHandle, StreamShape, is_capturing, is_default};
 use crate::driver::sys::CUstream;
 use crate::driver::{inspect, sys};
 use crate::schedule::backend::{DriverStream, Progress, Submitter, TRACKER, busy_on};
@@ -29,7 +29,30 @@ static EXPOSED: Mutex<BTreeMap<StreamKey, Weak<StreamState>>> = Mutex::new(BTree
 type StreamKey = (u64, usize, Option<u64>);
 
 fn key_of(core: &ContextCore, handle: StreamHandle) -> StreamKey {
-    (core.serial(), handle.0.addr(), (handle.0 == sys::CU_STREAM_PER_THREAD).then(thread::id))
+    (
+        core.serial(),
+        handle.0.expose_provenance(),
+        (handle.0 == sys::CU_STREAM_PER_THREAD).then(thread::id),
+    )
+}
+
+/// Whether another library is capturing a blocking stream of the context, or one that curail has a handle to.
+pub(crate) fn has_foreign_capture(gpu: &Entered) -> Result<bool> {
+    // The driver answers this with an error while any blocking stream is being captured.
+    // SAFETY: the legacy stream is always live.
+    match unsafe { is_capturing(gpu.core, sys::CU_STREAM_LEGACY) } {
+        Err(error) if error.kind() == ErrorKind::Capture => return Ok(true),
+        answer => answer?,
+    };
+    for (&(context, address, _), state) in &*EXPOSED.lock() {
+        let raw = std::ptr::with_exposed_provenance_mut(address);
+        let is_live = context == gpu.core.serial() && state.strong_count() > 0;
+        // SAFETY: the stream outlives the drop of its last handle, and that drop takes the lock.
+        if is_live && !is_default(raw) && unsafe { is_capturing(gpu.core, raw) }? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// What a thread has to itself while it queues an operation on the stream.

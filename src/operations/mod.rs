@@ -1,6 +1,7 @@
 //! Everything that queues work on a stream, or waits for it. There is a file for each kind of work,
 //! and each ends in `submit`.
 
+mod all_work;
 pub(crate) mod allocate;
 mod array_copy;
 pub(crate) mod capture;

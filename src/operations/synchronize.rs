@@ -9,16 +9,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use curail_analysis::StreamKind;
 use smallvec::SmallVec;
 
+use super::all_work::capture_is_open;
 use super::capture::is_any_open_in;
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::base::thread;
 use crate::base::wait::{Backoff, Wait};
 use crate::diagnostics::check;
 use crate::diagnostics::trace::timing;
 use crate::diagnostics::trace::timing::HostActivity;
-use crate::driver::event::RawEvent;
-use crate::driver::sys::FunctionId;
 use crate::objects::context::Context;
 use crate::objects::stream::Stream;
 use crate::schedule::backend::{Fence, busy_on};
@@ -204,20 +202,23 @@ impl Context {
     /// other work has no limit. On those drivers, a capture that begins during that wait blocks
     /// until the wait ends.
     ///
-    /// Like `cudaDeviceSynchronize`, this call invalidates another library's stream capture in the
-    /// context. Waiting for a stream or a buffer instead leaves such a capture valid, and lets the
-    /// other work go on.
+    /// Like `cudaDeviceSynchronize`, this call invalidates a stream capture in the context, unless
+    /// curail can see that capture. Waiting for a stream or a buffer instead leaves every capture
+    /// valid, and lets the other work go on.
     ///
     /// # Errors
-    /// Returns [`ErrorKind::Capture`] if one of curail's own [captures](crate::Capture) is open in
-    /// the context. That capture stays valid.
+    /// Returns [`ErrorKind::Capture`] if curail can see an open capture in the context. That capture
+    /// stays valid. curail sees the captures of its own streams, of [borrowed](Stream::borrow)
+    /// streams, and of streams that were created without `cudaStreamNonBlocking`.
     #[track_caller]
     pub fn synchronize(&self, wait: impl Into<Wait>) -> Result<()> {
         let core = self.core();
         Call::new("wait for the context").on(&core.label, |call| {
             let (mut waiter, _span) =
                 (wait.into().start(), timing::host_span(HostActivity::Wait, call));
-            self.refuse_open_captures()?;
+            if is_any_open_in(core) {
+                return Err(capture_is_open());
+            }
             let _gpu = core.enter()?;
             let checked = check::PROCESS.with(|check| check.unobserved(|of| of == core.serial()));
             let downloads = self.downloads().so_far();
@@ -236,33 +237,6 @@ impl Context {
             }
             Ok(())
         })
-    }
-
-    /// An event that follows all the work which anyone has queued in the context. A driver before CUDA 12.5
-    /// has no such event, so there this waits for the work instead.
-    pub(crate) fn record_all_work(&self) -> Result<Option<RawEvent>> {
-        let core = self.core();
-        let (gpu, _no_new_captures) = (core.enter()?, core.no_new_captures.read());
-        self.refuse_open_captures()?;
-        if !gpu.supports(FunctionId::cuCtxRecordEvent) {
-            thread::refuse_waiting_in_callback()?;
-            // SAFETY: it takes no arguments.
-            return gpu.check(unsafe { gpu.cuCtxSynchronize() }).map(|()| None);
-        }
-        let event = RawEvent::new(core, false)?;
-        // SAFETY: the context is alive, and the event is of it.
-        gpu.check(unsafe { gpu.cuCtxRecordEvent(core.raw, event.handle()) })?;
-        Ok(Some(event))
-    }
-
-    fn refuse_open_captures(&self) -> Result<()> {
-        let detail =
-            "that would break the capture which is open there; wait for a stream or a buffer";
-        if is_any_open_in(self.core()) {
-            Err(Error::new(ErrorKind::Capture, detail))
-        } else {
-            Ok(())
-        }
     }
 
     /// Asks the driver whether the context still works. Never waits for GPU work.

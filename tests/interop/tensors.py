@@ -6,7 +6,7 @@ import sys
 import time
 import unittest
 from collections.abc import Callable
-from ctypes import byref, c_size_t, c_uint32
+from ctypes import byref, c_size_t, c_uint32, c_void_p
 from functools import partial
 from pathlib import Path
 
@@ -64,6 +64,20 @@ class Tensors(unittest.TestCase):
             self.assertEqual(total.item(), value * COUNT)
             for other in others:
                 other.close()
+
+    def test_a_tensor_can_be_deleted_while_pytorch_captures_a_borrowed_stream(self) -> None:
+        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        ours = new(3)
+        theirs = torch.from_dlpack(ours)
+        total = theirs.sum()
+        borrowed = make("stream_borrow", context, c_void_p(side.cuda_stream))
+        with torch.cuda.graph(graph, stream=side):
+            total += 1
+            del theirs
+        call("stream_destroy", borrowed)
+        ours.close()
+        graph.replay()
+        self.assertEqual(total.item(), 3 * COUNT + 1)
 
     def test_curail_waits_for_the_producer_and_then_gives_its_memory_back(self) -> None:
         for value in range(ROUNDS):

@@ -3,12 +3,13 @@
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
 
 use curail::ErrorKind::*;
 use curail::MemoryKind::{Device, Managed, Pinned};
 use curail::dlpack::*;
 use curail::sys::*;
-use curail::{Access, Buffer, Capture, Context, Stream, Use};
+use curail::{Access, Buffer, Capture, Context, ErrorKind, Stream, Use};
 use curail_testing::order::*;
 use curail_testing::sim::{is_simulator, on_simulator};
 use curail_testing::*;
@@ -320,6 +321,42 @@ fn a_tensor_can_be_deleted_during_a_capture_in_a_callback_and_beside_a_map() {
                 "way {index}"
             );
         }
+    });
+}
+
+#[test]
+fn a_deleter_spares_another_librarys_capture_and_that_capture_can_use_the_buffer() {
+    in_own_process(|| {
+        let (ours, theirs, own) = (gpu().stream(), gpu().stream(), gpu().stream());
+        let mut blocking = std::ptr::null_mut();
+        in_context(|| ok!(cuStreamCreate(&mut blocking, CU_STREAM_DEFAULT)));
+        let delete_during_capture_of = |captured: CUstream, fills_at_once: bool| {
+            let (buffer, copied) =
+                (holding(&ours, Device, &[5u32; 4]), in_context(|| raw::device_memory(16)));
+            let (tensor, mut graph) = (export_whole(&theirs, &buffer), std::ptr::null_mut());
+            gpu().spin(&theirs, Duration::from_millis(if fills_at_once { 1500 } else { 100 }));
+            copy_raw(&theirs, copied, buffer.as_raw(), 4);
+
+            in_context(|| ok!(cuStreamBeginCapture_v2(captured, CU_STREAM_CAPTURE_MODE_GLOBAL)));
+            delete(tensor);
+            if fills_at_once {
+                ours.fill(&buffer, 8).unwrap();
+            } else {
+                assert_fails(gpu().context.synchronize(PATIENCE), ErrorKind::Capture, &["break"]);
+            }
+            in_context(|| ok!(cuStreamEndCapture(captured, &mut graph)));
+            in_context(|| ok!(cuGraphDestroy(graph)));
+
+            ours.fill(&buffer, 9).unwrap();
+            assert_eq!(download(&ours, &buffer), [9; 4]);
+            assert_eq!(in_context(|| raw::download_word(copied, theirs.as_raw())), 5);
+        };
+        delete_during_capture_of(blocking, false);
+        delete_during_capture_of(own.as_raw(), false);
+        with_foreign_stream(&gpu().context, |borrowed| {
+            delete_during_capture_of(borrowed.as_raw(), false);
+            delete_during_capture_of(borrowed.as_raw(), true);
+        });
     });
 }
 

@@ -2,6 +2,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
+use std::time::{Duration, Instant};
 
 use curail_order::{Access, Holding, StreamBackend};
 
@@ -19,6 +20,10 @@ use crate::objects::stream::Stream;
 use crate::objects::usage::{OwnedUse, Use};
 use crate::operations::request::Request;
 use crate::operations::reservation::Reservation;
+
+/// A capture may be waiting for the very buffer that is waiting for the capture's end. So after this long,
+/// the buffer stops waiting for that.
+const LONGEST_CAPTURE_WAIT: Duration = Duration::from_secs(1);
 
 /// What a tensor of ours points to. The deleter gets the address of the first field.
 #[repr(C)]
@@ -51,9 +56,12 @@ impl Stream {
     /// then lets all work that is queued in this stream's context at that moment finish, before it
     /// reuses the memory or starts later conflicting work on the buffer.
     ///
-    /// If the deleter runs while another library is capturing a CUDA graph in that context, that
-    /// capture fails. Before CUDA 12.5, the deleter also blocks until the context's work has
-    /// finished.
+    /// The deleter may run while a CUDA graph is being captured in that context, with one
+    /// exception. If another library captures a non-blocking stream of its own, as PyTorch does,
+    /// then you must [`borrow`](Self::borrow) that stream, and keep the `Stream` until the capture
+    /// has ended. Otherwise curail cannot see the capture, and the deleter makes it fail.
+    ///
+    /// Before CUDA 12.5, the deleter blocks until the context's work has finished.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Stream};
@@ -91,7 +99,8 @@ impl Stream {
                 byte_offset: 0,
             };
             let tensor = M::new(described, layout.read_only, Some(delete))?;
-            let (stream, worker) = (self.context().handover_stream()?, TensorWorker::start()?);
+            let (stream, worker) =
+                (self.context().handover_stream()?, TensorWorker::for_exports()?);
             let ready = self.submit_for_fence(call.to_hand_over(&[bytes]), |_| Ok(()))?;
             if device.device_type != DLDevice::CUDA {
                 Wait::FOREVER.start().until(|| ready.poll())?;
@@ -155,8 +164,12 @@ impl TensorLoan {
         }
         // A capture or a callback is in the way. Conflicting work waits until the worker has got through.
         let reservation = self.stream.reserve_at_once(self.bytes.borrowed());
+        let deleted = Instant::now();
         self.worker.run(move || {
-            self.try_to_end(call, reservation.as_ref().map_or(Holding::No, Reservation::holding))
+            let holding = reservation.as_ref().map_or(Holding::No, Reservation::holding);
+            self.try_to_end(call, holding)
+                || deleted.elapsed() > LONGEST_CAPTURE_WAIT
+                    && self.stream.context().wait_beside_capture()
         });
     }
 

@@ -63,7 +63,7 @@ impl Stream {
                 given.device.device_type == DLDevice::CUDA && place.kind != MemoryKind::Device;
 
             // The hook learns of the tensor only when nothing can fail any more.
-            let (worker, owned) = (TensorWorker::start()?, Arc::new(OnceLock::new()));
+            let (worker, owned) = (TensorWorker::for_imports()?, Arc::new(OnceLock::new()));
             let (core, to_delete) = (self.core().clone(), owned.clone());
             let delete = move || {
                 if let Some((deleter, &address)) = deleter.zip(to_delete.get()) {

@@ -1,7 +1,7 @@
-//! The thread that calls other libraries' deleters, and finishes the work of our own.
+//! The thread that calls other libraries' deleters, and the one that finishes the work of our own.
 //!
-//! A deleter may wait for Python's global lock, whose holder may be waiting for the monitor or the reaper.
-//! So neither of those can call it. Nothing waits for this thread while it runs a deleter.
+//! A deleter may wait for Python's global lock, whose holder may be waiting for the monitor, the reaper,
+//! or a buffer that our own deleter has not yet given back. So deleters have a thread that nothing waits for.
 
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
@@ -20,13 +20,22 @@ type Job = Box<dyn FnMut() -> bool + Send>;
 pub(super) struct TensorWorker(&'static Sender<Job>);
 
 impl TensorWorker {
-    pub(super) fn start() -> Result<Self> {
+    pub(super) fn for_imports() -> Result<Self> {
         static JOBS: OnceCell<Sender<Job>> = OnceCell::new();
+        Self::start(&JOBS, "curail-import")
+    }
+
+    pub(super) fn for_exports() -> Result<Self> {
+        static JOBS: OnceCell<Sender<Job>> = OnceCell::new();
+        Self::start(&JOBS, "curail-export")
+    }
+
+    fn start(queue: &'static OnceCell<Sender<Job>>, name: &'static str) -> Result<Self> {
         let start = || {
             let (sender, jobs) = channel();
-            spawn::spawn("curail-dlpack", move || serve(&jobs)).map(|()| sender)
+            spawn::spawn(name, move || serve(&jobs)).map(|()| sender)
         };
-        JOBS.get_or_try_init(start).map(Self)
+        queue.get_or_try_init(start).map(Self)
     }
 
     pub(super) fn run(self, job: impl FnMut() -> bool + Send + 'static) {
