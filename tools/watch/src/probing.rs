@@ -2,9 +2,9 @@
 //!
 //! A probe's second half is a kernel, and the stream's later work is queued behind it. A persistent
 //! kernel on another stream could take all the room on the GPU, and then wait for that later work
-//! forever. Two rules prevent this. A launch that may fill the GPU and wait first lets the probes that
-//! have begun end. And a launch that is known to wait is never probed, since it may be waiting for the
-//! very kernel that the first rule would hold back.
+//! forever. Two rules prevent this. A launch that may be such a kernel is held back until the
+//! probes that have begun have ended. And a launch that is known to wait is never probed, since it
+//! may be waiting for the very kernel that the first rule would hold back.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
@@ -42,26 +42,26 @@ pub unsafe fn begin(
 }
 
 /// Holds back the stream's next launch while other streams' probes are under way, if that launch
-/// `may_wait_in_full_gpu`.
+/// `may_be_persistent`.
 ///
 /// # Safety
 /// The stream must be live, and of the prober's context.
 pub unsafe fn keep_room(
     prober: &Prober,
     stream: &Stream,
-    may_wait_in_full_gpu: impl FnOnce() -> bool,
+    may_be_persistent: impl FnOnce() -> bool,
 ) {
-    if has_concurrent_probes(stream) && may_wait_in_full_gpu() {
+    if has_probes_elsewhere(stream) && may_be_persistent() {
         // SAFETY: the caller's promise.
         unsafe { prober.queue_wait(stream.handle(), LONGEST_HOLD) };
     }
 }
 
-fn has_concurrent_probes(stream: &Stream) -> bool {
-    let (model, mut has_any) = (&mut *model(), false);
-    let last = model.tail(stream);
-    model.backlog.each_probed(|op, probed| {
-        has_any = has_any || !model.order.precedes(op, last) && !probed.probe.is_done();
+/// The model's order is not asked, because it takes a kernel to have ended once it has signalled its start.
+fn has_probes_elsewhere(stream: &Stream) -> bool {
+    let mut has_any = false;
+    model().backlog.each_probed(|op, probed| {
+        has_any = has_any || op.stream != stream.id && !probed.probe.is_done();
     });
     has_any
 }

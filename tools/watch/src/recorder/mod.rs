@@ -51,10 +51,6 @@ static COLLECTING: Mutex<()> = Mutex::new(());
 const MOST_IN_FLIGHT: usize = 1 << 16;
 /// A launch with more pages that are only partly set is left to the background thread.
 const QUICKLY_READ: usize = 32;
-/// A profiler's start keeps out other threads' launches for this long at first.
-const FIRST_PATIENCE: Duration = Duration::from_secs(1);
-const POLL_INTERVAL: Duration = Duration::from_millis(1);
-
 /// If nothing has come for this long, a collection is taken to be waiting for room on the GPU.
 const LONGEST_SILENCE: Duration = Duration::from_secs(1);
 
@@ -211,33 +207,15 @@ fn complete(wanted: impl Fn(&Launch) -> bool) -> bool {
 /// Ends all recording, because CUPTI is starting and the driver allows only one such tool. Patches can
 /// be removed only when no kernel is running, so this waits for the running ones, as CUPTI itself does.
 pub fn give_way_to_profiler() {
-    let mut patience = FIRST_PATIENCE;
-    // A kernel may be waiting for another thread's launch, so launches are let in between the attempts.
-    while !stop_when_idle(patience) {
-        std::thread::sleep(POLL_INTERVAL);
-        patience *= 2;
-    }
-}
-
-/// Keeps out new launches for up to `patience`, and says whether recording has ended.
-fn stop_when_idle(patience: Duration) -> bool {
-    let (mut alone, start) = (None, Instant::now());
-    while !patching::is_stopped() && start.elapsed() < patience {
-        alone = alone.or_else(|| LAUNCHING.try_write().ok());
-        collect_ended();
+    let _alone = LAUNCHING.write();
+    if !patching::is_stopped() {
+        log::set(Counter::GaveWayToProfiler, patching::is_active().into());
+        // SAFETY: the lock keeps out launches, and other threads that would stop.
+        unsafe { patching::stop() };
+        // Any later, the kernels that collect the last recordings would show in the program's profile.
+        receive_ended();
         complete_all();
-        // Removing the patches waits for kernels too, but in the driver, where no launch can be let in.
-        let is_idle = |it: &Arc<Recorder>| {
-            lock(&it.launches).in_flight.values().all(|launch| launch.recording.is_over())
-        };
-        if alone.is_some() && recorders().iter().all(is_idle) && !patching::is_stopped() {
-            log::set(Counter::GaveWayToProfiler, patching::is_active().into());
-            // SAFETY: the lock keeps out launches, and other threads that would stop.
-            unsafe { patching::stop() };
-        }
-        std::thread::sleep(POLL_INTERVAL);
     }
-    patching::is_stopped()
 }
 
 /// Runs a call that may end `context`, and that says whether it has. Takes the context's last recordings.
