@@ -61,18 +61,18 @@ class Tensor:
         self.layout = Layout(ctypes.sizeof(Layout))
         self.buffer = make("tensor_import", importing, tensor, form, byref(self.layout))
         self.range = Range(self.buffer, whole=1)
-        python.PyCapsule_SetName(capsule, USED_NAMES[form])  # curail calls the deleter now.
+        python.PyCapsule_SetName(capsule, USED_NAMES[form])  # curail owns the tensor now.
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return 2, 0  # kDLCUDA, and the device's ordinal.
 
     def __dlpack__(self, stream: int | None = None, max_version: Any = None, **_: Any) -> Any:
-        # DLPack's numbers for the default streams are CUDA's own. With -1, any stream will do.
+        # 1 is CUDA's legacy default stream. None means that stream, and -1 allows any.
         raw = c_void_p(1 if stream is None or stream == -1 else stream)
         consumer, form = make("stream_borrow", context, raw), 1 if max_version else 2
         tensor = make("tensor_export", consumer, self.range, byref(self.layout), form)
         call("stream_destroy", consumer)
-        # The capsule has no destructor, so it must be given to a consumer.
+        # The capsule has no destructor, so the tensor leaks unless a consumer takes it.
         return python.PyCapsule_New(tensor, NAMES[form], None)
 
     def close(self) -> None:

@@ -1628,7 +1628,8 @@ curail_status curail_context_enable_peer_access(curail_context *context, curail_
  * If curail can see an open stream capture in the context, the call returns
  * `CURAIL_ERROR_CAPTURE`, and that capture stays valid. curail sees the captures of its own
  * streams, of borrowed streams, and of streams that were created without `cudaStreamNonBlocking`.
- * Like `cudaDeviceSynchronize`, this call invalidates any other capture in the context.
+ * If curail sees no capture, the call goes ahead. Like `cudaDeviceSynchronize`, it then
+ * invalidates any capture on a non-blocking stream that you have not borrowed.
  */
 curail_status curail_context_synchronize(curail_context *context,
                                          uint64_t timeout_ns,
@@ -2708,21 +2709,26 @@ curail_status curail_tensor_import(curail_stream *stream,
  * Makes a DLPack tensor over a range, for another library, without a copy.
  *
  * `stream` must be the consumer's stream, which Python passes to `__dlpack__`. Wrap it with
- * `curail_stream_borrow`. The call makes that stream wait for all earlier work that conflicts with
- * the tensor. For pinned or managed memory, the call also blocks until that work has finished,
- * because the consumer might read the tensor with the CPU. Setting `as_device_memory` avoids this.
- * If you use the range while the tensor exists, declare the consumer's work with
- * `curail_scope_begin`.
+ * `curail_stream_borrow`. The call makes that stream wait for the earlier writes to the tensor's
+ * bytes, and also for the earlier reads unless the tensor is read-only. For pinned or managed
+ * memory, the call blocks until that work has finished, because the consumer might read the tensor
+ * with the CPU. If you set `layout->as_device_memory`, the tensor is labelled as device memory, and
+ * the call does not block.
+ *
+ * curail cannot see the consumer's work on the tensor. So if you use the range too while the tensor
+ * exists, put the consumer's work between `curail_scope_begin` and `curail_scope_end`.
  *
  * The tensor keeps the memory alive, and the consumer must call its deleter once. It may do so
- * while its own work on the tensor is still queued, on any stream. The memory is not reused, and
- * later conflicting work on the range does not start, until all work that was queued in the
- * stream's context by then has finished. Before CUDA 12.5, the deleter blocks until then.
+ * while its own work on the tensor is still queued, on any stream. The deleter records an event
+ * that follows all the work in the stream's context. Until that event has completed, curail neither
+ * reuses the memory nor starts conflicting work on the range. With a driver older than CUDA 12.5,
+ * the deleter blocks until the context's work has finished.
  *
- * The deleter may run while a CUDA graph is being captured in that context, with one exception. If
- * another library captures a non-blocking stream of its own, as PyTorch does, then you must pass
- * that stream to `curail_stream_borrow`, and keep the handle until the capture has ended.
- * Otherwise curail cannot see the capture, and the deleter makes it fail.
+ * If the deleter runs while a CUDA graph is being captured in the context, a call that conflicts
+ * with the tensor blocks until the capture has ended, or for about a second. If another library
+ * captures a non-blocking stream, as PyTorch does, you must pass that stream to
+ * `curail_stream_borrow`, and destroy the borrowed stream only after the capture. Otherwise curail
+ * cannot see the capture, and the deleter makes it fail. `docs/exchange.md` has the details.
  */
 curail_status curail_tensor_export(curail_stream *stream,
                                    curail_range range,

@@ -261,7 +261,8 @@ pub extern "C" fn curail_context_enable_peer_access(
 /// If curail can see an open stream capture in the context, the call returns
 /// `CURAIL_ERROR_CAPTURE`, and that capture stays valid. curail sees the captures of its own
 /// streams, of borrowed streams, and of streams that were created without `cudaStreamNonBlocking`.
-/// Like `cudaDeviceSynchronize`, this call invalidates any other capture in the context.
+/// If curail sees no capture, the call goes ahead. Like `cudaDeviceSynchronize`, it then
+/// invalidates any capture on a non-blocking stream that you have not borrowed.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_context_synchronize(
     context: *mut curail_context,

@@ -23,7 +23,12 @@ use crate::schedule::monitor;
 use crate::schedule::outstanding::Outstanding;
 
 /// The streams whose raw handle the user knows, so that borrowing that gives the same state again.
-static EXPOSED: Mutex<BTreeMap<StreamKey, Weak<StreamState>>> = Mutex::new(BTreeMap::new());
+static EXPOSED: Mutex<BTreeMap<StreamKey, Exposed>> = Mutex::new(BTreeMap::new());
+
+struct Exposed {
+    state: Weak<StreamState>,
+    core: Arc<ContextCore>,
+}
 
 /// The serial number of a context, the address of a raw stream, and a per-thread stream's thread.
 type StreamKey = (u64, usize, Option<u64>);
@@ -44,9 +49,9 @@ pub(crate) fn has_foreign_capture(gpu: &Entered) -> Result<bool> {
         Err(error) if error.kind() == ErrorKind::Capture => return Ok(true),
         answer => answer?,
     };
-    for (&(context, address, _), state) in &*EXPOSED.lock() {
+    for (&(_, address, _), Exposed { state, core }) in &*EXPOSED.lock() {
         let raw = std::ptr::with_exposed_provenance_mut(address);
-        let is_live = context == gpu.core.serial() && state.strong_count() > 0;
+        let is_live = core.parent == gpu.core.parent && state.strong_count() > 0 && !core.is_lost();
         // SAFETY: the stream outlives the drop of its last handle, and that drop takes the lock.
         if is_live && !is_default(raw) && unsafe { is_capturing(gpu.core, raw) }? {
             return Ok(true);
@@ -148,7 +153,7 @@ impl StreamState {
         }
 
         let mut exposed = EXPOSED.lock();
-        if let Some(state) = exposed.get(&key_of(core, handle)).and_then(Weak::upgrade) {
+        if let Some(state) = exposed.get(&key_of(core, handle)).and_then(|it| it.state.upgrade()) {
             return Ok(state);
         }
         let state = Self::open(core, handle, flags & sys::CU_STREAM_NON_BLOCKING == 0, false, None);
@@ -196,8 +201,9 @@ impl StreamState {
         }
     }
 
-    fn list_in(self: &Arc<Self>, exposed: &mut BTreeMap<StreamKey, Weak<Self>>) {
-        exposed.insert(self.key, Arc::downgrade(self));
+    fn list_in(self: &Arc<Self>, exposed: &mut BTreeMap<StreamKey, Exposed>) {
+        let core = self.progress.backend.core.clone();
+        exposed.insert(self.key, Exposed { state: Arc::downgrade(self), core });
         self.exposed.store(true, Relaxed);
     }
 
@@ -232,7 +238,7 @@ impl Drop for StreamState {
         if self.is_exposed() {
             let mut exposed = EXPOSED.lock();
             // The raw stream may have been borrowed again since the last handle went.
-            if exposed.get(&self.key).is_some_and(|state| state.strong_count() == 0) {
+            if exposed.get(&self.key).is_some_and(|it| it.state.strong_count() == 0) {
                 exposed.remove(&self.key);
             }
         }

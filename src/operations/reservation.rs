@@ -1,6 +1,6 @@
 //! A place in the order for a transfer that another thread will queue.
 
-use curail_order::{AttachMode, HoldId, Holding, Refusal, ToClaim};
+use curail_order::{AttachMode, HoldId, Holding, ToClaim};
 
 use super::request::OperationKind;
 use super::submit::cannot_be_captured;
@@ -42,8 +42,9 @@ impl Stream {
             if state.capture.is_some() || self.state.is_exposed() && self.is_capturing(&gpu)? {
                 return Err(cannot_be_captured(uncapturable));
             }
-            match self.try_to_reserve(&mut state, wanted) {
-                Ok(reservation) => return Ok(reservation),
+            let answer = TRACKER.lock().reserve(&wanted.claim());
+            match answer {
+                Ok(hold) => return Ok(self.reservation(&mut state, wanted, hold)),
                 Err(refusal) => {
                     drop(state);
                     self.overcome(refusal, &request, AttachMode::Suitable, &mut waiting)?;
@@ -52,17 +53,18 @@ impl Stream {
         }
     }
 
-    /// The same, but it neither calls the driver nor waits, so a host function can use it. The stream must be
-    /// one that is never captured.
-    pub(crate) fn reserve_at_once(&self, wanted: Use) -> Option<Reservation> {
-        self.try_to_reserve(&mut self.state.submit.lock(), wanted).ok()
+    /// The same, but it neither calls the driver nor waits, so a host function can use it. It may overlap
+    /// other holds, so work within it must not wait for those. The stream must be one that is never captured.
+    pub(crate) fn reserve_at_once(&self, wanted: Use) -> Reservation {
+        let mut state = self.state.submit.lock();
+        let hold = TRACKER.lock().reserve_regardless(&wanted.claim());
+        self.reservation(&mut state, wanted, hold)
     }
 
-    fn try_to_reserve(&self, state: &mut SubmitState, wanted: Use) -> Result<Reservation, Refusal> {
-        let hold = TRACKER.lock().reserve(&wanted.claim())?;
+    fn reservation(&self, state: &mut SubmitState, wanted: Use, hold: HoldId) -> Reservation {
         state.open_holds += 1;
         let _counted = wanted.allocation.pending_uploads().map(PendingUploads::add);
-        Ok(Reservation { stream: self.clone(), reserved: wanted.owned(), hold, _counted })
+        Reservation { stream: self.clone(), reserved: wanted.owned(), hold, _counted }
     }
 }
 
@@ -70,6 +72,11 @@ impl Reservation {
     /// What lets an operation on the reserved bytes through.
     pub(crate) fn holding(&self) -> Holding {
         Holding::Within(self.hold)
+    }
+
+    /// Whether a call has been kept from the reserved buffer since this was last asked.
+    pub(crate) fn is_contended(&self) -> bool {
+        TRACKER.lock().take_contention(self.reserved.borrowed().resource())
     }
 }
 

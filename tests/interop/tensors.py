@@ -68,12 +68,12 @@ class Tensors(unittest.TestCase):
     def test_a_tensor_can_be_deleted_while_pytorch_captures_a_borrowed_stream(self) -> None:
         side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         ours = new(3)
-        theirs = torch.from_dlpack(ours)
-        total = theirs.sum()
+        exported = torch.from_dlpack(ours)
+        total = exported.sum()
         borrowed = make("stream_borrow", context, c_void_p(side.cuda_stream))
         with torch.cuda.graph(graph, stream=side):
             total += 1
-            del theirs
+            del exported
         call("stream_destroy", borrowed)
         ours.close()
         graph.replay()

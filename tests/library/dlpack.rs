@@ -361,6 +361,48 @@ fn a_deleter_spares_another_librarys_capture_and_that_capture_can_use_the_buffer
 }
 
 #[test]
+fn overlapping_tensors_that_are_deleted_during_a_capture_each_keep_all_their_bytes() {
+    in_own_process(|| {
+        let (ours, theirs, captured) = (gpu().stream(), gpu().stream(), gpu().stream());
+        let (buffer, copied) =
+            (holding(&ours, Device, &[5u32; 12]), in_context(|| raw::device_memory(4)));
+        let tensors =
+            [0..4, 2..8, 6..12].map(|it| export_whole(&theirs, &buffer.slice(it).unwrap()));
+        let only_in_the_second = buffer.slice(4..5).unwrap();
+        gpu().spin(&theirs, 5 * A_WHILE);
+        copy_raw(&theirs, copied, only_in_the_second.as_raw(), 1);
+
+        let capture = Capture::begin(&[&captured]).unwrap();
+        tensors.into_iter().for_each(delete);
+        std::thread::scope(|scope| {
+            scope.spawn(|| ours.fill(&only_in_the_second, 9).unwrap());
+            std::thread::sleep(A_WHILE);
+            capture.end().unwrap();
+        });
+        ours.fill(&buffer, 7).unwrap();
+        assert_eq!(download(&ours, &buffer), [7; 12]);
+        assert_eq!(in_context(|| raw::download_word(copied, theirs.as_raw())), 5);
+    });
+}
+
+#[test]
+fn a_deleted_tensor_that_nothing_waits_for_holds_up_no_launch_during_a_long_capture() {
+    in_own_process(|| {
+        let (ours, theirs, captured) = (gpu().stream(), gpu().stream(), gpu().stream());
+        let (buffer, other) = (holding(&ours, Device, &[5u32; 4]), holding(&ours, Device, &[0u32]));
+        let (tensor, busy) = (export_whole(&theirs, &buffer), gpu().gate(&theirs));
+        let capture = Capture::begin(&[&captured]).unwrap();
+        delete(tensor);
+        std::thread::sleep(Duration::from_millis(1300));
+        ours.fill(&other, 1).unwrap();
+        other.synchronize(Access::Read, PATIENCE).unwrap();
+        capture.end().unwrap();
+        assert_held_up(&theirs);
+        drop(busy);
+    });
+}
+
+#[test]
 fn a_tensor_that_the_cpu_can_read_is_ready_when_it_is_given_out() {
     let (ours, theirs) = (gpu().stream(), gpu().stream());
     let has_shared_managed = gpu().context.device().info().unwrap().concurrent_managed_access;

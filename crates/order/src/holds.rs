@@ -1,5 +1,6 @@
 //! The open maps, scopes and transfers of one resource.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -24,11 +25,18 @@ pub(crate) struct Holds {
     claims: ClaimIndex<HoldEntry>,
     keys: BTreeMap<HoldId, SmallVec<[IndexKey; 1]>>,
     maps: usize,
+    /// Whether a claim has been refused since this was last cleared.
+    pub(crate) has_refused: Cell<bool>,
 }
 
 impl Holds {
     pub(crate) fn new() -> Self {
-        Self { claims: ClaimIndex::new(), keys: BTreeMap::new(), maps: 0 }
+        Self {
+            claims: ClaimIndex::new(),
+            keys: BTreeMap::new(),
+            maps: 0,
+            has_refused: Cell::new(false),
+        }
     }
 
     #[inline]
@@ -74,6 +82,7 @@ impl Holds {
     ) -> Result<(), Refusal> {
         let found = self.claims.iter().filter(|(_, hold)| counts(hold.id, hold.by));
         refuse(index, thread, found.map(|(held, hold)| (held, hold)))
+            .inspect_err(|_| self.has_refused.set(true))
     }
 
     /// Refuses claim number `index` of `thread` if a hold that `counts` conflicts with it.
@@ -93,6 +102,7 @@ impl Holds {
             counts(hold.id, hold.by) && keeps_out(held, hold) && held.overlaps(claim)
         });
         refuse(index, thread, found.map(|(_, held, hold)| (held, hold)))
+            .inspect_err(|_| self.has_refused.set(true))
     }
 }
 

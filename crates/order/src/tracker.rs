@@ -124,13 +124,27 @@ impl<S: StreamBackend> Tracker<S> {
     /// from now on, and makes its operations later, each [`Within`](Holding::Within) the hold.
     pub fn reserve(&mut self, claim: &Claim) -> Result<HoldId, Refusal> {
         let target = self.target(claim.resource);
-        let claim = target.resolve(claim);
         self.resources[target.root]
-            .check_holds((0, S::thread()), &claim, target.policy, false, |_, _| true)
+            .check_holds((0, S::thread()), &target.resolve(claim), target.policy, false, |_, _| {
+                true
+            })
             .map_err(|refusal| target.localize(refusal))?;
-        let hold = self.new_hold();
-        self.resources[target.root].hold(hold, Holder::Transfer, S::thread(), &[claim]);
-        Ok(hold)
+        Ok(self.reserve_regardless(claim))
+    }
+
+    /// The same, even over other holds. Their owners may then wait for this one, so its owner must
+    /// never wait for them.
+    pub fn reserve_regardless(&mut self, claim: &Claim) -> HoldId {
+        let (target, hold) = (self.target(claim.resource), self.new_hold());
+        let claims = [target.resolve(claim)];
+        self.resources[target.root].hold(hold, Holder::Transfer, S::thread(), &claims);
+        hold
+    }
+
+    /// Whether a hold on the resource has refused a claim since the last such call.
+    pub fn take_contention(&mut self, id: ResourceId) -> bool {
+        let root = self.target(id).root;
+        self.resources[root].open_holds().is_some_and(|holds| holds.has_refused.take())
     }
 
     /// Ends a hold on the resources of `claims`.

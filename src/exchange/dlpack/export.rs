@@ -19,10 +19,9 @@ use crate::objects::context::Context;
 use crate::objects::stream::Stream;
 use crate::objects::usage::{OwnedUse, Use};
 use crate::operations::request::Request;
-use crate::operations::reservation::Reservation;
 
-/// A capture may be waiting for the very buffer that is waiting for the capture's end. So after this long,
-/// the buffer stops waiting for that.
+/// The call that waits for a deleted tensor's buffer may be on the very thread that has to end the capture.
+/// So this long after the deletion, such a call no longer has to wait for the capture's end.
 const LONGEST_CAPTURE_WAIT: Duration = Duration::from_secs(1);
 
 /// What a tensor of ours points to. The deleter gets the address of the first field.
@@ -56,12 +55,13 @@ impl Stream {
     /// then lets all work that is queued in this stream's context at that moment finish, before it
     /// reuses the memory or starts later conflicting work on the buffer.
     ///
-    /// The deleter may run while a CUDA graph is being captured in that context, with one
-    /// exception. If another library captures a non-blocking stream of its own, as PyTorch does,
-    /// then you must [`borrow`](Self::borrow) that stream, and keep the `Stream` until the capture
-    /// has ended. Otherwise curail cannot see the capture, and the deleter makes it fail.
+    /// If the deleter runs while a CUDA graph is being captured in that context, a call that
+    /// conflicts with the tensor blocks until the capture has ended, or for about a second. If
+    /// another library captures a non-blocking stream, as PyTorch does, you must
+    /// [`borrow`](Self::borrow) that stream, and keep the `Stream` until the capture has ended.
+    /// Otherwise curail cannot see the capture, and the deleter makes it fail.
     ///
-    /// Before CUDA 12.5, the deleter blocks until the context's work has finished.
+    /// With a driver older than CUDA 12.5, the deleter blocks until the context's work has finished.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Stream};
@@ -166,9 +166,9 @@ impl TensorLoan {
         let reservation = self.stream.reserve_at_once(self.bytes.borrowed());
         let deleted = Instant::now();
         self.worker.run(move || {
-            let holding = reservation.as_ref().map_or(Holding::No, Reservation::holding);
-            self.try_to_end(call, holding)
-                || deleted.elapsed() > LONGEST_CAPTURE_WAIT
+            self.try_to_end(call, reservation.holding())
+                || reservation.is_contended()
+                    && deleted.elapsed() > LONGEST_CAPTURE_WAIT
                     && self.stream.context().wait_beside_capture()
         });
     }
@@ -178,8 +178,9 @@ impl TensorLoan {
             thread::refuse_in_host_function()?;
             let Some(work) = self.stream.context().record_all_work()? else { return Ok(()) };
             let (stream, uses) = (&self.stream, [self.bytes.borrowed()]);
-            let request = Request { holding, ..call.to_hand_over(&uses) };
-            // A map or a scope refuses the operation. The host can still wait in its place.
+            let waits_for_holds = matches!(holding, Holding::No);
+            let request = Request { holding, waits_for_holds, ..call.to_hand_over(&uses) };
+            // Another hold may refuse the operation. The host can still wait in its place.
             let queued = stream.submit(request, |_| stream.backend().wait(&work));
             queued.or_else(|_| Wait::FOREVER.start().until(|| work.is_done()))
         };
