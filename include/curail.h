@@ -2725,10 +2725,12 @@ curail_status curail_tensor_import(curail_stream *stream,
  * the deleter blocks until the context's work has finished.
  *
  * If the deleter runs while a CUDA graph is being captured in the context, a call that conflicts
- * with the tensor blocks until the capture has ended, or for about a second. If another library
- * captures a non-blocking stream, as PyTorch does, you must pass that stream to
- * `curail_stream_borrow`, and destroy the borrowed stream only after the capture. Otherwise curail
- * cannot see the capture, and the deleter makes it fail. `docs/exchange.md` has the details.
+ * with the tensor blocks until the capture has ended. If the capture is still open a second after
+ * the deletion, that call blocks until the context's queued work has finished instead.
+ *
+ * If another library captures a non-blocking stream, as PyTorch does, you must pass that stream to
+ * `curail_stream_borrow`, and keep the resulting handle until the capture has ended. Otherwise
+ * curail cannot see the capture, and the deleter makes it fail.
  */
 curail_status curail_tensor_export(curail_stream *stream,
                                    curail_range range,

@@ -56,8 +56,11 @@ impl Stream {
     /// reuses the memory or starts later conflicting work on the buffer.
     ///
     /// If the deleter runs while a CUDA graph is being captured in that context, a call that
-    /// conflicts with the tensor blocks until the capture has ended, or for about a second. If
-    /// another library captures a non-blocking stream, as PyTorch does, you must
+    /// conflicts with the tensor blocks until the capture has ended. If the capture is still open
+    /// a second after the deletion, that call blocks until the context's queued work has finished
+    /// instead.
+    ///
+    /// If another library captures a non-blocking stream, as PyTorch does, you must
     /// [`borrow`](Self::borrow) that stream, and keep the `Stream` until the capture has ended.
     /// Otherwise curail cannot see the capture, and the deleter makes it fail.
     ///
