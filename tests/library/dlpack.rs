@@ -11,7 +11,7 @@ use curail::dlpack::*;
 use curail::sys::*;
 use curail::{Access, Buffer, Capture, Context, ErrorKind, Stream, Use};
 use curail_testing::order::*;
-use curail_testing::sim::{is_simulator, on_simulator};
+use curail_testing::sim::{calls, is_simulator, on_simulator};
 use curail_testing::*;
 
 const WORD: DLDataType = DLDataType::uint(32);
@@ -392,8 +392,12 @@ fn a_deleted_tensor_that_nothing_waits_for_holds_up_no_launch_during_a_long_capt
         let (buffer, other) = (holding(&ours, Device, &[5u32; 4]), holding(&ours, Device, &[0u32]));
         let (tensor, busy) = (export_whole(&theirs, &buffer), gpu().gate(&theirs));
         let capture = Capture::begin(&[&captured]).unwrap();
+        // The simulator's free holds up no launch, so there the frees are counted.
+        let frees = || is_simulator().then(|| calls(Some("cuMemFree_v2")));
+        let frees_before = frees();
         delete(tensor);
         std::thread::sleep(Duration::from_millis(1300));
+        assert_eq!(frees(), frees_before);
         ours.fill(&other, 1).unwrap();
         other.synchronize(Access::Read, PATIENCE).unwrap();
         capture.end().unwrap();
