@@ -2,9 +2,9 @@
 //!
 //! A probe's second half is a kernel, and the stream's later work is queued behind it. A persistent
 //! kernel on another stream could take all the room on the GPU, and then wait for that later work
-//! forever. Two rules prevent this. A launch that may be such a kernel is held back until the
-//! probes that have begun have ended. And a launch that is known to wait is never probed, since it
-//! may be waiting for the very kernel that the first rule would hold back.
+//! forever. Two rules make that rare. A launch that may be such a kernel is held back until the
+//! probes that have begun have ended, for up to a second. And a launch that is known to wait is never
+//! probed, since it may be waiting for the very kernel that the first rule would hold back.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;

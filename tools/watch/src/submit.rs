@@ -136,14 +136,16 @@ pub fn submit_sized(
     if let Some(kernel) = kernel.as_ref().filter(|_| observer::is_exact() && !is_recorded) {
         log::count(kernel.counter());
     }
-    let may_be_persistent = || match kernel.as_ref().map(|kernel| &kernel.code) {
-        Some(Some(code)) => code.may_poll,
-        Some(None) => grid(&stream).is_none_or(|(blocks, capacity)| blocks >= capacity),
-        None => kind == StepKind::Graph,
-    };
+    let code = kernel.as_ref().and_then(|kernel| kernel.code.as_ref());
+    let may_wait =
+        matches!(kind, StepKind::Kernel | StepKind::Graph) && code.is_none_or(|code| code.may_poll);
+    let may_be_persistent =
+        || code.is_some() || grid(&stream).is_none_or(|(blocks, capacity)| blocks >= capacity);
     // SAFETY: the program is about to use the stream and that memory.
     let probed = prober.and_then(|prober| unsafe {
-        probing::keep_room(prober, &stream, may_be_persistent);
+        if may_wait {
+            probing::keep_room(prober, &stream, may_be_persistent);
+        }
         let kernel = kernel.as_ref().filter(|_| !is_recorded && operation.gate.is_none())?;
         probing::begin(prober, &stream, kernel, &touches)
     });
