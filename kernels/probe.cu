@@ -1,38 +1,49 @@
 /* The kernels that `curail run` puts beside a program's own. */
 #include "common.h"
 
-typedef struct {
+/* `tools/watch/src/model/probe.rs` is the other side of these. The host closes a window by zeroing `end`. */
+typedef volatile struct {
     u64 start, end;
-    volatile u64 hashes[2];
+    u64 hashes[2];
 } Window;
 
-/* This is `PLACES` of `tools/watch/src/model/probe.rs`. */
 enum { PLACES = 2048 };
+enum { READING = 1, NO_HASH = 2 };
 
-/* When the probe in each place took its first hashes. It is zero unless the probed kernel is running. */
-DEVICE_VARIABLE volatile u64 curail_probe_starts[PLACES];
+/* For each place, twice the number of the last probe there whose second half has begun, plus one once it has ended. */
+DEVICE_VARIABLE volatile u32 curail_probe_progress[PLACES];
 
-/* Stores a hash of each window's bytes, which shows whether a kernel writes there. A hash is never
- * zero, so the host can tell when it has come. */
-KERNEL curail_hash_windows(Window *windows, u32 count, u32 is_after, u32 place) {
-    if (thread_index() == 0) curail_probe_starts[place] = is_after ? 0 : now_ns() | 1;
+/* Stores a hash of each open window's bytes. A second hash is worthless if the first is still to be taken. */
+HELPER void hash_windows(Window *windows, u32 count, u32 half) {
     FOR_EACH(i, count) {
-        u64 hash = 0;
-        for (u64 at = windows[i].start, end = windows[i].end, size; at < end; at += size) {
+        windows[i].hashes[half] = READING;
+        publish_writes();
+        u64 hash = 0, end = half == 0 || windows[i].hashes[0] > NO_HASH ? windows[i].end : 0;
+        for (u64 at = windows[i].start, size; at < end; at += size) {
             size = at % 4 == 0 && end - at >= 4 ? 4 : 1;
             u32 value = size == 4 ? *(const u32 *)at : *(const u8 *)at;
             hash = (hash ^ hash >> 32 ^ value) * 0x9e3779b97f4a7c15ull;
         }
-        windows[i].hashes[is_after] = hash >> 1 | 1ull << 63;
+        windows[i].hashes[half] = end ? hash | 1ull << 63 : NO_HASH;
     }
 }
 
-/* Waits until each probe that has begun has either ended, or is `longest_ns` old. */
-KERNEL curail_await_probes(u64 longest_ns) {
-    u64 arrival = now_ns() | 1;
-    FOR_EACH(place, PLACES) {
-        u64 start = curail_probe_starts[place];
-        while (start != 0 && start <= arrival && now_ns() < start + longest_ns) start = curail_probe_starts[place];
+HELPER u32 raise_progress(u32 place, u32 value) {
+    return __nvvm_atom_max_gen_ui((u32 *)&curail_probe_progress[place], value);
+}
+
+KERNEL curail_begin_probe(Window *windows, u32 count) { hash_windows(windows, count, 0); }
+
+/* Several streams may run this for one probe. The first takes the hashes, and the others wait for it. Those
+ * others do not touch the windows, which may belong to the place's next probe by then. */
+KERNEL curail_end_probe(Window *windows, u32 count, u32 place, u32 number) {
+    if (__nvvm_bar0_or(threadIdx.x == 0 && raise_progress(place, 2 * number) < 2 * number)) {
+        hash_windows(windows, count, 1);
+        __syncthreads();
+        if (threadIdx.x == 0) raise_progress(place, 2 * number + 1);
+    } else {
+        while (curail_probe_progress[place] == 2 * number) {
+        }
     }
 }
 

@@ -24,11 +24,12 @@ __global__ void give_way(volatile int *has_started, const volatile int *resident
     }
 }
 
-// Its parameters do not show that it talks to the host, so the fast check probes it like any other kernel.
+// Its parameters do not show that it talks to the host. It runs for over a second, so no short delay of the
+// persistent kernel would keep room for a kernel of curail's.
 __device__ volatile int *started_flag;
 __global__ void take_a_while(int *out) {
     *started_flag = 1;
-    pause_for(A_FEW_SECONDS / 40);
+    pause_for(A_FEW_SECONDS / 5);
     *out = 1;
 }
 
@@ -77,13 +78,17 @@ static void kernels_wait_for_each_other() {
 }
 
 // The persistent kernel takes the last free room as the earlier kernel ends, and waits for that one's stream.
-static void persistent_kernel_fills_the_gpu(bool earlier_kernel_waits) {
+// It also waits for copies on more streams than the GPU has hardware queues, if `with_copies`.
+static void persistent_kernel_fills_the_gpu(bool earlier_kernel_waits, bool with_copies) {
     int on_each, multiprocessors;
     OK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&on_each, fill_and_wait, WIDEST, 0));
     OK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
     int blocks = on_each * multiprocessors, *resident = on_device(), *seen = on_device(), *out = on_device();
     volatile int *has_started = pinned(), *flag = pinned();
     cudaStream_t earlier = new_stream(), persistent = new_stream();
+    std::vector<cudaStream_t> copying(with_copies ? 40 : 0);
+    for (cudaStream_t &stream : copying) stream = new_stream();
+    int *source = pinned(), *target = on_device();
     if (earlier_kernel_waits) {
         give_way<<<1, 1, 0, earlier>>>(has_started, resident, blocks);
     } else {
@@ -93,7 +98,12 @@ static void persistent_kernel_fills_the_gpu(bool earlier_kernel_waits) {
     }
     while (!*has_started) std::this_thread::yield();
     fill_and_wait<<<blocks, WIDEST, 0, persistent>>>(resident, flag, seen);
+    OK(cudaMemcpyAsync(target, source, sizeof(int), UP, earlier));
     OK(cudaStreamSynchronize(earlier));
+    for (cudaStream_t stream : copying) {
+        OK(cudaMemcpyAsync(target, source, sizeof(int), UP, stream));
+        OK(cudaStreamSynchronize(stream));
+    }
     *flag = 1;
     EXPECT(download(seen, 1, persistent)[0] == blocks);
 }
@@ -153,7 +163,7 @@ static void threads_capture_and_launch_at_once() {
 }
 
 int main(int argc, char **argv) {
-    if (argc > 1) return persistent_kernel_fills_the_gpu(!strcmp(argv[1], "waiting")), 0;
+    if (argc > 1) return persistent_kernel_fills_the_gpu(!strcmp(argv[1], "waiting"), argc > 2), 0;
     kernels_wait_for_each_other();
     cooperative_launch_fills_the_gpu();
     kernel_is_at_the_limit_of_registers();

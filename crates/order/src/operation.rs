@@ -80,7 +80,7 @@ impl Claim {
     }
 
     /// Whether two claims on one resource share a byte.
-    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+    pub fn overlaps(&self, other: &Self) -> bool {
         self.bytes().overlaps(other.bytes())
     }
 

@@ -32,7 +32,7 @@ pub struct Settings {
     /// The command's process id.
     pub command: i32,
     pub as_jetson: bool,
-    /// Whether the fast check is wanted even where the exact one is possible.
+    /// Whether the run is to be timed, which takes the fast check even where the exact one is possible.
     pub is_fast: bool,
     /// NVIDIA's Sanitizer library, if kernels are to be recorded with it.
     pub sanitizer: Option<std::path::PathBuf>,

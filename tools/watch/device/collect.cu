@@ -1,4 +1,4 @@
-// The kernels that run after each recorded launch. They send its pages to the host, and free them.
+// The kernel that runs after each recorded launch. It sends the launch's pages to the host, and frees them.
 #include "table.cuh"
 
 constexpr u32 WARP = 32, ALL_LANES = ~0u, LANE_WORDS = PAGE_WORDS / WARP;
@@ -16,6 +16,16 @@ struct Ring {
     volatile u64 words[SIZE];
 
     __device__ void post(u64 place, Message message, Key key) { words[place % SIZE] = message << 61 | key.bits; }
+};
+
+// The numbers of a launch's kernels.
+struct Numbers {
+    u32 first, count;
+};
+
+// Each row of the grid collects one of these launches. The size is `MOST_LAUNCHES` of `src/recorder/table.rs`.
+struct Batch {
+    Numbers launches[32];
 };
 
 static __device__ u64 now() {
@@ -69,12 +79,13 @@ static __device__ void send(Table *table, Ring *ring, Key key, const u32 (&words
     if (lane == 0) ring->post(place, is_full ? FULL_PAGE : PAGE, key);
 }
 
-// Sends and frees the pages of the `count` kernels from `first` that are, or are not, pages of bytes.
-static __device__ void collect(Table *table, Ring *ring, u32 first, u32 count, bool of_bytes) {
-    u32 lane = threadIdx.x % WARP, threads = gridDim.x * blockDim.x;
-    for (u32 slot = blockIdx.x * blockDim.x + threadIdx.x; slot < table->page_count; slot += threads) {
+// Sends and frees a launch's pages that are, or are not, pages of bytes. It searches one share of the table,
+// which has as many shares as a row of the grid has blocks.
+static __device__ void collect(Table *table, Ring *ring, Numbers numbers, u32 share, bool of_bytes) {
+    u32 lane = threadIdx.x;
+    for (u32 slot = share * WARP + lane; slot < table->page_count; slot += gridDim.x * WARP) {
         Key own{__ldcg(table->keys() + slot)};
-        bool is_ours = own.bits && own.kernel() - first < count;
+        bool is_ours = own.bits && own.kernel() - numbers.first < numbers.count;
         u32 found = __ballot_sync(ALL_LANES, is_ours && (own.grain() == BYTE) == of_bytes);
         for (u32 rest = found; rest; rest &= rest - 1) {
             Key key{__shfl_sync(ALL_LANES, own.bits, __ffs(rest) - 1)};
@@ -93,12 +104,28 @@ static __device__ void collect(Table *table, Ring *ring, u32 first, u32 count, b
     }
 }
 
-extern "C" __global__ void curail_collect_bytes(Table *table, Ring *ring, u32 first, u32 count) {
-    if (__any_sync(ALL_LANES, __ldcg(&table->pages_of_bytes))) collect(table, ring, first, count, true);
+// Returns when all of a launch's pages of bytes have been collected. The blocks need not all fit on the GPU
+// at once, so each takes whichever share is next, and waits only for shares that a running block has begun.
+static __device__ void collect_bytes(Table *table, Ring *ring, Numbers numbers) {
+    Tally &tally = table->tallies[numbers.first];
+    auto read = [](const volatile u32 &counter) { return __shfl_sync(ALL_LANES, threadIdx.x ? 0 : counter, 0); };
+    auto increment = [](u32 &counter) { return __shfl_sync(ALL_LANES, threadIdx.x ? 0 : atomicAdd(&counter, 1), 0); };
+    for (u32 share; read(table->pages_of_bytes) && (share = increment(tally.begun_shares)) < gridDim.x;) {
+        collect(table, ring, numbers, share, true);
+        __threadfence();
+        __syncwarp();
+        increment(tally.finished_shares);
+    }
+    while (read(table->pages_of_bytes) && read(tally.finished_shares) < gridDim.x) __nanosleep(1000);
+    __threadfence();
 }
 
-extern "C" __global__ void curail_collect_sectors(Table *table, Ring *ring, u32 first, u32 count) {
-    collect(table, ring, first, count, false);
+// A block must be one warp.
+extern "C" __global__ void curail_collect(Table *table, Ring *ring, const __grid_constant__ Batch batch) {
+    const auto [first, count] = batch.launches[blockIdx.y];
+    // This adds to the pages of sectors, so it comes first.
+    collect_bytes(table, ring, {first, count});
+    collect(table, ring, {first, count}, blockIdx.x, false);
     __threadfence();
     __syncthreads();
     u32 *blocks = &table->tallies[first].collected_blocks;
@@ -111,7 +138,7 @@ extern "C" __global__ void curail_collect_sectors(Table *table, Ring *ring, u32 
     for (u32 i = threadIdx.x; i < count; i += blockDim.x) {
         Tally &tally = table->tallies[first + i];
         if (tally.has_lost_accesses) tell(first + i, LOST);
-        tally = {0, 0, static_cast<unsigned short>(tally.uses + 1)};
+        tally = {0, 0, 0, 0, static_cast<unsigned short>(tally.uses + 1)};
     }
     __syncthreads();
     if (threadIdx.x == 0) tell(first, END);

@@ -40,7 +40,8 @@ struct Key {
 
 // What is kept for each kernel's number.
 struct Tally {
-    u32 collected_blocks;
+    // The progress of the kernel that collects the launch. Only the tally of a launch's first number has it.
+    u32 begun_shares, finished_shares, collected_blocks;
     unsigned short has_lost_accesses;
     // How many launches have had the number, which tells one's tiles from another's.
     unsigned short uses;

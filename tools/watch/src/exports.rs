@@ -15,7 +15,7 @@ use crate::cpu::guard;
 use crate::hooks::functions::{self, DefaultHook};
 use crate::hooks::{note_failure, report_suspects};
 use crate::process::{HAS_WAITED, IS_PASSIVE, RealFunction, ReentrancyGuard};
-use crate::{host, log, recorder};
+use crate::{host, log, probing, recorder};
 
 /// Runs a call through its hook. `forward` passes it on unchanged.
 #[inline(never)]
@@ -43,7 +43,10 @@ fn intercept(call: &Call, watch: &dyn Fn(), forward: &dyn Fn()) -> CUresult {
         }
         is_watched.then(report_suspects);
         // A program that has waited for a race's wrong result may abort at once.
-        HAS_WAITED.take().then(recorder::receive_ended);
+        if HAS_WAITED.take() {
+            recorder::receive_ended();
+            probing::end_finished();
+        }
         is_watched.then(recorder::catch_up);
         if inside.is_some() && guard::is_any_open() {
             guard::close_again();

@@ -26,6 +26,9 @@
 //!    give the error that it gives alone.
 //! 10. **Fail open.** After a panic, and in the child of a fork, all guards are lifted and calls are
 //!     only passed on.
+//! 11. **Queue a kernel only right before one of the program's, or alone on a stream of our own.** A
+//!     persistent kernel may fill the GPU, and then wait for a copy or for the host. Our kernel would
+//!     find no room, so neither may be waiting behind it.
 //!
 //! # Modules
 //!
@@ -34,7 +37,7 @@
 //! | Module | Job |
 //! |---|---|
 //! | `process`, `log`, `progress` | The real driver, the log through which findings reach the command, and a line for the terminal |
-//! | `own_kernel` | Loads and launches the kernels that this library adds to the program's |
+//! | `own_kernel`, `own_stream` | The kernels that this library adds to the program's, and a stream for them |
 //! | `observer` | The bytes that a launch touches on the simulator, and which of the two checks is used |
 //! | `site` | Call stacks, native and Python |
 //! | `call` | One call of the program's |
@@ -42,7 +45,7 @@
 //! | `model` | Contexts, streams, memory and kernels, their order, and the races between them |
 //! | `lookup` | Finds the context or the stream of a handle |
 //! | `recorder` | Records what kernels touch on a real GPU, through NVIDIA's Sanitizer API |
-//! | `probing` | Chooses the launches whose writes the fast check looks for |
+//! | `probing` | Chooses the launches whose writes the fast check looks for, and when it looks |
 //! | `timeline` | Times operations with events |
 //! | `host` | The fault handler, and the C library's functions that would trip over a guard or start a profiler |
 //! | `submit` | The one path of an operation through all of that |
@@ -58,6 +61,8 @@ mod log;
 mod progress;
 
 mod own_kernel;
+
+mod own_stream;
 
 mod observer;
 

@@ -28,17 +28,22 @@ impl OwnKernel {
     }
 
     /// # Safety
-    /// The kernel and the stream must be live. Each value has a parameter in its low bytes.
+    /// The kernel and the stream must be live. Each value has a parameter in its low bytes, except that
+    /// the last parameter may be a structure that takes all the remaining values.
     pub unsafe fn launch<const N: usize>(
         self,
-        [blocks, threads]: [u32; 2],
+        [columns, rows, threads]: [u32; 3],
         stream: CUstream,
         mut values: [u64; N],
     ) -> CUresult {
-        let mut parameters = values.each_mut().map(|it| std::ptr::from_mut(it).cast::<c_void>());
+        let first = values.as_mut_ptr();
+        let mut parameters: [*mut c_void; N] =
+            std::array::from_fn(|at| first.wrapping_add(at).cast());
         let (kernel, all) = (with_exposed_provenance_mut(self.0), parameters.as_mut_ptr());
         let (driver, extra) = (driver(), null_mut());
         // SAFETY: the caller's promise.
-        unsafe { driver.cuLaunchKernel(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, all, extra) }
+        unsafe {
+            driver.cuLaunchKernel(kernel, columns, rows, 1, threads, 1, 1, 0, stream, all, extra)
+        }
     }
 }

@@ -15,7 +15,6 @@ use crate::lookup::{is_capturing, stream_of};
 use crate::model::kernel::Kernel;
 use crate::model::memory::Touches;
 use crate::model::operation::Steps;
-use crate::model::pointers::Probed;
 use crate::model::probe::Prober;
 use crate::model::recording::Recording;
 use crate::model::step::Step;
@@ -136,19 +135,6 @@ pub fn submit_sized(
     if let Some(kernel) = kernel.as_ref().filter(|_| observer::is_exact() && !is_recorded) {
         log::count(kernel.counter());
     }
-    let code = kernel.as_ref().and_then(|kernel| kernel.code.as_ref());
-    let may_wait =
-        matches!(kind, StepKind::Kernel | StepKind::Graph) && code.is_none_or(|code| code.may_poll);
-    let may_be_persistent =
-        || code.is_some() || grid(&stream).is_none_or(|(blocks, capacity)| blocks >= capacity);
-    // SAFETY: the program is about to use the stream and that memory.
-    let probed = prober.and_then(|prober| unsafe {
-        if may_wait {
-            probing::keep_room(prober, &stream, may_be_persistent);
-        }
-        let kernel = kernel.as_ref().filter(|_| !is_recorded && operation.gate.is_none())?;
-        probing::begin(prober, &stream, kernel, &touches)
-    });
     if operation.steps.is_none()
         && (!touches.is_empty()
             || is_recorded
@@ -157,6 +143,28 @@ pub fn submit_sized(
         let step = Step { kind, kernel: kernel.clone(), site: call.site().clone(), touches, peeks };
         operation.steps = Some(Steps::One(step.into()));
     }
+
+    // A blocking copy also shows that earlier work is done, but it is a call that waits.
+    let hands_over = match kind {
+        StepKind::HostFunction => true,
+        StepKind::Order | StepKind::Unmap | StepKind::Graph | StepKind::Kernel => {
+            returns != CompleteOnReturn::AtOnce
+        }
+        _ => false,
+    };
+    // SAFETY: the program is about to queue the operation.
+    unsafe { probing::before_operation(&stream, kind, &operation, hands_over) };
+    let to_probe = match &operation.steps {
+        Some(Steps::One(step)) if !is_recorded && !hands_over => {
+            step.kernel.as_ref().zip(Some(step))
+        }
+        _ => None,
+    };
+    // SAFETY: the program is about to use the stream and that memory.
+    let begun = prober.zip(to_probe).and_then(|(prober, (kernel, step))| unsafe {
+        probing::begin(prober, &stream, kernel, &step.touches)
+    });
+    let (probed, open_probe) = begun.unzip();
 
     model().prepare_for(
         &stream,
@@ -188,12 +196,9 @@ pub fn submit_sized(
     started.into_iter().for_each(|(activity, start)| timeline::note_call(call, activity, start));
     // SAFETY: the program has just used the stream.
     let timing = timing.map(|timing| (unsafe { timing.end(&stream) }, timing));
-    let finish = |probed: &Probed| {
-        // SAFETY: as for the first half of the probe.
-        prober.is_some_and(|prober| unsafe { prober.queue(&probed.probe, stream.handle(), true) })
-    };
-    operation.probed = probed.filter(finish);
     is_queued.then_some(())?;
+    // SAFETY: the program has just used the stream.
+    open_probe.iter().for_each(|probe| unsafe { probe.mark_launch(&stream) });
     if is_recorded {
         // The race check corrects this for each kernel whose recording fails.
         let steps = operation.steps.iter().flat_map(Steps::as_slice);
@@ -210,9 +215,10 @@ pub fn submit_sized(
         let earlier = model.all_before(&stream);
         model.observe(&earlier, None);
     }
-    let op = model
-        .queue(&stream, Operation { is_over: returns == CompleteOnReturn::WhenDone, ..operation });
+    let is_over = returns == CompleteOnReturn::WhenDone;
+    let op = model.queue(&stream, Operation { is_over, probed, ..operation });
     drop(model);
+    open_probe.into_iter().for_each(|probe| probe.keep(op));
     after.into_iter().for_each(|awaited| timeline::note_wait(op, awaited));
     if let Some((during, timing)) = timing {
         let (id, kernel) = ((op.stream, op.seq), kernel.map(|kernel| kernel.name.clone()));

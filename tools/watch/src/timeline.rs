@@ -12,13 +12,13 @@ use curail_sys::*;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::call::Call;
+use crate::log;
 use crate::model::memory::Touch;
 use crate::model::model;
 use crate::model::operation::Steps;
 use crate::model::step::Step;
 use crate::model::streams::{Context, Stream, attribute};
 use crate::process::{SETTINGS, ask, driver, in_context, lock, thread_id};
-use crate::{log, observer};
 
 /// With this many operations untimed, those that have finished are timed without a wait of the host's.
 const MOST_PENDING: usize = 4096;
@@ -59,10 +59,13 @@ enum ReadyForTiming {
     Finished,
 }
 
-/// Whether the timeline has room for one more record. An exact run has none, as its times are not true.
+/// Whether the timeline has room for one more record.
+///
+/// A run is timed only on request. An event with a time waits for the kernel before it in a way that blocks
+/// a hardware queue, and so holds up the other streams on that queue.
 pub fn admits() -> bool {
     static OFFERED: AtomicU64 = AtomicU64::new(0);
-    if observer::is_exact() {
+    if !SETTINGS.is_fast {
         return false;
     }
     let has_room = OFFERED.load(Relaxed) < SETTINGS.timeline_records;

@@ -166,7 +166,8 @@ fn watch(options: &Options) -> Result<u8, Failure> {
 
     let mut symbols = Symbols::default();
     let is_whole = processes.iter().all(process::Process::has_whole_timeline);
-    let timeline = (is_whole || trace.is_some()).then(|| timeline::merge(&processes, &mut symbols));
+    let is_timed = options.is_fast() && is_whole || trace.is_some();
+    let timeline = is_timed.then(|| timeline::merge(&processes, &mut symbols));
     let report = Report::new(
         (options, &plan),
         status,

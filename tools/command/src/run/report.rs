@@ -80,6 +80,7 @@ impl Report {
         let notes = [
             match &explained {
                 _ if method.name == MethodName::Exact => Some("An exact run gives no advice on speed, because recording slows kernels. For advice, use --fast or --trace FILE.".into()),
+                _ if !options.is_fast() => Some("This run was not timed. For advice on speed, use --fast or --trace FILE.".into()),
                 None => Some("The run was too long to time unasked. To see why its streams do not overlap, add --trace FILE.".into()),
                 Some(Err(why)) => Some(format!("The timeline cannot be explained: {why}.")),
                 Some(Ok(_)) => None,

@@ -14,6 +14,7 @@ mod harmless;
 mod jetson;
 mod misuse;
 mod planted;
+mod probes;
 mod process;
 mod property;
 mod report;

@@ -14,7 +14,7 @@ use crate::model::memory::Allocation;
 use crate::model::model;
 use crate::model::streams::Context;
 use crate::process::{SETTINGS, ask, driver};
-use crate::{recorder, timeline};
+use crate::{probing, recorder, timeline};
 
 /// What a GPU without concurrent managed access says that it lacks.
 const LACKING_ON_JETSON: [CUdevice_attribute; 4] = [
@@ -87,7 +87,8 @@ fn end(context: &Context, call: impl FnOnce() -> bool) {
         let guarded = || owned.iter().filter_map(|it| Some((it.own_pages(), it.protection?)));
         guarded().for_each(|(pages, _)| guard::forbid(&pages));
         model().compare_all_snapshots();
-        let has_ended = recorder::around_teardown(context, call);
+        let has_ended =
+            recorder::around_teardown(context, || probing::around_teardown(context, call));
         if has_ended {
             model().close_context(context);
             super::module::forget_functions_of(context);

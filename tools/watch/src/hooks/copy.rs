@@ -214,6 +214,15 @@ hooks! {
             batch
         }))
     };
+    cuMemcpy3DBatchAsync | cuMemcpy3DBatchAsync_v2 => |call, it| unchecked(call, it.hStream, || it.forward(call));
+    cuMemBatchDecompressAsync => |call, it| unchecked(call, it.stream, || it.forward(call));
+}
+
+/// Passes on a copy whose bytes are not checked.
+fn unchecked(call: &Call, stream: CUstream, forward: impl FnOnce() -> bool) {
+    let mut request = Request::new(StepKind::Copy);
+    request.operation.has_unknown_writes = true;
+    submit(call, stream, forward, |_| request);
 }
 
 /// Without a stream, the call is one of those that block.

@@ -110,7 +110,10 @@ pub(super) fn complete_with(event: CUevent, op: OpId) {
 }
 
 fn record(call: &Call, event: CUevent, handle: CUstream, forward: impl FnOnce() -> bool) {
-    match (submit(call, handle, forward, |_| Request::new(StepKind::Order)), call.result.get()) {
+    let mut request = Request::new(StepKind::Order);
+    // Another process may be waiting for such an event, to write memory that it shares with this one.
+    request.operation.has_unknown_writes = matches!(state_of(event), EventState::Foreign);
+    match (submit(call, handle, forward, |_| request), call.result.get()) {
         (Some((stream, op)), _) => {
             let (site, mut model) = (call.site().clone(), model());
             let wait = model.wait_for(&stream, site, true);

@@ -24,11 +24,11 @@ use crate::lookup::current_context;
 use crate::model::jetson::{self, Attachment};
 use crate::model::memory::{Allocation, PitchedBytes, Touches};
 use crate::model::step::Step;
-use crate::model::streams::Context;
+use crate::model::streams::{Context, Stream};
 use crate::model::{is_like_jetson, model};
 use crate::process::{SETTINGS, ask, driver};
 use crate::submit::{Request, submit};
-use crate::{host, log};
+use crate::{host, log, probing};
 
 /// Programs allocate more managed memory than could be pinned. Beyond this, they get the real thing.
 const MOST_PINNED: usize = 2 << 30;
@@ -54,7 +54,12 @@ hooks! {
             _ => it.length,
         };
         let forward = || Self { dptr: shadow_of(it.dptr), length, ..it }.forward(call);
-        submit(call, it.hStream, forward, |_| Request::new(StepKind::Order)).map(|(stream, op)| {
+        let describe = |stream: &Arc<Stream>| {
+            let restricted = model().memory.find(it.dptr).cloned().filter(|_| !stream.context.has_concurrent_managed_access);
+            restricted.inspect(|allocation| probing::give_up_on(&allocation.bytes));
+            Request::new(StepKind::Order)
+        };
+        submit(call, it.hStream, forward, describe).map(|(stream, op)| {
             let to = match it.flags {
                 CU_MEM_ATTACH_HOST => Attachment::Host,
                 CU_MEM_ATTACH_SINGLE => Attachment::Single(stream),

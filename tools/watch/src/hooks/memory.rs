@@ -18,10 +18,9 @@ use crate::model::memory::{Allocation, PitchedBytes};
 use crate::model::model;
 use crate::model::races::Entry;
 use crate::model::streams::new_id;
-use crate::probing::wait_for_probes;
 use crate::process::{PAGE, ask, driver, lock};
 use crate::submit::{Request, submit};
-use crate::{observer, site, timeline};
+use crate::{observer, probing, site, timeline};
 
 static VIRTUAL: LazyLock<Mutex<VirtualMemory>> = LazyLock::new(Mutex::default);
 
@@ -74,10 +73,7 @@ hooks! {
     cuMemFreeAsync => |call, it| {
         let freed = model().memory.find(it.dptr).cloned();
         freed.and_then(|freed| {
-            let (_, op) = submit(call, it.hStream, || it.forward(call), |stream| {
-                wait_for_probes(&freed.bytes, Some(stream));
-                write_of_all(StepKind::Free, &freed.bytes)
-            })?;
+            let (_, op) = submit(call, it.hStream, || it.forward(call), |_| write_of_all(StepKind::Free, &freed.bytes))?;
             model().free_after(op, freed);
             Some(())
         })
@@ -165,11 +161,10 @@ fn free(call: &Call, address: u64, forward: impl FnOnce(Option<&Allocation>) -> 
     let is_start = model().memory.find(address).is_some_and(|found| found.bytes.start == address);
     let freed =
         is_start.then(|| model().remove_allocations(&(address..address + 1)).pop()).flatten();
+    freed.iter().for_each(|freed| probing::before_free(&freed.bytes));
     match freed.as_deref() {
         _ if address == 0 => {}
-        Some(freed) if freed.kind == AllocationKind::StreamOrdered => {
-            wait_for_probes(&freed.bytes, None)
-        }
+        Some(freed) if freed.kind == AllocationKind::StreamOrdered => {}
         freed => _ = wait_for_all(call, |_| true, || forward(freed)),
     }
 }
@@ -184,7 +179,7 @@ fn write_of_all(kind: StepKind, bytes: &Range<u64>) -> Request {
 fn unmap(bytes: &Range<u64>) {
     lock(&VIRTUAL).closed.retain(|mapping| !bytes.contains(&mapping.bytes.start));
     let removed = model().remove_allocations(bytes);
-    wait_for_probes(bytes, None);
+    probing::before_free(bytes);
     let mut model = model();
     for mapping in removed {
         if !model.memory.all().any(|other| other.resource == mapping.resource) {

@@ -45,7 +45,7 @@ use crate::log;
 use crate::model::model;
 use crate::process::{DRIVER, Errno, IS_PASSIVE, PAGE, RealFunction, ReentrancyGuard, SETTINGS};
 use crate::recorder::{self, patching};
-use crate::{observer, timeline};
+use crate::{observer, own_stream, probing, timeline};
 
 /// How often the work that has finished meanwhile is checked and timed.
 const REPORTING_INTERVAL: Duration = Duration::from_millis(20);
@@ -104,6 +104,7 @@ fn start() -> bool {
                 DRIVER.get_or_init(|| driver);
                 STARTED_IN.store(std::process::id(), Relaxed);
                 spawn_background();
+                spawn_launcher();
                 patching::is_active().then(spawn_collector);
             }
         });
@@ -147,6 +148,7 @@ fn finish() {
     IS_EXITING.store(true, Relaxed);
     recorder::receive_ended();
     recorder::complete_all();
+    probing::end_finished();
     model().finish();
 }
 
@@ -190,19 +192,28 @@ fn spawn_background() {
     spawn("curail-watch", serve).into_iter().for_each(|thread| _ = BACKGROUND.set(thread));
 }
 
-/// The driver can hold up a launch until the GPU is idle, and the GPU can be waiting for room in a ring.
-/// So the thread that empties the rings cannot also be the one that queues collections.
+fn spawn_launcher() {
+    let serve = own_stream::launcher();
+    spawn("curail-launch", || {
+        // The simulator may run any of the program's kernels in a launch, and those may touch guarded pages.
+        let (_inside, _unblocked) = (ReentrancyGuard::enter(), unblock_for_driver());
+        serve();
+    });
+}
+
+/// A context's end keeps collections from being queued, and can be waiting for a kernel that needs room in a
+/// ring. So the thread that empties the rings cannot also be the one that asks for collections.
 fn spawn_collector() {
     spawn("curail-collect", || {
         let _inside = ReentrancyGuard::enter();
         while !IS_PASSIVE.load(Relaxed) && !IS_EXITING.load(Relaxed) {
-            recorder::collect_ended();
+            recorder::receive_ended();
             std::thread::sleep(REPORTING_INTERVAL);
         }
     });
 }
 
-fn spawn(name: &str, serve: fn()) -> Option<Thread> {
+fn spawn(name: &str, serve: impl FnOnce() + Send + 'static) -> Option<Thread> {
     // The program's signals are not for this thread, and it inherits the mask.
     let spawned =
         mask::with_signals_blocked(|| std::thread::Builder::new().name(name.into()).spawn(serve));

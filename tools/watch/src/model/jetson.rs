@@ -140,6 +140,17 @@ impl Jetson {
         self.update_guards();
     }
 
+    /// Whether the host has waited for all work.
+    pub fn is_idle(&self) -> bool {
+        self.busy.is_empty()
+    }
+
+    /// Whether any stream may use `allocation`.
+    pub fn is_global(&self, allocation: &Allocation) -> bool {
+        let attached = self.memory.get(&allocation.bytes.start);
+        attached.is_some_and(|it| matches!(it.now, Attachment::Global))
+    }
+
     pub fn is_guarding(&self) -> bool {
         !self.memory.is_empty() && !self.busy.is_empty()
     }

@@ -259,6 +259,11 @@ impl Touch {
         self.claim.access == Access::Write || self.needs_probe()
     }
 
+    /// Whether the two have a byte in common, even at different addresses.
+    pub fn meets(&self, other: &Self) -> bool {
+        self.claim.resource == other.claim.resource && self.claim.overlaps(&other.claim)
+    }
+
     /// The bytes that the operation may reach. From a pointer it may reach all of the allocation.
     pub fn reach(&self) -> Range<u64> {
         match self.evidence {

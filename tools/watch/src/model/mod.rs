@@ -244,6 +244,11 @@ impl Model {
         }
     }
 
+    /// A place in the order of `stream`, after its operations so far and before its next.
+    pub fn next_on(&self, stream: &Stream) -> OpId {
+        OpId { stream: stream.id, seq: self.last_operation + 1 }
+    }
+
     /// The operations that are over when `stream` is idle.
     pub fn all_before(&self, stream: &Stream) -> Vec<OpId> {
         let mut ops = self.order.implied(stream.kind, stream.context.id);

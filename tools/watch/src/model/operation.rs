@@ -97,7 +97,7 @@ impl OrderPosition {
 impl Checked {
     /// Whether its probe and its recording have told all that they will.
     pub fn is_ready(&self) -> bool {
-        self.probed.as_ref().is_none_or(|probed| probed.probe.is_done())
+        self.probed.as_ref().is_none_or(|probed| probed.probe.is_over())
             && self.recording.as_ref().is_none_or(|recording| recording.is_over())
     }
 }

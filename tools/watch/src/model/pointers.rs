@@ -1,6 +1,7 @@
 //! Decides what a step does to its bytes, and how sure that is, when it has not been recorded.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use curail_analysis::races::RaceCheck;
 use curail_order::{Access, OpId};
@@ -14,7 +15,7 @@ use crate::cpu::overlap;
 
 /// A launch's probe, and what else may have changed its windows.
 pub struct Probed {
-    pub probe: Probe,
+    pub probe: Arc<Probe>,
     pub windows: SmallVec<[Window; 4]>,
 }
 
@@ -90,8 +91,13 @@ pub fn judge<'a, N: Clone>(
         return step.touches.iter().map(ClassifiedAccess::from).collect();
     };
     let mut next_window = 0..probed.map_or(0, |probed| probed.windows.len());
-    if let Some(Probed { probe, .. }) = probed.filter(|probed| probed.probe.is_done()) {
-        kernel.note_probe(next_window.clone().any(|window| probe.has_changed(window)));
+    if let Some(Probed { probe, .. }) = probed {
+        let changes = || next_window.clone().map(|window| probe.has_changed(window));
+        let has_changed = changes().any(|change| change == Some(true));
+        // The kernel may have written only to a window that has been closed.
+        if has_changed || changes().all(|change| change.is_some()) {
+            kernel.note_probe(has_changed);
+        }
     }
     let judge_one = |touch: &'a Touch| {
         let Evidence::Pointer { word, place } = touch.evidence else {
@@ -100,7 +106,9 @@ pub fn judge<'a, N: Clone>(
                 ..touch.into()
             });
         };
-        let changed = probed.zip(next_window.next()).filter(|(it, at)| it.probe.has_changed(*at));
+        let changed = probed
+            .zip(next_window.next())
+            .filter(|(it, at)| it.probe.has_changed(*at) == Some(true));
         let other = changed.map(|(it, at)| other_writer(op, touch, &it.windows[at], check));
         if other == Some(OtherWriter::None) {
             kernel.learn_write(word);

@@ -1,9 +1,9 @@
 //! Chooses when, and on which stream, a launch's pages are sent to the host.
 //!
-//! The kernels that send them need room on a multiprocessor. A persistent kernel can take all of that
-//! room, and then wait for a copy or for the host. So ours never stand between a launch and such work.
-//! They go right before the stream's next launch, which needs room too. If the launch ends before its
-//! stream gets another, they go on a stream of our own, for which nothing of the program's waits.
+//! The kernel that sends them needs room on a multiprocessor. A persistent kernel can take all of that
+//! room, and then wait for a copy or for the host. So ours never stands between a launch and such work.
+//! It goes right before the stream's next launch, which needs room too. If the launch ends before its
+//! stream gets another, it goes on our [`OwnStream`].
 
 use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
@@ -12,19 +12,22 @@ use std::sync::Mutex;
 use curail_sys::*;
 
 use super::ring::Ring;
-use super::table::Table;
+use super::table::{MOST_LAUNCHES, Table};
 use crate::model::streams::{Context, Stream};
+use crate::own_stream::{OwnStream, has_completed};
 use crate::process::{ask, in_context, lock};
 
 /// The numbers of a launch's kernels.
 type Numbers = Range<u32>;
 
-/// Contexts, streams and events are kept as the addresses of their handles.
+/// Contexts and events are kept as the addresses of their handles.
 pub struct Collection {
     pub table: Table,
     context: usize,
-    own_stream: usize,
+    pub own_stream: OwnStream,
     uncollected: Mutex<Vec<PendingRecording>>,
+    /// The launches that have ended, and wait for their turn on our own stream.
+    ended: Mutex<Vec<Numbers>>,
     spare_events: Mutex<Vec<usize>>,
 }
 
@@ -35,39 +38,30 @@ struct PendingRecording {
     end: usize,
 }
 
-/// The launches whose collection has been queued, and those that will never be collected.
-#[derive(Default)]
-pub struct Collected {
-    pub queued: Vec<Numbers>,
-    pub failed: Vec<Numbers>,
-}
-
 impl Collection {
     /// # Safety
     /// The context must be live whenever this or another method is called, and the ring must outlive it.
     pub unsafe fn new(context: &Context, ring: &mut Ring) -> Option<Self> {
-        // The driver clamps the priority. A lower one would wait behind all blocks of a running kernel.
-        // SAFETY: the pointer is to a live local.
-        let create = |driver: &Driver| unsafe {
-            ask(|it| driver.cuStreamCreateWithPriority(it, CU_STREAM_NON_BLOCKING, i32::MIN))
-        };
+        let create = |driver: &Driver| OwnStream::new(driver, context.handle());
         // SAFETY: the caller's promise.
         let (own_stream, table) =
             unsafe { (in_context(context.handle(), create)??, Table::new(context, ring)?) };
-        let (own_stream, (uncollected, spare_events)) =
-            (own_stream.expose_provenance(), Default::default());
-        Some(Self { table, context: context.raw, own_stream, uncollected, spare_events })
+        let (uncollected, ended, spare_events) = Default::default();
+        Some(Self { table, context: context.raw, own_stream, uncollected, ended, spare_events })
     }
 
-    /// Queues the collection of the earlier launches on `stream`, which is about to get another.
+    /// Queues the collection of the earlier launches on `stream`, which is about to get another. Returns
+    /// the launches that will never be collected.
     ///
     /// # Safety
     /// The stream must be live, and of this context.
-    pub unsafe fn before_launch(&self, stream: &Stream) -> Collected {
-        let earlier =
-            Vec::from_iter(lock(&self.uncollected).extract_if(.., |it| it.stream_id == stream.id));
+    pub unsafe fn before_launch(&self, stream: &Stream) -> Vec<Numbers> {
+        let earlier = self.take(|launch| launch.stream_id == stream.id);
         // SAFETY: the caller's promise.
-        unsafe { self.collect(earlier, stream.handle()) }
+        let collect =
+            |batch| self.in_context(|_| unsafe { self.table.collect(batch, stream.handle()) });
+        let failed = earlier.chunks(MOST_LAUNCHES).filter(|&batch| collect(batch) != Some(true));
+        failed.flatten().cloned().collect()
     }
 
     /// Notes a launch that `stream` has just been given. Says whether its end can be seen.
@@ -87,43 +81,38 @@ impl Collection {
         launch.map(|launch| lock(&self.uncollected).push(launch)).is_some()
     }
 
-    /// Queues the collection of the launches that have ended, on our own stream.
-    pub fn collect_ended(&self) -> Collected {
-        // An event's query never blocks. After a fault it fails, and so does the collection.
-        // SAFETY: the event is ours, and lasts as long as the context.
-        let query =
-            |driver: &Driver, end| unsafe { driver.cuEventQuery(with_exposed_provenance_mut(end)) };
-        let mut uncollected = lock(&self.uncollected);
-        let ended = (!uncollected.is_empty()).then(|| {
-            self.in_context(|driver| {
-                let has_ended =
-                    |it: &mut PendingRecording| query(driver, it.end) != CUDA_ERROR_NOT_READY;
-                uncollected.extract_if(.., has_ended).collect()
-            })
-        });
-        drop(uncollected);
-        // SAFETY: the stream is ours, and lasts as long as the context.
-        unsafe {
-            self.collect(
-                ended.flatten().unwrap_or_default(),
-                with_exposed_provenance_mut(self.own_stream),
-            )
-        }
+    /// Finds the launches that have ended as the last of their streams, and leaves them to
+    /// [`collect_ended`](Self::collect_ended).
+    pub fn find_ended(&self) -> Vec<Numbers> {
+        // After a fault, every launch counts as ended, and its collection fails.
+        // SAFETY: the promise to `new`, and the event lasts as long as the context.
+        let found = self.take(|launch| unsafe { has_completed(self.context, launch.end) });
+        lock(&self.ended).extend_from_slice(&found);
+        found
     }
 
+    pub fn has_ended_launches(&self) -> bool {
+        !lock(&self.ended).is_empty()
+    }
+
+    /// Queues one kernel that collects the first launches that have ended. Returns them if that fails.
+    ///
     /// # Safety
-    /// The stream must be live and of this context, and its next work must come after `launches`.
-    unsafe fn collect(&self, launches: Vec<PendingRecording>, stream: CUstream) -> Collected {
-        let mut collected = Collected::default();
-        for PendingRecording { numbers, end, .. } in launches {
-            lock(&self.spare_events).push(end);
-            // SAFETY: the caller's promise.
-            match self.in_context(|_| unsafe { self.table.collect(&numbers, stream) }) {
-                Some(true) => collected.queued.push(numbers),
-                _ => collected.failed.push(numbers),
-            }
-        }
-        collected
+    /// The context must be current, and the stream must be our own.
+    pub unsafe fn collect_ended(&self, stream: CUstream) -> Vec<Numbers> {
+        let mut ended = lock(&self.ended);
+        let count = ended.len().min(MOST_LAUNCHES);
+        let batch = Vec::from_iter(ended.drain(..count));
+        drop(ended);
+        // SAFETY: the caller's promise.
+        if unsafe { self.table.collect(&batch, stream) } { Vec::new() } else { batch }
+    }
+
+    /// Removes the uncollected launches that are `wanted`.
+    fn take(&self, wanted: impl FnMut(&mut PendingRecording) -> bool) -> Vec<Numbers> {
+        let taken = Vec::from_iter(lock(&self.uncollected).extract_if(.., wanted));
+        lock(&self.spare_events).extend(taken.iter().map(|launch| launch.end));
+        taken.into_iter().map(|launch| launch.numbers).collect()
     }
 
     fn in_context<T>(&self, calls: impl FnOnce(&Driver) -> T) -> Option<T> {

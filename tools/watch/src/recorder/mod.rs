@@ -2,7 +2,7 @@
 //!
 //! 1. Each module is patched as it is loaded, so that its kernels call `device/patch.cu` at every access.
 //! 2. That code sets bits in a table on the device, under a number that identifies the kernel.
-//! 3. Once the launch has ended, two kernels of ours move its bits into a ring buffer on the host.
+//! 3. Once the launch has ended, a kernel of ours moves its bits into a ring buffer on the host.
 //! 4. The host empties the ring whenever it gets to it, and completes the launch's [`Recording`].
 //!
 //! So the host never waits for a kernel, and kernels on different streams still run at the same time.
@@ -33,6 +33,7 @@ use crate::log;
 use crate::model::model;
 use crate::model::recording::Recording;
 use crate::model::streams::{Context, Stream};
+use crate::own_stream::wait_for_launches;
 use crate::process::lock;
 
 /// By the id of the context.
@@ -61,6 +62,8 @@ struct Recorder {
     collection: Collection,
     /// The first numbers of the launches that have ended, and are being collected on our own stream.
     awaited: Mutex<Vec<u32>>,
+    /// When a collection was last queued on our own stream, or anything last came through the ring.
+    last_progress: Mutex<Instant>,
     launches: Mutex<Launches>,
     ring: Mutex<Ring>,
 }
@@ -98,7 +101,8 @@ pub unsafe fn prepare(context: &Context) -> bool {
         // SAFETY: the caller's promise, and the recorder is kept until the context has ended.
         let collection = unsafe { Collection::new(context, &mut ring) }?;
         let (awaited, launches) = Default::default();
-        Some(Recorder { collection, awaited, launches, ring: ring.into() }.into())
+        let last_progress = Instant::now().into();
+        Some(Recorder { collection, awaited, last_progress, launches, ring: ring.into() }.into())
     };
     let prepared = lock(&RECORDERS).entry(context.id).or_default().clone();
     !patching::is_stopped() && prepared.get_or_init(make).is_some()
@@ -127,7 +131,7 @@ pub unsafe fn record(
         return forward();
     };
     // SAFETY: the caller's promise.
-    recorder.give_up(&unsafe { recorder.collection.before_launch(stream) }.failed);
+    recorder.give_up(&unsafe { recorder.collection.before_launch(stream) });
     let data = recorder.collection.table.data_for(&numbers);
     let (is_queued, mut grids) = match launched {
         Some(_) => patching::with_data(data, stream.context.raw, forward),
@@ -148,26 +152,29 @@ pub unsafe fn record(
     true
 }
 
-/// Queues the collection of the launches that have ended as the last of their streams.
-pub fn collect_ended() {
-    if IN_FLIGHT.load(Relaxed) > 0 {
-        let _alone = lock(&COLLECTING);
-        for recorder in recorders() {
-            let collected = recorder.collection.collect_ended();
-            recorder.give_up(&collected.failed);
-            let (awaited, launches) = (&mut *lock(&recorder.awaited), lock(&recorder.launches));
-            awaited.retain(|first| launches.in_flight.contains_key(first));
-            awaited.extend(collected.queued.iter().map(|numbers| numbers.start));
+/// Collects the launches that have ended as the last of their streams, and waits until their pages have
+/// come, unless the GPU has no room for that.
+pub fn receive_ended() {
+    if IN_FLIGHT.load(Relaxed) == 0 {
+        return;
+    }
+    for (recorder, mut awaited) in with_each_recorder(|it| (it.clone(), it.find_ended())) {
+        while !awaited.is_empty() {
+            with_each_recorder(|it| it.collect_ended());
+            recorder.receive();
+            awaited.retain(|&first| lock(&recorder.launches).is_to_come(first));
+            if lock(&recorder.last_progress).elapsed() > LONGEST_SILENCE {
+                break;
+            }
+            std::thread::yield_now();
         }
     }
 }
 
-/// The same, and waits until their pages have come.
-pub fn receive_ended() {
-    collect_ended();
-    if IN_FLIGHT.load(Relaxed) > 0 {
-        recorders().iter().for_each(|recorder| recorder.receive_awaited());
-    }
+/// Runs `calls` to the driver for each recorder, while its context cannot end.
+fn with_each_recorder<T>(calls: impl FnMut(&Arc<Recorder>) -> T) -> Vec<T> {
+    let _alone = lock(&COLLECTING);
+    recorders().iter().map(calls).collect()
 }
 
 /// Completes and checks the launches that have ended, unless that would hold up the program.
@@ -222,6 +229,7 @@ pub fn give_way_to_profiler() {
 pub fn around_teardown(context: &Context, call: impl FnOnce() -> bool) -> bool {
     receive_ended();
     let _alone = lock(&COLLECTING);
+    wait_for_launches();
     let has_ended = call();
     if has_ended {
         let recorder =
@@ -240,22 +248,31 @@ impl Recorder {
         }
     }
 
-    fn receive_awaited(&self) {
-        let mut awaited = std::mem::take(&mut *lock(&self.awaited));
-        let (mut taken, mut last_news) = (0, Instant::now());
-        while !awaited.is_empty() && last_news.elapsed() < LONGEST_SILENCE {
-            std::thread::yield_now();
-            self.receive();
-            awaited.retain(|first| lock(&self.launches).in_flight.contains_key(first));
-            if std::mem::replace(&mut taken, lock(&self.ring).taken) != taken {
-                last_news = Instant::now();
-            }
+    /// The first numbers of the launches that are left to our own stream, and whose pages have yet to come.
+    fn find_ended(&self) -> Vec<u32> {
+        let found = self.collection.find_ended();
+        let (awaited, launches) = (&mut *lock(&self.awaited), lock(&self.launches));
+        awaited.extend(found.iter().map(|numbers| numbers.start));
+        awaited.retain(|&first| launches.is_to_come(first));
+        awaited.clone()
+    }
+
+    /// The caller must hold [`COLLECTING`].
+    fn collect_ended(self: &Arc<Self>) {
+        let (own, collection) = (self.clone(), &self.collection);
+        // SAFETY: the closure runs with the context current, and is given our own stream.
+        let collect = move |stream| own.give_up(&unsafe { own.collection.collect_ended(stream) });
+        // SAFETY: the lock keeps the context alive, and `around_teardown` waits for the launch.
+        let launch = || unsafe { collection.own_stream.launch_if_idle(collect) };
+        if collection.has_ended_launches() && launch() {
+            *lock(&self.last_progress) = Instant::now();
         }
     }
 
     /// Empties the ring, and moves the launches that have ended to [`ENDED`].
     fn receive(&self) {
         let mut ring = lock(&self.ring);
+        let taken = ring.taken;
         while let Some((number, message)) = ring.take() {
             let in_flight = &mut lock(&self.launches).in_flight;
             let Some((_, launch)) = in_flight.range_mut(..=number).next_back() else { continue };
@@ -265,10 +282,18 @@ impl Recorder {
                 Message::End => lock(&ENDED).extend(in_flight.remove(&number)),
             }
         }
+        if ring.taken != taken {
+            *lock(&self.last_progress) = Instant::now();
+        }
     }
 }
 
 impl Launches {
+    /// Whether pages are still expected of the launch whose numbers begin with `first`.
+    fn is_to_come(&self, first: u32) -> bool {
+        self.in_flight.get(&first).is_some_and(|launch| !launch.recording.is_over())
+    }
+
     /// Gives a launch of this many kernels numbers that no other in flight has.
     fn add(&mut self, count: usize, recording: &Arc<Recording>) -> Option<Range<u32>> {
         let count = u32::try_from(count.next_power_of_two())

@@ -1,4 +1,4 @@
-//! A context's table on the device, in which kernels mark their accesses, and the two kernels that empty it.
+//! A context's table on the device, in which kernels mark their accesses, and the kernel that empties it.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::process::{ask, in_context};
 
 const PTX: &str = include_str!("../../device/collect.ptx");
 /// The size of `Table` in `device/table.cuh`, and of a page with its key.
-const HEADER_SIZE: usize = 32 + (8 << 16) + 8 * KERNEL_NUMBERS as usize;
+const HEADER_SIZE: usize = 32 + (8 << 16) + 16 * KERNEL_NUMBERS as usize;
 const PAGE_SIZE: usize = 8 + 8 * PAGE_WORDS;
 /// The table takes this fraction of the GPU's memory. That is room for a kernel that reads and writes
 /// three quarters of it.
@@ -21,11 +21,13 @@ const SHARE: usize = 128;
 /// A block of one warp fits on a multiprocessor wherever the program's next kernel would.
 const THREADS: u32 = 32;
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
+/// One kernel can collect this many launches.
+pub const MOST_LAUNCHES: usize = 32;
 
 pub struct Table {
     address: u64,
     ring: u64,
-    collectors: [OwnKernel; 2],
+    collector: OwnKernel,
     blocks: u32,
 }
 
@@ -35,7 +37,7 @@ impl Table {
     /// # Safety
     /// The context must be live, and the ring must outlive it.
     pub unsafe fn new(context: &Context, ring: &mut Ring) -> Option<Self> {
-        let load = || OwnKernel::load(PTX, [c"curail_collect_bytes", c"curail_collect_sectors"]);
+        let load = || OwnKernel::load(PTX, [c"curail_collect"]);
         let (start, size) = (ring.memory.as_mut_ptr().cast(), ring.memory.len());
         // SAFETY: the caller's promise, and the pointer is to a live local.
         let register = |driver: &Driver| unsafe {
@@ -45,14 +47,14 @@ impl Table {
         let multiprocessors = attribute(context.device, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
         let blocks = BLOCKS_PER_MULTIPROCESSOR * multiprocessors as u32;
         let make = |driver: &Driver| {
-            let collectors = without_patches(load)?;
+            let [collector] = without_patches(load)?;
             let parts =
                 register(driver).and_then(|ring| Some((ring, allocate(driver, context.device)?)));
             if parts.is_none() {
                 // SAFETY: no kernel has been given the ring.
                 unsafe { driver.cuMemHostUnregister(start) };
             }
-            parts.map(|(ring, address)| Self { address, ring, collectors, blocks })
+            parts.map(|(ring, address)| Self { address, ring, collector, blocks })
         };
         // SAFETY: the caller's promise.
         unsafe { in_context(context.handle(), make) }?
@@ -64,15 +66,20 @@ impl Table {
         u64::from(numbers.len().ilog2()) << 56 | self.address | u64::from(numbers.start)
     }
 
-    /// Queues the sending of the pages that have those numbers, and says whether that has worked.
+    /// Queues one kernel that sends the pages of up to [`MOST_LAUNCHES`] launches, each of which is given
+    /// by its numbers. Says whether that has worked.
     ///
     /// # Safety
     /// The table's context must be current, and the stream live and of that context.
-    pub unsafe fn collect(&self, numbers: &Range<u32>, stream: CUstream) -> bool {
-        let values = [self.address, self.ring, numbers.start.into(), numbers.len() as u64];
-        // SAFETY: the caller's promise, and both kernels take these parameters.
-        let launch = |it: &OwnKernel| unsafe { it.launch([self.blocks, THREADS], stream, values) };
-        self.collectors.iter().all(|collector| launch(collector) == CUDA_SUCCESS)
+    pub unsafe fn collect(&self, launches: &[Range<u32>], stream: CUstream) -> bool {
+        let mut values = [0; 2 + MOST_LAUNCHES];
+        values[..2].copy_from_slice(&[self.address, self.ring]);
+        for (index, numbers) in launches.iter().enumerate() {
+            values[2 + index] = (numbers.len() as u64) << 32 | u64::from(numbers.start);
+        }
+        let shape = [self.blocks, launches.len() as u32, THREADS];
+        // SAFETY: the caller's promise, and the kernel takes these parameters.
+        unsafe { self.collector.launch(shape, stream, values) == CUDA_SUCCESS }
     }
 }
 
@@ -80,7 +87,7 @@ impl Table {
 fn allocate(driver: &Driver, device: CUdevice) -> Option<u64> {
     // SAFETY: the pointer is to a live local.
     let total = ask(|total| unsafe { driver.cuDeviceTotalMem_v2(total, device) })?;
-    // The kernels that collect take the pages a warp at a time.
+    // The kernel that collects takes the pages a warp at a time.
     let pages = (total / SHARE / PAGE_SIZE).next_multiple_of(32);
     let size = HEADER_SIZE + pages * PAGE_SIZE;
     // SAFETY: the pointers are to live locals, and the fills stay within the new memory. The stream is

@@ -1,0 +1,162 @@
+//! The probes by which the fast check sees that a kernel without PTX writes. A probe's second half runs some
+//! time after its kernel, and must not be misled by what happens in between.
+
+use std::ffi::c_void;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use curail_testing::raw::*;
+use curail_testing::{cu, eventually, get, ok};
+
+use crate::watched::*;
+
+const RACE: &[&str] = &["stream-race"];
+/// A kernel that is queued behind a spin of this length is unfinished while the test queues more work.
+const BUSY_NS: u64 = 50_000_000;
+
+fn zeroed<const N: usize>() -> [u64; N] {
+    let all = [4096; N].map(device_memory);
+    all.iter().for_each(|&memory| ok!(cuMemsetD8_v2(memory, 0, 4096)));
+    ok!(cuCtxSynchronize());
+    all
+}
+
+/// This is a race only if `add` has been taken to write its source.
+fn read_on_two_streams(add: CUfunction, [one, two]: [CUstream; 2]) {
+    let [source, y, z] = zeroed();
+    launch(add, one, &[source, y, 1, 32]);
+    launch(add, two, &[source, z, 1, 32]);
+}
+
+unsafe extern "C" fn overwrite(address: *mut c_void) {
+    word(address.addr() as u64).store(7, SeqCst);
+}
+
+#[test]
+fn a_later_write_of_a_kernels_source_is_not_taken_for_its_own() {
+    let program = program(|writer| {
+        let (gpu, [one, two, three]) = (Gpu::take(), [(); 3].map(|()| stream()));
+        let (add, [x, y, z]) = (closed(c"add_scalar"), zeroed());
+        let source = if writer.starts_with("the CPU") { host_memory("managed", PAGES) } else { x };
+        let mut graph = std::ptr::null_mut();
+        ok!(cuStreamBeginCapture_v2(two, CU_STREAM_CAPTURE_MODE_GLOBAL));
+        launch(add, two, &[z, source, 7, 32]);
+        ok!(cuStreamEndCapture(two, &mut graph));
+        let graph = get!(cuGraphInstantiateWithFlags(graph, 0));
+
+        launch(gpu.spin, one, &[BUSY_NS]);
+        launch(add, one, &[source, y, 1, 32]);
+        [two, three].into_iter().for_each(|later| order(one, later));
+        match writer {
+            "a fill" => fill(source, 4, two),
+            "a graph" => ok!(cuGraphLaunch(graph, two)),
+            // The first kernel that follows is slow to start, so the writer cannot rely on its second half.
+            "the second of two kernels" => {
+                ok!(cuStreamWaitValue32_v2(two, z + 2048, 1, CU_STREAM_WAIT_VALUE_EQ));
+                launch(gpu.spin, two, &[0]);
+                gpu.add(three, z, source, 7);
+                ok!(cuStreamWriteValue32_v2(three, z + 2048, 1, 0));
+            }
+            "the CPU after a wait" => {
+                ok!(cuStreamSynchronize(two));
+                word(source).store(7, SeqCst);
+            }
+            _ => ok!(cuLaunchHostFunc(two, Some(overwrite), source as _)),
+        }
+        read_on_two_streams(add, [one, two]);
+        ok!(cuCtxSynchronize());
+    });
+    let program = program.fast();
+    for writer in [
+        "a fill",
+        "a graph",
+        "the second of two kernels",
+        "the CPU after a wait",
+        "the CPU in a host function",
+    ] {
+        let run = program.run(writer);
+        assert!(run.findings().is_empty() && run.doubtful().is_empty(), "{writer}: {}", run.text());
+    }
+}
+
+#[test]
+fn a_write_is_seen_whatever_follows_the_kernel() {
+    let program = program(|follower| {
+        let (gpu, [one, two, three]) = (Gpu::take(), [(); 3].map(|()| stream()));
+        let (add, [x, y, z]) = (closed(c"add_scalar"), zeroed());
+        launch(gpu.spin, one, &[BUSY_NS]);
+        launch(add, one, &[x, y, 1, 32]);
+        copy(z, y, 4, two);
+        order(one, three);
+        match follower {
+            "a kernel" => gpu.add(three, x, y, 9),
+            "a fill of its source" => fill(x, 4, one),
+            "a host function" => ok!(cuLaunchHostFunc(one, Some(overwrite), pinned_memory(4) as _)),
+            "a free" => ok!(cuMemFree_v2(y)),
+            _ => {}
+        }
+        ok!(cuStreamSynchronize(three));
+    });
+    for follower in ["a kernel", "a fill of its source", "a host function", "a free", "nothing"] {
+        let run = program.clone().fast().run(follower);
+        let is_seen = |it: &serde_json::Value| it.to_string().contains("read by a copy");
+        assert!(run.findings().iter().any(is_seen), "{follower}: {}", run.text());
+        run.has(RACE);
+    }
+}
+
+#[test]
+fn a_probe_does_not_read_memory_that_has_been_freed_on_a_stream() {
+    let program = twins(|gpu, [one, _], _| {
+        let (add, [y], pool) = (closed(c"add_scalar"), zeroed(), pool());
+        let x = get!(cuMemAllocFromPoolAsync(4096, pool, one));
+        fill(x, 4096, one);
+        launch(gpu.spin, one, &[BUSY_NS]);
+        launch(add, one, &[x, y, 1, 32]);
+        ok!(cuMemFreeAsync(x, one));
+        gpu.add(one, y, y, 1);
+    });
+    program.fast().run("fixed").has(&[]);
+}
+
+#[test]
+fn on_a_jetson_a_probe_leaves_managed_memory_to_the_cpu() {
+    let program = twins(|_, [one, two], _| {
+        let (add, [x, y]) = (closed(c"add_scalar"), zeroed());
+        let global = host_memory("managed", PAGES);
+        let single = get!(cuMemAllocManaged(PAGES, CU_MEM_ATTACH_HOST));
+        word(global).store(0, SeqCst);
+        ok!(cuStreamAttachMemAsync(one, single, 0, CU_MEM_ATTACH_SINGLE));
+        for [source, target] in [[global, single], [single, global], [x, y]] {
+            launch(add, one, &[source, target, 1, 32]);
+            ok!(cuStreamSynchronize(one));
+            word(global).load(SeqCst);
+            ok!(cuStreamSynchronize(two));
+            word(single).load(SeqCst);
+        }
+        assert_eq!(word(global).load(SeqCst), 2);
+    });
+    let run = program.on_simulator("jetson-orin").fast().run("fixed").has(&[]);
+    assert_eq!(run.checked("launches_by_pointers"), 3);
+}
+
+/// On a GPU, a launch of curail's own would block until the free has returned.
+#[test]
+fn a_wait_returns_while_another_thread_is_blocked_in_a_free() {
+    let program = twins(|gpu, [one, two], _| {
+        let (add, [x, y, freed]) = (closed(c"add_scalar"), zeroed());
+        launch(gpu.spin, two, &[4 * BUSY_NS]);
+        launch(add, two, &[x, y, 1, 32]);
+        let (done, gate, context) = (event_on(two), gpu.gate(one), current().expose_provenance());
+        let freeing = std::thread::spawn(move || {
+            ok!(cuCtxSetCurrent(std::ptr::with_exposed_provenance_mut(context)));
+            ok!(cuMemFree_v2(freed));
+        });
+        std::thread::sleep(Duration::from_millis(50));
+        eventually("the kernel has ended", || cu!(cuEventQuery(done)) == CUDA_SUCCESS);
+        assert!(!freeing.is_finished(), "the gate has timed out");
+        gate.open();
+        freeing.join().unwrap();
+    });
+    program.in_both_ways("fixed", |run| run.has(&[]));
+}

@@ -1,0 +1,135 @@
+//! A stream for this library's kernels, which holds up neither the program's work nor its threads.
+//!
+//! A kernel on it may find no room for as long as a persistent kernel fills the GPU. One such kernel does no
+//! harm. A second one behind it would block a hardware queue, and with it the program's streams that share
+//! that queue. So this stream never has more than one unfinished kernel.
+//!
+//! A launch blocks while another thread is in a call such as `cuMemFree`. That call waits for all running
+//! kernels, and one of those may be waiting for the thread that wants to launch. So a thread of our own
+//! makes the launches, and the program's threads only query an event, which never blocks.
+
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use curail_sys::*;
+
+use crate::process::{ask, in_context};
+
+/// Waking a thread takes longer than a launch, so the launching thread stays awake for this long after each.
+const STAYS_AWAKE: Duration = Duration::from_micros(500);
+
+type Job = Box<dyn FnOnce() + Send>;
+
+static JOBS: OnceLock<Sender<Job>> = OnceLock::new();
+
+/// It has the addresses of the driver's handles, which last as long as the context.
+pub struct OwnStream {
+    context: usize,
+    stream: usize,
+    /// The event that follows the last kernel.
+    end: usize,
+    /// Whether a thread has taken the stream for a kernel that has not been queued yet.
+    is_taken: Arc<AtomicBool>,
+}
+
+/// Returns what the launching thread must run.
+pub fn launcher() -> impl FnOnce() + Send {
+    let (sender, jobs) = channel();
+    JOBS.get_or_init(|| sender);
+    move || std::iter::from_fn(|| next(&jobs)).for_each(|job| job())
+}
+
+fn next(jobs: &Receiver<Job>) -> Option<Job> {
+    let start = Instant::now();
+    while start.elapsed() < STAYS_AWAKE {
+        if let Ok(job) = jobs.try_recv() {
+            return Some(job);
+        }
+        std::thread::yield_now();
+    }
+    jobs.recv().ok()
+}
+
+fn send(job: impl FnOnce() + Send + 'static) -> bool {
+    JOBS.get().is_some_and(|jobs| jobs.send(Box::new(job)).is_ok())
+}
+
+/// Waits until the launches that have been asked for are queued. A context must not end before that.
+pub fn wait_for_launches() {
+    let (sender, reached) = channel::<()>();
+    send(move || drop(sender));
+    _ = reached.recv();
+}
+
+impl OwnStream {
+    /// Creates it in `context`, which must be current.
+    pub fn new(driver: &Driver, context: CUcontext) -> Option<Self> {
+        // The driver clamps the priority. A lower one would wait behind all blocks of a running kernel.
+        // SAFETY: the pointer is to a live local.
+        let stream = ask(|it| unsafe {
+            driver.cuStreamCreateWithPriority(it, CU_STREAM_NON_BLOCKING, i32::MIN)
+        })?;
+        // SAFETY: the pointer is to a live local.
+        let end = ask(|it| unsafe { driver.cuEventCreate(it, CU_EVENT_DISABLE_TIMING) })?;
+        Some(Self {
+            context: context.expose_provenance(),
+            stream: stream.expose_provenance(),
+            end: end.expose_provenance(),
+            is_taken: Arc::default(),
+        })
+    }
+
+    /// Whether its last kernel has finished. After a fault it counts as idle, and a launch on it fails.
+    ///
+    /// # Safety
+    /// The context must be live.
+    pub unsafe fn is_idle(&self) -> bool {
+        // SAFETY: the caller's promise.
+        !self.is_taken.load(SeqCst) && unsafe { has_completed(self.context, self.end) }
+    }
+
+    /// If the stream is idle, has `launch` queue one kernel on it soon, with the context current. Says
+    /// whether it was idle.
+    ///
+    /// # Safety
+    /// The context must stay live until [`wait_for_launches`] has been called.
+    pub unsafe fn launch_if_idle(&self, launch: impl FnOnce(CUstream) + Send + 'static) -> bool {
+        if self.is_taken.swap(true, SeqCst) {
+            return false;
+        }
+        let Self { context, stream, end, .. } = *self;
+        let is_taken = self.is_taken.clone();
+        let job = move || {
+            let queue = |driver: &Driver| {
+                let stream = with_exposed_provenance_mut(stream);
+                launch(stream);
+                // SAFETY: both handles last as long as the context.
+                unsafe { driver.cuEventRecord(with_exposed_provenance_mut(end), stream) }
+            };
+            // SAFETY: the caller's promise.
+            unsafe { in_context(with_exposed_provenance_mut(context), queue) };
+            is_taken.store(false, SeqCst);
+        };
+        // SAFETY: the caller's promise.
+        let is_sent = unsafe { has_completed(context, end) } && send(job);
+        if !is_sent {
+            self.is_taken.store(false, SeqCst);
+        }
+        is_sent
+    }
+}
+
+/// Whether an event has completed, or never will because of a fault. Both are the addresses of handles.
+///
+/// # Safety
+/// The context and its event must be live.
+pub unsafe fn has_completed(context: usize, event: usize) -> bool {
+    // SAFETY: the caller's promise.
+    let query =
+        |driver: &Driver| unsafe { driver.cuEventQuery(with_exposed_provenance_mut(event)) };
+    // SAFETY: the caller's promise.
+    unsafe { in_context(with_exposed_provenance_mut(context), query) != Some(CUDA_ERROR_NOT_READY) }
+}
