@@ -110,13 +110,18 @@ static __device__ void collect_bytes(Table *table, Ring *ring, Numbers numbers) 
     Tally &tally = table->tallies[numbers.first];
     auto read = [](const volatile u32 &counter) { return __shfl_sync(ALL_LANES, threadIdx.x ? 0 : counter, 0); };
     auto increment = [](u32 &counter) { return __shfl_sync(ALL_LANES, threadIdx.x ? 0 : atomicAdd(&counter, 1), 0); };
-    for (u32 share; read(table->pages_of_bytes) && (share = increment(tally.begun_shares)) < gridDim.x;) {
+    for (bool has_shares = true; read(table->pages_of_bytes) && read(tally.finished_shares) < gridDim.x;) {
+        u32 share = has_shares ? increment(tally.begun_shares) : gridDim.x;
+        has_shares = share < gridDim.x;
+        if (!has_shares) {
+            __nanosleep(1000);
+            continue;
+        }
         collect(table, ring, numbers, share, true);
         __threadfence();
         __syncwarp();
         increment(tally.finished_shares);
     }
-    while (read(table->pages_of_bytes) && read(tally.finished_shares) < gridDim.x) __nanosleep(1000);
     __threadfence();
 }
 

@@ -38,6 +38,7 @@
 //! |---|---|
 //! | `process`, `log`, `progress` | The real driver, the log through which findings reach the command, and a line for the terminal |
 //! | `own_kernel`, `own_stream` | The kernels that this library adds to the program's, and a stream for them |
+//! | `stalls` | Keeps a blocking free from starting between a launch and our event after it |
 //! | `observer` | The bytes that a launch touches on the simulator, and which of the two checks is used |
 //! | `site` | Call stacks, native and Python |
 //! | `call` | One call of the program's |
@@ -63,6 +64,8 @@ mod progress;
 mod own_kernel;
 
 mod own_stream;
+
+mod stalls;
 
 mod observer;
 

@@ -11,19 +11,18 @@
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use curail_sys::*;
 
-use crate::process::{ask, in_context};
+use crate::process::{ask, in_context, lock};
 
 /// Waking a thread takes longer than a launch, so the launching thread stays awake for this long after each.
 const STAYS_AWAKE: Duration = Duration::from_micros(500);
 
-type Job = Box<dyn FnOnce() + Send>;
-
-static JOBS: OnceLock<Sender<Job>> = OnceLock::new();
+/// Leads to the launching thread.
+static REQUESTS: OnceLock<Sender<Arc<NextLaunch>>> = OnceLock::new();
 
 /// It has the addresses of the driver's handles, which last as long as the context.
 pub struct OwnStream {
@@ -31,37 +30,46 @@ pub struct OwnStream {
     stream: usize,
     /// The event that follows the last kernel.
     end: usize,
+    next: Arc<NextLaunch>,
+}
+
+#[derive(Default)]
+struct NextLaunch {
     /// Whether a thread has taken the stream for a kernel that has not been queued yet.
-    is_taken: Arc<AtomicBool>,
+    is_taken: AtomicBool,
+    /// It stays locked while the launch is being made.
+    launch: Mutex<Option<Box<dyn FnOnce() + Send>>>,
+}
+
+impl NextLaunch {
+    /// Hands the launch to `dispose`, unless it has been made or cancelled.
+    fn finish(&self, dispose: impl FnOnce(Box<dyn FnOnce() + Send>)) {
+        let mut slot = lock(&self.launch);
+        if let Some(launch) = slot.take() {
+            dispose(launch);
+            self.is_taken.store(false, SeqCst);
+        }
+    }
 }
 
 /// Returns what the launching thread must run.
 pub fn launcher() -> impl FnOnce() + Send {
-    let (sender, jobs) = channel();
-    JOBS.get_or_init(|| sender);
-    move || std::iter::from_fn(|| next(&jobs)).for_each(|job| job())
+    let (sender, requests) = channel();
+    REQUESTS.get_or_init(|| sender);
+    move || {
+        std::iter::from_fn(|| receive(&requests)).for_each(|next| next.finish(|launch| launch()))
+    }
 }
 
-fn next(jobs: &Receiver<Job>) -> Option<Job> {
+fn receive(requests: &Receiver<Arc<NextLaunch>>) -> Option<Arc<NextLaunch>> {
     let start = Instant::now();
     while start.elapsed() < STAYS_AWAKE {
-        if let Ok(job) = jobs.try_recv() {
-            return Some(job);
+        if let Ok(next) = requests.try_recv() {
+            return Some(next);
         }
         std::thread::yield_now();
     }
-    jobs.recv().ok()
-}
-
-fn send(job: impl FnOnce() + Send + 'static) -> bool {
-    JOBS.get().is_some_and(|jobs| jobs.send(Box::new(job)).is_ok())
-}
-
-/// Waits until the launches that have been asked for are queued. A context must not end before that.
-pub fn wait_for_launches() {
-    let (sender, reached) = channel::<()>();
-    send(move || drop(sender));
-    _ = reached.recv();
+    requests.recv().ok()
 }
 
 impl OwnStream {
@@ -78,7 +86,7 @@ impl OwnStream {
             context: context.expose_provenance(),
             stream: stream.expose_provenance(),
             end: end.expose_provenance(),
-            is_taken: Arc::default(),
+            next: Arc::default(),
         })
     }
 
@@ -88,37 +96,39 @@ impl OwnStream {
     /// The context must be live.
     pub unsafe fn is_idle(&self) -> bool {
         // SAFETY: the caller's promise.
-        !self.is_taken.load(SeqCst) && unsafe { has_completed(self.context, self.end) }
+        !self.next.is_taken.load(SeqCst) && unsafe { has_completed(self.context, self.end) }
     }
 
     /// If the stream is idle, has `launch` queue one kernel on it soon, with the context current. Says
     /// whether it was idle.
     ///
     /// # Safety
-    /// The context must stay live until [`wait_for_launches`] has been called.
+    /// The context must be live, and must not end before [`cancel`](Self::cancel) has been called.
     pub unsafe fn launch_if_idle(&self, launch: impl FnOnce(CUstream) + Send + 'static) -> bool {
-        if self.is_taken.swap(true, SeqCst) {
+        if self.next.is_taken.swap(true, SeqCst) {
             return false;
         }
         let Self { context, stream, end, .. } = *self;
-        let is_taken = self.is_taken.clone();
-        let job = move || {
-            let queue = |driver: &Driver| {
-                let stream = with_exposed_provenance_mut(stream);
-                launch(stream);
-                // SAFETY: both handles last as long as the context.
-                unsafe { driver.cuEventRecord(with_exposed_provenance_mut(end), stream) }
-            };
-            // SAFETY: the caller's promise.
-            unsafe { in_context(with_exposed_provenance_mut(context), queue) };
-            is_taken.store(false, SeqCst);
+        let queue = move |driver: &Driver| {
+            let stream = with_exposed_provenance_mut(stream);
+            launch(stream);
+            // SAFETY: both handles last as long as the context.
+            unsafe { driver.cuEventRecord(with_exposed_provenance_mut(end), stream) }
         };
         // SAFETY: the caller's promise.
-        let is_sent = unsafe { has_completed(context, end) } && send(job);
-        if !is_sent {
-            self.is_taken.store(false, SeqCst);
+        if !unsafe { has_completed(context, end) } {
+            self.next.is_taken.store(false, SeqCst);
+            return false;
         }
-        is_sent
+        // SAFETY: the caller's promise.
+        let enter = move || _ = unsafe { in_context(with_exposed_provenance_mut(context), queue) };
+        *lock(&self.next.launch) = Some(Box::new(enter));
+        REQUESTS.get().is_some_and(|requests| requests.send(self.next.clone()).is_ok())
+    }
+
+    /// Drops a launch that has been asked for, or waits for it if it has begun.
+    pub fn cancel(&self) {
+        self.next.finish(drop);
     }
 }
 

@@ -23,6 +23,7 @@ use crate::model::{Operation, is_like_jetson, model};
 use crate::process::{driver, lock, thread_id};
 use crate::recorder::{self, GraphNodes, Launched, patching};
 use crate::site::Site;
+use crate::stalls::UnderWay;
 use crate::{host, log, observer, probing, timeline};
 
 /// Each node's graph, and where it was captured or added.
@@ -177,10 +178,12 @@ pub fn submit_sized(
     let timing = is_timed.then(|| unsafe { timeline::begin(&stream) }).flatten();
     let started = activity.map(|activity| (activity, timeline::now()));
     operation.recording = is_recorded.then(Arc::<Recording>::default);
+    let is_launch = matches!(kind, StepKind::Kernel | StepKind::Graph);
+    let gets_event = timing.is_some() || open_probe.is_some() || patching::is_active();
+    let may_wait_for_caller = is_launch || kind == StepKind::HostFunction;
+    let launching = (may_wait_for_caller && gets_event).then(UnderWay::launch);
     let is_queued = match operation.recording.clone() {
-        recording
-            if patching::is_active() && matches!(kind, StepKind::Kernel | StepKind::Graph) =>
-        {
+        recording if patching::is_active() && is_launch => {
             let launched = match (&operation.steps, &graph_nodes) {
                 (Some(Steps::Graph(graph)), Some(nodes)) => {
                     Some(Launched::Graph { size: graph.nodes.len(), nodes })
@@ -196,9 +199,10 @@ pub fn submit_sized(
     started.into_iter().for_each(|(activity, start)| timeline::note_call(call, activity, start));
     // SAFETY: the program has just used the stream.
     let timing = timing.map(|timing| (unsafe { timing.end(&stream) }, timing));
-    is_queued.then_some(())?;
     // SAFETY: the program has just used the stream.
-    open_probe.iter().for_each(|probe| unsafe { probe.mark_launch(&stream) });
+    open_probe.iter().for_each(|probe| unsafe { probe.mark_launch(&stream, is_queued) });
+    drop(launching);
+    is_queued.then_some(())?;
     if is_recorded {
         // The race check corrects this for each kernel whose recording fails.
         let steps = operation.steps.iter().flat_map(Steps::as_slice);
@@ -218,7 +222,7 @@ pub fn submit_sized(
     let is_over = returns == CompleteOnReturn::WhenDone;
     let op = model.queue(&stream, Operation { is_over, probed, ..operation });
     drop(model);
-    open_probe.into_iter().for_each(|probe| probe.keep(op));
+    open_probe.iter().for_each(|probe| _ = probe.launch.set(op));
     after.into_iter().for_each(|awaited| timeline::note_wait(op, awaited));
     if let Some((during, timing)) = timing {
         let (id, kernel) = ((op.stream, op.seq), kernel.map(|kernel| kernel.name.clone()));

@@ -2,8 +2,8 @@
 //! time after its kernel, and must not be misled by what happens in between.
 
 use std::ffi::c_void;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use curail_testing::raw::*;
 use curail_testing::{cu, eventually, get, ok};
@@ -23,6 +23,7 @@ fn zeroed<const N: usize>() -> [u64; N] {
 
 /// This is a race only if `add` has been taken to write its source.
 fn read_on_two_streams(add: CUfunction, [one, two]: [CUstream; 2]) {
+    ok!(cuCtxSynchronize());
     let [source, y, z] = zeroed();
     launch(add, one, &[source, y, 1, 32]);
     launch(add, two, &[source, z, 1, 32]);
@@ -44,6 +45,10 @@ fn a_later_write_of_a_kernels_source_is_not_taken_for_its_own() {
         ok!(cuStreamEndCapture(two, &mut graph));
         let graph = get!(cuGraphInstantiateWithFlags(graph, 0));
 
+        if writer == "a fill behind a flag" {
+            ok!(cuStreamWaitValue32_v2(two, z + 2048, 1, CU_STREAM_WAIT_VALUE_EQ));
+            fill(source, 4, two);
+        }
         launch(gpu.spin, one, &[BUSY_NS]);
         launch(add, one, &[source, y, 1, 32]);
         [two, three].into_iter().for_each(|later| order(one, later));
@@ -57,6 +62,7 @@ fn a_later_write_of_a_kernels_source_is_not_taken_for_its_own() {
                 gpu.add(three, z, source, 7);
                 ok!(cuStreamWriteValue32_v2(three, z + 2048, 1, 0));
             }
+            "a fill behind a flag" => ok!(cuStreamWriteValue32_v2(one, z + 2048, 1, 0)),
             "the CPU after a wait" => {
                 ok!(cuStreamSynchronize(two));
                 word(source).store(7, SeqCst);
@@ -69,6 +75,7 @@ fn a_later_write_of_a_kernels_source_is_not_taken_for_its_own() {
     let program = program.fast();
     for writer in [
         "a fill",
+        "a fill behind a flag",
         "a graph",
         "the second of two kernels",
         "the CPU after a wait",
@@ -115,8 +122,10 @@ fn a_probe_does_not_read_memory_that_has_been_freed_on_a_stream() {
         launch(add, one, &[x, y, 1, 32]);
         ok!(cuMemFreeAsync(x, one));
         gpu.add(one, y, y, 1);
+        // With a count of zero, this kernel never follows its stale pointer.
+        launch(add, one, &[x, y, 1, 0]);
     });
-    program.fast().run("fixed").has(&[]);
+    assert_eq!(program.fast().run("fixed").checked("launches_by_pointers"), 2);
 }
 
 #[test]
@@ -157,6 +166,33 @@ fn a_wait_returns_while_another_thread_is_blocked_in_a_free() {
         assert!(!freeing.is_finished(), "the gate has timed out");
         gate.open();
         freeing.join().unwrap();
+    });
+    program.in_both_ways("fixed", |run| run.has(&[]));
+}
+
+/// On a GPU, the event that curail records after a launch would block until the free has returned.
+#[test]
+fn a_launch_returns_while_another_thread_keeps_freeing() {
+    let program = twins(|gpu, [one, _], _| {
+        let (context, is_over) = (current().expose_provenance(), AtomicBool::new(false));
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                ok!(cuCtxSetCurrent(std::ptr::with_exposed_provenance_mut(context)));
+                while !is_over.load(SeqCst) {
+                    ok!(cuMemFree_v2(device_memory(4)));
+                    std::thread::sleep(Duration::from_micros(10));
+                }
+            });
+            let is_prompt = |_| {
+                let start = Instant::now();
+                gpu.gate(one).open();
+                ok!(cuStreamSynchronize(one));
+                start.elapsed() < Duration::from_secs(10)
+            };
+            let are_all_prompt = (0..300).all(is_prompt);
+            is_over.store(true, SeqCst);
+            assert!(are_all_prompt, "a gate has timed out");
+        });
     });
     program.in_both_ways("fixed", |run| run.has(&[]));
 }

@@ -78,6 +78,7 @@ fn primary_of(device: CUdevice) -> Option<Arc<Context>> {
 
 /// Runs a call that may end `context`, and that says whether it has.
 fn end(context: &Context, call: impl FnOnce() -> bool) {
+    probing::before_teardown(context);
     timeline::around_teardown(context, || {
         // Once its pinned memory is unmapped, those addresses may be anyone's.
         let is_its = |owned: &&Arc<Allocation>| {
@@ -87,8 +88,7 @@ fn end(context: &Context, call: impl FnOnce() -> bool) {
         let guarded = || owned.iter().filter_map(|it| Some((it.own_pages(), it.protection?)));
         guarded().for_each(|(pages, _)| guard::forbid(&pages));
         model().compare_all_snapshots();
-        let has_ended =
-            recorder::around_teardown(context, || probing::around_teardown(context, call));
+        let has_ended = recorder::around_teardown(context, call);
         if has_ended {
             model().close_context(context);
             super::module::forget_functions_of(context);

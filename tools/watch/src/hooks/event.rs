@@ -38,10 +38,10 @@ thread_local! {
 
 hooks! {
     cuEventCreate => |call, it| it.forward(call).then(|| {
-        // Another process may record an event that can be shared.
-        let state = if it.Flags & CU_EVENT_INTERPROCESS != 0 { EventState::Foreign } else { EventState::NeverRecorded };
+        let is_shared = it.Flags & CU_EVENT_INTERPROCESS != 0;
+        let state = if is_shared { EventState::Foreign } else { EventState::NeverRecorded };
         NEWEST.set(((*it.phEvent).addr(), QUEUED.get()));
-        let event = Event { context: current_context(call)?, made: call.site().clone(), state };
+        let event = Event { context: current_context(call)?, made: call.site().clone(), state, is_shared };
         model().handles.events.insert((*it.phEvent).addr(), event)
     });
     cuEventDestroy_v2 => |_call, it| model().handles.events.remove(&it.hEvent.addr());
@@ -112,7 +112,8 @@ pub(super) fn complete_with(event: CUevent, op: OpId) {
 fn record(call: &Call, event: CUevent, handle: CUstream, forward: impl FnOnce() -> bool) {
     let mut request = Request::new(StepKind::Order);
     // Another process may be waiting for such an event, to write memory that it shares with this one.
-    request.operation.has_unknown_writes = matches!(state_of(event), EventState::Foreign);
+    request.operation.has_unknown_writes =
+        model().handles.events.get(&event.addr()).is_none_or(|known| known.is_shared);
     match (submit(call, handle, forward, |_| request), call.result.get()) {
         (Some((stream, op)), _) => {
             let (site, mut model) = (call.site().clone(), model());

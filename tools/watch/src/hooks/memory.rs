@@ -1,6 +1,7 @@
 //! Allocations of every kind but managed, and their frees.
 
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock, Mutex};
 
 use curail_analysis::trace::HostActivity;
@@ -19,6 +20,7 @@ use crate::model::model;
 use crate::model::races::Entry;
 use crate::model::streams::new_id;
 use crate::process::{PAGE, ask, driver, lock};
+use crate::stalls::UnderWay;
 use crate::submit::{Request, submit};
 use crate::{observer, probing, site, timeline};
 
@@ -73,6 +75,7 @@ hooks! {
     cuMemFreeAsync => |call, it| {
         let freed = model().memory.find(it.dptr).cloned();
         freed.and_then(|freed| {
+            freed.is_freed.store(true, Relaxed);
             let (_, op) = submit(call, it.hStream, || it.forward(call), |_| write_of_all(StepKind::Free, &freed.bytes))?;
             model().free_after(op, freed);
             Some(())
@@ -86,16 +89,19 @@ hooks! {
             all.closed.push(Allocation { resource, offset: it.offset as u64, ..mapping });
         })
     };
-    cuMemSetAccess => |call, it| it.forward(call).then(|| {
-        let (bytes, rights) = (it.ptr..it.ptr + it.size as u64, std::slice::from_raw_parts(it.desc, it.count));
+    cuMemSetAccess => |call, it| (!it.desc.is_null()).then(|| {
+        let (bytes, rights) = (it.ptr..it.ptr.saturating_add(it.size as u64), std::slice::from_raw_parts(it.desc, it.count));
         let is_device = |right: &&CUmemAccessDesc| right.location.r#type == CU_MEM_LOCATION_TYPE_DEVICE;
-        match rights.iter().find(is_device).filter(|right| right.flags != CU_MEM_ACCESS_FLAGS_PROT_NONE) {
+        if rights.iter().any(|right| right.flags == CU_MEM_ACCESS_FLAGS_PROT_NONE) {
+            probing::before_free(&bytes);
+        }
+        it.forward(call).then(|| match rights.iter().find(is_device).filter(|right| right.flags != CU_MEM_ACCESS_FLAGS_PROT_NONE) {
             Some(right) => {
                 let opened: Vec<_> = lock(&VIRTUAL).closed.extract_if(.., |mapping| bytes.contains(&mapping.bytes.start)).collect();
                 opened.into_iter().for_each(|mapping| drop(add(Allocation { device: right.location.id, ..mapping })));
             }
             None => unmap(&bytes),
-        }
+        })
     });
     cuMemUnmap => |_call, it| unmap(&(it.ptr..it.ptr.saturating_add(it.size as u64)));
     cuMemRelease => |_call, it| lock(&VIRTUAL).resources.remove(&it.handle);
@@ -165,7 +171,13 @@ fn free(call: &Call, address: u64, forward: impl FnOnce(Option<&Allocation>) -> 
     match freed.as_deref() {
         _ if address == 0 => {}
         Some(freed) if freed.kind == AllocationKind::StreamOrdered => {}
-        freed => _ = wait_for_all(call, |_| true, || forward(freed)),
+        freed => {
+            let forward = || {
+                let _free = UnderWay::free();
+                forward(freed)
+            };
+            wait_for_all(call, |_| true, forward);
+        }
     }
 }
 

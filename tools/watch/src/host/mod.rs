@@ -92,6 +92,7 @@ fn start() -> bool {
             if let Ok(driver) = unsafe { Driver::load_from(DRIVER_LINK) } {
                 introduce(Some(&driver));
                 choose_check(&driver);
+                let has_real_gpu = !driver.is_simulator();
                 // SAFETY: the handlers only take and give back locks. The allocator's is taken last.
                 unsafe {
                     dlmalloc::enable_alloc_after_fork();
@@ -105,7 +106,7 @@ fn start() -> bool {
                 STARTED_IN.store(std::process::id(), Relaxed);
                 spawn_background();
                 spawn_launcher();
-                patching::is_active().then(spawn_collector);
+                has_real_gpu.then(spawn_collector);
             }
         });
     }
@@ -201,13 +202,14 @@ fn spawn_launcher() {
     });
 }
 
-/// A context's end keeps collections from being queued, and can be waiting for a kernel that needs room in a
-/// ring. So the thread that empties the rings cannot also be the one that asks for collections.
+/// Gets the recordings and the probes of launches that the program neither follows up nor waits for. That may
+/// wait for room on the GPU, so it has its own thread. On the simulator it would change the order of the work.
 fn spawn_collector() {
     spawn("curail-collect", || {
         let _inside = ReentrancyGuard::enter();
         while !IS_PASSIVE.load(Relaxed) && !IS_EXITING.load(Relaxed) {
             recorder::receive_ended();
+            probing::end_finished();
             std::thread::sleep(REPORTING_INTERVAL);
         }
     });

@@ -45,6 +45,10 @@ impl Gates {
         Some((strongest, openers))
     }
 
+    pub fn has_flags(&self) -> bool {
+        self.all().any(|(gate, _)| gate > Gate::Host)
+    }
+
     /// Forgets the gates that the host has waited for.
     pub fn release(&mut self, order: &RaceCheck<()>) {
         self.0.retain(|&(stream, _), seqs| !order.is_observed(OpId { stream, seq: seqs.end }));

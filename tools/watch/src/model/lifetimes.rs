@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use curail_order::OpId;
 use curail_protocol::AllocationKind;
@@ -93,6 +94,7 @@ impl Model {
     }
 
     fn forget(&mut self, allocation: &Allocation) {
+        allocation.is_freed.store(true, Relaxed);
         if allocation.is_on_host() {
             // A source may have been changed while in flight, and be freed without any other wait.
             self.check_watchpoints();

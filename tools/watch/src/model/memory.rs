@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use curail_order::{Access, Claim, Pattern, ResourceId};
@@ -31,6 +31,8 @@ pub struct Allocation {
     pub is_cached: bool,
     /// Whether it is a graphics resource's, which cannot be read while that is unmapped.
     pub can_be_unmapped: bool,
+    /// Whether the program has asked to free it. A stream-ordered free may not have happened yet.
+    pub is_freed: AtomicBool,
     /// Whether the driver was asked for whole pages, which is more than the program has asked for.
     pub is_rounded: bool,
     /// How its [own pages](Self::own_pages) are guarded, if they can be.
@@ -131,6 +133,7 @@ impl Allocation {
             made,
             is_cached: false,
             can_be_unmapped: false,
+            is_freed: false.into(),
             is_rounded: false,
             protection: None,
             shadow: None,

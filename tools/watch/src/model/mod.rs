@@ -224,6 +224,11 @@ impl Model {
         self.gates.before(op, &self.order)
     }
 
+    /// Whether any stream may be waiting for a flag or the like.
+    pub fn has_flag_gates(&self) -> bool {
+        self.gates.has_flags()
+    }
+
     /// Whether the race check knows that the host has waited for `op`.
     pub fn is_observed(&self, op: OpId) -> bool {
         self.order.is_observed(op) && !self.presumed.contains_key(&op.stream)

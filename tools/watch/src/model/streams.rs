@@ -46,6 +46,8 @@ pub struct Event {
     pub context: Arc<Context>,
     pub made: Arc<Site>,
     pub state: EventState,
+    /// Whether other processes may record it and wait for it.
+    pub is_shared: bool,
 }
 
 #[derive(Clone)]

@@ -1,6 +1,7 @@
 //! Chooses the launches that the fast check probes, and begins their probes.
 
 mod ending;
+mod open;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,16 +9,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use curail_order::Access;
 use curail_protocol::AllocationKind;
 
-pub use self::ending::{
-    OpenProbe, around_teardown, before_free, before_operation, end_finished, give_up_on,
-};
+pub use self::ending::{before_free, before_operation, before_teardown, end_finished, give_up_on};
+use self::open::{OPEN, OpenProbe};
 use crate::model::kernel::Kernel;
-use crate::model::memory::{Touch, Touches};
+use crate::model::memory::{Allocation, Touch, Touches};
 use crate::model::pointers::{OtherWriter, Probed, Window};
 use crate::model::probe::{MOST_WINDOWS, Prober, WINDOW_SIZE};
 use crate::model::streams::Stream;
 use crate::model::{Gate, model};
-use crate::process::IS_PROFILED;
+use crate::process::{IS_PROFILED, lock};
+
+/// Pinned memory often holds small slots, one of which the CPU fills while a kernel reads another.
+const PINNED_WINDOW_SIZE: u64 = 4;
 
 /// Queues the first half of a probe, if this launch of `kernel` is to get one.
 ///
@@ -28,16 +31,18 @@ pub unsafe fn begin(
     stream: &Stream,
     kernel: &Kernel,
     touches: &Touches,
-) -> Option<(Probed, OpenProbe)> {
+) -> Option<(Probed, Arc<OpenProbe>)> {
     let pointers = touches.iter().filter(|touch| touch.needs_probe());
     (!IS_PROFILED.load(Relaxed) && pointers.clone().next().is_some()).then_some(())?;
     kernel.wants_probe(stream.id).then_some(())?;
-    let model = model();
+    // A free marks its memory before it takes this lock, so it either finds this probe or prevents it.
+    let (mut open, model) = (lock(&OPEN), model());
     // A probe behind a gate might not run for a long time, and its launch is not checked anyway.
     (model.gate_before(model.tail(stream)) != Some(Gate::Any)).then_some(())?;
-    // A pointer that the kernel never follows may be to memory that this context cannot reach.
+    // A pointer that the kernel never follows may be to memory that is gone, or that this context cannot reach.
     let context = &stream.context;
-    pointers.clone().all(|touch| touch.allocation.is_reachable_from(context)).then_some(())?;
+    let is_readable = |it: &Allocation| it.is_reachable_from(context) && !it.is_freed.load(Relaxed);
+    pointers.clone().all(|touch| is_readable(&touch.allocation)).then_some(())?;
     let (windows, bytes): (_, Vec<_>) =
         pointers.take(MOST_WINDOWS).map(|touch| window_of(touch, touches)).unzip();
     let probe = Arc::new(prober.prepare(bytes.iter().map(Touch::span))?);
@@ -49,19 +54,33 @@ pub unsafe fn begin(
             probe.close(window);
         }
     }
-    drop(model);
+    let (launch, second_halves) = Default::default();
+    let new = OpenProbe {
+        context: context.clone(),
+        probe: probe.clone(),
+        windows: bytes,
+        launch,
+        second_halves,
+    };
+    let new = Arc::new(new);
+    open.push(new.clone());
+    drop((model, open));
     // SAFETY: the caller's promise, and a free closes the windows in its memory.
-    unsafe { prober.queue_first_half(&probe, stream.handle()) }.then_some(())?;
-    Some((Probed { probe: probe.clone(), windows }, OpenProbe::new(context.clone(), probe, bytes)))
+    if !unsafe { prober.queue_first_half(&probe, stream.handle()) } {
+        lock(&OPEN).retain(|other| !Arc::ptr_eq(other, &new));
+        return None;
+    }
+    Some((Probed { probe, windows }, new))
 }
 
 /// The window behind a pointer, and a read of its bytes. It ends before the next of the launch's `touches`.
 fn window_of(pointer: &Touch, touches: &Touches) -> (Window, Touch) {
     let start = pointer.span().start;
+    let size = if pointer.allocation.is_pinned() { PINNED_WINDOW_SIZE } else { WINDOW_SIZE };
     let others = || touches.iter().map(|other| other.span().start);
     let end = others()
         .filter(|&other| other > start)
-        .fold(pointer.allocation.bytes.end.min(start + WINDOW_SIZE), u64::min);
+        .fold(pointer.allocation.bytes.end.min(start + size), u64::min);
     let is_aliased =
         others().filter(|&other| other <= start && start - other < WINDOW_SIZE).count() > 1;
     let other_writer = if is_aliased { OtherWriter::Alias } else { OtherWriter::None };

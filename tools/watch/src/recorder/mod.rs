@@ -33,7 +33,6 @@ use crate::log;
 use crate::model::model;
 use crate::model::recording::Recording;
 use crate::model::streams::{Context, Stream};
-use crate::own_stream::wait_for_launches;
 use crate::process::lock;
 
 /// By the id of the context.
@@ -45,8 +44,9 @@ static IN_FLIGHT: AtomicUsize = AtomicUsize::new(0);
 /// Each launch shares this, and the end of all recording takes it alone.
 static LAUNCHING: RwLock<()> = RwLock::new(());
 
-/// Held while any thread but a launching one calls the driver for a recorder, and while a context ends.
-static COLLECTING: Mutex<()> = Mutex::new(());
+/// The ids of the contexts that are ending. It is locked while the driver is called for a recorder outside
+/// the program's own launches.
+static ENDING_CONTEXTS: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 
 /// No driver queues this many launches, so more would mean that the GPU has stopped sending.
 const MOST_IN_FLIGHT: usize = 1 << 16;
@@ -59,6 +59,8 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(1);
 type Prepared = OnceLock<Option<Arc<Recorder>>>;
 
 struct Recorder {
+    /// The id of its context.
+    context: u64,
     collection: Collection,
     /// The first numbers of the launches that have ended, and are being collected on our own stream.
     awaited: Mutex<Vec<u32>>,
@@ -102,7 +104,8 @@ pub unsafe fn prepare(context: &Context) -> bool {
         let collection = unsafe { Collection::new(context, &mut ring) }?;
         let (awaited, launches) = Default::default();
         let last_progress = Instant::now().into();
-        Some(Recorder { collection, awaited, last_progress, launches, ring: ring.into() }.into())
+        let (context, ring) = (context.id, ring.into());
+        Some(Recorder { context, collection, awaited, last_progress, launches, ring }.into())
     };
     let prepared = lock(&RECORDERS).entry(context.id).or_default().clone();
     !patching::is_stopped() && prepared.get_or_init(make).is_some()
@@ -171,10 +174,10 @@ pub fn receive_ended() {
     }
 }
 
-/// Runs `calls` to the driver for each recorder, while its context cannot end.
+/// Runs `calls` to the driver for each recorder whose context is not ending, and cannot begin to meanwhile.
 fn with_each_recorder<T>(calls: impl FnMut(&Arc<Recorder>) -> T) -> Vec<T> {
-    let _alone = lock(&COLLECTING);
-    recorders().iter().map(calls).collect()
+    let ending = lock(&ENDING_CONTEXTS);
+    recorders().iter().filter(|recorder| !ending.contains(&recorder.context)).map(calls).collect()
 }
 
 /// Completes and checks the launches that have ended, unless that would hold up the program.
@@ -228,15 +231,16 @@ pub fn give_way_to_profiler() {
 /// Runs a call that may end `context`, and that says whether it has. Takes the context's last recordings.
 pub fn around_teardown(context: &Context, call: impl FnOnce() -> bool) -> bool {
     receive_ended();
-    let _alone = lock(&COLLECTING);
-    wait_for_launches();
+    lock(&ENDING_CONTEXTS).push(context.id);
+    let recorder = recorders().into_iter().find(|recorder| recorder.context == context.id);
+    recorder.iter().for_each(|recorder| recorder.collection.own_stream.cancel());
     let has_ended = call();
     if has_ended {
-        let recorder =
-            lock(&RECORDERS).remove(&context.id).and_then(|prepared| prepared.get()?.clone());
+        lock(&RECORDERS).remove(&context.id);
         recorder.inspect(|recorder| recorder.receive());
         complete_all();
     }
+    lock(&ENDING_CONTEXTS).retain(|&id| id != context.id);
     has_ended
 }
 
@@ -257,12 +261,12 @@ impl Recorder {
         awaited.clone()
     }
 
-    /// The caller must hold [`COLLECTING`].
+    /// This is for [`with_each_recorder`].
     fn collect_ended(self: &Arc<Self>) {
         let (own, collection) = (self.clone(), &self.collection);
         // SAFETY: the closure runs with the context current, and is given our own stream.
         let collect = move |stream| own.give_up(&unsafe { own.collection.collect_ended(stream) });
-        // SAFETY: the lock keeps the context alive, and `around_teardown` waits for the launch.
+        // SAFETY: the context is not ending, and `around_teardown` cancels the launch.
         let launch = || unsafe { collection.own_stream.launch_if_idle(collect) };
         if collection.has_ended_launches() && launch() {
             *lock(&self.last_progress) = Instant::now();
