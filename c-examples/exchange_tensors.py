@@ -32,7 +32,10 @@ class Layout(ctypes.Structure):
         ("shape", c_int64 * 64),
         ("strides", c_int64 * 64),
         ("offset", c_size_t),
-        ("flags", c_uint32 * 4),
+        ("has_strides", c_uint32),
+        ("read_only", c_uint32),
+        ("as_device_memory", c_uint32),
+        ("single_stream", c_uint32),
     )
 
 
@@ -88,6 +91,8 @@ def main() -> None:
         for arange in (torch.arange(4096, device="cuda").int, lambda: cupy.arange(4096, dtype="i")):
             target, source = Tensor(arange()), Tensor(jax.numpy.arange(4096, dtype="int32") * 2)
             call("copy", working, target.range, source.range)
+            # PyTorch and CuPy work on the stream that they pass to __dlpack__, but JAX does not.
+            target.layout.single_stream = consume is not jax.dlpack.from_dlpack
             total = consume(target).sum()
             target.close()
             source.close()

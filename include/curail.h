@@ -1327,8 +1327,13 @@ typedef struct {
      * PyTorch and JAX need this to run kernels on such memory.
      */
     uint32_t as_device_memory;
-    /** Zero. */
-    uint32_t reserved;
+    /**
+     * For an export, nonzero promises that the stream which you export on outlives the tensor, and
+     * that all of the consumer's work on the tensor is queued on that stream or has been waited for
+     * by it. That is true of PyTorch and CuPy while you stay on one stream. It is not true of JAX.
+     * `curail_tensor_export` says what you gain.
+     */
+    uint32_t single_stream;
 } curail_tensor_layout;
 
 /**
@@ -2719,18 +2724,14 @@ curail_status curail_tensor_import(curail_stream *stream,
  * exists, put the consumer's work between `curail_scope_begin` and `curail_scope_end`.
  *
  * The tensor keeps the memory alive, and the consumer must call its deleter once. It may do so
- * while its own work on the tensor is still queued, on any stream. The deleter records an event
- * that follows all the work in the stream's context. Until that event has completed, curail neither
- * reuses the memory nor starts conflicting work on the range. With a driver older than CUDA 12.5,
- * the deleter blocks until the context's work has finished.
+ * while its own work on the tensor is still queued. curail lets that work finish before it reuses
+ * the memory or starts conflicting work on the range. The deleter itself does not wait for that
+ * work, and does not invalidate a graph capture.
  *
- * If the deleter runs while a CUDA graph is being captured in the context, a call that conflicts
- * with the tensor blocks until the capture has ended. If the capture is still open a second after
- * the deletion, that call blocks until the context's queued work has finished instead.
- *
- * If another library captures a non-blocking stream, as PyTorch does, you must pass that stream to
- * `curail_stream_borrow`, and keep the resulting handle until the capture has ended. Otherwise
- * curail cannot see the capture, and the deleter makes it fail.
+ * By default the consumer's work may be on any stream, so curail waits for the whole context, as
+ * `cudaFree` does. A call that conflicts with a deleted tensor blocks during that wait, and so do
+ * all threads' launches. If the consumer uses only `stream`, set `layout->single_stream`. Later
+ * work then waits for that stream on the GPU, and nothing blocks.
  */
 curail_status curail_tensor_export(curail_stream *stream,
                                    curail_range range,

@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::ptr::NonNull;
 
 use self::curail_dlpack_form::*;
-use super::arguments::{decode, give, give_info, output, read_options, required, reserved};
+use super::arguments::{decode, give, give_info, output, read_options, required};
 use super::buffer::{BUFFERS, curail_buffer};
 use super::guard::guard;
 use super::range::{Buffers, curail_range};
@@ -54,8 +54,11 @@ pub struct curail_tensor_layout {
     /// If nonzero, the tensor is described as device memory even though it is pinned or managed.
     /// PyTorch and JAX need this to run kernels on such memory.
     pub as_device_memory: u32,
-    /// Zero.
-    pub reserved: u32,
+    /// For an export, nonzero promises that the stream which you export on outlives the tensor, and
+    /// that all of the consumer's work on the tensor is queued on that stream or has been waited for
+    /// by it. That is true of PyTorch and CuPy while you stay on one stream. It is not true of JAX.
+    /// `curail_tensor_export` says what you gain.
+    pub single_stream: u32,
 }
 
 fn is_versioned(form: MaybeUninit<curail_dlpack_form>) -> Result<bool> {
@@ -64,7 +67,6 @@ fn is_versioned(form: MaybeUninit<curail_dlpack_form>) -> Result<bool> {
 }
 
 fn layout_from(given: &curail_tensor_layout) -> Result<TensorLayout> {
-    reserved(given.reserved, "the layout")?;
     let dtype = DLDataType { code: given.type_code, bits: given.bits, lanes: given.lanes.max(1) };
     let strides = if given.has_strides == 0 { std::ptr::null() } else { given.strides.as_ptr() };
     // SAFETY: more dimensions than the arrays hold are refused before they are read.
@@ -72,7 +74,8 @@ fn layout_from(given: &curail_tensor_layout) -> Result<TensorLayout> {
         TensorLayout::from_raw(dtype, given.dimensions.into(), given.shape.as_ptr(), strides)
     }?;
     let (read_only, as_device_memory) = (given.read_only != 0, given.as_device_memory != 0);
-    Ok(TensorLayout { offset: given.offset, read_only, as_device_memory, ..plain })
+    let (offset, single_stream) = (given.offset, given.single_stream != 0);
+    Ok(TensorLayout { offset, read_only, as_device_memory, single_stream, ..plain })
 }
 
 fn describe(layout: &TensorLayout) -> curail_tensor_layout {
@@ -89,7 +92,7 @@ fn describe(layout: &TensorLayout) -> curail_tensor_layout {
         has_strides: 1,
         read_only: layout.read_only.into(),
         as_device_memory: layout.as_device_memory.into(),
-        reserved: 0,
+        single_stream: 0,
     }
 }
 
@@ -147,18 +150,14 @@ pub unsafe extern "C" fn curail_tensor_import(
 /// exists, put the consumer's work between `curail_scope_begin` and `curail_scope_end`.
 ///
 /// The tensor keeps the memory alive, and the consumer must call its deleter once. It may do so
-/// while its own work on the tensor is still queued, on any stream. The deleter records an event
-/// that follows all the work in the stream's context. Until that event has completed, curail neither
-/// reuses the memory nor starts conflicting work on the range. With a driver older than CUDA 12.5,
-/// the deleter blocks until the context's work has finished.
+/// while its own work on the tensor is still queued. curail lets that work finish before it reuses
+/// the memory or starts conflicting work on the range. The deleter itself does not wait for that
+/// work, and does not invalidate a graph capture.
 ///
-/// If the deleter runs while a CUDA graph is being captured in the context, a call that conflicts
-/// with the tensor blocks until the capture has ended. If the capture is still open a second after
-/// the deletion, that call blocks until the context's queued work has finished instead.
-///
-/// If another library captures a non-blocking stream, as PyTorch does, you must pass that stream to
-/// `curail_stream_borrow`, and keep the resulting handle until the capture has ended. Otherwise
-/// curail cannot see the capture, and the deleter makes it fail.
+/// By default the consumer's work may be on any stream, so curail waits for the whole context, as
+/// `cudaFree` does. A call that conflicts with a deleted tensor blocks during that wait, and so do
+/// all threads' launches. If the consumer uses only `stream`, set `layout->single_stream`. Later
+/// work then waits for that stream on the GPU, and nothing blocks.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_tensor_export(
     stream: *mut curail_stream,

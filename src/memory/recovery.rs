@@ -115,6 +115,8 @@ fn shares(core: &ContextCore, kind: MemoryKind, other: JobOwner) -> bool {
 /// Frees all of a context's memory that is not in use. Blocks as the driver's frees do.
 pub(crate) fn trim(core: &ContextCore) {
     let reserves = ReclaimableMemory::of(|other| other.serial() == core.serial());
+    // A deleted tensor's memory reaches its pool only now.
+    deferred::run_now(|owner| owner == core.job_owner());
     reserves.collect();
     reserves.release_unused();
     deferred::run_now(|owner| owner == core.job_owner());

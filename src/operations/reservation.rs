@@ -1,4 +1,5 @@
-//! A place in the order for a transfer that another thread will queue.
+//! A place in the order for work that has no fence yet: a transfer that another thread will queue, or another
+//! library's work on a tensor that it has deleted.
 
 use curail_order::{AttachMode, HoldId, Holding, ToClaim};
 
@@ -12,6 +13,7 @@ use crate::objects::stream::Stream;
 use crate::objects::stream_state::SubmitState;
 use crate::objects::usage::{OwnedUse, Use};
 use crate::schedule::backend::TRACKER;
+use crate::schedule::loans::Loan;
 
 /// Keeps conflicting work waiting until it is dropped. Unlike a [`HoldGuard`](super::hold::HoldGuard), it
 /// puts nothing on the stream, so taking one never blocks on a full queue.
@@ -54,7 +56,7 @@ impl Stream {
     }
 
     /// The same, but it neither calls the driver nor waits, so a host function can use it. It may overlap
-    /// other holds, so work within it must not wait for those. The stream must be one that is never captured.
+    /// other holds. The stream must be one that is never captured.
     pub(crate) fn reserve_at_once(&self, wanted: Use) -> Reservation {
         let mut state = self.state.submit.lock();
         let hold = TRACKER.lock().reserve_regardless(&wanted.claim());
@@ -73,9 +75,14 @@ impl Reservation {
     pub(crate) fn holding(&self) -> Holding {
         Holding::Within(self.hold)
     }
+}
 
-    /// Whether a call has been kept from the reserved buffer since this was last asked.
-    pub(crate) fn is_contended(&self) -> bool {
+impl Loan for Reservation {
+    fn size(&self) -> usize {
+        self.reserved.borrowed().claim().range.len()
+    }
+
+    fn is_contended(&self) -> bool {
         TRACKER.lock().take_contention(self.reserved.borrowed().resource())
     }
 }

@@ -19,6 +19,7 @@ use crate::objects::stream::Stream;
 use crate::objects::stream_state::SubmitState;
 use crate::objects::usage::{MANY_USES, OwnedUse, Use, condensed};
 use crate::schedule::backend::{Decision, Fence, Progress, Submitter, TRACKER};
+use crate::schedule::deferred;
 
 /// Where an operation's work goes. Its waits have been queued, and its context is current.
 pub(crate) struct Submission<'a> {
@@ -267,6 +268,7 @@ impl Stream {
                     return request.uses[held.claim].wait_out(&held, busy);
                 }
                 os::refuse_waiting_at_exit()?;
+                deferred::check_loans();
                 backoff.pause();
                 Ok(())
             }

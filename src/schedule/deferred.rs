@@ -6,10 +6,12 @@
 //! for a second goes ahead.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::backend::{Fences, busy_on};
 use super::external_waits;
+use super::loans::{self, Loan, Urgency};
 use super::poll::PolledWork;
 use super::stall::Stall;
 use crate::base::sync::Mutex;
@@ -47,9 +49,41 @@ pub(crate) fn when_quiet(owner: JobOwner, job: impl FnOnce() + Send + 'static) {
     reaper::poll_when_idle(release_due);
 }
 
+/// Has the reaper drop `loan` once all the work that anyone has queued in the context has finished.
+pub(crate) fn after_all_work(core: &Arc<ContextCore>, loan: impl Loan + 'static) {
+    loans::add(core, Box::new(loan));
+    reaper::poll_when_idle(release_due);
+}
+
+/// Has the reaper look at once whether a call is waiting for a loan.
+pub(crate) fn check_loans() {
+    if loans::exist() {
+        reaper::poll_when_idle(release_due);
+    }
+}
+
+/// Ends the loans that are due, or are `hurried`. Returns whether there were any.
+fn release_loans(hurried: impl Fn(JobOwner) -> bool) -> bool {
+    let due = loans::escalate(hurried);
+    for &(owner, urgency) in &due {
+        let end = move || {
+            if !loans::end(owner) {
+                check_loans();
+            }
+        };
+        let free = WaitingFree { owner, added: Instant::now(), job: Box::new(end) };
+        match urgency {
+            Urgency::Now => free.release(),
+            Urgency::Soon => free.release_unless_waiting(),
+            _ => when_quiet(owner, free.job),
+        }
+    }
+    !due.is_empty()
+}
+
 /// Gives the `wanted` frees to the reaper, quiet device or not. Returns whether there were any.
 pub(crate) fn hurry(wanted: impl Fn(JobOwner) -> bool) -> bool {
-    let mut any = false;
+    let mut any = release_loans(&wanted);
     for frees in WAITING.lock().values_mut() {
         let (due, others): (VecDeque<_>, _) = frees.drain(..).partition(|free| wanted(free.owner));
         *frees = others;
@@ -105,13 +139,14 @@ impl WaitingFree {
 
 /// Releases the frees that need wait no longer, and returns whether any are left.
 fn release_due() -> bool {
+    release_loans(|_| false);
     let devices: Vec<usize> = WAITING.lock().keys().copied().collect();
     let mut overdue = OVERDUE.lock();
     for device in devices {
         let was = overdue.remove(&device);
         overdue.extend(release_due_on(device, was).map(|still| (device, still)));
     }
-    !WAITING.lock().is_empty()
+    loans::exist() || !WAITING.lock().is_empty()
 }
 
 /// Takes and returns the device's entry in [`OVERDUE`].

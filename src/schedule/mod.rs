@@ -3,6 +3,7 @@
 pub(crate) mod backend;
 pub(crate) mod deferred;
 pub(crate) mod external_waits;
+pub(crate) mod loans;
 pub(crate) mod monitor;
 pub(crate) mod outstanding;
 pub(crate) mod poll;

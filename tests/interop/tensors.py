@@ -65,19 +65,32 @@ class Tensors(unittest.TestCase):
             for other in others:
                 other.close()
 
-    def test_a_tensor_can_be_deleted_while_pytorch_captures_a_borrowed_stream(self) -> None:
-        side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        ours = new(3)
-        exported = torch.from_dlpack(ours)
-        total = exported.sum()
-        borrowed = make("stream_borrow", context, c_void_p(side.cuda_stream))
-        with torch.cuda.graph(graph, stream=side):
-            total += 1
-            del exported
-        call("stream_destroy", borrowed)
+    def test_with_a_single_stream_an_overwrite_waits_on_the_gpu(self) -> None:
+        ours = new(0)
+        ours.layout.single_stream = 1
+        for value in range(ROUNDS):
+            theirs = torch.from_dlpack(ours)
+            torch.cuda._sleep(CYCLES)
+            total = theirs.sum()
+            del theirs
+            fill(ours, value + 1)
+            self.assertTrue(value == 0 or not torch.cuda.current_stream().query())
+            self.assertEqual(total.item(), value * COUNT)
         ours.close()
-        graph.replay()
-        self.assertEqual(total.item(), 3 * COUNT + 1)
+
+    def test_a_tensor_can_be_deleted_and_overwritten_during_a_capture(self) -> None:
+        for single_stream in (0, 1):
+            ours, graph = new(3), torch.cuda.CUDAGraph()
+            ours.layout.single_stream = single_stream
+            exported = torch.from_dlpack(ours)
+            total = exported.sum()
+            with torch.cuda.graph(graph):
+                total += 1
+                del exported
+                fill(ours, 4)
+                ours.close()
+            graph.replay()
+            self.assertEqual(total.item(), 3 * COUNT + 1)
 
     def test_curail_waits_for_the_producer_and_then_gives_its_memory_back(self) -> None:
         for value in range(ROUNDS):
@@ -103,7 +116,7 @@ class Tensors(unittest.TestCase):
             managed = cupy.zeros(16, dtype="i")
         ours = Tensor(managed)
         fill(ours, 7)
-        ours.layout.flags[2] = 1
+        ours.layout.as_device_memory = 1
         self.assertEqual(torch.from_dlpack(ours).tolist(), [7] * 16)
         self.assertEqual(managed.tolist(), [7] * 16)
 
@@ -116,7 +129,7 @@ class Tensors(unittest.TestCase):
         pinned = torch.zeros(16, dtype=torch.int32).pin_memory()
         ours = Tensor(OnHost())
         fill(ours, 8)
-        ours.layout.flags[2] = 1
+        ours.layout.as_device_memory = 1
         self.assertEqual(cupy.from_dlpack(ours).tolist(), [8] * 16)
         self.assertEqual(pinned.tolist(), [8] * 16)
 

@@ -70,8 +70,16 @@ fn export<M: ManagedTensor>(
 }
 
 fn export_whole(stream: &Stream, buffer: &Buffer<u32>) -> &'static mut Versioned {
+    export_whole_as(false, stream, buffer)
+}
+
+fn export_whole_as(
+    single_stream: bool,
+    stream: &Stream,
+    buffer: &Buffer<u32>,
+) -> &'static mut Versioned {
     let mut layout = TensorLayout::new(WORD, &[buffer.len() as i64]);
-    layout.as_device_memory = true;
+    (layout.as_device_memory, layout.single_stream) = (true, single_stream);
     export(stream, buffer, layout).unwrap()
 }
 
@@ -89,10 +97,9 @@ fn copy_raw(stream: &Stream, target: u64, source: u64, words: usize) {
     in_context(|| ok!(cuMemcpyDtoDAsync_v2(target, source, 4 * words, stream.as_raw())));
 }
 
-/// Before CUDA 12.5 a deleter blocks, so the consumer's work cannot be held back until it has returned.
-fn hold_back(stream: &Stream) -> Option<Gate> {
-    gpu().spin(stream, 2 * A_WHILE);
-    raw::has("cuCtxRecordEvent").then(|| gpu().gate(stream))
+/// How often the simulator's blocking free has been called.
+fn frees() -> Option<u64> {
+    is_simulator().then(|| calls(Some("cuMemFree_v2")))
 }
 
 #[test]
@@ -130,6 +137,10 @@ fn work_on_any_stream_follows_the_producer_and_the_deleter_follows_that_work() {
 
 #[test]
 fn a_buffer_spans_just_the_bytes_that_the_strides_reach() {
+    in_own_process(check_spans);
+}
+
+fn check_spans() {
     let stream = gpu().stream();
     let all = holding(&stream, Device, &Vec::from_iter(0..100u32));
     // Each has a shape and strides, and then the words that are spanned if the first element is word 50.
@@ -256,14 +267,17 @@ fn a_consumer_may_drop_a_tensor_with_its_work_still_queued() {
                 side.wait_stream(theirs).unwrap();
                 tensor
             });
-            let gate = hold_back(&side);
+            let gate = gpu().gate(&side);
+            gpu().spin(&side, 2 * A_WHILE);
             copy_raw(&side, copied, tensor.dl_tensor.data.addr() as u64, 1024);
             let kept = keeps_buffer.then_some(buffer);
             delete(tensor);
 
-            let overwritten = Vec::from_iter((0..4).map(|_| gpu().buffer(kind, 1024)).chain(kept));
+            let overwritten = Vec::from_iter((0..4).map(|_| gpu().buffer(kind, 1024)));
             overwritten.iter().for_each(|buffer| ours.fill(buffer, 9u32).unwrap());
             drop((ours.synchronize(A_WHILE), gate));
+            kept.iter().for_each(|buffer| ours.fill(buffer, 9u32).unwrap());
+            ours.synchronize(PATIENCE).unwrap();
             let bytes = in_context(|| raw::download(copied, 4096, side.as_raw()));
             assert_eq!(bytes, 5u32.to_ne_bytes().repeat(1024), "{kind:?}");
         }
@@ -274,9 +288,30 @@ fn a_consumer_may_drop_a_tensor_with_its_work_still_queued() {
 }
 
 #[test]
+fn with_a_single_stream_the_gpu_waits_for_the_consumer_and_the_host_does_not() {
+    let test = || {
+        let (ours, copied) = (gpu().stream(), in_context(|| raw::device_memory(16)));
+        with_foreign_stream(&gpu().context, |theirs| {
+            let (buffer, frees_before) = (holding(&ours, Device, &[5u32; 4]), frees());
+            let (tensor, gate) = (export_whole_as(true, theirs, &buffer), gpu().gate(theirs));
+            copy_raw(theirs, copied, buffer.as_raw(), 4);
+            delete(tensor);
+            ours.fill(&buffer, 9).unwrap();
+            assert_held_up(&ours);
+            assert_eq!(frees(), frees_before);
+            drop(gate);
+            assert_eq!(download(&ours, &buffer), [9; 4]);
+            assert_eq!(in_context(|| raw::download_word(copied, theirs.as_raw())), 5);
+        });
+    };
+    in_own_process(test);
+    on_simulator("jetson-nano", test);
+}
+
+#[test]
 fn a_tensor_can_be_deleted_during_a_capture_in_a_callback_and_beside_a_map() {
     in_own_process(|| {
-        let (ours, theirs, captured) = (gpu().stream(), gpu().stream(), gpu().stream());
+        let (ours, theirs) = (gpu().stream(), gpu().stream());
         type Delete<'a> = &'a dyn Fn(&'static mut Versioned, &Buffer<u32>);
         let in_callback = |tensor: &'static mut Versioned| {
             let (stream, address) =
@@ -287,76 +322,74 @@ fn a_tensor_can_be_deleted_during_a_capture_in_a_callback_and_beside_a_map() {
             stream.host_function(&[], run).unwrap();
             stream.synchronize(PATIENCE).unwrap();
         };
-        let ways: [Delete; 4] = [
+        let ways: [Delete; 3] = [
             &|tensor, _| {
-                let capture = Capture::begin(&[&captured]).unwrap();
+                let capture = Capture::begin(&[&theirs]).unwrap();
                 delete(tensor);
                 capture.end().unwrap();
             },
             &|tensor, _| in_callback(tensor),
-            // The capture keeps the background thread from making up for the callback.
-            &|tensor, _| {
-                let capture = Capture::begin(&[&captured]).unwrap();
-                in_callback(tensor);
-                std::thread::sleep(A_WHILE / 10);
-                capture.end().unwrap();
-            },
             &|tensor, buffer| {
                 let _mapped = buffer.map(PATIENCE).unwrap();
                 delete(tensor);
             },
         ];
-        for (index, way) in ways.into_iter().enumerate() {
+        for (index, single_stream) in (0..ways.len()).flat_map(|it| [(it, false), (it, true)]) {
             let (buffer, copied) =
                 (holding(&ours, Pinned, &[5u32; 4]), in_context(|| raw::device_memory(16)));
-            let tensor = export_whole(&theirs, &buffer);
+            let tensor = export_whole_as(single_stream, &theirs, &buffer);
             gpu().spin(&theirs, 5 * A_WHILE);
             copy_raw(&theirs, copied, buffer.as_raw(), 4);
-            way(tensor, &buffer);
+            ways[index](tensor, &buffer);
             ours.fill(&buffer, 9).unwrap();
             buffer.synchronize(Access::Read, PATIENCE).unwrap();
             assert_eq!(
                 in_context(|| raw::download_word(copied, theirs.as_raw())),
                 5,
-                "way {index}"
+                "way {index}, {single_stream}"
             );
         }
     });
 }
 
 #[test]
-fn a_deleter_spares_another_librarys_capture_and_that_capture_can_use_the_buffer() {
+fn a_capture_that_curail_cannot_see_survives_a_deletion_and_the_reuse_of_the_memory() {
     in_own_process(|| {
-        let (ours, theirs, own) = (gpu().stream(), gpu().stream(), gpu().stream());
-        let mut blocking = std::ptr::null_mut();
-        in_context(|| ok!(cuStreamCreate(&mut blocking, CU_STREAM_DEFAULT)));
-        let delete_during_capture_of = |captured: CUstream, fills_at_once: bool| {
+        let (ours, theirs, unseen) = (gpu().stream(), gpu().stream(), in_context(raw::stream));
+        let modes = [CU_STREAM_CAPTURE_MODE_GLOBAL, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL];
+        for (mode, single_stream) in modes.into_iter().flat_map(|it| [(it, false), (it, true)]) {
             let (buffer, copied) =
                 (holding(&ours, Device, &[5u32; 4]), in_context(|| raw::device_memory(16)));
-            let (tensor, mut graph) = (export_whole(&theirs, &buffer), std::ptr::null_mut());
-            gpu().spin(&theirs, Duration::from_millis(if fills_at_once { 1500 } else { 100 }));
+            let tensor = export_whole_as(single_stream, &theirs, &buffer);
+            gpu().spin(&theirs, 5 * A_WHILE);
             copy_raw(&theirs, copied, buffer.as_raw(), 4);
 
-            in_context(|| ok!(cuStreamBeginCapture_v2(captured, CU_STREAM_CAPTURE_MODE_GLOBAL)));
+            let mut graph = std::ptr::null_mut();
+            in_context(|| ok!(cuStreamBeginCapture_v2(unseen, mode)));
             delete(tensor);
-            if fills_at_once {
-                ours.fill(&buffer, 8).unwrap();
-            } else {
-                assert_fails(gpu().context.synchronize(PATIENCE), ErrorKind::Capture, &["break"]);
-            }
-            in_context(|| ok!(cuStreamEndCapture(captured, &mut graph)));
-            in_context(|| ok!(cuGraphDestroy(graph)));
-
             ours.fill(&buffer, 9).unwrap();
             assert_eq!(download(&ours, &buffer), [9; 4]);
+            in_context(|| ok!(cuStreamEndCapture(unseen, &mut graph)));
+            in_context(|| ok!(cuGraphDestroy(graph)));
             assert_eq!(in_context(|| raw::download_word(copied, theirs.as_raw())), 5);
+        }
+    });
+}
+
+#[test]
+fn a_wait_for_the_context_spares_the_foreign_captures_that_curail_can_see() {
+    in_own_process(|| {
+        let check = |captured: CUstream| {
+            let mut graph = std::ptr::null_mut();
+            in_context(|| ok!(cuStreamBeginCapture_v2(captured, CU_STREAM_CAPTURE_MODE_GLOBAL)));
+            assert_fails(gpu().context.synchronize(PATIENCE), ErrorKind::Capture, &["break"]);
+            in_context(|| ok!(cuStreamEndCapture(captured, &mut graph)));
+            in_context(|| ok!(cuGraphDestroy(graph)));
         };
-        delete_during_capture_of(blocking, false);
-        delete_during_capture_of(own.as_raw(), false);
-        with_foreign_stream(&gpu().context, |borrowed| {
-            delete_during_capture_of(borrowed.as_raw(), false);
-            delete_during_capture_of(borrowed.as_raw(), true);
-        });
+        let own = gpu().stream();
+        check(in_context(|| get!(cuStreamCreate(CU_STREAM_DEFAULT))));
+        check(own.as_raw());
+        with_foreign_stream(&gpu().context, |borrowed| check(borrowed.as_raw()));
     });
 }
 
@@ -386,23 +419,66 @@ fn overlapping_tensors_that_are_deleted_during_a_capture_each_keep_all_their_byt
 }
 
 #[test]
-fn a_deleted_tensor_that_nothing_waits_for_holds_up_no_launch_during_a_long_capture() {
+fn a_deleted_tensor_that_nothing_waits_for_holds_up_no_launch_during_a_long_kernel() {
     in_own_process(|| {
-        let (ours, theirs, captured) = (gpu().stream(), gpu().stream(), gpu().stream());
+        let (ours, theirs) = (gpu().stream(), gpu().stream());
         let (buffer, other) = (holding(&ours, Device, &[5u32; 4]), holding(&ours, Device, &[0u32]));
         let (tensor, busy) = (export_whole(&theirs, &buffer), gpu().gate(&theirs));
-        let capture = Capture::begin(&[&captured]).unwrap();
         // The simulator's free holds up no launch, so there the frees are counted.
-        let frees = || is_simulator().then(|| calls(Some("cuMemFree_v2")));
         let frees_before = frees();
         delete(tensor);
-        std::thread::sleep(Duration::from_millis(1300));
+        std::thread::sleep(Duration::from_millis(2300));
         assert_eq!(frees(), frees_before);
         ours.fill(&other, 1).unwrap();
         other.synchronize(Access::Read, PATIENCE).unwrap();
-        capture.end().unwrap();
         assert_held_up(&theirs);
         drop(busy);
+    });
+}
+
+#[test]
+fn deleted_tensors_share_one_wait_and_their_memory_serves_an_allocation_or_a_trim() {
+    on_simulator("discrete", || {
+        const WORDS: usize = 2 << 20;
+        let (context, stream) = (&gpu().context, gpu().stream());
+        let ring = Vec::from_iter((0..8).map(|_| gpu().buffer::<u32>(Device, 4)));
+        let frees_before = frees();
+        ring.iter().for_each(|buffer| delete(export_whole(&stream, buffer)));
+        ring.iter().for_each(|buffer| stream.fill(buffer, 1).unwrap());
+        assert_eq!(frees(), frees_before.map(|before| before + 1));
+        drop(ring);
+
+        delete(export_whole(&stream, &gpu().buffer(Device, WORDS)));
+        context.trim().unwrap();
+        let stats = context.pool_stats(Device).unwrap();
+        assert_eq!((stats.in_use, stats.pending, stats.cached), (0, 0, 0));
+
+        sim::limit("device_bytes", 10 * WORDS as u64);
+        for _ in 0..6 {
+            delete(export_whole(&stream, &gpu().buffer(Device, WORDS)));
+        }
+        assert!(context.take_error().is_none());
+    });
+}
+
+#[test]
+fn a_tensor_is_kept_back_for_as_long_as_the_wait_for_its_work_fails() {
+    on_simulator("discrete", || {
+        let (ours, theirs) = (gpu().stream(), gpu().stream());
+        let buffer = holding(&ours, Device, &[5u32; 4]);
+        delete(export_whole(&theirs, &buffer));
+        sim::limit("device_bytes", 0);
+        ours.fill(&buffer, 8).unwrap();
+        assert!(gpu().context.take_error().is_none());
+
+        sim::limit("pinned_bytes", 0);
+        delete(export_whole(&theirs, &buffer));
+        std::thread::scope(|scope| {
+            let filling = scope.spawn(|| ours.fill(&buffer, 9).unwrap());
+            eventually("the failure is reported", || gpu().context.take_error().is_some());
+            assert!(!filling.is_finished());
+            sim::limit("pinned_bytes", u64::MAX);
+        });
     });
 }
 
@@ -468,7 +544,8 @@ fn tensors_pass_between_many_threads_and_leave_nothing_behind() {
             let (ours, theirs) = (Stream::out_of_order(&gpu().context).unwrap(), gpu().stream());
             for round in 0..rounds {
                 let buffer = holding(&ours, Device, &[thread + round; 64]);
-                let (back, _) = import(&theirs, export_whole(&theirs, &buffer)).unwrap();
+                let (back, _) =
+                    import(&theirs, export_whole_as(round % 2 == 0, &theirs, &buffer)).unwrap();
                 gpu().add(&ours, &buffer, &buffer, 1).unwrap();
                 drop(buffer);
                 assert_eq!(download(&ours, &back.cast::<u32>().unwrap()), [thread + round + 1; 64]);

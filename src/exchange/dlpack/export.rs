@@ -2,15 +2,14 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
-use std::time::{Duration, Instant};
 
-use curail_order::{Access, Holding, StreamBackend};
+use curail_order::Access;
+use smallvec::smallvec;
 
 use super::abi::{DLDevice, DLTensor, ManagedTensor};
 use super::layout::TensorLayout;
-use super::worker::TensorWorker;
 use crate::base::call::Call;
-use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::error::{Error, Result};
 use crate::base::wait::Wait;
 use crate::base::{os, thread};
 use crate::driver::memory_kind::MemoryKind;
@@ -19,10 +18,8 @@ use crate::objects::context::Context;
 use crate::objects::stream::Stream;
 use crate::objects::usage::{OwnedUse, Use};
 use crate::operations::request::Request;
-
-/// The call that waits for a deleted tensor's buffer may be on the very thread that has to end the capture.
-/// So this long after the deletion, such a call no longer has to wait for the capture's end.
-const LONGEST_CAPTURE_WAIT: Duration = Duration::from_secs(1);
+use crate::schedule::backend::Fence;
+use crate::schedule::{deferred, monitor};
 
 /// What a tensor of ours points to. The deleter gets the address of the first field.
 #[repr(C)]
@@ -33,12 +30,13 @@ struct ExportedTensor<M> {
     loan: TensorLoan,
 }
 
-/// Bytes that a consumer may be using, on any stream of its context.
+/// Bytes that a consumer may be using.
 struct TensorLoan {
     bytes: OwnedUse,
+    /// The consumer's stream, if it is known to have all of that work.
+    only_stream: Option<Stream>,
     /// The handover stream of the consumer's context.
-    stream: Stream,
-    worker: TensorWorker,
+    handover: Stream,
 }
 
 impl Stream {
@@ -51,20 +49,14 @@ impl Stream {
     /// CPU. Setting [`as_device_memory`](TensorLayout::as_device_memory) avoids the blocking.
     ///
     /// The tensor keeps the memory alive, and the consumer must call the tensor's deleter once. The
-    /// consumer may do so while its own work on the tensor is still queued, on any stream. curail
-    /// then lets all work that is queued in this stream's context at that moment finish, before it
-    /// reuses the memory or starts later conflicting work on the buffer.
+    /// consumer may do so while its own work on the tensor is still queued. curail lets that work
+    /// finish before it reuses the memory or starts conflicting work on the buffer. The deleter
+    /// itself does not wait for that work, and does not invalidate a graph capture.
     ///
-    /// If the deleter runs while a CUDA graph is being captured in that context, a call that
-    /// conflicts with the tensor blocks until the capture has ended. If the capture is still open
-    /// a second after the deletion, that call blocks until the context's queued work has finished
-    /// instead.
-    ///
-    /// If another library captures a non-blocking stream, as PyTorch does, you must
-    /// [`borrow`](Self::borrow) that stream, and keep the `Stream` until the capture has ended.
-    /// Otherwise curail cannot see the capture, and the deleter makes it fail.
-    ///
-    /// With a driver older than CUDA 12.5, the deleter blocks until the context's work has finished.
+    /// By default the consumer's work may be on any stream, so curail waits for the whole context,
+    /// as `cudaFree` does. A call that conflicts with a deleted tensor blocks during that wait, and
+    /// so do all threads' launches. If the consumer uses only this stream, set
+    /// [`single_stream`](TensorLayout::single_stream), and nothing blocks.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Stream};
@@ -79,7 +71,8 @@ impl Stream {
     ///
     /// # Safety
     /// If you use the buffer while the tensor exists, the consumer's work on the tensor must be
-    /// declared with [`scope`](Self::scope).
+    /// declared with [`scope`](Self::scope). If you set `single_stream`, what that field promises must
+    /// be true.
     #[track_caller]
     pub unsafe fn export_tensor<M: ManagedTensor, T>(
         &self,
@@ -102,13 +95,13 @@ impl Stream {
                 byte_offset: 0,
             };
             let tensor = M::new(described, layout.read_only, Some(delete))?;
-            let (stream, worker) =
-                (self.context().handover_stream()?, TensorWorker::for_exports()?);
+            let handover = self.context().handover_stream()?;
             let ready = self.submit_for_fence(call.to_hand_over(&[bytes]), |_| Ok(()))?;
             if device.device_type != DLDevice::CUDA {
                 Wait::FOREVER.start().until(|| ready.poll())?;
             }
-            let loan = TensorLoan { bytes: bytes.owned(), stream, worker };
+            let only_stream = layout.single_stream.then(|| self.clone());
+            let loan = TensorLoan { bytes: bytes.owned(), only_stream, handover };
             Ok(NonNull::from(Box::leak(Box::new(ExportedTensor { tensor, layout, loan }))).cast())
         })
     }
@@ -158,38 +151,24 @@ unsafe extern "C" fn delete<M>(tensor: *mut M) {
 }
 
 impl TensorLoan {
-    /// The consumer's stream may be gone by now, and need not be the only one that has used the tensor. So
-    /// the bytes wait for the whole context.
     fn end(self) {
-        let call = Call::new("take back a tensor");
-        if self.try_to_end(call, Holding::No) {
+        let bytes = self.bytes.borrowed();
+        if self.follow_only_stream(&[bytes]).is_some() {
             return;
         }
-        // A capture or a callback is in the way. Conflicting work waits until the worker has got through.
-        let reservation = self.stream.reserve_at_once(self.bytes.borrowed());
-        let deleted = Instant::now();
-        self.worker.run(move || {
-            self.try_to_end(call, reservation.holding())
-                || reservation.is_contended()
-                    && deleted.elapsed() > LONGEST_CAPTURE_WAIT
-                    && self.stream.context().wait_beside_capture()
-        });
+        let reservation = self.handover.reserve_at_once(bytes);
+        // A map or a transfer may have had the bytes, and then the stream still takes an event without them.
+        match self.follow_only_stream(&[]) {
+            Some(fence) => monitor::after(smallvec![fence], move |_| drop(reservation)),
+            None => deferred::after_all_work(self.handover.core(), reservation),
+        }
     }
 
-    fn try_to_end(&self, call: Call, holding: Holding) -> bool {
-        let follow_consumer = || {
-            thread::refuse_in_host_function()?;
-            let Some(work) = self.stream.context().record_all_work()? else { return Ok(()) };
-            let (stream, uses) = (&self.stream, [self.bytes.borrowed()]);
-            let waits_for_holds = matches!(holding, Holding::No);
-            let request = Request { holding, waits_for_holds, ..call.to_hand_over(&uses) };
-            // Another hold may refuse the operation. The host can still wait in its place.
-            let queued = stream.submit(request, |_| stream.backend().wait(&work));
-            queued.or_else(|_| Wait::FOREVER.start().until(|| work.is_done()))
-        };
-        let outcome: Result<()> = follow_consumer();
-        outcome
-            .err()
-            .is_none_or(|error| matches!(error.kind(), ErrorKind::Fatal | ErrorKind::ContextLost))
+    /// Puts an operation behind the consumer's work. That fails during a capture, and in a host function.
+    fn follow_only_stream(&self, uses: &[Use]) -> Option<Fence> {
+        let stream = self.only_stream.as_ref()?;
+        thread::refuse_in_host_function().ok()?;
+        let request = Call::new("take back a tensor").to_hand_over(uses);
+        stream.submit_for_fence(Request { waits_for_holds: false, ..request }, |_| Ok(())).ok()
     }
 }

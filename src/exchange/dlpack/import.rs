@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::abi::{DLDevice, ManagedTensor};
 use super::layout::TensorLayout;
-use super::worker::TensorWorker;
+use super::worker::DeleterThread;
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::thread::{UserCode, run_user_code};
@@ -63,7 +63,7 @@ impl Stream {
                 given.device.device_type == DLDevice::CUDA && place.kind != MemoryKind::Device;
 
             // The hook learns of the tensor only when nothing can fail any more.
-            let (worker, owned) = (TensorWorker::for_imports()?, Arc::new(OnceLock::new()));
+            let (worker, owned) = (DeleterThread::get()?, Arc::new(OnceLock::new()));
             let (core, to_delete) = (self.core().clone(), owned.clone());
             let delete = move || {
                 if let Some((deleter, &address)) = deleter.zip(to_delete.get()) {
@@ -72,7 +72,6 @@ impl Stream {
                     // SAFETY: the tensor is ours, and the work on its memory is over.
                     run_user_code(UserCode::Callback, || unsafe { deleter(tensor) });
                 }
-                true
             };
             let borrowed = BorrowedMemory::until(move || worker.run(delete));
             let buffer = Buffer::over_borrowed(self.context(), place, sharing, borrowed)?;

@@ -26,13 +26,20 @@ pub struct TensorLayout {
     /// Whether the tensor is described as device memory even though it is pinned or managed. PyTorch and JAX
     /// need this to run kernels on such memory.
     pub as_device_memory: bool,
+    /// For an export, this promises that the stream which you export on outlives the tensor, and that all of
+    /// the consumer's work on the tensor is queued on that stream or has been waited for by it. curail then
+    /// orders later work behind that stream alone, instead of waiting for the whole context.
+    ///
+    /// That is true of PyTorch and CuPy while you stay on one stream. It is not true of JAX.
+    pub single_stream: bool,
 }
 
 impl TensorLayout {
     /// A contiguous, writable tensor at the start of a buffer, in row-major order.
     pub fn new(dtype: DLDataType, shape: &[i64]) -> Self {
         let (shape, strides) = (shape.into(), Vec::new());
-        Self { dtype, shape, strides, offset: 0, read_only: false, as_device_memory: false }
+        let (offset, read_only, as_device_memory, single_stream) = Default::default();
+        Self { dtype, shape, strides, offset, read_only, as_device_memory, single_stream }
     }
 
     /// Copies a layout out of C's arrays.

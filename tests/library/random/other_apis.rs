@@ -5,7 +5,7 @@ use std::sync::{LazyLock, Mutex};
 use curail::dlpack::{DLDataType, DLManagedTensorVersioned, TensorLayout};
 use curail::external::{ExternalMemory, MemoryHandleType, MemoryImport, OsHandle};
 use curail::{Buffer, Stream};
-use curail_testing::{gpu, skip};
+use curail_testing::{gpu, is_child, skip};
 
 const PART: usize = 512 << 10;
 const PARTS: usize = 16;
@@ -66,11 +66,15 @@ impl Drop for ImportedPart {
 
 /// A buffer over the same device memory, which has been out to a tensor and back.
 pub fn through_a_tensor(stream: &Stream, bytes: &Buffer) -> Buffer {
-    let layout =
+    let mut layout =
         TensorLayout::new(DLDataType { code: 1, bits: 8, lanes: 1 }, &[bytes.len() as i64]);
+    // A wait for the whole context would also wait for the gates of other tests in this process.
+    layout.single_stream = !is_child() || bytes.len().is_multiple_of(2);
+    let never_captured = Stream::new(stream.context()).unwrap();
+    let consumer = if is_child() { stream } else { &never_captured };
     // SAFETY: the tensor's only consumer is curail, which orders it as an alias.
     unsafe {
-        let tensor = stream.export_tensor::<DLManagedTensorVersioned, _>(bytes, layout).unwrap();
+        let tensor = consumer.export_tensor::<DLManagedTensorVersioned, _>(bytes, layout).unwrap();
         stream.import_tensor(tensor).unwrap().0
     }
 }
