@@ -70,7 +70,7 @@ class Tensor:
         return 2, 0  # kDLCUDA, and the device's ordinal.
 
     def __dlpack__(self, stream: int | None = None, max_version: Any = None, **_: Any) -> Any:
-        # 1 is CUDA's legacy default stream. None means that stream, and -1 allows any.
+        # For None or -1, use CUDA's legacy default stream, whose handle is 1.
         raw = c_void_p(1 if stream is None or stream == -1 else stream)
         consumer, form = make("stream_borrow", context, raw), 1 if max_version else 2
         tensor = make("tensor_export", consumer, self.range, byref(self.layout), form)

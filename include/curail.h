@@ -1328,9 +1328,10 @@ typedef struct {
      */
     uint32_t as_device_memory;
     /**
-     * For an export, nonzero promises that the stream which you export on outlives the tensor, and
-     * that all of the consumer's work on the tensor is queued on that stream or has been waited for
-     * by it. That is true of PyTorch and CuPy while you stay on one stream. It is not true of JAX.
+     * For an export, nonzero makes two promises about the stream that you export on. First, the
+     * stream still exists when the tensor is deleted. Second, all of the consumer's work on the
+     * tensor is on that stream, or that stream is made to wait for it before the deletion. PyTorch
+     * and CuPy keep these promises while you stay on one stream, but JAX does not.
      * `curail_tensor_export` says what you gain.
      */
     uint32_t single_stream;
@@ -2724,14 +2725,21 @@ curail_status curail_tensor_import(curail_stream *stream,
  * exists, put the consumer's work between `curail_scope_begin` and `curail_scope_end`.
  *
  * The tensor keeps the memory alive, and the consumer must call its deleter once. It may do so
- * while its own work on the tensor is still queued. curail lets that work finish before it reuses
- * the memory or starts conflicting work on the range. The deleter itself does not wait for that
- * work, and does not invalidate a graph capture.
+ * while its own work on the tensor is still queued, and during a graph capture. curail lets that
+ * work finish before it reuses the memory or starts conflicting work. Work conflicts if it writes
+ * the tensor's bytes, or reads them and the tensor was writable.
  *
  * By default the consumer's work may be on any stream, so curail waits for the whole context, as
- * `cudaFree` does. A call that conflicts with a deleted tensor blocks during that wait, and so do
- * all threads' launches. If the consumer uses only `stream`, set `layout->single_stream`. Later
- * work then waits for that stream on the GPU, and nothing blocks.
+ * `cudaFree` does. A call that queues conflicting work blocks during that wait, and so do all
+ * threads' launches. If the consumer uses only `stream`, set `layout->single_stream`. Conflicting
+ * work then waits for that stream on the GPU, and the call does not block.
+ *
+ * Even with `single_stream`, curail waits for the whole context if the deleter runs during a capture
+ * of `stream`, in a host function, or while the bytes are in a map, a scope or a transfer.
+ *
+ * The deleter does not wait for the consumer's work, with one exception. If the buffer has no release
+ * hook, and is registered memory or a Jetson's borrowed managed memory, then the deleter itself makes
+ * the wait for the whole context.
  */
 curail_status curail_tensor_export(curail_stream *stream,
                                    curail_range range,

@@ -70,6 +70,16 @@ pub(crate) fn unless_exiting(job: impl FnOnce()) -> bool {
     running
 }
 
+/// Puts this thread to sleep for good, in the middle of a job. The exit then does not wait for that job.
+pub(crate) fn abandon_job() -> ! {
+    if IN_BACKGROUND_JOB.replace(false) {
+        BACKGROUND_JOBS.fetch_sub(1, SeqCst);
+    }
+    loop {
+        std::thread::park();
+    }
+}
+
 /// Call after `cuInit`: exit handlers run in reverse, so ours then runs before the driver's.
 pub(crate) fn watch_fork_and_exit() {
     extern "C" fn at_exit() {

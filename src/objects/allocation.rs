@@ -1,7 +1,7 @@
 //! What a buffer and all its sub-ranges share, and what happens when the last of them goes.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use curail_order::{Policy, ResourceId};
@@ -60,6 +60,8 @@ pub(crate) struct Allocation {
     /// The fill that zeroes new memory. Even unordered work waits for it.
     pub(crate) zeroing: OnceLock<Fence>,
     pub(crate) busy: BusyQueue,
+    /// How many of the references to it are from deleted tensors, whose work has not been waited for.
+    pub(crate) loans: AtomicUsize,
     pub(crate) position: Position,
     sharing: Sharing,
     // The lock only makes the release hook, which is `Send`, shareable.
@@ -115,6 +117,7 @@ impl Allocation {
                 _ => OnceLock::new(),
             },
             busy: BusyQueue::default(),
+            loans: AtomicUsize::new(0),
             position,
             sharing,
             backing: Mutex::new(Some(backing)),
@@ -172,6 +175,19 @@ impl Allocation {
             }
             _ => None,
         }
+    }
+
+    pub(crate) fn is_borrowed(&self) -> bool {
+        matches!(*self.backing.lock(), Some(Backing::Borrowed(_)))
+    }
+
+    /// Whether its drop must unpin or attach the memory at once, since the owner may free it right afterwards.
+    pub(crate) fn is_given_back_in_drop(&self) -> bool {
+        matches!(
+            &*self.backing.lock(),
+            Some(Backing::Borrowed(BorrowedMemory { registered, hook: None }))
+                if registered.is_some() || self.needs_attaching()
+        )
     }
 
     /// Notes that another process may reach the memory for as long as that exists.

@@ -13,7 +13,6 @@ use crate::objects::stream::Stream;
 use crate::objects::stream_state::SubmitState;
 use crate::objects::usage::{OwnedUse, Use};
 use crate::schedule::backend::TRACKER;
-use crate::schedule::loans::Loan;
 
 /// Keeps conflicting work waiting until it is dropped. Unlike a [`HoldGuard`](super::hold::HoldGuard), it
 /// puts nothing on the stream, so taking one never blocks on a full queue.
@@ -75,14 +74,9 @@ impl Reservation {
     pub(crate) fn holding(&self) -> Holding {
         Holding::Within(self.hold)
     }
-}
 
-impl Loan for Reservation {
-    fn size(&self) -> usize {
-        self.reserved.borrowed().claim().range.len()
-    }
-
-    fn is_contended(&self) -> bool {
+    /// Whether a call has been kept from the reserved buffer since this was last asked.
+    pub(crate) fn is_contended(&self) -> bool {
         TRACKER.lock().take_contention(self.reserved.borrowed().resource())
     }
 }

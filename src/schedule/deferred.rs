@@ -67,15 +67,18 @@ fn release_loans(hurried: impl Fn(JobOwner) -> bool) -> bool {
     let due = loans::escalate(hurried);
     for &(owner, urgency) in &due {
         let end = move || {
-            if !loans::end(owner) {
-                check_loans();
-            }
+            let _stall = Stall::begin();
+            loans::end(owner);
+            check_loans();
         };
-        let free = WaitingFree { owner, added: Instant::now(), job: Box::new(end) };
         match urgency {
-            Urgency::Now => free.release(),
-            Urgency::Soon => free.release_unless_waiting(),
-            _ => when_quiet(owner, free.job),
+            Urgency::Now => reaper::soon(owner, end),
+            Urgency::Soon => reaper::soon(owner, move || {
+                if external_waits::run_between_waits(end).is_some() {
+                    loans::postpone(owner);
+                }
+            }),
+            _ => when_quiet(owner, end),
         }
     }
     !due.is_empty()

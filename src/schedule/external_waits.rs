@@ -5,10 +5,15 @@
 //! among those held up. So the background frees never start while such a wait is unfinished.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use super::backend::{Fence, Fences, Progress};
 use super::poll::PolledWork;
 use crate::base::sync::{Condvar, Mutex};
+use crate::base::wait::Backoff;
+
+/// An unfinished wait may need a new one to be queued first, so those are held back no longer than this.
+const LONGEST_HOLD: Duration = Duration::from_millis(250);
 
 /// The last wait on each stream that has had one. A strong reference would keep its context open.
 static WAITS: Mutex<Vec<(Weak<Progress>, u64)>> = Mutex::new(Vec::new());
@@ -81,10 +86,25 @@ pub(crate) fn unfinished() -> Fences {
 
 /// Runs `free` unless a wait is unfinished or being queued. Otherwise gives it back.
 pub(crate) fn run_unless_waiting<F: FnOnce()>(free: F) -> Option<F> {
-    match BackgroundFree::try_begin() {
-        Some(_no_new_wait) if unfinished().is_empty() => free(),
-        _ => return Some(free),
+    run_within(Duration::ZERO, free)
+}
+
+/// The same, but it holds back new waits for a while, so that the unfinished ones can end. A pipeline that
+/// queues its next wait early would otherwise leave no moment without one.
+pub(super) fn run_between_waits<F: FnOnce()>(free: F) -> Option<F> {
+    run_within(LONGEST_HOLD, free)
+}
+
+fn run_within<F: FnOnce()>(patience: Duration, free: F) -> Option<F> {
+    let Some(_no_new_wait) = BackgroundFree::try_begin() else { return Some(free) };
+    let mut backoff = Backoff::new();
+    while !unfinished().is_empty() {
+        if backoff.elapsed() >= patience {
+            return Some(free);
+        }
+        backoff.pause();
     }
+    free();
     None
 }
 

@@ -24,8 +24,8 @@ static BATCHES: Mutex<Vec<Batch>> = Mutex::new(Vec::new());
 /// Keeps some memory from being used or reused, until it is dropped.
 pub(crate) trait Loan: Send {
     fn size(&self) -> usize;
-    /// Whether a call has been kept from the memory since this was last asked.
-    fn is_contended(&self) -> bool;
+    /// Whether anything has been waiting for the memory since this was last asked.
+    fn is_wanted(&self) -> bool;
 }
 
 /// How soon a context's loans must end.
@@ -34,9 +34,9 @@ pub(super) enum Urgency {
     NotYet,
     /// As for any deferred free.
     WhenQuiet,
-    /// Even on a busy device, but not while a stream waits for an external semaphore.
+    /// Even on a busy device, as soon as no stream waits for an external semaphore.
     Soon,
-    /// A call is waiting for them.
+    /// As for a trim.
     Now,
 }
 
@@ -78,7 +78,8 @@ pub(super) fn escalate(hurried: impl Fn(JobOwner) -> bool) -> Vec<(JobOwner, Urg
         let size = || loans.iter().map(|loan| loan.size()).sum::<usize>();
         let urgency = match () {
             () if batch.has_failed && !is_old => Urgency::NotYet,
-            () if hurried(owner) || loans.iter().any(|loan| loan.is_contended()) => Urgency::Now,
+            () if hurried(owner) => Urgency::Now,
+            () if loans.iter().any(|loan| loan.is_wanted()) => Urgency::Soon,
             () if loans.len() >= MOST_LOANS || size() >= MOST_BYTES => Urgency::Soon,
             () if is_old => Urgency::WhenQuiet,
             () => Urgency::NotYet,
@@ -91,20 +92,25 @@ pub(super) fn escalate(hurried: impl Fn(JobOwner) -> bool) -> Vec<(JobOwner, Urg
     BATCHES.lock().iter_mut().filter_map(escalate_one).collect()
 }
 
-/// Waits for all the work in a context, and ends the loans that it had before that. Returns
-/// false if they are still there, because the wait has failed.
-pub(super) fn end(owner: JobOwner) -> bool {
+/// Has [`escalate`] return a context again, because [`end`] could not be run for it.
+pub(super) fn postpone(owner: JobOwner) {
+    let mut batches = BATCHES.lock();
+    let found = batches.iter_mut().find(|batch| batch.core.job_owner() == owner);
+    found.into_iter().for_each(|batch| batch.urgency = Urgency::NotYet);
+}
+
+/// Waits for all the work in a context, and ends the loans that it had before that. If the wait
+/// fails, they stay.
+pub(super) fn end(owner: JobOwner) {
     let taken = BATCHES.lock().extract_if(.., |batch| batch.core.job_owner() == owner).next();
-    let Some(Batch { core, loans, .. }) = taken else { return true };
+    let Some(Batch { core, loans, .. }) = taken else { return };
     // After a fault or a reset, no work is left that could touch the memory.
     if let Err(error) = free_a_byte(&core)
         && !matches!(error.kind(), ErrorKind::Fatal | ErrorKind::ContextLost)
     {
         core.report(error.during("wait for the work on a deleted tensor"));
         extend(&core, loans, true);
-        return false;
     }
-    true
 }
 
 fn free_a_byte(core: &ContextCore) -> Result<()> {

@@ -5,6 +5,7 @@
 #endif
 #include <semaphore.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "cases.h"
@@ -646,6 +647,28 @@ static void test_tensors(curail_dlpack_form form) {
     CHECK(curail_buffer_destroy(imported));
 }
 
+/* Destroying such a buffer waits for its deleted tensors, which must not be left for the usual second. */
+static void test_tensors_over_registered_memory(void) {
+    enum { ROUNDS = 6 };
+    struct versioned_tensor {
+        uint32_t version[2];
+        void *manager;
+        void (*deleter)(struct versioned_tensor *);
+    };
+    curail_tensor_layout layout = {.struct_size = sizeof layout, .bits = 8, .dimensions = 1, .shape = {SIZE}};
+    void *memory = malloc(SIZE), *tensor;
+    time_t start = time(NULL);
+    for (int round = 0; round < ROUNDS; round++) {
+        curail_buffer *buffer;
+        CHECK(curail_buffer_register(context, memory, SIZE, NULL, NULL, &buffer));
+        CHECK(curail_tensor_export(other, WHOLE(buffer), &layout, CURAIL_DLPACK_VERSIONED, &tensor));
+        ((struct versioned_tensor *)tensor)->deleter(tensor);
+        CHECK(curail_buffer_destroy(buffer));
+    }
+    EXPECT(difftime(time(NULL), start) < ROUNDS);
+    free(memory);
+}
+
 #ifdef _WIN32
 static void test_sharing(const char *path) {
     curail_publisher *publisher = NULL;
@@ -755,6 +778,7 @@ int main(int argc, char **argv) {
     test_changing_graphs();
     test_frames_in_planes_and_in_place();
     test_the_whole_context();
+    if (device.host_registration) test_tensors_over_registered_memory();
     test_tensors(CURAIL_DLPACK_VERSIONED);
     test_tensors(CURAIL_DLPACK_UNVERSIONED);
     test_sharing(argv[2]);

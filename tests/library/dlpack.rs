@@ -3,7 +3,7 @@
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use curail::ErrorKind::*;
 use curail::MemoryKind::{Device, Managed, Pinned};
@@ -230,6 +230,28 @@ fn a_deleter_that_blocks_holds_up_no_callback_and_no_trim() {
     });
 }
 
+/// Python does that to a thread which asks for its lock during the shutdown.
+#[test]
+#[cfg(target_os = "linux")]
+fn a_deleter_that_ends_its_thread_does_not_abort_the_process() {
+    static IS_CALLED: AtomicBool = AtomicBool::new(false);
+    unsafe extern "C-unwind" {
+        safe fn pthread_exit(result: usize) -> !;
+    }
+    extern "C-unwind" fn end_thread(_: *mut Versioned) {
+        IS_CALLED.store(true, SeqCst);
+        pthread_exit(0);
+    }
+    in_own_process(|| {
+        let tensor = tensor_over(in_context(|| raw::device_memory(4)), [&[], &[]], || ());
+        // SAFETY: the two kinds of function are called in the same way.
+        tensor.deleter = unsafe { std::mem::transmute::<*const (), Deleter<_>>(end_thread as _) };
+        drop(import(&gpu().stream(), tensor).unwrap());
+        eventually("the deleter is called", || IS_CALLED.load(SeqCst));
+        std::thread::sleep(A_WHILE);
+    });
+}
+
 #[test]
 fn the_consumers_stream_waits_for_what_conflicts_with_the_tensor() {
     in_own_process(|| {
@@ -442,10 +464,14 @@ fn deleted_tensors_share_one_wait_and_their_memory_serves_an_allocation_or_a_tri
         const WORDS: usize = 2 << 20;
         let (context, stream) = (&gpu().context, gpu().stream());
         let ring = Vec::from_iter((0..8).map(|_| gpu().buffer::<u32>(Device, 4)));
-        let frees_before = frees();
-        ring.iter().for_each(|buffer| delete(export_whole(&stream, buffer)));
-        ring.iter().for_each(|buffer| stream.fill(buffer, 1).unwrap());
-        assert_eq!(frees(), frees_before.map(|before| before + 1));
+        for _lap in 0..3 {
+            let frees_before = frees();
+            ring.iter().for_each(|buffer| delete(export_whole(&stream, buffer)));
+            std::thread::sleep(Duration::from_millis(20));
+            assert_eq!(frees(), frees_before);
+            ring.iter().for_each(|buffer| stream.fill(buffer, 1).unwrap());
+            assert_eq!(frees(), frees_before.map(|before| before + 1));
+        }
         drop(ring);
 
         delete(export_whole(&stream, &gpu().buffer(Device, WORDS)));
@@ -458,6 +484,26 @@ fn deleted_tensors_share_one_wait_and_their_memory_serves_an_allocation_or_a_tri
             delete(export_whole(&stream, &gpu().buffer(Device, WORDS)));
         }
         assert!(context.take_error().is_none());
+    });
+}
+
+#[test]
+fn borrowed_memory_goes_back_to_its_lender_without_delay() {
+    on_simulator("discrete", || {
+        let (stream, (returned, returns)) = (gpu().stream(), mpsc::channel());
+        let (memory, start) = (in_context(|| raw::device_memory(64)), Instant::now());
+        for _ in 0..10 {
+            let returned = returned.clone();
+            let surface = tensor_over(memory, [&[16], &[]], move || returned.send(()).unwrap());
+            let surface = import(&stream, surface).unwrap().0.cast::<u32>().unwrap();
+            for plane in [0..8, 8..16] {
+                delete(export_whole(&stream, &surface.slice(plane).unwrap()));
+            }
+            drop(surface);
+            returns.recv_timeout(PATIENCE).unwrap();
+        }
+        // Each would otherwise be kept for a second.
+        assert!(start.elapsed() < Duration::from_secs(9));
     });
 }
 

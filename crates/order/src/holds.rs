@@ -25,7 +25,7 @@ pub(crate) struct Holds {
     claims: ClaimIndex<HoldEntry>,
     keys: BTreeMap<HoldId, SmallVec<[IndexKey; 1]>>,
     maps: usize,
-    /// Whether a claim has been refused since this was last cleared.
+    /// Whether a claim has been refused since this was last cleared, or there was last no hold.
     pub(crate) has_refused: Cell<bool>,
 }
 
@@ -50,6 +50,9 @@ impl Holds {
 
     /// `claims` must all be on this resource.
     pub(crate) fn add(&mut self, id: HoldId, by: Holder, thread: u64, claims: &[impl ToClaim]) {
+        if self.is_empty() {
+            self.has_refused.set(false);
+        }
         let mut insert = |claim| {
             self.maps += usize::from(by == Holder::Map);
             self.keys.entry(id).or_default().push(self.claims.insert(

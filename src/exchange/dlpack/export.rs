@@ -4,22 +4,19 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
 
 use curail_order::Access;
-use smallvec::smallvec;
 
 use super::abi::{DLDevice, DLTensor, ManagedTensor};
 use super::layout::TensorLayout;
+use super::loan::TensorLoan;
 use crate::base::call::Call;
 use crate::base::error::{Error, Result};
+use crate::base::os;
 use crate::base::wait::Wait;
-use crate::base::{os, thread};
 use crate::driver::memory_kind::MemoryKind;
 use crate::objects::buffer::Buffer;
 use crate::objects::context::Context;
 use crate::objects::stream::Stream;
-use crate::objects::usage::{OwnedUse, Use};
-use crate::operations::request::Request;
-use crate::schedule::backend::Fence;
-use crate::schedule::{deferred, monitor};
+use crate::objects::usage::Use;
 
 /// What a tensor of ours points to. The deleter gets the address of the first field.
 #[repr(C)]
@@ -28,15 +25,6 @@ struct ExportedTensor<M> {
     /// The tensor's shape and strides are in it.
     layout: TensorLayout,
     loan: TensorLoan,
-}
-
-/// Bytes that a consumer may be using.
-struct TensorLoan {
-    bytes: OwnedUse,
-    /// The consumer's stream, if it is known to have all of that work.
-    only_stream: Option<Stream>,
-    /// The handover stream of the consumer's context.
-    handover: Stream,
 }
 
 impl Stream {
@@ -49,14 +37,19 @@ impl Stream {
     /// CPU. Setting [`as_device_memory`](TensorLayout::as_device_memory) avoids the blocking.
     ///
     /// The tensor keeps the memory alive, and the consumer must call the tensor's deleter once. The
-    /// consumer may do so while its own work on the tensor is still queued. curail lets that work
-    /// finish before it reuses the memory or starts conflicting work on the buffer. The deleter
-    /// itself does not wait for that work, and does not invalidate a graph capture.
+    /// consumer may do so while its own work on the tensor is still queued, and during a graph
+    /// capture. curail lets that work finish before it reuses the memory or starts conflicting work.
+    /// Work conflicts if it writes the tensor's bytes, or reads them and the tensor was writable.
     ///
     /// By default the consumer's work may be on any stream, so curail waits for the whole context,
-    /// as `cudaFree` does. A call that conflicts with a deleted tensor blocks during that wait, and
-    /// so do all threads' launches. If the consumer uses only this stream, set
-    /// [`single_stream`](TensorLayout::single_stream), and nothing blocks.
+    /// as `cudaFree` does. A call that queues conflicting work blocks during that wait, and so do
+    /// all threads' launches. If the consumer uses only this stream, set
+    /// [`single_stream`](TensorLayout::single_stream). Conflicting work then waits for this stream on
+    /// the GPU, and the call does not block.
+    ///
+    /// Even with `single_stream`, curail waits for the whole context if the deleter runs during a
+    /// capture of this stream, in a host function, or while the bytes are in a map, a scope or a
+    /// transfer.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Stream};
@@ -147,28 +140,5 @@ unsafe extern "C" fn delete<M>(tensor: *mut M) {
         let exported = unsafe { Box::from_raw(tensor.cast::<ExportedTensor<M>>()) };
         // The caller is C, and has no way to take an error.
         drop(catch_unwind(AssertUnwindSafe(|| exported.loan.end())));
-    }
-}
-
-impl TensorLoan {
-    fn end(self) {
-        let bytes = self.bytes.borrowed();
-        if self.follow_only_stream(&[bytes]).is_some() {
-            return;
-        }
-        let reservation = self.handover.reserve_at_once(bytes);
-        // A map or a transfer may have had the bytes, and then the stream still takes an event without them.
-        match self.follow_only_stream(&[]) {
-            Some(fence) => monitor::after(smallvec![fence], move |_| drop(reservation)),
-            None => deferred::after_all_work(self.handover.core(), reservation),
-        }
-    }
-
-    /// Puts an operation behind the consumer's work. That fails during a capture, and in a host function.
-    fn follow_only_stream(&self, uses: &[Use]) -> Option<Fence> {
-        let stream = self.only_stream.as_ref()?;
-        thread::refuse_in_host_function().ok()?;
-        let request = Call::new("take back a tensor").to_hand_over(uses);
-        stream.submit_for_fence(Request { waits_for_holds: false, ..request }, |_| Ok(())).ok()
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::abi::{DLDevice, ManagedTensor};
 use super::layout::TensorLayout;
-use super::worker::DeleterThread;
+use super::worker::{DeleterThread, call_deleter};
 use crate::base::call::Call;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::thread::{UserCode, run_user_code};
@@ -70,7 +70,7 @@ impl Stream {
                     let (_current, tensor) =
                         (Current::new(&core), std::ptr::with_exposed_provenance_mut(address));
                     // SAFETY: the tensor is ours, and the work on its memory is over.
-                    run_user_code(UserCode::Callback, || unsafe { deleter(tensor) });
+                    run_user_code(UserCode::Callback, || unsafe { call_deleter(deleter, tensor) });
                 }
             };
             let borrowed = BorrowedMemory::until(move || worker.run(delete));

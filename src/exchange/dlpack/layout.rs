@@ -26,11 +26,12 @@ pub struct TensorLayout {
     /// Whether the tensor is described as device memory even though it is pinned or managed. PyTorch and JAX
     /// need this to run kernels on such memory.
     pub as_device_memory: bool,
-    /// For an export, this promises that the stream which you export on outlives the tensor, and that all of
-    /// the consumer's work on the tensor is queued on that stream or has been waited for by it. curail then
-    /// orders later work behind that stream alone, instead of waiting for the whole context.
+    /// For an export, this makes two promises about the stream that you export on. First, the stream still
+    /// exists when the tensor is deleted. Second, all of the consumer's work on the tensor is on that stream, or
+    /// that stream is made to wait for it before the deletion. PyTorch and CuPy keep these promises while you
+    /// stay on one stream, but JAX does not.
     ///
-    /// That is true of PyTorch and CuPy while you stay on one stream. It is not true of JAX.
+    /// After the deletion, curail then waits for that stream alone, instead of for the whole context.
     pub single_stream: bool,
 }
 

@@ -12,6 +12,7 @@ mod abi;
 mod export;
 mod import;
 mod layout;
+mod loan;
 mod worker;
 
 pub use abi::*;

@@ -31,6 +31,28 @@ impl DeleterThread {
     }
 }
 
+/// Calls another library's deleter.
+///
+/// While Python shuts down, it ends any thread that asks for its lock, by `pthread_exit`. That unwinds the
+/// stack, which would abort the process when it reached Rust's `catch_unwind`. So the thread stops here.
+///
+/// # Safety
+/// `deleter` must be the tensor's own, and the tensor must not be used again.
+pub(super) unsafe fn call_deleter<M>(deleter: unsafe extern "C" fn(*mut M), tensor: *mut M) {
+    struct StopOnUnwind;
+    impl Drop for StopOnUnwind {
+        fn drop(&mut self) {
+            os::abandon_job();
+        }
+    }
+    // SAFETY: the two kinds of function are called in the same way.
+    let deleter: unsafe extern "C-unwind" fn(*mut M) = unsafe { std::mem::transmute(deleter) };
+    let stop = StopOnUnwind;
+    // SAFETY: the caller's promise.
+    unsafe { deleter(tensor) };
+    std::mem::forget(stop);
+}
+
 fn serve(jobs: &Receiver<Job>) {
     for job in jobs {
         // Once the process is exiting, a job is forgotten, since dropping it could call the driver.

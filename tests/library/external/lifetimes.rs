@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use curail::dlpack::{DLDataType, DLManagedTensor, TensorLayout};
 use curail::{Buffer, Context, ErrorKind, MemoryKind, Stream, sys};
 use curail_renderer::Storage::*;
 use curail_testing::order::{A_WHILE, SOON, assert_held_up};
@@ -108,6 +109,32 @@ fn no_background_free_starts_behind_a_wait_whose_signal_is_still_to_be_submitted
         assert_eq!(sim::calls(Some("cuArrayDestroy")), 0);
         shared.frame.draw(&[], false, shared.turn + 1).unwrap();
         eventually("the array is freed", || sim::count("arrays", 0) == 0);
+    });
+}
+
+#[test]
+fn the_wait_for_a_deleted_tensor_starts_only_when_no_semaphore_is_awaited() {
+    sim::on_simulator("discrete", || {
+        let (mut shared, [stream, ours]) =
+            (Shared::new(VulkanBuffer, true).unwrap(), [gpu().stream(), gpu().stream()]);
+        let (buffer, layout) = (
+            gpu().buffer::<u32>(MemoryKind::Device, 1),
+            TensorLayout::new(DLDataType::uint(32), &[1]),
+        );
+        stream.acquire(&[], shared.at(1)).unwrap();
+        // SAFETY: the tensor is deleted once, and nothing uses it.
+        unsafe {
+            let tensor = ours.export_tensor::<DLManagedTensor, _>(&buffer, layout).unwrap();
+            tensor.as_ref().deleter.unwrap()(tensor.as_ptr());
+        }
+        let frees = sim::calls(Some("cuMemFree_v2"));
+        std::thread::scope(|scope| {
+            scope.spawn(|| ours.fill(&buffer, 1).unwrap());
+            std::thread::sleep(Duration::from_millis(600));
+            let frees_meanwhile = sim::calls(Some("cuMemFree_v2"));
+            shared.frame.draw(&[], false, 1).unwrap();
+            assert_eq!(frees_meanwhile, frees);
+        });
     });
 }
 

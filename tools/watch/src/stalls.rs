@@ -21,7 +21,7 @@ static LAST_FREE: Mutex<Option<Instant>> = Mutex::new(None);
 pub struct UnderWay(&'static AtomicUsize);
 
 impl UnderWay {
-    /// It must last until the launch's events have been recorded.
+    /// It must last until our own calls that follow the launch have been made.
     pub fn launch() -> Self {
         let mut start = None;
         loop {

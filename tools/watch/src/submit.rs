@@ -181,7 +181,7 @@ pub fn submit_sized(
     let is_launch = matches!(kind, StepKind::Kernel | StepKind::Graph);
     let gets_event = timing.is_some() || open_probe.is_some() || patching::is_active();
     let may_wait_for_caller = is_launch || kind == StepKind::HostFunction;
-    let launching = (may_wait_for_caller && gets_event).then(UnderWay::launch);
+    let _launching = (may_wait_for_caller && gets_event).then(UnderWay::launch);
     let is_queued = match operation.recording.clone() {
         recording if patching::is_active() && is_launch => {
             let launched = match (&operation.steps, &graph_nodes) {
@@ -201,7 +201,6 @@ pub fn submit_sized(
     let timing = timing.map(|timing| (unsafe { timing.end(&stream) }, timing));
     // SAFETY: the program has just used the stream.
     open_probe.iter().for_each(|probe| unsafe { probe.mark_launch(&stream, is_queued) });
-    drop(launching);
     is_queued.then_some(())?;
     if is_recorded {
         // The race check corrects this for each kernel whose recording fails.

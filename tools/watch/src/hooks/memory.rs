@@ -93,6 +93,7 @@ hooks! {
         let (bytes, rights) = (it.ptr..it.ptr.saturating_add(it.size as u64), std::slice::from_raw_parts(it.desc, it.count));
         let is_device = |right: &&CUmemAccessDesc| right.location.r#type == CU_MEM_LOCATION_TYPE_DEVICE;
         if rights.iter().any(|right| right.flags == CU_MEM_ACCESS_FLAGS_PROT_NONE) {
+            model().memory.overlapping(&bytes).for_each(|mapping| mapping.is_freed.store(true, Relaxed));
             probing::before_free(&bytes);
         }
         it.forward(call).then(|| match rights.iter().find(is_device).filter(|right| right.flags != CU_MEM_ACCESS_FLAGS_PROT_NONE) {
