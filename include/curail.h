@@ -1328,11 +1328,11 @@ typedef struct {
      */
     uint32_t as_device_memory;
     /**
-     * For an export, nonzero makes two promises about the stream that you export on. First, the
-     * stream still exists when the tensor is deleted. Second, all of the consumer's work on the
-     * tensor is on that stream, or that stream is made to wait for it before the deletion. PyTorch
-     * and CuPy keep these promises while you stay on one stream, but JAX does not.
-     * `curail_tensor_export` says what you gain.
+     * For an export, nonzero makes three promises about the stream that you export on. First, the
+     * stream still exists when the tensor is deleted. Second, no other thread is starting a capture
+     * of it at that moment. Third, all of the consumer's work on the tensor is on that stream, or
+     * that stream is made to wait for the work before the deletion. PyTorch and CuPy keep the third
+     * promise while you stay on one stream, but JAX does not. `curail_tensor_export` says what you gain.
      */
     uint32_t single_stream;
 } curail_tensor_layout;
@@ -1944,7 +1944,8 @@ curail_status curail_buffer_register(curail_context *context,
  * Releases the handle, even if work on the buffer is still in flight. The memory is reused only
  * after that work has finished and all maps of the buffer have ended.
  *
- * Does not block, unless the buffer is from `curail_buffer_register` and has no release hook.
+ * Does not block, unless the buffer is from `curail_buffer_register` and has no release hook. On a
+ * Jetson, borrowed managed memory without a release hook also waits for its deleted DLPack tensors.
  */
 curail_status curail_buffer_destroy(curail_buffer *buffer);
 
@@ -2735,7 +2736,8 @@ curail_status curail_tensor_import(curail_stream *stream,
  * work then waits for that stream on the GPU, and the call does not block.
  *
  * Even with `single_stream`, curail waits for the whole context if the deleter runs during a capture
- * of `stream`, in a host function, or while the bytes are in a map, a scope or a transfer.
+ * of `stream`, in a host function, or while the bytes are mapped or covered by an open scope or an
+ * unfinished transfer.
  *
  * The deleter does not wait for the consumer's work, with one exception. If the buffer has no release
  * hook, and is registered memory or a Jetson's borrowed managed memory, then the deleter itself makes

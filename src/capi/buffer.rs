@@ -13,7 +13,9 @@ use super::status::curail_status;
 use super::table::{Kind, Table};
 use super::wait::timeout;
 use crate::base::os;
+use crate::exchange::dlpack::loan;
 use crate::memory::place::RowLayout;
+use crate::objects::give_back::PendingUploads;
 use crate::objects::give_back::ReleaseHook;
 use crate::sys::CUarray_st;
 use crate::{Buffer, BufferOptions, Context, Error, MemoryKind, Policy, Purpose, Result};
@@ -366,16 +368,17 @@ pub unsafe extern "C" fn curail_buffer_register(
 /// Releases the handle, even if work on the buffer is still in flight. The memory is reused only
 /// after that work has finished and all maps of the buffer have ended.
 ///
-/// Does not block, unless the buffer is from `curail_buffer_register` and has no release hook.
+/// Does not block, unless the buffer is from `curail_buffer_register` and has no release hook. On a
+/// Jetson, borrowed managed memory without a release hook also waits for its deleted DLPack tensors.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_buffer_destroy(buffer: *mut curail_buffer) -> curail_status {
     if !buffer.is_null()
         && !os::threads_are_gone()
         && let Ok(found) = BUFFERS.get(buffer)
-        && found.kind() == MemoryKind::Pinned
-        && let Some(uploads) = found.allocation.pending_uploads()
+        && matches!(found.kind(), MemoryKind::Pinned | MemoryKind::Managed)
     {
-        uploads.wait();
+        loan::end_if_urgent(&found.allocation);
+        found.allocation.pending_uploads().inspect(PendingUploads::wait);
     }
     destroy("destroy the buffer", &BUFFERS, buffer)
 }

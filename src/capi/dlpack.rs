@@ -54,11 +54,11 @@ pub struct curail_tensor_layout {
     /// If nonzero, the tensor is described as device memory even though it is pinned or managed.
     /// PyTorch and JAX need this to run kernels on such memory.
     pub as_device_memory: u32,
-    /// For an export, nonzero makes two promises about the stream that you export on. First, the
-    /// stream still exists when the tensor is deleted. Second, all of the consumer's work on the
-    /// tensor is on that stream, or that stream is made to wait for it before the deletion. PyTorch
-    /// and CuPy keep these promises while you stay on one stream, but JAX does not.
-    /// `curail_tensor_export` says what you gain.
+    /// For an export, nonzero makes three promises about the stream that you export on. First, the
+    /// stream still exists when the tensor is deleted. Second, no other thread is starting a capture
+    /// of it at that moment. Third, all of the consumer's work on the tensor is on that stream, or
+    /// that stream is made to wait for the work before the deletion. PyTorch and CuPy keep the third
+    /// promise while you stay on one stream, but JAX does not. `curail_tensor_export` says what you gain.
     pub single_stream: u32,
 }
 
@@ -161,7 +161,8 @@ pub unsafe extern "C" fn curail_tensor_import(
 /// work then waits for that stream on the GPU, and the call does not block.
 ///
 /// Even with `single_stream`, curail waits for the whole context if the deleter runs during a capture
-/// of `stream`, in a host function, or while the bytes are in a map, a scope or a transfer.
+/// of `stream`, in a host function, or while the bytes are mapped or covered by an open scope or an
+/// unfinished transfer.
 ///
 /// The deleter does not wait for the consumer's work, with one exception. If the buffer has no release
 /// hook, and is registered memory or a Jetson's borrowed managed memory, then the deleter itself makes

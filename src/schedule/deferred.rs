@@ -74,7 +74,7 @@ fn release_loans(hurried: impl Fn(JobOwner) -> bool) -> bool {
         match urgency {
             Urgency::Now => reaper::soon(owner, end),
             Urgency::Soon => reaper::soon(owner, move || {
-                if external_waits::run_between_waits(end).is_some() {
+                if !external_waits::run_between_waits(owner.device, end) {
                     loans::postpone(owner);
                 }
             }),

@@ -7,16 +7,21 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use curail_order::OpId;
+
 use super::backend::{Fence, Fences, Progress};
 use super::poll::PolledWork;
 use crate::base::sync::{Condvar, Mutex};
 use crate::base::wait::Backoff;
+use crate::driver::device::Device;
 
 /// An unfinished wait may need a new one to be queued first, so those are held back no longer than this.
 const LONGEST_HOLD: Duration = Duration::from_millis(250);
 
 /// The last wait on each stream that has had one. A strong reference would keep its context open.
 static WAITS: Mutex<Vec<(Weak<Progress>, u64)>> = Mutex::new(Vec::new());
+/// The waits that have outlasted a hold, which is not repeated until they have ended.
+static STUCK: Mutex<Vec<OpId>> = Mutex::new(Vec::new());
 static UNDER_WAY: Mutex<UnderWay> = Mutex::new(UnderWay { frees: 0, new_waits: 0 });
 static FREE_ENDED: Condvar = Condvar::new();
 
@@ -86,26 +91,36 @@ pub(crate) fn unfinished() -> Fences {
 
 /// Runs `free` unless a wait is unfinished or being queued. Otherwise gives it back.
 pub(crate) fn run_unless_waiting<F: FnOnce()>(free: F) -> Option<F> {
-    run_within(Duration::ZERO, free)
+    match BackgroundFree::try_begin() {
+        Some(_no_new_wait) if unfinished().is_empty() => free(),
+        _ => return Some(free),
+    }
+    None
 }
 
-/// The same, but it holds back new waits for a while, so that the unfinished ones can end. A pipeline that
-/// queues its next wait early would otherwise leave no moment without one.
-pub(super) fn run_between_waits<F: FnOnce()>(free: F) -> Option<F> {
-    run_within(LONGEST_HOLD, free)
-}
-
-fn run_within<F: FnOnce()>(patience: Duration, free: F) -> Option<F> {
-    let Some(_no_new_wait) = BackgroundFree::try_begin() else { return Some(free) };
+/// Runs a `free` of memory on `device` when that has no unfinished wait, and says whether it has. It holds back
+/// new waits for a while, since a pipeline that queues its next wait early would leave no such moment.
+pub(super) fn run_between_waits(device: Device, free: impl FnOnce()) -> bool {
+    let Some(_no_new_wait) = BackgroundFree::try_begin() else { return false };
     let mut backoff = Backoff::new();
-    while !unfinished().is_empty() {
-        if backoff.elapsed() >= patience {
-            return Some(free);
+    loop {
+        let on_device = |wait: &&Fence| wait.progress.backend.core.device == device;
+        let waits = Vec::from_iter(unfinished().iter().filter(on_device).map(Fence::id));
+        if waits.is_empty() {
+            free();
+            return true;
         }
+        let mut stuck = STUCK.lock();
+        if waits.iter().any(|wait| stuck.contains(wait)) {
+            return false;
+        }
+        if backoff.elapsed() > LONGEST_HOLD {
+            *stuck = waits;
+            return false;
+        }
+        drop(stuck);
         backoff.pause();
     }
-    free();
-    None
 }
 
 #[cfg(test)]

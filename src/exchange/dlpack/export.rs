@@ -48,8 +48,8 @@ impl Stream {
     /// the GPU, and the call does not block.
     ///
     /// Even with `single_stream`, curail waits for the whole context if the deleter runs during a
-    /// capture of this stream, in a host function, or while the bytes are in a map, a scope or a
-    /// transfer.
+    /// capture of this stream, in a host function, or while the bytes are mapped or covered by an
+    /// open scope or an unfinished transfer.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Stream};

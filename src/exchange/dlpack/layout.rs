@@ -26,12 +26,11 @@ pub struct TensorLayout {
     /// Whether the tensor is described as device memory even though it is pinned or managed. PyTorch and JAX
     /// need this to run kernels on such memory.
     pub as_device_memory: bool,
-    /// For an export, this makes two promises about the stream that you export on. First, the stream still
-    /// exists when the tensor is deleted. Second, all of the consumer's work on the tensor is on that stream, or
-    /// that stream is made to wait for it before the deletion. PyTorch and CuPy keep these promises while you
-    /// stay on one stream, but JAX does not.
-    ///
-    /// After the deletion, curail then waits for that stream alone, instead of for the whole context.
+    /// For an export, this makes three promises about the stream that you export on. First, the stream still
+    /// exists when the tensor is deleted. Second, no other thread is starting a capture of it at that moment.
+    /// Third, all of the consumer's work on the tensor is on that stream, or that stream is made to wait for the
+    /// work before the deletion. PyTorch and CuPy keep the third promise while you stay on one stream, but JAX
+    /// does not. [`Stream::export_tensor`](crate::Stream::export_tensor) says what you gain.
     pub single_stream: bool,
 }
 

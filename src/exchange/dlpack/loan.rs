@@ -28,6 +28,17 @@ pub(super) struct TensorLoan {
 /// Keeps conflicting work from the bytes of a deleted tensor.
 struct DeletedTensor(Reservation);
 
+/// Waits for the work on an allocation's deleted tensors, if they must not keep the allocation past the drop of
+/// the program's last handle to it. A callback cannot wait, and leaves that to the handle's destruction.
+pub(crate) fn end_if_urgent(allocation: &Allocation) {
+    let is_urgent =
+        || [allocation, allocation.owner()].into_iter().any(Allocation::is_given_back_in_drop);
+    if allocation.loans.load(Relaxed) > 0 && is_urgent() && thread::can_wait_for_monitor() {
+        // The consumer may be in any context that can reach the memory.
+        deferred::run_now(|_| true);
+    }
+}
+
 impl TensorLoan {
     pub(super) fn end(self) {
         if self.only_stream.as_ref().is_some_and(|stream| self.follow(stream).is_ok()) {
@@ -37,12 +48,7 @@ impl TensorLoan {
         let deleted = DeletedTensor(self.handover.reserve_at_once(bytes));
         bytes.allocation.loans.fetch_add(1, Relaxed);
         deferred::after_all_work(core, deleted);
-        // Such memory must not be kept past the drop of the program's last handle to it.
-        let is_urgent =
-            [bytes.allocation, bytes.allocation.owner()].map(Allocation::is_given_back_in_drop);
-        if is_urgent.contains(&true) && thread::can_wait_for_monitor() {
-            deferred::run_now(|owner| owner == core.job_owner());
-        }
+        end_if_urgent(bytes.allocation);
     }
 
     /// Makes later work on the bytes wait for the stream's work so far. That fails during a capture of the

@@ -12,7 +12,7 @@ mod abi;
 mod export;
 mod import;
 mod layout;
-mod loan;
+pub(crate) mod loan;
 mod worker;
 
 pub use abi::*;

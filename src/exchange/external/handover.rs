@@ -42,8 +42,9 @@ impl Stream {
         self.call(Call::new("acquire external memory"), |call| {
             let planes = self.planes_of(memories, wait)?;
             let uses = uses_of(&planes, wait.map(|(semaphore, _)| semaphore.use_to_wait()));
-            let wait = wait.map(|wait| (wait, NewExternalWait::begin()));
             self.submit(request_for(call, memories, &uses), |on| {
+                // Any earlier, this would keep out the free that ends a deleted tensor's hold on the memory.
+                let wait = wait.map(|wait| (wait, NewExternalWait::begin()));
                 memories.iter().try_for_each(|memory| memory.check_turn(false))?;
                 for (taken, memory) in memories.iter().enumerate() {
                     memory.take(on).inspect_err(|_| drop(give_back(on, &memories[..taken])))?;

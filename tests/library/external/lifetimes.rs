@@ -131,10 +131,37 @@ fn the_wait_for_a_deleted_tensor_starts_only_when_no_semaphore_is_awaited() {
         std::thread::scope(|scope| {
             scope.spawn(|| ours.fill(&buffer, 1).unwrap());
             std::thread::sleep(Duration::from_millis(600));
-            let frees_meanwhile = sim::calls(Some("cuMemFree_v2"));
+            // The first attempt holds back new waits, but a wait that has outlasted it ends such holds.
+            let start = Instant::now();
+            let mut other = Shared::new(VulkanBuffer, true).unwrap();
+            other.frame.draw(&[], false, 20).unwrap();
+            let elsewhere = gpu().stream();
+            for value in 1..=20 {
+                elsewhere.acquire(&[], other.at(value)).unwrap();
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            let (took, frees_meanwhile) = (start.elapsed(), sim::calls(Some("cuMemFree_v2")));
             shared.frame.draw(&[], false, 1).unwrap();
             assert_eq!(frees_meanwhile, frees);
+            assert!(took < Duration::from_secs(3), "{took:?}");
         });
+    });
+}
+
+#[test]
+fn an_acquire_gets_past_a_tensor_that_was_deleted_after_the_release() {
+    in_own_process(|| {
+        let Some(mut shared) = Shared::new(VulkanBuffer, true) else { return };
+        let (stream, layout) = (gpu().stream(), TensorLayout::new(DLDataType::uint(32), &[1]));
+        shared.draw_and_acquire(&stream, &pixels(0), false);
+        let buffer = shared.memory.buffer::<u32>(0).unwrap();
+        // SAFETY: nothing uses the tensor.
+        let tensor = unsafe { stream.export_tensor::<DLManagedTensor, _>(&buffer, layout) };
+        shared.release_and_read_back(&stream);
+        // SAFETY: the tensor is deleted once.
+        tensor.map(|it| unsafe { it.as_ref().deleter.unwrap()(it.as_ptr()) }).unwrap();
+        shared.draw_and_acquire(&stream, &pixels(1), false);
+        assert!(shared.release_and_read_back(&stream) == pixels(1));
     });
 }
 
