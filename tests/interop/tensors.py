@@ -6,7 +6,7 @@ import sys
 import time
 import unittest
 from collections.abc import Callable
-from ctypes import byref, c_size_t, c_uint32, c_void_p
+from ctypes import byref, c_size_t, c_uint32
 from functools import partial
 from pathlib import Path
 
