@@ -16,7 +16,6 @@ from exchange_tensors import Tensor, call, working
 SIDE, THREADS, RING, ROUNDS = 1024, 3, 16, 150
 
 
-@jax.jit
 def last_element(frame: jax.Array, identity: jax.Array) -> jax.Array:
     """JAX captures these products again whenever the frame is at a new address."""
     for _ in range(8):
@@ -25,13 +24,13 @@ def last_element(frame: jax.Array, identity: jax.Array) -> jax.Array:
 
 
 def pass_frames(first: int) -> None:
-    identity = jnp.eye(SIDE)
+    compiled, identity = jax.jit(last_element), jnp.eye(SIDE)
     ring = [Tensor(jnp.zeros((SIDE, SIDE)) + slot) for slot in range(RING)]
     values, results = range(first, first + ROUNDS), []
     for value in values:
         frame = ring[value % RING]
         call("fill", working, frame.range, byref(c_float(value)), c_size_t(4))
-        results.append(last_element(jax.dlpack.from_dlpack(frame), identity))
+        results.append(compiled(jax.dlpack.from_dlpack(frame), identity))
     assert list(map(int, results)) == list(values), results
     for frame in ring:
         frame.close()
