@@ -160,13 +160,16 @@ pub unsafe extern "C" fn curail_tensor_import(
 /// threads' launches. If the consumer uses only `stream`, set `layout->single_stream`. Conflicting
 /// work then waits for that stream on the GPU, and the call does not block.
 ///
-/// Even with `single_stream`, curail waits for the whole context if the deleter runs during a capture
-/// of `stream`, in a host function, or while the bytes are mapped or covered by an open scope or an
-/// unfinished transfer.
+/// Even with `single_stream`, curail waits for the whole context in these cases:
 ///
-/// The deleter does not wait for the consumer's work, with one exception. If the buffer has no release
-/// hook, and is registered memory or a Jetson's borrowed managed memory, then the deleter itself makes
-/// the wait for the whole context.
+/// - The deleter runs during a capture of `stream`, or in a host function.
+/// - `stream` is a per-thread stream, and the deleter runs on another thread.
+/// - The bytes are mapped, or are covered by an open scope, an unfinished transfer, or an earlier
+///   deleted tensor that has not been waited for.
+///
+/// The deleter blocks only for registered memory and for a Jetson's borrowed managed memory, and only
+/// if the buffer has no release hook. It then makes the wait for the whole context itself. In a
+/// callback or a host function, it leaves that wait to `curail_buffer_destroy`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_tensor_export(
     stream: *mut curail_stream,

@@ -47,9 +47,12 @@ impl Stream {
     /// [`single_stream`](TensorLayout::single_stream). Conflicting work then waits for this stream on
     /// the GPU, and the call does not block.
     ///
-    /// Even with `single_stream`, curail waits for the whole context if the deleter runs during a
-    /// capture of this stream, in a host function, or while the bytes are mapped or covered by an
-    /// open scope or an unfinished transfer.
+    /// Even with `single_stream`, curail waits for the whole context in these cases:
+    ///
+    /// - The deleter runs during a capture of this stream, or in a host function.
+    /// - This is a per-thread stream, and the deleter runs on another thread.
+    /// - The bytes are mapped, or are covered by an open scope, an unfinished transfer, or an earlier
+    ///   deleted tensor that has not been waited for.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Stream};
