@@ -2742,9 +2742,12 @@ curail_status curail_tensor_import(curail_stream *stream,
  * - The bytes are mapped, or are covered by an open scope, an unfinished transfer, or an earlier
  *   deleted tensor that has not been waited for.
  *
- * The deleter blocks only for registered memory and for a Jetson's borrowed managed memory, and only
- * if the buffer has no release hook. It then makes the wait for the whole context itself. In a
- * callback or a host function, it leaves that wait to `curail_buffer_destroy`.
+ * curail makes that wait only when a call needs the tensor's bytes, or when the buffer has been
+ * destroyed and its memory must be given back. For a destroyed buffer, a background thread makes it.
+ *
+ * The exceptions are registered memory and a Jetson's borrowed managed memory, if the buffer has no
+ * release hook. For those, `curail_buffer_destroy` makes the wait itself, and blocks. If the tensor
+ * is deleted after its buffer has been destroyed, the deleter blocks instead.
  */
 curail_status curail_tensor_export(curail_stream *stream,
                                    curail_range range,

@@ -13,7 +13,6 @@ use super::status::curail_status;
 use super::table::{Kind, Table};
 use super::wait::timeout;
 use crate::base::os;
-use crate::exchange::dlpack::loan;
 use crate::memory::place::RowLayout;
 use crate::objects::give_back::PendingUploads;
 use crate::objects::give_back::ReleaseHook;
@@ -375,9 +374,8 @@ pub extern "C" fn curail_buffer_destroy(buffer: *mut curail_buffer) -> curail_st
     if !buffer.is_null()
         && !os::threads_are_gone()
         && let Ok(found) = BUFFERS.get(buffer)
-        && matches!(found.kind(), MemoryKind::Pinned | MemoryKind::Managed)
+        && found.kind() == MemoryKind::Pinned
     {
-        loan::end_if_urgent(&found.allocation);
         found.allocation.pending_uploads().inspect(PendingUploads::wait);
     }
     destroy("destroy the buffer", &BUFFERS, buffer)

@@ -63,6 +63,7 @@ pub(crate) unsafe fn pin(pool: &Pool, host: *mut c_void, size: usize) -> Result<
             return registered;
         }
         let pages = start & !(LARGEST_PAGE - 1)..(start + size).saturating_add(LARGEST_PAGE);
+        deferred::release_borrowed_now();
         unpin_released(pages).and_then(|()| attempt(false))
     };
 

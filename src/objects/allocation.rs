@@ -1,7 +1,7 @@
 //! What a buffer and all its sub-ranges share, and what happens when the last of them goes.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use curail_order::{Policy, ResourceId};
@@ -11,7 +11,7 @@ use super::alias::{Sharing, Space};
 use super::array;
 use super::busy::BusyQueue;
 use super::context::Context;
-use super::give_back::{BorrowedMemory, PendingUploads};
+use super::give_back::{BorrowedMemory, PendingUploads, can_call_driver};
 use super::residence::ManagedState;
 use crate::base::label::Label;
 use crate::base::sync::Mutex;
@@ -25,7 +25,8 @@ use crate::memory::exportable::ExportableMemory;
 use crate::memory::place::Place;
 use crate::memory::unpooled;
 use crate::schedule::backend::{Fence, TRACKER};
-use crate::schedule::monitor;
+use crate::schedule::loans::{self, DestroyedBuffer};
+use crate::schedule::{deferred, monitor};
 
 pub(crate) enum Backing {
     Pooled(Block),
@@ -60,8 +61,8 @@ pub(crate) struct Allocation {
     /// The fill that zeroes new memory. Even unordered work waits for it.
     pub(crate) zeroing: OnceLock<Fence>,
     pub(crate) busy: BusyQueue,
-    /// How many of the references to it are from deleted tensors, whose work has not been waited for.
-    pub(crate) loans: AtomicUsize,
+    /// Whether it has ever had one of the [`loans`], which its release must then wait for.
+    pub(crate) may_have_loans: AtomicBool,
     pub(crate) position: Position,
     sharing: Sharing,
     // The lock only makes the release hook, which is `Send`, shareable.
@@ -117,7 +118,7 @@ impl Allocation {
                 _ => OnceLock::new(),
             },
             busy: BusyQueue::default(),
-            loans: AtomicUsize::new(0),
+            may_have_loans: AtomicBool::new(false),
             position,
             sharing,
             backing: Mutex::new(Some(backing)),
@@ -177,12 +178,8 @@ impl Allocation {
         }
     }
 
-    pub(crate) fn is_borrowed(&self) -> bool {
-        matches!(*self.backing.lock(), Some(Backing::Borrowed(_)))
-    }
-
     /// Whether its drop must unpin or attach the memory at once, since the owner may free it right afterwards.
-    pub(crate) fn is_given_back_in_drop(&self) -> bool {
+    fn is_given_back_in_drop(&self) -> bool {
         matches!(
             &*self.backing.lock(),
             Some(Backing::Borrowed(BorrowedMemory { registered, hook: None }))
@@ -244,23 +241,56 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let Some(backing) = self.backing.get_mut().take() else { return };
         if os::threads_are_gone() {
-            return std::mem::forget(backing);
+            return std::mem::forget(self.backing.get_mut().take());
         }
+        let may_have_loans = *self.may_have_loans.get_mut();
+        // Until its loans end, a borrowed buffer also keeps the one that it is borrowed from.
+        let is_urgent = || self.is_given_back_in_drop() || self.owner().is_given_back_in_drop();
+        if may_have_loans && is_urgent() && can_call_driver() {
+            loans::end_all_of(self.resource);
+        }
+        let Some(backing) = self.backing.get_mut().take() else { return };
         if let Some(listing) = self.listing() {
             address_index::remove(self, listing);
             watcher::note_ordering(self.label.serial(), false);
         }
-        let uses = TRACKER.lock().remove_resource(self.resource);
         let is_advised = self.managed.as_ref().is_some_and(|it| it.is_advised.load(Relaxed));
         if is_advised {
             self.owner().note_advice();
         }
         self.leave_race_check();
 
+        let (resource, place, label) = (self.resource, self.place, self.label.take());
+        let sharing = std::mem::replace(&mut self.sharing, Sharing::Exclusive(None));
+        let is_borrowed = matches!(backing, Backing::Borrowed(_));
+        let memory = UnusedMemory { resource, place, label, sharing, backing, is_advised };
+        if !may_have_loans {
+            return memory.release(&self.context);
+        }
+        let context = self.context.clone();
+        let (size, release) = (place.size, Box::new(move || memory.release(&context)));
+        deferred::release_after_loans(DestroyedBuffer { resource, size, is_borrowed, release });
+    }
+}
+
+/// What is left of an allocation that has been dropped.
+struct UnusedMemory {
+    resource: ResourceId,
+    place: Place,
+    label: Label,
+    sharing: Sharing,
+    backing: Backing,
+    is_advised: bool,
+}
+
+impl UnusedMemory {
+    /// Gives it back to its pool or its lender, which get it when the work on it is over.
+    fn release(self, context: &Context) {
+        let Self { resource, place, label, sharing, backing, is_advised } = self;
+        let uses = TRACKER.lock().remove_resource(resource);
         // A buffer that is made over the same bytes must still find this one's unfinished work.
-        let mut space = match std::mem::replace(&mut self.sharing, Sharing::Exclusive(None)) {
+        let mut space = match sharing {
             Sharing::InSpace(root) => Some(root),
             _ => None,
         };
@@ -269,20 +299,19 @@ impl Drop for Allocation {
         {
             monitor::after(uses.clone(), move |_| drop(root));
         }
-        let (core, label) = (self.context.core(), self.label.take());
         if matches!(backing, Backing::Exportable(_) | Backing::Array) {
-            unpooled::note_release(self.place.size, &uses);
+            unpooled::note_release(place.size, &uses);
         }
         match backing {
             Backing::Exportable(mut memory) => memory.work = uses,
-            Backing::Array => array::destroy_later(core, self.place, uses),
-            Backing::Borrowed(borrowed) => borrowed.end(core, self.place, uses, label, space),
+            Backing::Array => array::destroy_later(context.core(), place, uses),
+            Backing::Borrowed(borrowed) => borrowed.end(context.core(), place, uses, label, space),
             Backing::Pooled(mut block) => {
                 if block.history != BlockHistory::Exported {
                     block.history =
                         if is_advised { BlockHistory::Advised } else { BlockHistory::Used };
                 }
-                if let Ok(pool) = self.context.pools().of(self.place.kind) {
+                if let Ok(pool) = context.pools().of(place.kind) {
                     pool.release(block, uses, label);
                 }
             }

@@ -66,6 +66,7 @@ pub(crate) struct SharedContext {
 impl Drop for SharedContext {
     fn drop(&mut self) {
         timing::context_closes(&self.core);
+        deferred::end_loans_in(&self.core);
     }
 }
 

@@ -48,8 +48,7 @@ impl PendingUploads {
 
     #[cfg(feature = "capi")]
     pub(crate) fn wait(&self) {
-        let cannot_wait = || thread::refuse_in_host_function().is_err() || os::is_exiting();
-        crate::base::wait::poll_until(|| self.0.load(SeqCst) == 0 || cannot_wait());
+        crate::base::wait::poll_until(|| self.0.load(SeqCst) == 0 || !can_call_driver());
     }
 }
 
@@ -57,6 +56,11 @@ impl Drop for CountedUpload {
     fn drop(&mut self) {
         self.0.0.fetch_sub(1, SeqCst);
     }
+}
+
+/// Whether a drop on this thread may call the driver, and wait for the GPU.
+pub(super) fn can_call_driver() -> bool {
+    thread::refuse_in_host_function().is_ok() && !os::is_exiting()
 }
 
 impl BorrowedMemory {
@@ -84,8 +88,7 @@ impl BorrowedMemory {
             }
         };
         let core = core.clone();
-        let undoes_now =
-            self.hook.is_none() && thread::refuse_in_host_function().is_ok() && !os::is_exiting();
+        let undoes_now = self.hook.is_none() && can_call_driver();
         if self.registered.is_some() {
             if !uses.is_empty() {
                 monitor::after(uses.clone(), report);

@@ -20,6 +20,7 @@ use crate::objects::buffer::Buffer;
 use crate::objects::busy::BusyWait;
 use crate::objects::usage::{OwnedUse, Use};
 use crate::schedule::backend::{Fence, Fences, TRACKER};
+use crate::schedule::deferred;
 
 /// Bytes that are the host's until this is dropped. It owns the memory, so forgetting it is safe.
 pub(crate) struct Mapping {
@@ -93,7 +94,11 @@ impl Mapping {
                 Err(Refusal::Held(held)) if held.by != Holder::Transfer => {
                     return Err(wanted.held(&held));
                 }
-                Err(_) => return Ok(Some(Fences::new())),
+                Err(Refusal::Held(held)) => {
+                    deferred::ask_for(&held);
+                    return Ok(Some(Fences::new()));
+                }
+                Err(Refusal::Unattached { .. }) => return Ok(Some(Fences::new())),
             }
         }
     }
@@ -159,7 +164,11 @@ fn wait_out<'a>(
             let outlasted = "another thread's scope or map held the bytes for all of the wait";
             waiter.time_left().map(drop).map_err(|error| error.if_out_of_time(outlasted))
         }
-        Refusal::Held(_) => os::refuse_waiting_at_exit().and_then(|()| waiter.pause()),
+        Refusal::Held(held) => {
+            os::refuse_waiting_at_exit()?;
+            deferred::ask_for(&held);
+            waiter.pause()
+        }
         Refusal::Unattached { .. } => waiter.pause(),
     }
 }

@@ -10,7 +10,7 @@ use crate::base::error::Result;
 use crate::objects::buffer::Buffer;
 use crate::objects::usage::{OwnedUse, Use};
 use crate::schedule::backend::{Fences, TRACKER};
-use crate::schedule::monitor;
+use crate::schedule::{deferred, monitor};
 
 /// A map that has its place in the order, and may still have to wait. Dropping it ends it.
 pub(crate) struct PendingMap {
@@ -74,7 +74,9 @@ fn when_worth_trying(work: Fences, wanted: OwnedUse, retry: impl FnOnce() + Send
     }
     let is_in_transfer = move || {
         let answer = TRACKER.lock().conflicts(&wanted.borrowed().claim());
-        matches!(answer, Err(Refusal::Held(held)) if held.by == Holder::Transfer)
+        let Err(Refusal::Held(held)) = answer else { return false };
+        deferred::ask_for(&held);
+        held.by == Holder::Transfer
     };
     // The first round comes at once, so a retry in it could spin.
     let (mut retry, mut is_first_round) = (Some(retry), true);

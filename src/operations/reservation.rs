@@ -1,5 +1,4 @@
-//! A place in the order for work that has no fence yet: a transfer that another thread will queue, or another
-//! library's work on a tensor that it has deleted.
+//! A place in the order for a transfer that another thread will queue.
 
 use curail_order::{AttachMode, HoldId, Holding, ToClaim};
 
@@ -10,7 +9,6 @@ use crate::base::error::Result;
 use crate::base::os;
 use crate::objects::give_back::{CountedUpload, PendingUploads};
 use crate::objects::stream::Stream;
-use crate::objects::stream_state::SubmitState;
 use crate::objects::usage::{OwnedUse, Use};
 use crate::schedule::backend::TRACKER;
 
@@ -45,7 +43,12 @@ impl Stream {
             }
             let answer = TRACKER.lock().reserve(&wanted.claim());
             match answer {
-                Ok(hold) => return Ok(self.reservation(&mut state, wanted, hold)),
+                Ok(hold) => {
+                    state.open_holds += 1;
+                    let _counted = wanted.allocation.pending_uploads().map(PendingUploads::add);
+                    let (stream, reserved) = (self.clone(), wanted.owned());
+                    return Ok(Reservation { stream, reserved, hold, _counted });
+                }
                 Err(refusal) => {
                     drop(state);
                     self.overcome(refusal, &request, AttachMode::Suitable, &mut waiting)?;
@@ -53,31 +56,12 @@ impl Stream {
             }
         }
     }
-
-    /// The same, but it neither calls the driver nor waits, so a host function can use it. It may overlap
-    /// other holds. The stream must be one that is never captured.
-    pub(crate) fn reserve_at_once(&self, wanted: Use) -> Reservation {
-        let mut state = self.state.submit.lock();
-        let hold = TRACKER.lock().reserve_regardless(&wanted.claim());
-        self.reservation(&mut state, wanted, hold)
-    }
-
-    fn reservation(&self, state: &mut SubmitState, wanted: Use, hold: HoldId) -> Reservation {
-        state.open_holds += 1;
-        let _counted = wanted.allocation.pending_uploads().map(PendingUploads::add);
-        Reservation { stream: self.clone(), reserved: wanted.owned(), hold, _counted }
-    }
 }
 
 impl Reservation {
     /// What lets an operation on the reserved bytes through.
     pub(crate) fn holding(&self) -> Holding {
         Holding::Within(self.hold)
-    }
-
-    /// Whether a call has been kept from the reserved buffer since this was last asked.
-    pub(crate) fn is_contended(&self) -> bool {
-        TRACKER.lock().take_contention(self.reserved.borrowed().resource())
     }
 }
 

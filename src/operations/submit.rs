@@ -268,7 +268,7 @@ impl Stream {
                     return request.uses[held.claim].wait_out(&held, busy);
                 }
                 os::refuse_waiting_at_exit()?;
-                deferred::check_loans();
+                deferred::ask_for(&held);
                 backoff.pause();
                 Ok(())
             }

@@ -6,12 +6,13 @@
 //! for a second goes ahead.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use curail_order::Held;
 
 use super::backend::{Fences, busy_on};
 use super::external_waits;
-use super::loans::{self, Loan, Urgency};
+use super::loans::{self, DestroyedBuffer, Urgency};
 use super::poll::PolledWork;
 use super::stall::Stall;
 use crate::base::sync::Mutex;
@@ -49,15 +50,33 @@ pub(crate) fn when_quiet(owner: JobOwner, job: impl FnOnce() + Send + 'static) {
     reaper::poll_when_idle(release_due);
 }
 
-/// Has the reaper drop `loan` once all the work that anyone has queued in the context has finished.
-pub(crate) fn after_all_work(core: &Arc<ContextCore>, loan: impl Loan + 'static) {
-    loans::add(core, Box::new(loan));
-    reaper::poll_when_idle(release_due);
+/// For a call that `held` keeps out, and that will try again. A transfer ends by itself, but a loan
+/// ends only when it is asked for.
+pub(crate) fn ask_for(held: &Held) {
+    if loans::ask_for(held.id) {
+        reaper::poll_when_idle(release_due);
+    }
 }
 
-/// Has the reaper look at once whether a call is waiting for a loan.
-pub(crate) fn check_loans() {
-    if loans::exist() {
+/// Releases `buffer` once its loans have ended, and has the reaper see to that.
+pub(crate) fn release_after_loans(buffer: DestroyedBuffer) {
+    loans::keep(buffer);
+    if loans::are_pending() {
+        reaper::poll_when_idle(release_due);
+    }
+}
+
+/// Returns when the borrowed buffers that have been destroyed are released, even those that had loans. A
+/// job must not call this.
+pub(crate) fn release_borrowed_now() {
+    loans::end_wanted();
+    // The reaper may have ended the loans first, and still be releasing their buffers.
+    reaper::finish(|_| true);
+}
+
+/// Has the reaper end the loans of a context whose last handle has been dropped, as they keep it open.
+pub(crate) fn end_loans_in(core: &ContextCore) {
+    if !os::threads_are_gone() && loans::note_dropped(core) {
         reaper::poll_when_idle(release_due);
     }
 }
@@ -65,17 +84,13 @@ pub(crate) fn check_loans() {
 /// Ends the loans that are due, or are `hurried`. Returns whether there were any.
 fn release_loans(hurried: impl Fn(JobOwner) -> bool) -> bool {
     let due = loans::escalate(hurried);
-    for &(owner, urgency) in &due {
-        let end = move || {
-            let _stall = Stall::begin();
-            loans::end(owner);
-            check_loans();
-        };
+    for &(batch, owner, urgency) in &due {
+        let end = move || loans::end(batch);
         match urgency {
             Urgency::Now => reaper::soon(owner, end),
             Urgency::Soon => reaper::soon(owner, move || {
                 if !external_waits::run_between_waits(owner.device, end) {
-                    loans::postpone(owner);
+                    loans::postpone(batch);
                 }
             }),
             _ => when_quiet(owner, end),
@@ -149,7 +164,7 @@ fn release_due() -> bool {
         let was = overdue.remove(&device);
         overdue.extend(release_due_on(device, was).map(|still| (device, still)));
     }
-    loans::exist() || !WAITING.lock().is_empty()
+    loans::are_pending() || !WAITING.lock().is_empty()
 }
 
 /// Takes and returns the device's entry in [`OVERDUE`].

@@ -1,34 +1,38 @@
 //! Memory that another library has given back, and may still have work queued on, on streams unknown.
 //!
-//! Only a wait for the whole context makes such memory safe to use. `cuCtxSynchronize` and `cuCtxRecordEvent`
-//! would invalidate any capture that another library has open, and the driver cannot be asked whether there
-//! is one. `cuMemFree` also waits for all work, and spares captures. It holds up every thread's launches
-//! meanwhile, so the loans of a context share one such wait, which is put off until it is needed.
+//! Such memory is a *loan*, and a hold in the tracker keeps conflicting work from it. Only a wait for the
+//! whole context can end a loan. `cuCtxSynchronize` and `cuCtxRecordEvent` would invalidate any capture that
+//! another library has open, and the driver cannot be asked whether there is one. `cuMemFree` also waits for
+//! all work, and spares captures.
+//!
+//! That call holds up every thread's launches, and a running kernel may be waiting for one of those. So it is
+//! made only where the program would have to wait or free without curail: when a call needs the bytes, or when
+//! the buffer has been destroyed. All the loans of a context share that one wait.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use curail_order::{Access, Claim, HoldId, ResourceId};
+
+use super::backend::TRACKER;
+use super::stall::Stall;
 use crate::base::error::{ErrorKind, Result};
 use crate::base::sync::Mutex;
 use crate::driver::context::ContextCore;
-use crate::driver::reaper::JobOwner;
+use crate::driver::reaper::{CleanUp, JobOwner};
 
-/// A context's loans are ended unasked when the oldest is this old, or when they reach either limit.
+/// A batch is ended when it has kept a destroyed buffer for this long, or when those reach either limit.
 const LONGEST_DELAY: Duration = Duration::from_secs(1);
 const MOST_BYTES: usize = 256 << 20;
-const MOST_LOANS: usize = 1024;
+const MOST_BUFFERS: usize = 1024;
+/// When a buffer has this many holds in a batch, they are merged.
+const MOST_HOLDS: usize = 1024;
 
-/// One for each context that has loans.
+/// The tracker's lock may be taken under this one.
 static BATCHES: Mutex<Vec<Batch>> = Mutex::new(Vec::new());
 
-/// Keeps some memory from being used or reused, until it is dropped.
-pub(crate) trait Loan: Send {
-    fn size(&self) -> usize;
-    /// Whether anything has been waiting for the memory since this was last asked.
-    fn is_wanted(&self) -> bool;
-}
-
-/// How soon a context's loans must end.
+/// How soon a batch must end.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Urgency {
     NotYet,
@@ -40,81 +44,220 @@ pub(super) enum Urgency {
     Now,
 }
 
+/// A batch is known by the id of its first hold.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct BatchId(HoldId);
+
+/// A buffer whose last handle has been dropped.
+pub(crate) struct DestroyedBuffer {
+    pub(crate) resource: ResourceId,
+    pub(crate) size: usize,
+    /// The lender of borrowed memory may be waiting for it, as a decoder does for its few surfaces.
+    pub(crate) is_borrowed: bool,
+    /// Gives its memory back.
+    pub(crate) release: CleanUp,
+}
+
+/// A buffer may have loans in several contexts. The last batch to end runs its release.
+type SharedRelease = Arc<Mutex<Option<CleanUp>>>;
+
+/// The loans that one wait for a context will end.
 struct Batch {
+    id: BatchId,
     core: Arc<ContextCore>,
-    loans: Vec<Box<dyn Loan>>,
-    since: Instant,
+    claims: BTreeMap<ResourceId, Vec<(HoldId, Claim)>>,
+    holds: BTreeSet<HoldId>,
+    /// Once a wait has begun, it may miss the work on a later loan, so that goes into another batch.
+    is_closed: bool,
+    /// Whether a call or a lender is waiting for one of the loans.
+    is_wanted: bool,
+    releases: Vec<SharedRelease>,
+    bytes_to_release: usize,
+    /// Since when it has kept a destroyed buffer or a dropped context from being freed.
+    delays_a_free_since: Option<Instant>,
     /// What [`escalate`] has last returned for it.
     urgency: Urgency,
     /// After a wait has failed, the next is tried only when the delay is over.
-    has_failed: bool,
+    failed_at: Option<Instant>,
 }
 
-pub(super) fn add(core: &Arc<ContextCore>, loan: Box<dyn Loan>) {
-    extend(core, vec![loan], false);
-}
-
-fn extend(core: &Arc<ContextCore>, loans: Vec<Box<dyn Loan>>, has_failed: bool) {
+/// Keeps conflicting work from `claim` until all the work that the context has now is over. This neither
+/// calls the driver nor waits, so a host function can use it. The claim's resource must not be removed
+/// other than by a release that is passed to [`keep`].
+pub(crate) fn add(core: &Arc<ContextCore>, claim: Claim) {
     let mut batches = BATCHES.lock();
-    match batches.iter_mut().find(|batch| batch.core.serial() == core.serial()) {
-        Some(batch) => batch.loans.extend(loans),
-        None => {
-            let (core, since, urgency) = (core.clone(), Instant::now(), Urgency::NotYet);
-            batches.push(Batch { core, loans, since, urgency, has_failed });
-        }
+    let hold = TRACKER.lock().reserve_regardless(&claim);
+    let is_open = |batch: &Batch| batch.core.serial() == core.serial() && !batch.is_closed;
+    let index = batches.iter().position(is_open).unwrap_or_else(|| {
+        batches.push(Batch::new(BatchId(hold), core.clone()));
+        batches.len() - 1
+    });
+    batches[index].add(hold, claim);
+}
+
+/// Notes that a call is waiting for `hold`. Says whether that is a loan's, and was not wanted before.
+pub(super) fn ask_for(hold: HoldId) -> bool {
+    let mut batches = BATCHES.lock();
+    let found = batches.iter_mut().find(|batch| batch.holds.contains(&hold));
+    found.is_some_and(|batch| !std::mem::replace(&mut batch.is_wanted, true))
+}
+
+/// Puts off the release of `buffer` until its loans have ended. If it has none, this releases it.
+pub(super) fn keep(buffer: DestroyedBuffer) {
+    let release = Arc::new(Mutex::new(Some(buffer.release)));
+    for batch in BATCHES.lock().iter_mut().filter(|it| it.claims.contains_key(&buffer.resource)) {
+        batch.releases.push(release.clone());
+        batch.bytes_to_release += buffer.size;
+        batch.is_wanted |= buffer.is_borrowed;
+        batch.delays_a_free_since.get_or_insert_with(Instant::now);
     }
+    run_if_last(release);
 }
 
-pub(super) fn exist() -> bool {
-    !BATCHES.lock().is_empty()
+/// Notes that only its loans may be keeping a context open. Says whether it has any.
+pub(super) fn note_dropped(core: &ContextCore) -> bool {
+    let mut batches = BATCHES.lock();
+    let own = batches.iter_mut().filter(|batch| batch.core.serial() == core.serial());
+    own.map(|batch| batch.delays_a_free_since.get_or_insert_with(Instant::now)).count() > 0
 }
 
-/// The contexts whose loans have become more urgent. The caller must have [`end`] run for each. The loans
-/// of a context that is `hurried` are needed now.
-pub(super) fn escalate(hurried: impl Fn(JobOwner) -> bool) -> Vec<(JobOwner, Urgency)> {
+/// Whether [`escalate`] may return a batch without anything else happening first.
+pub(super) fn are_pending() -> bool {
+    BATCHES.lock().iter().any(|batch| batch.is_wanted || batch.delays_a_free_since.is_some())
+}
+
+/// The batches that have become more urgent. The caller must have [`end`] run for each. The batches of a
+/// context that is `hurried` are needed now.
+pub(super) fn escalate(hurried: impl Fn(JobOwner) -> bool) -> Vec<(BatchId, JobOwner, Urgency)> {
     let escalate_one = |batch: &mut Batch| {
-        let (owner, loans) = (batch.core.job_owner(), &batch.loans);
-        let is_old = batch.since.elapsed() > LONGEST_DELAY;
-        let size = || loans.iter().map(|loan| loan.size()).sum::<usize>();
-        let urgency = match () {
-            () if batch.has_failed && !is_old => Urgency::NotYet,
-            () if hurried(owner) => Urgency::Now,
-            () if loans.iter().any(|loan| loan.is_wanted()) => Urgency::Soon,
-            () if loans.len() >= MOST_LOANS || size() >= MOST_BYTES => Urgency::Soon,
-            () if is_old => Urgency::WhenQuiet,
-            () => Urgency::NotYet,
-        };
+        let owner = batch.core.job_owner();
+        let urgency = batch.needed_urgency(hurried(owner));
         (urgency > batch.urgency).then(|| {
             batch.urgency = urgency;
-            (owner, urgency)
+            (batch.id, owner, urgency)
         })
     };
     BATCHES.lock().iter_mut().filter_map(escalate_one).collect()
 }
 
-/// Has [`escalate`] return a context again, because [`end`] could not be run for it.
-pub(super) fn postpone(owner: JobOwner) {
-    let mut batches = BATCHES.lock();
-    let found = batches.iter_mut().find(|batch| batch.core.job_owner() == owner);
-    found.into_iter().for_each(|batch| batch.urgency = Urgency::NotYet);
+/// Has [`escalate`] return a batch again, because [`end`] could not be run for it.
+pub(super) fn postpone(id: BatchId) {
+    with_batch(id, |batch| batch.urgency = Urgency::NotYet);
 }
 
-/// Waits for all the work in a context, and ends the loans that it had before that. If the wait
-/// fails, they stay.
-pub(super) fn end(owner: JobOwner) {
-    let taken = BATCHES.lock().extract_if(.., |batch| batch.core.job_owner() == owner).next();
-    let Some(Batch { core, loans, .. }) = taken else { return };
+/// Ends the loans of a resource on this thread. That blocks as `cuMemFree` does.
+pub(crate) fn end_all_of(resource: ResourceId) {
+    end_each(|batch| batch.claims.contains_key(&resource));
+}
+
+/// The same for the loans that a call or a lender is waiting for.
+pub(super) fn end_wanted() {
+    end_each(|batch| batch.is_wanted);
+}
+
+fn end_each(is_due: impl Fn(&Batch) -> bool) {
+    let due = Vec::from_iter(BATCHES.lock().iter().filter(|it| is_due(it)).map(|batch| batch.id));
+    due.into_iter().for_each(end);
+}
+
+/// Waits for all the work in a batch's context, and ends its loans, unless that has been done. If the
+/// wait fails, the loans stay.
+pub(super) fn end(id: BatchId) {
+    let close = |batch: &mut Batch| {
+        (batch.is_closed, batch.urgency) = (true, Urgency::Now);
+        batch.core.clone()
+    };
+    let Some(core) = with_batch(id, close) else { return };
     // After a fault or a reset, no work is left that could touch the memory.
     if let Err(error) = free_a_byte(&core)
         && !matches!(error.kind(), ErrorKind::Fatal | ErrorKind::ContextLost)
     {
         core.report(error.during("wait for the work on a deleted tensor"));
-        extend(&core, loans, true);
+        with_batch(id, |batch| batch.failed_at = Some(Instant::now()));
+        return postpone(id);
+    }
+    let mut batches = BATCHES.lock();
+    let Some(batch) = batches.extract_if(.., |batch| batch.id == id).next() else { return };
+    // Once the lock is given up, a buffer that is destroyed removes its resource at once.
+    batch.claims.values().flatten().for_each(release_hold);
+    drop(batches);
+    batch.releases.into_iter().for_each(run_if_last);
+}
+
+fn with_batch<R>(id: BatchId, change: impl FnOnce(&mut Batch) -> R) -> Option<R> {
+    BATCHES.lock().iter_mut().find(|batch| batch.id == id).map(change)
+}
+
+fn release_hold((hold, claim): &(HoldId, Claim)) {
+    TRACKER.lock().release_hold(*hold, std::slice::from_ref(claim));
+}
+
+fn run_if_last(release: SharedRelease) {
+    Arc::into_inner(release).and_then(|last| last.lock().take()).into_iter().for_each(|run| run());
+}
+
+impl Batch {
+    fn new(id: BatchId, core: Arc<ContextCore>) -> Self {
+        Self {
+            id,
+            core,
+            claims: BTreeMap::new(),
+            holds: BTreeSet::new(),
+            is_closed: false,
+            is_wanted: false,
+            releases: Vec::new(),
+            bytes_to_release: 0,
+            delays_a_free_since: None,
+            urgency: Urgency::NotYet,
+            failed_at: None,
+        }
+    }
+
+    fn add(&mut self, hold: HoldId, claim: Claim) {
+        let (resource, claims) = (claim.resource, self.claims.entry(claim.resource).or_default());
+        claims.push((hold, claim));
+        self.holds.insert(hold);
+        if claims.len() > MOST_HOLDS {
+            self.merge_holds(resource);
+        }
+    }
+
+    /// A buffer that is exported for ever, and never written, would otherwise get ever more holds. The
+    /// merged ones also cover the bytes between the tensors.
+    fn merge_holds(&mut self, resource: ResourceId) {
+        let old = self.claims.remove(&resource).unwrap_or_default();
+        for access in [Access::Read, Access::Write] {
+            let alike = old.iter().filter(|(_, claim)| claim.access == access);
+            let ranges = alike.map(|(_, claim)| claim.range.clone());
+            if let Some(span) = ranges.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)) {
+                let claim = Claim::new(resource, span, access);
+                let hold = TRACKER.lock().reserve_regardless(&claim);
+                self.add(hold, claim);
+            }
+        }
+        for held in &old {
+            self.holds.remove(&held.0);
+            release_hold(held);
+        }
+    }
+
+    fn needed_urgency(&self, is_hurried: bool) -> Urgency {
+        let is_old = |since: Instant| since.elapsed() > LONGEST_DELAY;
+        let keeps_too_much =
+            self.releases.len() >= MOST_BUFFERS || self.bytes_to_release >= MOST_BYTES;
+        match () {
+            () if !self.failed_at.is_none_or(is_old) => Urgency::NotYet,
+            () if is_hurried => Urgency::Now,
+            () if self.is_wanted || keeps_too_much => Urgency::Soon,
+            () if self.delays_a_free_since.is_some_and(is_old) => Urgency::WhenQuiet,
+            () => Urgency::NotYet,
+        }
     }
 }
 
 fn free_a_byte(core: &ContextCore) -> Result<()> {
-    let (gpu, mut on_device, mut on_host) = (core.enter()?, 0, std::ptr::null_mut());
+    let (gpu, _stall) = (core.enter()?, Stall::begin());
+    let (mut on_device, mut on_host) = (0, std::ptr::null_mut());
     // SAFETY: the pointer is to a live local.
     if gpu.check(unsafe { gpu.cuMemAlloc_v2(&mut on_device, 1) }).is_ok() {
         // SAFETY: the byte has just been allocated.

@@ -24,6 +24,7 @@ use crate::objects::usage::Use;
 use crate::operations::allocate::BufferOptions;
 use crate::operations::capture::refuse_on_capturing_thread;
 use crate::schedule::backend::{Fences, TRACKER};
+use crate::schedule::deferred;
 
 /// How often a caller looks at the frames' work, during the process's exit.
 const BETWEEN_POLLS: Duration = Duration::from_micros(200);
@@ -343,7 +344,10 @@ fn keep_writers_out(buffer: &Buffer, hold: &mut Option<HoldId>) -> Result<Fences
             Err(Refusal::Held(held)) if held.by != Holder::Transfer => {
                 return Err(reading.held(&held));
             }
-            Err(_) => os::refuse_waiting_at_exit().map(|()| backoff.pause())?,
+            Err(Refusal::Held(held)) => deferred::ask_for(&held),
+            Err(Refusal::Unattached { .. }) => {}
         }
+        os::refuse_waiting_at_exit()?;
+        backoff.pause();
     }
 }

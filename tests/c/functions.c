@@ -647,7 +647,7 @@ static void test_tensors(curail_dlpack_form form) {
     CHECK(curail_buffer_destroy(imported));
 }
 
-/* Destroying such a buffer waits for its deleted tensors, which must not be left for the usual second. */
+/* Destroying such a buffer waits for its deleted tensors itself, so the memory can be registered again at once. */
 static void test_tensors_over_registered_memory(void) {
     enum { ROUNDS = 6 };
     struct versioned_tensor {

@@ -10,6 +10,8 @@ use std::task::{self, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 #[cfg(target_os = "linux")]
+use crate::dlpack::{delete, export_whole};
+#[cfg(target_os = "linux")]
 use crate::guest::tour::Tour;
 use crate::guest::*;
 use curail::ErrorKind::*;
@@ -437,6 +439,9 @@ fn an_idle_process_has_no_wake_ups() {
     in_own_process(|| {
         let (tour, stream) = (Tour::new(&gpu().context).unwrap(), gpu().stream());
         tour.all(|_| ());
+        // Nothing needs this buffer, so the wait for its deleted tensor is put off for good.
+        let buffer = gpu().buffer(Device, 1);
+        delete(export_whole(&stream, &buffer));
         // A thread gets its name only when it first runs.
         for name in ["curail-monitor", "curail-reaper"] {
             eventually(name, || our_threads().iter().any(|thread| thread.contains(name)));

@@ -1,6 +1,5 @@
 //! The open maps, scopes and transfers of one resource.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
@@ -25,18 +24,11 @@ pub(crate) struct Holds {
     claims: ClaimIndex<HoldEntry>,
     keys: BTreeMap<HoldId, SmallVec<[IndexKey; 1]>>,
     maps: usize,
-    /// Whether a claim has been refused since this was last cleared, or there was last no hold.
-    pub(crate) has_refused: Cell<bool>,
 }
 
 impl Holds {
     pub(crate) fn new() -> Self {
-        Self {
-            claims: ClaimIndex::new(),
-            keys: BTreeMap::new(),
-            maps: 0,
-            has_refused: Cell::new(false),
-        }
+        Self { claims: ClaimIndex::new(), keys: BTreeMap::new(), maps: 0 }
     }
 
     #[inline]
@@ -50,9 +42,6 @@ impl Holds {
 
     /// `claims` must all be on this resource.
     pub(crate) fn add(&mut self, id: HoldId, by: Holder, thread: u64, claims: &[impl ToClaim]) {
-        if self.is_empty() {
-            self.has_refused.set(false);
-        }
         let mut insert = |claim| {
             self.maps += usize::from(by == Holder::Map);
             self.keys.entry(id).or_default().push(self.claims.insert(
@@ -85,7 +74,6 @@ impl Holds {
     ) -> Result<(), Refusal> {
         let found = self.claims.iter().filter(|(_, hold)| counts(hold.id, hold.by));
         refuse(index, thread, found.map(|(held, hold)| (held, hold)))
-            .inspect_err(|_| self.has_refused.set(true))
     }
 
     /// Refuses claim number `index` of `thread` if a hold that `counts` conflicts with it.
@@ -105,7 +93,6 @@ impl Holds {
             counts(hold.id, hold.by) && keeps_out(held, hold) && held.overlaps(claim)
         });
         refuse(index, thread, found.map(|(_, held, hold)| (held, hold)))
-            .inspect_err(|_| self.has_refused.set(true))
     }
 }
 
@@ -117,7 +104,13 @@ fn refuse<'a>(
 ) -> Result<(), Refusal> {
     let is_own = |hold: &HoldEntry| hold.thread == thread && hold.by != Holder::Transfer;
     let Some((held, hold)) = holds.min_by_key(|(_, hold)| !is_own(hold)) else { return Ok(()) };
-    Err(Refusal::Held(Held { claim, by: hold.by, range: held.range.clone(), is_own: is_own(hold) }))
+    Err(Refusal::Held(Held {
+        claim,
+        id: hold.id,
+        by: hold.by,
+        range: held.range.clone(),
+        is_own: is_own(hold),
+    }))
 }
 
 /// One claim for all of these, if they are many plain ranges in order, as a batch's are.

@@ -179,6 +179,8 @@ pub enum Refusal {
 pub struct Held {
     /// The index of the operation's claim.
     pub claim: usize,
+    /// Which hold it is.
+    pub id: HoldId,
     /// What has the hold.
     pub by: Holder,
     /// The bytes that are held.

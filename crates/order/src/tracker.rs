@@ -141,12 +141,6 @@ impl<S: StreamBackend> Tracker<S> {
         hold
     }
 
-    /// Whether a hold on the resource has refused a claim since the last such call.
-    pub fn take_contention(&mut self, id: ResourceId) -> bool {
-        let root = self.target(id).root;
-        self.resources[root].open_holds().is_some_and(|holds| holds.has_refused.take())
-    }
-
     /// Ends a hold on the resources of `claims`.
     pub fn release_hold(&mut self, id: HoldId, claims: &[impl ToClaim]) {
         for run in by_resource(claims) {

@@ -54,6 +54,10 @@ impl Stream {
     /// - The bytes are mapped, or are covered by an open scope, an unfinished transfer, or an earlier
     ///   deleted tensor that has not been waited for.
     ///
+    /// curail makes that wait only when a call needs the tensor's bytes, or when the buffer's last
+    /// handle has been dropped and its memory must be given back. For a dropped buffer, a background
+    /// thread makes it.
+    ///
     /// ```no_run
     /// # use curail::{Buffer, Stream};
     /// use curail::dlpack::{DLDataType, DLManagedTensorVersioned, TensorLayout};
@@ -91,13 +95,13 @@ impl Stream {
                 byte_offset: 0,
             };
             let tensor = M::new(described, layout.read_only, Some(delete))?;
-            let handover = self.context().handover_stream()?;
             let ready = self.submit_for_fence(call.to_hand_over(&[bytes]), |_| Ok(()))?;
             if device.device_type != DLDevice::CUDA {
                 Wait::FOREVER.start().until(|| ready.poll())?;
             }
             let only_stream = layout.single_stream.then(|| self.clone());
-            let loan = TensorLoan { bytes: bytes.owned(), only_stream, handover };
+            let loan =
+                TensorLoan { bytes: bytes.owned(), only_stream, context: self.context().clone() };
             Ok(NonNull::from(Box::leak(Box::new(ExportedTensor { tensor, layout, loan }))).cast())
         })
     }

@@ -12,7 +12,7 @@ mod abi;
 mod export;
 mod import;
 mod layout;
-pub(crate) mod loan;
+mod loan;
 mod worker;
 
 pub use abi::*;

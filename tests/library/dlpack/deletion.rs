@@ -1,25 +1,17 @@
 //! What happens when a consumer deletes an exported tensor, with its work still queued.
 
-use std::sync::mpsc;
-use std::time::{Duration, Instant};
-
 use curail::MemoryKind::{Device, Managed, Pinned};
 use curail::sys::*;
 use curail::{Access, Buffer, Capture, ErrorKind, Stream};
 use curail_testing::order::*;
-use curail_testing::sim::{calls, is_simulator, on_simulator};
+use curail_testing::sim::on_simulator;
 use curail_testing::*;
 
-use super::{Versioned, delete, export_whole, export_whole_as, import, in_context, tensor_over};
+use super::{Versioned, delete, export_whole, export_whole_as, frees, in_context};
 
 /// Queues a copy that curail is not told of.
 fn copy_raw(stream: &Stream, target: u64, source: u64, words: usize) {
     in_context(|| ok!(cuMemcpyDtoDAsync_v2(target, source, 4 * words, stream.as_raw())));
-}
-
-/// How often the simulator's blocking free has been called.
-fn frees() -> Option<u64> {
-    is_simulator().then(|| calls(Some("cuMemFree_v2")))
 }
 
 #[test]
@@ -185,93 +177,5 @@ fn overlapping_tensors_that_are_deleted_during_a_capture_each_keep_all_their_byt
         ours.fill(&buffer, 7).unwrap();
         assert_eq!(download(&ours, &buffer), [7; 12]);
         assert_eq!(in_context(|| raw::download_word(copied, theirs.as_raw())), 5);
-    });
-}
-
-#[test]
-fn a_deleted_tensor_that_nothing_waits_for_holds_up_no_launch_during_a_long_kernel() {
-    in_own_process(|| {
-        let (ours, theirs) = (gpu().stream(), gpu().stream());
-        let (buffer, other) = (holding(&ours, Device, &[5u32; 4]), holding(&ours, Device, &[0u32]));
-        let (tensor, busy) = (export_whole(&theirs, &buffer), gpu().gate(&theirs));
-        // The simulator's free holds up no launch, so there the frees are counted.
-        let frees_before = frees();
-        delete(tensor);
-        std::thread::sleep(Duration::from_millis(2300));
-        assert_eq!(frees(), frees_before);
-        ours.fill(&other, 1).unwrap();
-        other.synchronize(Access::Read, PATIENCE).unwrap();
-        assert_held_up(&theirs);
-        drop(busy);
-    });
-}
-
-#[test]
-fn deleted_tensors_share_one_wait_and_their_memory_serves_an_allocation_or_a_trim() {
-    on_simulator("discrete", || {
-        const WORDS: usize = 2 << 20;
-        let (context, stream) = (&gpu().context, gpu().stream());
-        let ring = Vec::from_iter((0..8).map(|_| gpu().buffer::<u32>(Device, 4)));
-        for _lap in 0..3 {
-            let frees_before = frees();
-            ring.iter().for_each(|buffer| delete(export_whole(&stream, buffer)));
-            std::thread::sleep(Duration::from_millis(20));
-            assert_eq!(frees(), frees_before);
-            ring.iter().for_each(|buffer| stream.fill(buffer, 1).unwrap());
-            assert_eq!(frees(), frees_before.map(|before| before + 1));
-        }
-        drop(ring);
-
-        delete(export_whole(&stream, &gpu().buffer(Device, WORDS)));
-        context.trim().unwrap();
-        let stats = context.pool_stats(Device).unwrap();
-        assert_eq!((stats.in_use, stats.pending, stats.cached), (0, 0, 0));
-
-        sim::limit("device_bytes", 10 * WORDS as u64);
-        for _ in 0..6 {
-            delete(export_whole(&stream, &gpu().buffer(Device, WORDS)));
-        }
-        assert!(context.take_error().is_none());
-    });
-}
-
-#[test]
-fn borrowed_memory_goes_back_to_its_lender_without_delay() {
-    on_simulator("discrete", || {
-        let (stream, (returned, returns)) = (gpu().stream(), mpsc::channel());
-        let (memory, start) = (in_context(|| raw::device_memory(64)), Instant::now());
-        for _ in 0..10 {
-            let returned = returned.clone();
-            let surface = tensor_over(memory, [&[16], &[]], move || returned.send(()).unwrap());
-            let surface = import(&stream, surface).unwrap().0.cast::<u32>().unwrap();
-            for plane in [0..8, 8..16] {
-                delete(export_whole(&stream, &surface.slice(plane).unwrap()));
-            }
-            drop(surface);
-            returns.recv_timeout(PATIENCE).unwrap();
-        }
-        // Each would otherwise be kept for a second.
-        assert!(start.elapsed() < Duration::from_secs(9));
-    });
-}
-
-#[test]
-fn a_tensor_is_kept_back_for_as_long_as_the_wait_for_its_work_fails() {
-    on_simulator("discrete", || {
-        let (ours, theirs) = (gpu().stream(), gpu().stream());
-        let buffer = holding(&ours, Device, &[5u32; 4]);
-        delete(export_whole(&theirs, &buffer));
-        sim::limit("device_bytes", 0);
-        ours.fill(&buffer, 8).unwrap();
-        assert!(gpu().context.take_error().is_none());
-
-        sim::limit("pinned_bytes", 0);
-        delete(export_whole(&theirs, &buffer));
-        std::thread::scope(|scope| {
-            let filling = scope.spawn(|| ours.fill(&buffer, 9).unwrap());
-            eventually("the failure is reported", || gpu().context.take_error().is_some());
-            assert!(!filling.is_finished());
-            sim::limit("pinned_bytes", u64::MAX);
-        });
     });
 }

@@ -1,5 +1,6 @@
 //! Tensors to and from other libraries. Raw calls of the driver's stand in for those libraries.
 
+mod default_wait;
 mod deletion;
 
 use std::ptr::NonNull;
@@ -70,7 +71,7 @@ fn export<M: ManagedTensor>(
     unsafe { stream.export_tensor::<M, _>(buffer, layout).map(|mut tensor| tensor.as_mut()) }
 }
 
-fn export_whole(stream: &Stream, buffer: &Buffer<u32>) -> &'static mut Versioned {
+pub fn export_whole(stream: &Stream, buffer: &Buffer<u32>) -> &'static mut Versioned {
     export_whole_as(false, stream, buffer)
 }
 
@@ -84,9 +85,14 @@ fn export_whole_as(
     export(stream, buffer, layout).unwrap()
 }
 
-fn delete(tensor: &mut Versioned) {
+pub fn delete(tensor: &mut Versioned) {
     // SAFETY: each tensor is deleted once.
     unsafe { tensor.deleter.unwrap()(tensor) };
+}
+
+/// How often the simulator's blocking free has been called.
+fn frees() -> Option<u64> {
+    is_simulator().then(|| sim::calls(Some("cuMemFree_v2")))
 }
 
 fn in_context<R>(calls: impl FnOnce() -> R) -> R {

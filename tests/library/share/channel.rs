@@ -7,11 +7,13 @@ use std::time::Duration;
 use curail::Delivery::{Every, Latest};
 use curail::ErrorKind::{Busy, Closed, Fatal, InvalidArgument, Io, Timeout};
 use curail::MemoryKind::Device;
+use curail::sys::{CUDA_SUCCESS, driver};
 use curail::{Use, Wait};
 use curail_testing::order::{A_WHILE, manual};
 use curail_testing::sim::on_simulator;
 
 use super::*;
+use crate::dlpack::{delete, export_whole};
 
 fn is_readable(end: &impl AsFd, within: Duration) -> bool {
     let mut watched =
@@ -228,6 +230,22 @@ fn many_threads_publish_and_receive_beside_other_work() {
         publisher.close(PATIENCE).unwrap();
         let [one, same, other, latest] = receivers.map(|receiver| receiver.join().unwrap());
         assert!(one + same == 3 * EACH && other == 3 * EACH && latest > 0);
+    });
+}
+
+#[test]
+fn a_frame_is_published_after_the_work_on_its_deleted_tensor() {
+    in_own_process(|| {
+        let ((_scratch, path, publisher), theirs) = (channel(2), gpu().stream());
+        let (subscriber, slot) = (subscribe(path, Every), publisher.acquire(PATIENCE).unwrap());
+        let (words, raw_stream) = (slot.buffer().cast::<u32>().unwrap(), theirs.as_raw());
+        let tensor = export_whole(&theirs, &words);
+        gpu().spin(&theirs, 2 * A_WHILE);
+        let fill = || ok!(cuMemsetD32Async(words.as_raw(), 7, words.len(), raw_stream));
+        gpu().context.with_current(fill).unwrap();
+        delete(tensor);
+        slot.publish(SIZE, 7, &[]).unwrap();
+        assert_whole(&gpu().stream(), &subscriber.receive(PATIENCE).unwrap());
     });
 }
 

@@ -407,7 +407,8 @@ fn waiting_for_bytes_sees_an_open_scope_behind_a_map() {
     let holding = Holding::Opens(Holder::Scope);
     rig.submit(0, &Operation { holding, ..Operation::new(claims) });
     let refusal = rig.tracker.lock().conflicts(&Claim::new(0, 0..8, Access::Write)).err();
-    let held = curail_order::Held { claim: 0, by: Holder::Scope, range: 0..8, is_own: true };
+    let held =
+        curail_order::Held { claim: 0, id: hold + 1, by: Holder::Scope, range: 0..8, is_own: true };
     assert_eq!(refusal, Some(Refusal::Held(held)));
 }
 
