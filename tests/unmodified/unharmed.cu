@@ -77,19 +77,22 @@ static void kernels_wait_for_each_other() {
     EXPECT(download(turn, 1)[0] == 2 * ROUNDS);
 }
 
-// The persistent kernel takes the last free room as the earlier kernel ends, and waits for that one's stream.
-// It also waits for copies on more streams than the GPU has hardware queues, if `with_copies`.
-static void persistent_kernel_fills_the_gpu(bool earlier_kernel_waits, bool with_copies) {
+// What the earlier kernel does, and what follows it on its stream.
+enum class Earlier { WAITS, WORKS, IS_FOLLOWED };
+
+// The persistent kernel takes the last free room as the earlier kernel ends. It waits for a copy on that one's
+// stream, unless a second kernel follows there, which finds no room. It also waits for copies on other streams.
+static void persistent_kernel_fills_the_gpu(Earlier kind, int copying_streams) {
     int on_each, multiprocessors;
     OK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&on_each, fill_and_wait, WIDEST, 0));
     OK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
     int blocks = on_each * multiprocessors, *resident = on_device(), *seen = on_device(), *out = on_device();
     volatile int *has_started = pinned(), *flag = pinned();
     cudaStream_t earlier = new_stream(), persistent = new_stream();
-    std::vector<cudaStream_t> copying(with_copies ? 40 : 0);
+    std::vector<cudaStream_t> copying(copying_streams);
     for (cudaStream_t &stream : copying) stream = new_stream();
     int *source = pinned(), *target = on_device();
-    if (earlier_kernel_waits) {
+    if (kind == Earlier::WAITS) {
         give_way<<<1, 1, 0, earlier>>>(has_started, resident, blocks);
     } else {
         OK(cudaMemcpyToSymbol(started_flag, &has_started, sizeof has_started));
@@ -98,14 +101,19 @@ static void persistent_kernel_fills_the_gpu(bool earlier_kernel_waits, bool with
     }
     while (!*has_started) std::this_thread::yield();
     fill_and_wait<<<blocks, WIDEST, 0, persistent>>>(resident, flag, seen);
-    OK(cudaMemcpyAsync(target, source, sizeof(int), UP, earlier));
-    OK(cudaStreamSynchronize(earlier));
+    if (kind == Earlier::IS_FOLLOWED) {
+        take_a_while<<<1, 1, 0, earlier>>>(out);
+    } else {
+        OK(cudaMemcpyAsync(target, source, sizeof(int), UP, earlier));
+        OK(cudaStreamSynchronize(earlier));
+    }
     for (cudaStream_t stream : copying) {
         OK(cudaMemcpyAsync(target, source, sizeof(int), UP, stream));
         OK(cudaStreamSynchronize(stream));
     }
     *flag = 1;
     EXPECT(download(seen, 1, persistent)[0] == blocks);
+    OK(cudaStreamSynchronize(earlier));
 }
 
 static void cooperative_launch_fills_the_gpu() {
@@ -163,7 +171,13 @@ static void threads_capture_and_launch_at_once() {
 }
 
 int main(int argc, char **argv) {
-    if (argc > 1) return persistent_kernel_fills_the_gpu(!strcmp(argv[1], "waiting"), argc > 2), 0;
+    if (argc > 1) {
+        Earlier kind = !strcmp(argv[1], "waiting")   ? Earlier::WAITS
+                       : !strcmp(argv[1], "working") ? Earlier::WORKS
+                                                     : Earlier::IS_FOLLOWED;
+        persistent_kernel_fills_the_gpu(kind, argc > 2 ? atoi(argv[2]) : 0);
+        return 0;
+    }
     kernels_wait_for_each_other();
     cooperative_launch_fills_the_gpu();
     kernel_is_at_the_limit_of_registers();
