@@ -367,8 +367,9 @@ pub unsafe extern "C" fn curail_buffer_register(
 /// Releases the handle, even if work on the buffer is still in flight. The memory is reused only
 /// after that work has finished and all maps of the buffer have ended.
 ///
-/// Does not block, unless the buffer is from `curail_buffer_register` and has no release hook. On a
-/// Jetson, borrowed managed memory without a release hook also waits for its deleted DLPack tensors.
+/// Blocks in two cases, and in both only if the buffer has no release hook. One is a buffer from
+/// `curail_buffer_register`. The other is a buffer that borrows managed memory on a Jetson, if a
+/// tensor that was exported from it has been deleted: see `curail_tensor_export`.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_buffer_destroy(buffer: *mut curail_buffer) -> curail_status {
     if !buffer.is_null()

@@ -147,32 +147,38 @@ pub unsafe extern "C" fn curail_tensor_import(
 /// with the CPU. If you set `layout->as_device_memory`, the tensor is labelled as device memory, and
 /// the call does not block.
 ///
-/// curail cannot see the consumer's work on the tensor. So if you use the range too while the tensor
-/// exists, put the consumer's work between `curail_scope_begin` and `curail_scope_end`.
+/// curail cannot see the consumer's work on the tensor. So if you also queue work on the range before
+/// the tensor is deleted, put the consumer's work between `curail_scope_begin` and `curail_scope_end`.
 ///
-/// The tensor keeps the memory alive, and the consumer must call its deleter once. It may do so
-/// while its own work on the tensor is still queued, and during a graph capture. curail lets that
-/// work finish before it reuses the memory or starts conflicting work. Work conflicts if it writes
-/// the tensor's bytes, or reads them and the tensor was writable.
+/// The tensor keeps the buffer alive, and the consumer must call its deleter once. The consumer may
+/// call it while its own work on the tensor is still queued, and during a graph capture. curail lets
+/// that work finish before it reuses the memory or starts conflicting work. Work conflicts if it
+/// writes the tensor's bytes, or reads them and the tensor was writable.
 ///
 /// By default the consumer's work may be on any stream, so curail waits for the whole context, as
 /// `cudaFree` does. A call that queues conflicting work blocks during that wait, and so do all
-/// threads' launches. If the consumer uses only `stream`, set `layout->single_stream`. Conflicting
-/// work then waits for that stream on the GPU, and the call does not block.
+/// threads' launches. If the consumer uses only `stream`, or makes `stream` wait for its other streams
+/// before the deletion, set `layout->single_stream`. The GPU then runs conflicting work after that
+/// stream's, and the call does not block. The CUDA stream must then outlive the tensor, and no thread
+/// may begin a capture of it while the deleter is running.
 ///
-/// Even with `single_stream`, curail waits for the whole context in these cases:
+/// Even with `single_stream`, curail waits for the whole context if one of these is true when the
+/// deleter runs:
 ///
-/// - The deleter runs during a capture of `stream`, or in a host function.
-/// - `stream` is a per-thread stream, and the deleter runs on another thread.
-/// - The bytes are mapped, or are covered by an open scope, an unfinished transfer, or an earlier
-///   deleted tensor that has not been waited for.
+/// - `stream` is being captured, or the deleter has been called from a host function.
+/// - `stream` is a per-thread stream, and the deleter runs on a thread other than this call's.
+/// - The bytes are mapped, or an open scope covers them.
+/// - A pageable upload or download of the bytes has not queued all of its copies yet.
+/// - An earlier tensor over the bytes has been deleted, and has not been waited for.
 ///
-/// curail makes that wait only when a call needs the tensor's bytes, or when the buffer has been
-/// destroyed and its memory must be given back. For a destroyed buffer, a background thread makes it.
+/// The deletion itself does not start a wait for the whole context. That wait starts when a call needs
+/// the bytes, when the buffer has been destroyed, when memory runs out, or when you trim or close the
+/// context. For a destroyed buffer, a background thread does the waiting.
 ///
-/// The exceptions are registered memory and a Jetson's borrowed managed memory, if the buffer has no
-/// release hook. For those, `curail_buffer_destroy` makes the wait itself, and blocks. If the tensor
-/// is deleted after its buffer has been destroyed, the deleter blocks instead.
+/// Two kinds of buffer cannot use that thread if they have no release hook: one from
+/// `curail_buffer_register`, and on a Jetson one that borrows managed memory. For those,
+/// `curail_buffer_destroy` does the waiting, and blocks. If the tensor outlives such a buffer, its
+/// deleter blocks instead, and you must not free the memory until the deleter has returned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_tensor_export(
     stream: *mut curail_stream,
