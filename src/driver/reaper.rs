@@ -68,6 +68,11 @@ pub(crate) fn finish(wanted: impl Fn(JobOwner) -> bool) {
     }
 }
 
+/// Runs `job` on this thread at once. Meanwhile [`finish`] waits for it, as it does for a queued one.
+pub(crate) fn run_here<R>(owner: JobOwner, job: impl FnOnce() -> R) -> R {
+    run_for(QUEUE.lock(), owner, job).1
+}
+
 fn change(change: impl FnOnce(&mut ReaperQueue)) {
     let mut queue = QUEUE.lock();
     change(&mut queue);
@@ -81,15 +86,23 @@ fn run(
     index: usize,
 ) -> MutexGuard<'static, ReaperQueue> {
     let Some((owner, job)) = queue.jobs.remove(index) else { return queue };
+    run_for(queue, owner, job).0
+}
+
+fn run_for<R>(
+    mut queue: MutexGuard<'static, ReaperQueue>,
+    owner: JobOwner,
+    job: impl FnOnce() -> R,
+) -> (MutexGuard<'static, ReaperQueue>, R) {
     queue.running.push(owner);
     drop(queue);
-    job();
+    let result = job();
     let mut queue = QUEUE.lock();
     if let Some(index) = queue.running.iter().position(|&running| running == owner) {
         queue.running.swap_remove(index);
     }
     CHANGED.notify_all();
-    queue
+    (queue, result)
 }
 
 fn serve() {

@@ -5,6 +5,8 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
 
+use curail_order::ResourceId;
+
 use super::place::Place;
 use super::pool::Pool;
 use super::recovery::{out_of_memory, with_recovery};
@@ -21,7 +23,7 @@ use crate::schedule::backend::Fences;
 use crate::schedule::deferred::keep_backlog_bounded;
 use crate::schedule::poll::PolledWork;
 use crate::schedule::stall::Stall;
-use crate::schedule::{deferred, monitor};
+use crate::schedule::{deferred, loans, monitor};
 
 /// No system's pages are larger. Some drivers will not pin one page for two ranges.
 const LARGEST_PAGE: usize = 64 << 10;
@@ -38,6 +40,30 @@ struct Released {
 
 /// By the host address of the first byte.
 static RELEASED: Mutex<BTreeMap<usize, Released>> = Mutex::new(BTreeMap::new());
+
+/// For each [`KeptByLoans`]: the resource that has the loans, and the host addresses that they keep pinned.
+static KEPT_BY_LOANS: Mutex<BTreeMap<u64, (ResourceId, Range<usize>)>> =
+    Mutex::new(BTreeMap::new());
+
+/// Says that the [`loans`] of a destroyed buffer keep registered memory pinned, until it is dropped.
+pub(crate) struct KeptByLoans {
+    /// The buffer's. Its resource id will not do, because the next buffer may get that before this is dropped.
+    serial: u64,
+}
+
+impl KeptByLoans {
+    pub(crate) fn new(serial: u64, resource: ResourceId, registered: Place) -> Self {
+        let pinned = registered.host..registered.host + registered.size;
+        KEPT_BY_LOANS.lock().insert(serial, (resource, pinned));
+        Self { serial }
+    }
+}
+
+impl Drop for KeptByLoans {
+    fn drop(&mut self) {
+        KEPT_BY_LOANS.lock().remove(&self.serial);
+    }
+}
 
 /// Pins `size` bytes at `host`, for reading only if their pages are. `pool` is the pinned
 /// pool of the context to pin them in.
@@ -63,7 +89,7 @@ pub(crate) unsafe fn pin(pool: &Pool, host: *mut c_void, size: usize) -> Result<
             return registered;
         }
         let pages = start & !(LARGEST_PAGE - 1)..(start + size).saturating_add(LARGEST_PAGE);
-        deferred::release_borrowed_now();
+        release_kept_by_loans(&pages)?;
         unpin_released(pages).and_then(|()| attempt(false))
     };
 
@@ -146,6 +172,17 @@ pub(crate) fn unpin_released(bytes: Range<usize>) -> Result<()> {
             deferred::run_now(|other| other == owner);
         }
         Ok(!is_released(bytes.clone()))
+    })
+}
+
+/// Ends the loans that keep any of `bytes` pinned, and returns when that memory counts as released.
+fn release_kept_by_loans(bytes: &Range<usize>) -> Result<()> {
+    let overlaps = |kept: &Range<usize>| kept.start < bytes.end && bytes.start < kept.end;
+    // Another thread may have ended the loans first, and still be releasing their buffer.
+    Wait::FOREVER.start().until(|| {
+        let kept = KEPT_BY_LOANS.lock().values().find(|(_, pinned)| overlaps(pinned)).cloned();
+        kept.iter().for_each(|&(resource, _)| loans::end_all_of(resource));
+        Ok(kept.is_none())
     })
 }
 

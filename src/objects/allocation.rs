@@ -23,6 +23,7 @@ use crate::driver::sys::CUdeviceptr;
 use crate::memory::cache::{Block, BlockHistory};
 use crate::memory::exportable::ExportableMemory;
 use crate::memory::place::Place;
+use crate::memory::registration::KeptByLoans;
 use crate::memory::unpooled;
 use crate::schedule::backend::{Fence, TRACKER};
 use crate::schedule::loans::{self, DestroyedBuffer};
@@ -187,6 +188,10 @@ impl Allocation {
         )
     }
 
+    fn is_registered(&self) -> bool {
+        matches!(&*self.backing.lock(), Some(Backing::Borrowed(it)) if it.registered.is_some())
+    }
+
     /// Notes that another process may reach the memory for as long as that exists.
     pub(crate) fn note_ipc_export(&self) {
         if let Some(Backing::Pooled(block)) = &mut *self.owner().backing.lock() {
@@ -250,6 +255,8 @@ impl Drop for Allocation {
         if may_have_loans && is_urgent() && can_call_driver() {
             loans::end_all_of(self.resource);
         }
+        let kept_pinned = (may_have_loans && self.owner().is_registered())
+            .then(|| KeptByLoans::new(self.label.serial(), self.resource, self.owner().place));
         let Some(backing) = self.backing.get_mut().take() else { return };
         if let Some(listing) = self.listing() {
             address_index::remove(self, listing);
@@ -268,8 +275,11 @@ impl Drop for Allocation {
         if !may_have_loans {
             return memory.release(&self.context);
         }
-        let context = self.context.clone();
-        let (size, release) = (place.size, Box::new(move || memory.release(&context)));
+        let (context, size) = (self.context.clone(), place.size);
+        let release = Box::new(move || {
+            memory.release(&context);
+            drop(kept_pinned);
+        });
         deferred::release_after_loans(DestroyedBuffer { resource, size, is_borrowed, release });
     }
 }

@@ -165,9 +165,9 @@ fn wait_out<'a>(
             waiter.time_left().map(drop).map_err(|error| error.if_out_of_time(outlasted))
         }
         Refusal::Held(held) => {
-            os::refuse_waiting_at_exit()?;
             deferred::ask_for(&held);
-            waiter.pause()
+            waiter.pause()?;
+            deferred::end_if_exiting(&held)
         }
         Refusal::Unattached { .. } => waiter.pause(),
     }

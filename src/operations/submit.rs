@@ -9,7 +9,6 @@ use super::hold::HoldGuard;
 use super::request::{OperationKind, Request};
 use super::{observe, owners_capture};
 use crate::base::error::{Error, ErrorKind, Result};
-use crate::base::os;
 use crate::base::wait::Backoff;
 use crate::driver::context::Entered;
 use crate::driver::sys::CUstream;
@@ -267,10 +266,9 @@ impl Stream {
                 if held.by != Holder::Transfer {
                     return request.uses[held.claim].wait_out(&held, busy);
                 }
-                os::refuse_waiting_at_exit()?;
                 deferred::ask_for(&held);
                 backoff.pause();
-                Ok(())
+                deferred::end_if_exiting(&held)
             }
             Refusal::Held(held) => Err(request.uses[held.claim].held(&held)),
             Refusal::Unattached { claim } => {

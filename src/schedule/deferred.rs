@@ -15,6 +15,7 @@ use super::external_waits;
 use super::loans::{self, DestroyedBuffer, Urgency};
 use super::poll::PolledWork;
 use super::stall::Stall;
+use crate::base::error::Result;
 use crate::base::sync::Mutex;
 use crate::base::wait::Backoff;
 use crate::base::{os, thread};
@@ -58,20 +59,22 @@ pub(crate) fn ask_for(held: &Held) {
     }
 }
 
+/// For a call that is waiting for `held`. Our own threads stop when the process begins to exit, so from then
+/// on the caller ends a loan itself. If it cannot, this fails.
+pub(crate) fn end_if_exiting(held: &Held) -> Result<()> {
+    let mut has_ended = false;
+    if os::is_exiting() {
+        external_waits::run_unless_waiting(|| has_ended = loans::end_one(held.id));
+    }
+    if has_ended { Ok(()) } else { os::refuse_waiting_at_exit() }
+}
+
 /// Releases `buffer` once its loans have ended, and has the reaper see to that.
 pub(crate) fn release_after_loans(buffer: DestroyedBuffer) {
     loans::keep(buffer);
     if loans::are_pending() {
         reaper::poll_when_idle(release_due);
     }
-}
-
-/// Returns when the borrowed buffers that have been destroyed are released, even those that had loans. A
-/// job must not call this.
-pub(crate) fn release_borrowed_now() {
-    loans::end_wanted();
-    // The reaper may have ended the loans first, and still be releasing their buffers.
-    reaper::finish(|_| true);
 }
 
 /// Has the reaper end the loans of a context whose last handle has been dropped, as they keep it open.
@@ -85,7 +88,7 @@ pub(crate) fn end_loans_in(core: &ContextCore) {
 fn release_loans(hurried: impl Fn(JobOwner) -> bool) -> bool {
     let due = loans::escalate(hurried);
     for &(batch, owner, urgency) in &due {
-        let end = move || loans::end(batch);
+        let end = move || _ = loans::end(batch);
         match urgency {
             Urgency::Now => reaper::soon(owner, end),
             Urgency::Soon => reaper::soon(owner, move || {

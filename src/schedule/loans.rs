@@ -20,7 +20,7 @@ use super::stall::Stall;
 use crate::base::error::{ErrorKind, Result};
 use crate::base::sync::Mutex;
 use crate::driver::context::ContextCore;
-use crate::driver::reaper::{CleanUp, JobOwner};
+use crate::driver::reaper::{self, CleanUp, JobOwner};
 
 /// A batch is ended when it has kept a destroyed buffer for this long, or when those reach either limit.
 const LONGEST_DELAY: Duration = Duration::from_secs(1);
@@ -116,9 +116,12 @@ pub(super) fn keep(buffer: DestroyedBuffer) {
 
 /// Notes that only its loans may be keeping a context open. Says whether it has any.
 pub(super) fn note_dropped(core: &ContextCore) -> bool {
-    let mut batches = BATCHES.lock();
-    let own = batches.iter_mut().filter(|batch| batch.core.serial() == core.serial());
-    own.map(|batch| batch.delays_a_free_since.get_or_insert_with(Instant::now)).count() > 0
+    let mut has_loans = false;
+    for batch in BATCHES.lock().iter_mut().filter(|batch| batch.core.serial() == core.serial()) {
+        batch.delays_a_free_since.get_or_insert_with(Instant::now);
+        has_loans = true;
+    }
+    has_loans
 }
 
 /// Whether [`escalate`] may return a batch without anything else happening first.
@@ -145,43 +148,50 @@ pub(super) fn postpone(id: BatchId) {
     with_batch(id, |batch| batch.urgency = Urgency::NotYet);
 }
 
-/// Ends the loans of a resource on this thread. That blocks as `cuMemFree` does.
+/// Ends the loans of a resource on this thread. That blocks as `cuMemFree` does, and for as long as the wait fails.
 pub(crate) fn end_all_of(resource: ResourceId) {
-    end_each(|batch| batch.claims.contains_key(&resource));
+    while let Some((id, owner)) = find(|batch| batch.claims.contains_key(&resource)) {
+        if !reaper::run_here(owner, || end(id)) {
+            std::thread::sleep(LONGEST_DELAY);
+        }
+    }
 }
 
-/// The same for the loans that a call or a lender is waiting for.
-pub(super) fn end_wanted() {
-    end_each(|batch| batch.is_wanted);
+/// Ends the loan that `hold` is for on this thread, if it is a loan's. Says whether it has.
+pub(super) fn end_one(hold: HoldId) -> bool {
+    let batch = find(|batch| batch.holds.contains(&hold));
+    batch.is_some_and(|(id, owner)| reaper::run_here(owner, || end(id)))
 }
 
-fn end_each(is_due: impl Fn(&Batch) -> bool) {
-    let due = Vec::from_iter(BATCHES.lock().iter().filter(|it| is_due(it)).map(|batch| batch.id));
-    due.into_iter().for_each(end);
+fn find(is_wanted: impl Fn(&Batch) -> bool) -> Option<(BatchId, JobOwner)> {
+    let batches = BATCHES.lock();
+    batches.iter().find(|batch| is_wanted(batch)).map(|batch| (batch.id, batch.core.job_owner()))
 }
 
 /// Waits for all the work in a batch's context, and ends its loans, unless that has been done. If the
-/// wait fails, the loans stay.
-pub(super) fn end(id: BatchId) {
+/// wait fails, the loans stay, and this returns false.
+pub(super) fn end(id: BatchId) -> bool {
     let close = |batch: &mut Batch| {
         (batch.is_closed, batch.urgency) = (true, Urgency::Now);
         batch.core.clone()
     };
-    let Some(core) = with_batch(id, close) else { return };
+    let Some(core) = with_batch(id, close) else { return true };
     // After a fault or a reset, no work is left that could touch the memory.
     if let Err(error) = free_a_byte(&core)
         && !matches!(error.kind(), ErrorKind::Fatal | ErrorKind::ContextLost)
     {
         core.report(error.during("wait for the work on a deleted tensor"));
         with_batch(id, |batch| batch.failed_at = Some(Instant::now()));
-        return postpone(id);
+        postpone(id);
+        return false;
     }
     let mut batches = BATCHES.lock();
-    let Some(batch) = batches.extract_if(.., |batch| batch.id == id).next() else { return };
+    let Some(batch) = batches.extract_if(.., |batch| batch.id == id).next() else { return true };
     // Once the lock is given up, a buffer that is destroyed removes its resource at once.
     batch.claims.values().flatten().for_each(release_hold);
     drop(batches);
     batch.releases.into_iter().for_each(run_if_last);
+    true
 }
 
 fn with_batch<R>(id: BatchId, change: impl FnOnce(&mut Batch) -> R) -> Option<R> {

@@ -47,16 +47,18 @@ impl Stream {
     /// [`single_stream`](TensorLayout::single_stream). Conflicting work then waits for this stream on
     /// the GPU, and the call does not block.
     ///
-    /// Even with `single_stream`, curail waits for the whole context in these cases:
+    /// Even with `single_stream`, curail waits for the whole context if one of these is true when the
+    /// deleter runs:
     ///
-    /// - The deleter runs during a capture of this stream, or in a host function.
-    /// - This is a per-thread stream, and the deleter runs on another thread.
-    /// - The bytes are mapped, or are covered by an open scope, an unfinished transfer, or an earlier
-    ///   deleted tensor that has not been waited for.
+    /// - This stream is being captured, or the deleter has been called from a host function.
+    /// - This is a per-thread stream, and the deleter runs on a thread other than this call's.
+    /// - The bytes are mapped, or an open scope covers them.
+    /// - A pageable upload or download of the bytes has not queued all of its copies yet.
+    /// - An earlier tensor over the bytes has been deleted, and has not been waited for.
     ///
-    /// curail makes that wait only when a call needs the tensor's bytes, or when the buffer's last
-    /// handle has been dropped and its memory must be given back. For a dropped buffer, a background
-    /// thread makes it.
+    /// The deletion itself does not start a wait for the whole context. That wait starts when a call
+    /// needs the bytes, when the buffer's last handle has been dropped, when memory runs out, or when
+    /// you trim or close the context. For a dropped buffer, a background thread does the waiting.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Stream};
@@ -142,7 +144,7 @@ fn address_for<T>(
 /// # Safety
 /// Unless it is null, `tensor` must be from [`Stream::export_tensor`], and must not be used again.
 unsafe extern "C" fn delete<M>(tensor: *mut M) {
-    if !tensor.is_null() && !os::threads_are_gone() && !os::is_exiting() {
+    if !tensor.is_null() && !os::threads_are_gone() {
         // SAFETY: the caller's promise.
         let exported = unsafe { Box::from_raw(tensor.cast::<ExportedTensor<M>>()) };
         // The caller is C, and has no way to take an error.

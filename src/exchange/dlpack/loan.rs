@@ -6,7 +6,7 @@ use curail_order::ToClaim;
 
 use crate::base::call::Call;
 use crate::base::error::Result;
-use crate::base::thread;
+use crate::base::{os, thread};
 use crate::objects::context::Context;
 use crate::objects::stream::Stream;
 use crate::objects::usage::OwnedUse;
@@ -24,7 +24,9 @@ pub(super) struct TensorLoan {
 
 impl TensorLoan {
     pub(super) fn end(self) {
-        if self.only_stream.as_ref().is_none_or(|stream| self.follow(stream).is_err()) {
+        // At exit, the consumer's own destructors may have destroyed its stream already.
+        let only_stream = self.only_stream.as_ref().filter(|_| !os::is_exiting());
+        if only_stream.is_none_or(|stream| self.follow(stream).is_err()) {
             let bytes = self.bytes.borrowed();
             bytes.allocation.may_have_loans.store(true, Relaxed);
             loans::add(self.context.core(), bytes.claim());

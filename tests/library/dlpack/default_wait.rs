@@ -1,10 +1,10 @@
 //! When curail waits for the whole context because of a deleted tensor, and when it does not.
 
-use std::sync::mpsc;
+use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use curail::ErrorKind::Busy;
-use curail::MemoryKind::{Device, Pinned};
+use curail::MemoryKind::{Device, Managed, Pinned};
 use curail::dlpack::TensorLayout;
 use curail::sys::*;
 use curail::{Access, Buffer, Capture, Context, Stream, Use, Wait};
@@ -13,7 +13,8 @@ use curail_testing::sim::on_simulator;
 use curail_testing::*;
 
 use super::{
-    Versioned, WORD, delete, export, export_whole, frees, import, in_context, tensor_over,
+    Versioned, WORD, delete, export, export_whole, export_whole_as, frees, import, in_context,
+    tensor_over,
 };
 
 /// A destroyed buffer's wait starts after one second, and a busy GPU may delay it by another.
@@ -73,9 +74,9 @@ fn a_destroyed_buffers_wait_is_put_off_while_a_kernel_of_ours_runs() {
 
 #[test]
 fn each_kind_of_call_that_needs_the_bytes_starts_the_wait() {
-    let test = || {
+    let test = |kind| {
         let (ours, theirs) = (gpu().stream(), gpu().stream());
-        let buffer = holding(&ours, Pinned, &[5u32; 4]);
+        let buffer = holding(&ours, kind, &[5u32; 4]);
         let capture = Capture::begin(&[&ours]).unwrap();
         ours.fill(&buffer, 5).unwrap();
         let graph = capture.end().unwrap();
@@ -99,8 +100,9 @@ fn each_kind_of_call_that_needs_the_bytes_starts_the_wait() {
             assert_eq!(cu!(cuStreamQuery(theirs.as_raw())), CUDA_SUCCESS, "{name}");
         }
     };
-    in_own_process(test);
-    on_simulator("jetson-nano", test);
+    let on_each_kind = || [Pinned, Managed].into_iter().for_each(test);
+    in_own_process(on_each_kind);
+    on_simulator("jetson-nano", on_each_kind);
 }
 
 #[test]
@@ -182,11 +184,25 @@ fn merged_holds_keep_all_the_bytes_and_still_let_readers_in() {
 }
 
 #[test]
-fn a_buffer_waits_for_the_consumers_in_every_context_and_keeps_none_of_them_open() {
+fn only_merged_holds_cover_the_bytes_between_tensors() {
     on_simulator("discrete", || {
+        let (stream, buffer) = (gpu().stream(), gpu().buffer::<u32>(Device, 2 * MOST_HOLDS + 1));
+        let word = |at: usize| buffer.slice(at..=at).unwrap();
+        (0..MOST_HOLDS).for_each(|at| delete_read_only(&stream, &word(2 * at)));
+        stream.synchronize(PATIENCE).unwrap();
+        word(1).synchronize(Access::Write, Wait::TRY).unwrap();
+        delete_read_only(&stream, &word(2 * MOST_HOLDS));
+        assert_fails(word(1).synchronize(Access::Write, Wait::TRY), Busy, &[]);
+    });
+}
+
+#[test]
+fn a_buffer_waits_for_the_consumers_in_every_context_and_keeps_none_of_them_open() {
+    // The simulator's free waits for a whole device, so the gate must be on another.
+    on_simulator("two-gpus", || {
         let in_use = || gpu().context.pool_stats(Pinned).unwrap().in_use;
         let (near, before) = (gpu().stream(), in_use());
-        let far = Gpu::new(Context::separate(0, 0).unwrap());
+        let far = Gpu::new(Context::separate(1, 0).unwrap());
         let (buffer, far_stream) = (gpu().buffer::<u32>(Pinned, 4), far.stream());
         let gate = far.gate(&far_stream);
         [&near, &far_stream].into_iter().for_each(|stream| delete_read_only(stream, &buffer));
@@ -199,7 +215,7 @@ fn a_buffer_waits_for_the_consumers_in_every_context_and_keeps_none_of_them_open
         let kept = gpu().buffer::<u32>(Pinned, 4);
         delete_read_only(&far_stream, &kept);
         drop((far_stream, far));
-        eventually("the consumer's context is destroyed", || sim::count("contexts", 0) == 1);
+        eventually("the consumer's context is destroyed", || sim::count("contexts", 1) == 0);
     });
 }
 
@@ -252,19 +268,100 @@ fn borrowed_memory_goes_back_to_its_lender_without_delay() {
     });
 }
 
+/// Words that are never freed, and that share no page with other such.
+fn own_pages() -> &'static mut [u32] {
+    &mut vec![0; 3 << 15].leak()[1 << 15..][..4096]
+}
+
+fn register(words: &mut [u32]) -> curail::Result<Buffer<u32>> {
+    // SAFETY: the memory is never freed, and nothing else uses it.
+    unsafe { Buffer::register(&gpu().context, words.as_mut_ptr(), words.len(), || ()) }
+}
+
+fn if_memory_can_be_registered(test: impl FnOnce()) {
+    in_own_process(|| match gpu().context.device().info().unwrap().host_registration {
+        true => test(),
+        false => skip("the device cannot pin existing memory"),
+    });
+}
+
 #[test]
 fn memory_can_be_registered_again_as_soon_as_its_tensor_and_its_buffer_are_gone() {
-    in_own_process(|| {
-        let (theirs, words) = (gpu().stream(), vec![0u32; 4096].leak());
-        for _ in 0..5 {
-            // SAFETY: the memory is never freed, and nothing else uses it.
-            let buffer =
-                unsafe { Buffer::register(&gpu().context, words.as_mut_ptr(), words.len(), || ()) };
-            let tensor = export_whole(&theirs, &buffer.unwrap());
-            gpu().spin(&theirs, A_WHILE);
+    let again_and_again = || {
+        let (theirs, words) = (gpu().stream(), own_pages());
+        for round in 0..100 {
+            let tensor = export_whole(&theirs, &register(words).unwrap());
+            if round % 25 == 0 {
+                gpu().spin(&theirs, A_WHILE);
+            }
             delete(tensor);
         }
+    };
+    if_memory_can_be_registered(|| {
+        std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(again_and_again)));
     });
+}
+
+#[test]
+fn registering_memory_twice_fails_without_waiting_for_other_tensors() {
+    on_simulator("discrete", || {
+        let (theirs, words) = (gpu().stream(), own_pages());
+        let _registered = register(words).unwrap();
+        let tensor = export_whole(&theirs, &register(own_pages()).unwrap());
+        let _gate = gpu().gate(&theirs);
+        delete(tensor);
+        let refusal = register(words).unwrap_err();
+        assert_eq!(refusal.driver_code(), Some(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED));
+        assert_held_up(&theirs);
+    });
+}
+
+#[test]
+fn at_exit_a_call_that_needs_the_bytes_makes_the_wait_itself() {
+    extern "C" fn destructor() {
+        let (ours, theirs) = (gpu().stream(), gpu().stream());
+        let buffer = gpu().buffer::<u32>(Pinned, 4);
+        let calls: [&dyn Fn(); 2] =
+            [&|| ours.fill(&buffer, 5).unwrap(), &|| drop(buffer.map(PATIENCE).unwrap())];
+        for (call, single_stream) in calls.into_iter().zip([false, true]) {
+            let tensor = export_whole_as(single_stream, &theirs, &buffer);
+            gpu().spin(&theirs, 2 * A_WHILE);
+            delete(tensor);
+            assert_fails(buffer.map(Wait::TRY), Busy, &[]);
+            call();
+            assert_eq!(cu!(cuStreamQuery(theirs.as_raw())), CUDA_SUCCESS);
+        }
+    }
+    in_own_process(|| {
+        between_the_exit_handlers(destructor);
+        gpu();
+    });
+}
+
+#[test]
+fn a_static_destructor_can_delete_a_tensor_and_close_its_context() {
+    struct Leftovers(Context, &'static mut Versioned);
+    // SAFETY: a tensor may be deleted on any thread.
+    unsafe impl Send for Leftovers {}
+    static LEFTOVERS: Mutex<Option<Leftovers>> = Mutex::new(None);
+    extern "C" fn destructor() {
+        let Leftovers(context, tensor) = LEFTOVERS.lock().unwrap().take().unwrap();
+        delete(tensor);
+        context.close(PATIENCE).unwrap();
+    }
+    // The driver is still there for the handler if it is registered late, and has shut down otherwise.
+    for order in ["early", "late"] {
+        in_own_process_with(&[("HANDLER", order)], || {
+            match order {
+                // SAFETY: it takes a plain function.
+                "early" => assert_eq!(unsafe { libc::atexit(destructor) }, 0),
+                _ => between_the_exit_handlers(destructor),
+            }
+            let own = Gpu::new(Context::primary(0).unwrap());
+            let tensor = export_whole(&own.stream(), &own.buffer(Device, 4));
+            *LEFTOVERS.lock().unwrap() = Some(Leftovers(own.context.clone(), tensor));
+        });
+    }
 }
 
 #[test]

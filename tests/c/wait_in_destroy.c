@@ -1,0 +1,90 @@
+/* Destroying registered memory that has no release hook waits for the work on its deleted tensors. These tests
+ * make that wait fail or last, so they need the simulator. */
+#include <pthread.h>
+#include <sched.h>
+
+#include "cases.h"
+#include "renderer.h"
+
+enum { SIZE = 4096 };
+
+static curail_context *context;
+static curail_stream *stream;
+static _Alignas(4096) unsigned char page[SIZE];
+
+static void export_and_delete(curail_buffer *buffer) {
+    struct versioned_tensor {
+        uint32_t version[2];
+        void *manager;
+        void (*deleter)(struct versioned_tensor *);
+    };
+    curail_tensor_layout layout = {.struct_size = sizeof layout, .bits = 8, .dimensions = 1, .shape = {SIZE}};
+    void *tensor;
+    CHECK(curail_tensor_export(stream, curail_whole(buffer), &layout, CURAIL_DLPACK_VERSIONED, &tensor));
+    ((struct versioned_tensor *)tensor)->deleter(tensor);
+}
+
+static curail_buffer *registered_with_a_deleted_tensor(void) {
+    curail_buffer *buffer;
+    CHECK(curail_buffer_register(context, page, SIZE, NULL, NULL, &buffer));
+    export_and_delete(buffer);
+    return buffer;
+}
+
+static void *destroy_and_expect_it_unpinned(void *buffer) {
+    curail_pointer_info info = {.struct_size = sizeof info};
+    CHECK(curail_buffer_destroy(buffer));
+    CHECK(curail_inspect_pointer(page, &info));
+    EXPECT(info.kind == CURAIL_MEMORY_ORDINARY);
+    return NULL;
+}
+
+static void limit_memory(uint64_t bytes) {
+    EXPECT(RENDERER(limit)("device_bytes", bytes) == 0 && RENDERER(limit)("pinned_bytes", bytes) == 0);
+}
+
+static void a_wait_that_fails_is_made_again(void) {
+    pthread_t destroyer;
+    curail_status error = CURAIL_OK;
+    curail_buffer *registered = registered_with_a_deleted_tensor();
+    limit_memory(0);
+    EXPECT(pthread_create(&destroyer, NULL, destroy_and_expect_it_unpinned, registered) == 0);
+    while (error == CURAIL_OK) CHECK(curail_context_take_error(context, &error));
+    EXPECT(error == CURAIL_ERROR_OUT_OF_MEMORY);
+    limit_memory(UINT64_MAX);
+    EXPECT(pthread_join(destroyer, NULL) == 0);
+}
+
+static void a_trim_gets_the_memory_that_another_threads_wait_releases(void) {
+    pthread_t destroyer;
+    curail_pool_stats pool = {.struct_size = sizeof pool};
+    curail_kernel *spin = load_kernel(context, "spin");
+    curail_launch_config config = curail_linear(1);
+    uint64_t ns = 500000000;
+    curail_arg arg = CURAIL_VALUE(ns);
+    curail_buffer *pooled, *registered = registered_with_a_deleted_tensor();
+    CHECK(curail_buffer_create(context, SIZE, NULL, &pooled));
+    export_and_delete(pooled);
+    CHECK(curail_launch(stream, spin, &config, &arg, 1));
+    CHECK(curail_buffer_destroy(pooled));
+
+    int64_t frees = RENDERER(calls)("cuMemFree_v2");
+    EXPECT(pthread_create(&destroyer, NULL, destroy_and_expect_it_unpinned, registered) == 0);
+    while (RENDERER(calls)("cuMemFree_v2") == frees) sched_yield();
+    CHECK(curail_context_trim(context));
+    CHECK(curail_context_get_pool_stats(context, CURAIL_MEMORY_DEVICE, &pool));
+    EXPECT(pool.in_use == 0 && pool.pending == 0 && pool.cached == 0);
+    EXPECT(pthread_join(destroyer, NULL) == 0);
+    CHECK(curail_kernel_destroy(spin));
+}
+
+int main(void) {
+    CHECK(curail_context_primary(0, NULL, &context));
+    CHECK(curail_stream_create(context, NULL, &stream));
+    a_trim_gets_the_memory_that_another_threads_wait_releases();
+    a_wait_that_fails_is_made_again();
+    CHECK(curail_stream_destroy(stream));
+    CHECK(curail_context_close(context, CURAIL_FOREVER));
+    puts("done");
+    return 0;
+}
