@@ -165,11 +165,12 @@ pub unsafe extern "C" fn curail_tensor_import(
 /// Even with `single_stream`, curail waits for the whole context if one of these is true when the
 /// deleter runs:
 ///
-/// - `stream` is being captured, or the deleter has been called from a host function.
+/// - `stream` is being captured, the deleter has been called from a host function, or the process is
+///   exiting.
 /// - `stream` is a per-thread stream, and the deleter runs on a thread other than this call's.
 /// - The bytes are mapped, or an open scope covers them.
 /// - A pageable upload or download of the bytes has not queued all of its copies yet.
-/// - An earlier tensor over the bytes has been deleted, and has not been waited for.
+/// - An earlier tensor over the bytes needed the wait for the whole context, which has not happened yet.
 ///
 /// The deletion itself does not start a wait for the whole context. That wait starts when a call needs
 /// the bytes, when the buffer has been destroyed, when memory runs out, or when you trim or close the

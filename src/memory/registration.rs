@@ -13,7 +13,7 @@ use super::recovery::{out_of_memory, with_recovery};
 use super::slab;
 use crate::base::error::{Error, ErrorKind, Result};
 use crate::base::sync::Mutex;
-use crate::base::wait::{Wait, poll_until};
+use crate::base::wait::{Backoff, Wait, poll_until};
 use crate::driver::backlog::DeferredFree;
 use crate::driver::context::ContextCore;
 use crate::driver::memory_kind::MemoryKind;
@@ -89,7 +89,6 @@ pub(crate) unsafe fn pin(pool: &Pool, host: *mut c_void, size: usize) -> Result<
             return registered;
         }
         let pages = start & !(LARGEST_PAGE - 1)..(start + size).saturating_add(LARGEST_PAGE);
-        release_kept_by_loans(&pages)?;
         unpin_released(pages).and_then(|()| attempt(false))
     };
 
@@ -165,7 +164,8 @@ pub(crate) fn is_released(bytes: Range<usize>) -> bool {
 
 /// Unpins now what released memory has any of `bytes`. If there is some, this blocks as the
 /// driver's own unregistering does: until its work and all running kernels are done.
-pub(crate) fn unpin_released(bytes: Range<usize>) -> Result<()> {
+fn unpin_released(bytes: Range<usize>) -> Result<()> {
+    release_kept_by_loans(&bytes)?;
     Wait::FOREVER.start().until(|| {
         if let Some(owner) = owner_of_released(&bytes) {
             release_idle(|other| other == owner);
@@ -178,12 +178,14 @@ pub(crate) fn unpin_released(bytes: Range<usize>) -> Result<()> {
 /// Ends the loans that keep any of `bytes` pinned, and returns when that memory counts as released.
 fn release_kept_by_loans(bytes: &Range<usize>) -> Result<()> {
     let overlaps = |kept: &Range<usize>| kept.start < bytes.end && bytes.start < kept.end;
-    // Another thread may have ended the loans first, and still be releasing their buffer.
-    Wait::FOREVER.start().until(|| {
-        let kept = KEPT_BY_LOANS.lock().values().find(|(_, pinned)| overlaps(pinned)).cloned();
-        kept.iter().for_each(|&(resource, _)| loans::end_all_of(resource));
-        Ok(kept.is_none())
-    })
+    let find_kept = || KEPT_BY_LOANS.lock().values().find(|(_, pinned)| overlaps(pinned)).cloned();
+    let mut backoff = Backoff::new();
+    while let Some((resource, _)) = find_kept() {
+        loans::end_all_of(resource)?;
+        // Another thread may have ended the loans first, and still be releasing their buffer.
+        backoff.pause();
+    }
+    Ok(())
 }
 
 /// Queues the unpinning of all released memory whose work is over, in the `wanted` contexts.

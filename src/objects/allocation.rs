@@ -253,7 +253,7 @@ impl Drop for Allocation {
         // Until its loans end, a borrowed buffer also keeps the one that it is borrowed from.
         let is_urgent = || self.is_given_back_in_drop() || self.owner().is_given_back_in_drop();
         if may_have_loans && is_urgent() && can_call_driver() {
-            loans::end_all_of(self.resource);
+            loans::end_in_drop(self.resource);
         }
         let kept_pinned = (may_have_loans && self.owner().is_registered())
             .then(|| KeptByLoans::new(self.label.serial(), self.resource, self.owner().place));

@@ -164,10 +164,10 @@ fn wait_out<'a>(
             let outlasted = "another thread's scope or map held the bytes for all of the wait";
             waiter.time_left().map(drop).map_err(|error| error.if_out_of_time(outlasted))
         }
+        Refusal::Held(held) if os::is_exiting() => deferred::end_at_exit(&held),
         Refusal::Held(held) => {
             deferred::ask_for(&held);
-            waiter.pause()?;
-            deferred::end_if_exiting(&held)
+            waiter.pause()
         }
         Refusal::Unattached { .. } => waiter.pause(),
     }

@@ -9,6 +9,7 @@ use super::hold::HoldGuard;
 use super::request::{OperationKind, Request};
 use super::{observe, owners_capture};
 use crate::base::error::{Error, ErrorKind, Result};
+use crate::base::os;
 use crate::base::wait::Backoff;
 use crate::driver::context::Entered;
 use crate::driver::sys::CUstream;
@@ -266,9 +267,12 @@ impl Stream {
                 if held.by != Holder::Transfer {
                     return request.uses[held.claim].wait_out(&held, busy);
                 }
+                if os::is_exiting() {
+                    return deferred::end_at_exit(&held);
+                }
                 deferred::ask_for(&held);
                 backoff.pause();
-                deferred::end_if_exiting(&held)
+                Ok(())
             }
             Refusal::Held(held) => Err(request.uses[held.claim].held(&held)),
             Refusal::Unattached { claim } => {

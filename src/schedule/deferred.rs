@@ -59,14 +59,15 @@ pub(crate) fn ask_for(held: &Held) {
     }
 }
 
-/// For a call that is waiting for `held`. Our own threads stop when the process begins to exit, so from then
-/// on the caller ends a loan itself. If it cannot, this fails.
-pub(crate) fn end_if_exiting(held: &Held) -> Result<()> {
-    let mut has_ended = false;
-    if os::is_exiting() {
-        external_waits::run_unless_waiting(|| has_ended = loans::end_one(held.id));
+/// For a call that `held` keeps out after the process has begun to exit. Our own threads have stopped by
+/// then, so the caller ends a loan itself, and a transfer may never end.
+pub(crate) fn end_at_exit(held: &Held) -> Result<()> {
+    let mut outcome = os::refuse_waiting_at_exit();
+    if let Some((batch, owner)) = loans::batch_of(held.id) {
+        let end = || outcome = reaper::run_here(owner, || loans::end(batch));
+        external_waits::run_between_waits(owner.device, end);
     }
-    if has_ended { Ok(()) } else { os::refuse_waiting_at_exit() }
+    outcome
 }
 
 /// Releases `buffer` once its loans have ended, and has the reaper see to that.
@@ -88,7 +89,7 @@ pub(crate) fn end_loans_in(core: &ContextCore) {
 fn release_loans(hurried: impl Fn(JobOwner) -> bool) -> bool {
     let due = loans::escalate(hurried);
     for &(batch, owner, urgency) in &due {
-        let end = move || _ = loans::end(batch);
+        let end = move || drop(loans::end(batch));
         match urgency {
             Urgency::Now => reaper::soon(owner, end),
             Urgency::Soon => reaper::soon(owner, move || {

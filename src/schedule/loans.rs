@@ -148,19 +148,25 @@ pub(super) fn postpone(id: BatchId) {
     with_batch(id, |batch| batch.urgency = Urgency::NotYet);
 }
 
-/// Ends the loans of a resource on this thread. That blocks as `cuMemFree` does, and for as long as the wait fails.
-pub(crate) fn end_all_of(resource: ResourceId) {
+/// Ends the loans of a resource on this thread. That blocks as `cuMemFree` does.
+pub(crate) fn end_all_of(resource: ResourceId) -> Result<()> {
     while let Some((id, owner)) = find(|batch| batch.claims.contains_key(&resource)) {
-        if !reaper::run_here(owner, || end(id)) {
-            std::thread::sleep(LONGEST_DELAY);
-        }
+        reaper::run_here(owner, || end(id))?;
+    }
+    Ok(())
+}
+
+/// The same for a drop, which cannot fail. A lack of memory may pass, so this waits for that. After any other
+/// error, such as the driver's refusal in another library's host function, the loans stay for the reaper.
+pub(crate) fn end_in_drop(resource: ResourceId) {
+    while end_all_of(resource).is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
+        std::thread::sleep(LONGEST_DELAY);
     }
 }
 
-/// Ends the loan that `hold` is for on this thread, if it is a loan's. Says whether it has.
-pub(super) fn end_one(hold: HoldId) -> bool {
-    let batch = find(|batch| batch.holds.contains(&hold));
-    batch.is_some_and(|(id, owner)| reaper::run_here(owner, || end(id)))
+/// The batch of the loan that `hold` is for, if it is a loan's.
+pub(super) fn batch_of(hold: HoldId) -> Option<(BatchId, JobOwner)> {
+    find(|batch| batch.holds.contains(&hold))
 }
 
 fn find(is_wanted: impl Fn(&Batch) -> bool) -> Option<(BatchId, JobOwner)> {
@@ -169,29 +175,30 @@ fn find(is_wanted: impl Fn(&Batch) -> bool) -> Option<(BatchId, JobOwner)> {
 }
 
 /// Waits for all the work in a batch's context, and ends its loans, unless that has been done. If the
-/// wait fails, the loans stay, and this returns false.
-pub(super) fn end(id: BatchId) -> bool {
+/// wait fails, the loans stay, and the context has the error too.
+pub(super) fn end(id: BatchId) -> Result<()> {
     let close = |batch: &mut Batch| {
         (batch.is_closed, batch.urgency) = (true, Urgency::Now);
         batch.core.clone()
     };
-    let Some(core) = with_batch(id, close) else { return true };
+    let Some(core) = with_batch(id, close) else { return Ok(()) };
     // After a fault or a reset, no work is left that could touch the memory.
     if let Err(error) = free_a_byte(&core)
         && !matches!(error.kind(), ErrorKind::Fatal | ErrorKind::ContextLost)
     {
-        core.report(error.during("wait for the work on a deleted tensor"));
+        let error = error.during("wait for the work on a deleted tensor");
+        core.report(error.clone());
         with_batch(id, |batch| batch.failed_at = Some(Instant::now()));
         postpone(id);
-        return false;
+        return Err(error);
     }
     let mut batches = BATCHES.lock();
-    let Some(batch) = batches.extract_if(.., |batch| batch.id == id).next() else { return true };
+    let Some(batch) = batches.extract_if(.., |batch| batch.id == id).next() else { return Ok(()) };
     // Once the lock is given up, a buffer that is destroyed removes its resource at once.
     batch.claims.values().flatten().for_each(release_hold);
     drop(batches);
     batch.releases.into_iter().for_each(run_if_last);
-    true
+    Ok(())
 }
 
 fn with_batch<R>(id: BatchId, change: impl FnOnce(&mut Batch) -> R) -> Option<R> {

@@ -344,10 +344,8 @@ fn keep_writers_out(buffer: &Buffer, hold: &mut Option<HoldId>) -> Result<Fences
             Err(Refusal::Held(held)) if held.by != Holder::Transfer => {
                 return Err(reading.held(&held));
             }
-            Err(Refusal::Held(held)) => {
-                deferred::ask_for(&held);
-                deferred::end_if_exiting(&held)?;
-            }
+            Err(Refusal::Held(held)) if os::is_exiting() => deferred::end_at_exit(&held)?,
+            Err(Refusal::Held(held)) => deferred::ask_for(&held),
             Err(Refusal::Unattached { .. }) => os::refuse_waiting_at_exit()?,
         }
         backoff.pause();

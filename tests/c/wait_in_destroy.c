@@ -12,22 +12,26 @@ static curail_context *context;
 static curail_stream *stream;
 static _Alignas(4096) unsigned char page[SIZE];
 
-static void export_and_delete(curail_buffer *buffer) {
+static void *export_whole(curail_buffer *buffer) {
+    curail_tensor_layout layout = {.struct_size = sizeof layout, .bits = 8, .dimensions = 1, .shape = {SIZE}};
+    void *tensor;
+    CHECK(curail_tensor_export(stream, curail_whole(buffer), &layout, CURAIL_DLPACK_VERSIONED, &tensor));
+    return tensor;
+}
+
+static void delete_tensor(void *tensor) {
     struct versioned_tensor {
         uint32_t version[2];
         void *manager;
         void (*deleter)(struct versioned_tensor *);
     };
-    curail_tensor_layout layout = {.struct_size = sizeof layout, .bits = 8, .dimensions = 1, .shape = {SIZE}};
-    void *tensor;
-    CHECK(curail_tensor_export(stream, curail_whole(buffer), &layout, CURAIL_DLPACK_VERSIONED, &tensor));
     ((struct versioned_tensor *)tensor)->deleter(tensor);
 }
 
 static curail_buffer *registered_with_a_deleted_tensor(void) {
     curail_buffer *buffer;
     CHECK(curail_buffer_register(context, page, SIZE, NULL, NULL, &buffer));
-    export_and_delete(buffer);
+    delete_tensor(export_whole(buffer));
     return buffer;
 }
 
@@ -64,7 +68,7 @@ static void a_trim_gets_the_memory_that_another_threads_wait_releases(void) {
     curail_arg arg = CURAIL_VALUE(ns);
     curail_buffer *pooled, *registered = registered_with_a_deleted_tensor();
     CHECK(curail_buffer_create(context, SIZE, NULL, &pooled));
-    export_and_delete(pooled);
+    delete_tensor(export_whole(pooled));
     CHECK(curail_launch(stream, spin, &config, &arg, 1));
     CHECK(curail_buffer_destroy(pooled));
 
@@ -78,10 +82,30 @@ static void a_trim_gets_the_memory_that_another_threads_wait_releases(void) {
     CHECK(curail_kernel_destroy(spin));
 }
 
+/* curail cannot know that it is in another library's host function until the driver refuses the wait. */
+static void a_deleter_in_a_host_function_leaves_the_wait_to_the_background(void) {
+    typedef int launch_host_function(struct CUstream_st *stream, void (*function)(void *), void *data);
+    launch_host_function *launch = __extension__(launch_host_function *) renderer_symbol("cuLaunchHostFunc");
+    curail_pointer_info info = {.struct_size = sizeof info};
+    curail_status error;
+    curail_buffer *buffer;
+    struct CUstream_st *raw;
+    CHECK(curail_buffer_register(context, page, SIZE, NULL, NULL, &buffer));
+    void *tensor = export_whole(buffer);
+    CHECK(curail_buffer_destroy(buffer));
+    CHECK(curail_stream_get_raw(stream, &raw));
+    EXPECT(launch(raw, delete_tensor, tensor) == 0);
+    do CHECK(curail_inspect_pointer(page, &info));
+    while (info.kind != CURAIL_MEMORY_ORDINARY);
+    CHECK(curail_context_take_error(context, &error));
+    EXPECT(error == CURAIL_ERROR_DRIVER);
+}
+
 int main(void) {
     CHECK(curail_context_primary(0, NULL, &context));
     CHECK(curail_stream_create(context, NULL, &stream));
     a_trim_gets_the_memory_that_another_threads_wait_releases();
+    a_deleter_in_a_host_function_leaves_the_wait_to_the_background();
     a_wait_that_fails_is_made_again();
     CHECK(curail_stream_destroy(stream));
     CHECK(curail_context_close(context, CURAIL_FOREVER));

@@ -303,6 +303,22 @@ fn memory_can_be_registered_again_as_soon_as_its_tensor_and_its_buffer_are_gone(
 }
 
 #[test]
+fn a_callback_can_register_memory_that_a_deleted_tensor_keeps_pinned() {
+    if_memory_can_be_registered(|| {
+        let (theirs, words, (done, outcome)) = (gpu().stream(), own_pages(), mpsc::channel());
+        let ready = theirs.record().unwrap();
+        let callback = move |_| {
+            let tensor = export_whole(&theirs, &register(words).unwrap());
+            gpu().spin(&theirs, A_WHILE);
+            delete(tensor);
+            done.send(register(words).map(drop)).unwrap();
+        };
+        ready.on_complete(callback).unwrap();
+        outcome.recv_timeout(PATIENCE).unwrap().unwrap();
+    });
+}
+
+#[test]
 fn registering_memory_twice_fails_without_waiting_for_other_tensors() {
     on_simulator("discrete", || {
         let (theirs, words) = (gpu().stream(), own_pages());
@@ -321,15 +337,18 @@ fn at_exit_a_call_that_needs_the_bytes_makes_the_wait_itself() {
     extern "C" fn destructor() {
         let (ours, theirs) = (gpu().stream(), gpu().stream());
         let buffer = gpu().buffer::<u32>(Pinned, 4);
-        let calls: [&dyn Fn(); 2] =
-            [&|| ours.fill(&buffer, 5).unwrap(), &|| drop(buffer.map(PATIENCE).unwrap())];
-        for (call, single_stream) in calls.into_iter().zip([false, true]) {
+        let calls: [&dyn Fn(); 3] =
+            [&|| ours.fill(&buffer, 5).unwrap(), &|| drop(buffer.map(PATIENCE).unwrap()), &|| {
+                drop(buffer.map(Wait::TRY).unwrap())
+            }];
+        for (call, single_stream) in calls.iter().flat_map(|call| [(call, false), (call, true)]) {
             let tensor = export_whole_as(single_stream, &theirs, &buffer);
             gpu().spin(&theirs, 2 * A_WHILE);
+            let frees_before = frees();
             delete(tensor);
-            assert_fails(buffer.map(Wait::TRY), Busy, &[]);
             call();
             assert_eq!(cu!(cuStreamQuery(theirs.as_raw())), CUDA_SUCCESS);
+            assert_eq!(frees(), frees_before.map(|before| before + 1));
         }
     }
     in_own_process(|| {
