@@ -1,6 +1,6 @@
 //! When curail waits for the whole context because of a deleted tensor, and when it does not.
 
-use std::sync::{Mutex, mpsc};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use curail::ErrorKind::Busy;
@@ -13,8 +13,7 @@ use curail_testing::sim::on_simulator;
 use curail_testing::*;
 
 use super::{
-    Versioned, WORD, delete, export, export_whole, export_whole_as, frees, import, in_context,
-    tensor_over,
+    Versioned, WORD, delete, export, export_whole, frees, import, in_context, tensor_over,
 };
 
 /// A destroyed buffer's wait starts after one second, and a busy GPU may delay it by another.
@@ -266,121 +265,6 @@ fn borrowed_memory_goes_back_to_its_lender_without_delay() {
         // Each would otherwise be kept for a second.
         assert!(start.elapsed() < Duration::from_secs(9));
     });
-}
-
-/// Words that are never freed, and that share no page with other such.
-fn own_pages() -> &'static mut [u32] {
-    &mut vec![0; 3 << 15].leak()[1 << 15..][..4096]
-}
-
-fn register(words: &mut [u32]) -> curail::Result<Buffer<u32>> {
-    // SAFETY: the memory is never freed, and nothing else uses it.
-    unsafe { Buffer::register(&gpu().context, words.as_mut_ptr(), words.len(), || ()) }
-}
-
-fn if_memory_can_be_registered(test: impl FnOnce()) {
-    in_own_process(|| match gpu().context.device().info().unwrap().host_registration {
-        true => test(),
-        false => skip("the device cannot pin existing memory"),
-    });
-}
-
-#[test]
-fn memory_can_be_registered_again_as_soon_as_its_tensor_and_its_buffer_are_gone() {
-    let again_and_again = || {
-        let (theirs, words) = (gpu().stream(), own_pages());
-        for round in 0..100 {
-            let tensor = export_whole(&theirs, &register(words).unwrap());
-            if round % 25 == 0 {
-                gpu().spin(&theirs, A_WHILE);
-            }
-            delete(tensor);
-        }
-    };
-    if_memory_can_be_registered(|| {
-        std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(again_and_again)));
-    });
-}
-
-#[test]
-fn a_callback_can_register_memory_that_a_deleted_tensor_keeps_pinned() {
-    if_memory_can_be_registered(|| {
-        let (theirs, words, (done, outcome)) = (gpu().stream(), own_pages(), mpsc::channel());
-        let ready = theirs.record().unwrap();
-        let callback = move |_| {
-            let tensor = export_whole(&theirs, &register(words).unwrap());
-            gpu().spin(&theirs, A_WHILE);
-            delete(tensor);
-            done.send(register(words).map(drop)).unwrap();
-        };
-        ready.on_complete(callback).unwrap();
-        outcome.recv_timeout(PATIENCE).unwrap().unwrap();
-    });
-}
-
-#[test]
-fn registering_memory_twice_fails_without_waiting_for_other_tensors() {
-    on_simulator("discrete", || {
-        let (theirs, words) = (gpu().stream(), own_pages());
-        let _registered = register(words).unwrap();
-        let tensor = export_whole(&theirs, &register(own_pages()).unwrap());
-        let _gate = gpu().gate(&theirs);
-        delete(tensor);
-        let refusal = register(words).unwrap_err();
-        assert_eq!(refusal.driver_code(), Some(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED));
-        assert_held_up(&theirs);
-    });
-}
-
-#[test]
-fn at_exit_a_call_that_needs_the_bytes_makes_the_wait_itself() {
-    extern "C" fn destructor() {
-        let (ours, theirs) = (gpu().stream(), gpu().stream());
-        let buffer = gpu().buffer::<u32>(Pinned, 4);
-        let calls: [&dyn Fn(); 3] =
-            [&|| ours.fill(&buffer, 5).unwrap(), &|| drop(buffer.map(PATIENCE).unwrap()), &|| {
-                drop(buffer.map(Wait::TRY).unwrap())
-            }];
-        for (call, single_stream) in calls.iter().flat_map(|call| [(call, false), (call, true)]) {
-            let tensor = export_whole_as(single_stream, &theirs, &buffer);
-            gpu().spin(&theirs, 2 * A_WHILE);
-            let frees_before = frees();
-            delete(tensor);
-            call();
-            assert_eq!(cu!(cuStreamQuery(theirs.as_raw())), CUDA_SUCCESS);
-            assert_eq!(frees(), frees_before.map(|before| before + 1));
-        }
-    }
-    in_own_process(|| {
-        between_the_exit_handlers(destructor);
-        gpu();
-    });
-}
-
-#[test]
-fn a_static_destructor_can_delete_a_tensor_and_close_its_context() {
-    struct Leftovers(Context, &'static mut Versioned);
-    // SAFETY: a tensor may be deleted on any thread.
-    unsafe impl Send for Leftovers {}
-    static LEFTOVERS: Mutex<Option<Leftovers>> = Mutex::new(None);
-    extern "C" fn destructor() {
-        let Leftovers(context, tensor) = LEFTOVERS.lock().unwrap().take().unwrap();
-        delete(tensor);
-        context.close(PATIENCE).unwrap();
-    }
-    // The driver is still there for the handler if it is registered late, and has shut down otherwise.
-    for order in ["early", "late"] {
-        in_own_process_with(&[("HANDLER", order)], || {
-            match order {
-                // SAFETY: it takes a plain function.
-                "early" => assert_eq!(unsafe { libc::atexit(destructor) }, 0),
-                _ => between_the_exit_handlers(destructor),
-            }
-            let own = Gpu::new(Context::primary(0).unwrap());
-            let tensor = export_whole(&own.stream(), &own.buffer(Device, 4));
-            *LEFTOVERS.lock().unwrap() = Some(Leftovers(own.context.clone(), tensor));
-        });
-    }
 }
 
 #[test]

@@ -2,6 +2,8 @@
 
 mod default_wait;
 mod deletion;
+mod exit;
+mod registered;
 
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
