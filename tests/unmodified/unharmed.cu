@@ -1,5 +1,6 @@
 // Correct programs that patches or probes could break. Each checks its own results.
 #include <cooperative_groups.h>
+#include <unistd.h>
 
 #include <initializer_list>
 #include <thread>
@@ -116,6 +117,14 @@ static void persistent_kernel_fills_the_gpu(Earlier kind, int copying_streams) {
     OK(cudaStreamSynchronize(earlier));
 }
 
+// Nothing sets the flag, so the kernel is still running when the driver shuts down.
+static void kernel_outlives_the_program(bool runs_exit_handlers) {
+    int *resident = on_device(), *seen = on_device();
+    fill_and_wait<<<1, WIDEST, 0, new_stream()>>>(resident, pinned(), seen);
+    OK(cudaGetLastError());
+    (runs_exit_handlers ? exit : _exit)(0);
+}
+
 static void cooperative_launch_fills_the_gpu() {
     int on_each, multiprocessors;
     OK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&on_each, reverse, BLOCK, 0));
@@ -171,6 +180,7 @@ static void threads_capture_and_launch_at_once() {
 }
 
 int main(int argc, char **argv) {
+    if (argc > 1 && strstr(argv[1], "exit")) kernel_outlives_the_program(!strcmp(argv[1], "exit"));
     if (argc > 1) {
         Earlier kind = !strcmp(argv[1], "waiting")   ? Earlier::WAITS
                        : !strcmp(argv[1], "working") ? Earlier::WORKS

@@ -100,28 +100,35 @@ impl OwnStream {
     }
 
     /// If the stream is idle, has `launch` queue one kernel on it soon, with the context current. Says
-    /// whether it was idle.
+    /// whether it was idle. `launch` gets no stream if the driver has shut down, as it does at exit.
     ///
     /// # Safety
     /// The context must be live, and must not end before [`cancel`](Self::cancel) has been called.
-    pub unsafe fn launch_if_idle(&self, launch: impl FnOnce(CUstream) + Send + 'static) -> bool {
+    pub unsafe fn launch_if_idle(
+        &self,
+        launch: impl Fn(Option<CUstream>) + Send + 'static,
+    ) -> bool {
         if self.next.is_taken.swap(true, SeqCst) {
             return false;
         }
         let Self { context, stream, end, .. } = *self;
-        let queue = move |driver: &Driver| {
-            let stream = with_exposed_provenance_mut(stream);
-            launch(stream);
-            // SAFETY: both handles last as long as the context.
-            unsafe { driver.cuEventRecord(with_exposed_provenance_mut(end), stream) }
-        };
         // SAFETY: the caller's promise.
         if !unsafe { has_completed(context, end) } {
             self.next.is_taken.store(false, SeqCst);
             return false;
         }
-        // SAFETY: the caller's promise.
-        let enter = move || _ = unsafe { in_context(with_exposed_provenance_mut(context), queue) };
+        let enter = move || {
+            let queue = |driver: &Driver| {
+                let stream = with_exposed_provenance_mut(stream);
+                launch(Some(stream));
+                // SAFETY: both handles last as long as the context.
+                unsafe { driver.cuEventRecord(with_exposed_provenance_mut(end), stream) }
+            };
+            // SAFETY: the caller's promise.
+            if unsafe { in_context(with_exposed_provenance_mut(context), queue) }.is_none() {
+                launch(None);
+            }
+        };
         *lock(&self.next.launch) = Some(Box::new(enter));
         REQUESTS.get().is_some_and(|requests| requests.send(self.next.clone()).is_ok())
     }

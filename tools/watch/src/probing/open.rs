@@ -81,9 +81,14 @@ impl OpenProbe {
     /// The probe's context must not end before its own stream's launches have been cancelled.
     pub(super) unsafe fn end_on_own_stream(self: &Arc<Self>) {
         let (Some(prober), own) = (self.prober(), self.clone()) else { return };
+        let end = move |stream| match stream {
+            // SAFETY: the stream is our own, and of the probe's context.
+            Some(stream) => unsafe { own.end_on(stream) },
+            None => own.close(|_| true),
+        };
         // SAFETY: the caller's promise.
         unsafe {
-            if prober.own_stream.launch_if_idle(move |stream| own.end_on(stream)) {
+            if prober.own_stream.launch_if_idle(end) {
                 prober.wait_for_own_stream();
             }
         }

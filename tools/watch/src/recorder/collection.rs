@@ -98,14 +98,15 @@ impl Collection {
     /// Queues one kernel that collects the first launches that have ended. Returns them if that fails.
     ///
     /// # Safety
-    /// The context must be current, and the stream must be our own.
-    pub unsafe fn collect_ended(&self, stream: CUstream) -> Vec<Numbers> {
+    /// If there is a stream, it must be our own, and the context must be current.
+    pub unsafe fn collect_ended(&self, stream: Option<CUstream>) -> Vec<Numbers> {
         let mut ended = lock(&self.ended);
         let count = ended.len().min(MOST_LAUNCHES);
         let batch = Vec::from_iter(ended.drain(..count));
         drop(ended);
         // SAFETY: the caller's promise.
-        if unsafe { self.table.collect(&batch, stream) } { Vec::new() } else { batch }
+        let is_queued = stream.is_some_and(|stream| unsafe { self.table.collect(&batch, stream) });
+        if is_queued { Vec::new() } else { batch }
     }
 
     /// Removes the uncollected launches that are `wanted`.
