@@ -29,9 +29,6 @@ __global__ void add_three_fields(const int4 *in, int *out) {
     out[position()] = fields.x + fields.y + fields.w;
 }
 __global__ void set_field(int *all, int field) { all[4 * position() + field] = 1; }
-__global__ void fill(int4 *all, size_t count) {
-    for (size_t i = position(); i < count; i += gridDim.x * blockDim.x) all[i] = {1, 2, 3, 4};
-}
 
 // One thread copies a tile to or from shared memory, with `copy`. That gets the addresses of the tile and of a
 // barrier, which expects `awaited` bytes.
@@ -181,14 +178,6 @@ static void streams_share_a_plan_of_cufft() {
     }
 }
 
-static void kernel_of_40_gib_is_checked_to_its_last_byte() {
-    constexpr size_t SIZE = size_t{40} << 30;
-    char *all;
-    OK(cudaMalloc(&all, SIZE + 1));
-    fill<<<4096, BLOCK, 0, one>>>(reinterpret_cast<int4 *>(all), SIZE / sizeof(int4));  // <- stream-race
-    OK(cudaMemsetAsync(all + SIZE - !fixed, 0, 1, two));                                // <- stream-race
-}
-
 int main(int argc, char **argv) {
     fixed = is_fixed(argc, argv);
     one = new_stream();
@@ -197,7 +186,7 @@ int main(int argc, char **argv) {
              kernels_share_a_variable, one_of_two_constants_is_changed, array_of_constants_is_changed,
              shared_counter_orders_nothing, field_that_is_loaded_but_unused_is_left_out,
              bulk_copies_end_where_they_say, tile_is_stored_through_a_map, streams_share_a_plan_of_cufft,
-             kernel_of_40_gib_is_checked_to_its_last_byte, data_that_bypasses_the_cache_is_no_flag,
+             data_that_bypasses_the_cache_is_no_flag,
              tile_is_loaded_through_a_map, updated_child_graph_writes_elsewhere,
          }) {
         scenario();

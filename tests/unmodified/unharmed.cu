@@ -3,6 +3,8 @@
 #include <unistd.h>
 
 #include <initializer_list>
+#include <map>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -30,7 +32,7 @@ __global__ void give_way(volatile int *has_started, const volatile int *resident
 __device__ volatile int *started_flag;
 __global__ void take_a_while(int *out) {
     *started_flag = 1;
-    pause_for(A_FEW_SECONDS / 5);
+    pause_for(A_FEW_SECONDS / 7);
     *out = 1;
 }
 
@@ -78,11 +80,12 @@ static void kernels_wait_for_each_other() {
     EXPECT(download(turn, 1)[0] == 2 * ROUNDS);
 }
 
-// What the earlier kernel does, and what follows it on its stream.
-enum class Earlier { WAITS, WORKS, IS_FOLLOWED };
+// What the earlier kernel does, and whether a second one follows it before or after the persistent one is launched.
+enum class Earlier { WAITS, WORKS, IS_FOLLOWED_AT_ONCE, IS_FOLLOWED_LATER };
 
 // The persistent kernel takes the last free room as the earlier kernel ends. It waits for a copy on that one's
 // stream, unless a second kernel follows there, which finds no room. It also waits for copies on other streams.
+// Those are queued all at once, because the driver shares a hardware queue only when none is idle.
 static void persistent_kernel_fills_the_gpu(Earlier kind, int copying_streams) {
     int on_each, multiprocessors;
     OK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&on_each, fill_and_wait, WIDEST, 0));
@@ -101,17 +104,15 @@ static void persistent_kernel_fills_the_gpu(Earlier kind, int copying_streams) {
         take_a_while<<<1, 1, 0, earlier>>>(out);
     }
     while (!*has_started) std::this_thread::yield();
+    if (kind == Earlier::IS_FOLLOWED_AT_ONCE) take_a_while<<<1, 1, 0, earlier>>>(out);
     fill_and_wait<<<blocks, WIDEST, 0, persistent>>>(resident, flag, seen);
-    if (kind == Earlier::IS_FOLLOWED) {
-        take_a_while<<<1, 1, 0, earlier>>>(out);
-    } else {
+    if (kind == Earlier::IS_FOLLOWED_LATER) take_a_while<<<1, 1, 0, earlier>>>(out);
+    if (kind == Earlier::WAITS || kind == Earlier::WORKS) {
         OK(cudaMemcpyAsync(target, source, sizeof(int), UP, earlier));
         OK(cudaStreamSynchronize(earlier));
     }
-    for (cudaStream_t stream : copying) {
-        OK(cudaMemcpyAsync(target, source, sizeof(int), UP, stream));
-        OK(cudaStreamSynchronize(stream));
-    }
+    for (cudaStream_t stream : copying) OK(cudaMemcpyAsync(++target, source, sizeof(int), UP, stream));
+    for (cudaStream_t stream : copying) OK(cudaStreamSynchronize(stream));
     *flag = 1;
     EXPECT(download(seen, 1, persistent)[0] == blocks);
     OK(cudaStreamSynchronize(earlier));
@@ -181,11 +182,12 @@ static void threads_capture_and_launch_at_once() {
 
 int main(int argc, char **argv) {
     if (argc > 1 && strstr(argv[1], "exit")) kernel_outlives_the_program(!strcmp(argv[1], "exit"));
-    if (argc > 1) {
-        Earlier kind = !strcmp(argv[1], "waiting")   ? Earlier::WAITS
-                       : !strcmp(argv[1], "working") ? Earlier::WORKS
-                                                     : Earlier::IS_FOLLOWED;
-        persistent_kernel_fills_the_gpu(kind, argc > 2 ? atoi(argv[2]) : 0);
+    if (argc > 2) {
+        const std::map<std::string, Earlier> kinds = {{"waiting", Earlier::WAITS},
+                                                      {"working", Earlier::WORKS},
+                                                      {"followed at once", Earlier::IS_FOLLOWED_AT_ONCE},
+                                                      {"followed later", Earlier::IS_FOLLOWED_LATER}};
+        persistent_kernel_fills_the_gpu(kinds.at(argv[1]), atoi(argv[2]));
         return 0;
     }
     kernels_wait_for_each_other();

@@ -93,6 +93,8 @@ pub enum Counter {
     RecordsDropped,
     /// Operations that were given events.
     TimingsBegun,
+    /// Operations that were given none, because of a persistent kernel.
+    Untimed,
     /// How many operations are waiting to be checked.
     Backlog,
     /// One while the CPU is being kept from memory that is in flight.

@@ -1,10 +1,11 @@
-// The kernel that runs after each recorded launch. It sends the launch's pages to the host, and frees them.
+// The kernel that runs when recorded launches have ended. It sends their pages to the host, and frees them.
 #include "table.cuh"
 
 constexpr u32 WARP = 32, ALL_LANES = ~0u, LANE_WORDS = PAGE_WORDS / WARP;
 constexpr u64 LONGEST_WAIT_NS = 10'000'000'000;
 
-// A message is a key with one of these in its top bits. Only `PAGE` is followed by the page's words.
+// A message is a key with one of these in its top bits. Only `PAGE` is followed by the page's words. The key
+// of `END` has the first number of a range, and in the place of an index how many numbers the range has.
 enum Message : u64 { PAGE = 1, FULL_PAGE = 2, LOST = 3, END = 4 };
 
 // The queue of messages, in the host's memory. The host zeroes what it has taken, so it can tell when the
@@ -18,14 +19,14 @@ struct Ring {
     __device__ void post(u64 place, Message message, Key key) { words[place % SIZE] = message << 61 | key.bits; }
 };
 
-// The numbers of a launch's kernels.
+// The numbers of the kernels of one launch, or of several consecutive launches.
 struct Numbers {
     u32 first, count;
 };
 
-// Each row of the grid collects one of these launches. The size is `MOST_LAUNCHES` of `src/recorder/table.rs`.
+// Each row of the grid collects one of these ranges. The size is `MOST_RANGES` of `src/recorder/table.rs`.
 struct Batch {
-    Numbers launches[32];
+    Numbers ranges[32];
 };
 
 static __device__ u64 now() {
@@ -79,7 +80,7 @@ static __device__ void send(Table *table, Ring *ring, Key key, const u32 (&words
     if (lane == 0) ring->post(place, is_full ? FULL_PAGE : PAGE, key);
 }
 
-// Sends and frees a launch's pages that are, or are not, pages of bytes. It searches one share of the table,
+// Sends and frees a range's pages that are, or are not, pages of bytes. It searches one share of the table,
 // which has as many shares as a row of the grid has blocks.
 static __device__ void collect(Table *table, Ring *ring, Numbers numbers, u32 share, bool of_bytes) {
     u32 lane = threadIdx.x;
@@ -104,7 +105,7 @@ static __device__ void collect(Table *table, Ring *ring, Numbers numbers, u32 sh
     }
 }
 
-// Returns when all of a launch's pages of bytes have been collected. The blocks need not all fit on the GPU
+// Returns when all of a range's pages of bytes have been collected. The blocks need not all fit on the GPU
 // at once, so each takes whichever share is next, and waits only for shares that a running block has begun.
 static __device__ void collect_bytes(Table *table, Ring *ring, Numbers numbers) {
     Tally &tally = table->tallies[numbers.first];
@@ -127,7 +128,7 @@ static __device__ void collect_bytes(Table *table, Ring *ring, Numbers numbers) 
 
 // A block must be one warp.
 extern "C" __global__ void curail_collect(Table *table, Ring *ring, const __grid_constant__ Batch batch) {
-    const auto [first, count] = batch.launches[blockIdx.y];
+    const auto [first, count] = batch.ranges[blockIdx.y];
     // This adds to the pages of sectors, so it comes first.
     collect_bytes(table, ring, {first, count});
     collect(table, ring, {first, count}, blockIdx.x, false);
@@ -136,15 +137,15 @@ extern "C" __global__ void curail_collect(Table *table, Ring *ring, const __grid
     u32 *blocks = &table->tallies[first].collected_blocks;
     if (!__syncthreads_or(threadIdx.x == 0 && atomicAdd(blocks, 1) == gridDim.x - 1)) return;
 
-    // This block is the last, so what it sends comes after all of the launch's runs.
-    auto tell = [&](u32 kernel, Message message) {
-        if (u64 place; reserve(table, ring, 1, place)) ring->post(place, message, {kernel});
+    // This block is the last, so what it sends comes after all of the range's pages.
+    auto tell = [&](Key key, Message message) {
+        if (u64 place; reserve(table, ring, 1, place)) ring->post(place, message, key);
     };
     for (u32 i = threadIdx.x; i < count; i += blockDim.x) {
         Tally &tally = table->tallies[first + i];
-        if (tally.has_lost_accesses) tell(first + i, LOST);
+        if (tally.has_lost_accesses) tell({first + i}, LOST);
         tally = {0, 0, 0, 0, static_cast<unsigned short>(tally.uses + 1)};
     }
     __syncthreads();
-    if (threadIdx.x == 0) tell(first, END);
+    if (threadIdx.x == 0) tell(Key::of(first, 0, Grain{}, count), END);
 }

@@ -40,7 +40,7 @@ struct Key {
 
 // What is kept for each kernel's number.
 struct Tally {
-    // The progress of the kernel that collects the launch. Only the tally of a launch's first number has it.
+    // The progress of the kernel that collects a range of numbers. Only the tally of the first number has it.
     u32 begun_shares, finished_shares, collected_blocks;
     unsigned short has_lost_accesses;
     // How many launches have had the number, which tells one's tiles from another's.

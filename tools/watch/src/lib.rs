@@ -26,9 +26,9 @@
 //!    give the error that it gives alone.
 //! 10. **Fail open.** After a panic, and in the child of a fork, all guards are lifted and calls are
 //!     only passed on.
-//! 11. **Queue a kernel only right before one of the program's, or alone on a stream of our own.** A
-//!     persistent kernel may fill the GPU, and then wait for a copy or for the host. Our kernel would
-//!     find no room, so neither may be waiting behind it.
+//! 11. **Let nothing wait behind a kernel of ours.** A persistent kernel may fill the GPU, and then wait for
+//!     a copy or for the host. Our kernel would find no room, so it runs alone on a stream of our own. Only
+//!     a probe may instead go right before a kernel of the program's, which needs room too.
 //!
 //! # Modules
 //!
@@ -46,6 +46,7 @@
 //! | `model` | Contexts, streams, memory and kernels, their order, and the races between them |
 //! | `lookup` | Finds the context or the stream of a handle |
 //! | `recorder` | Records what kernels touch on a real GPU, through NVIDIA's Sanitizer API |
+//! | `persistent` | Tells when a probe or a timing event could block the work that a persistent kernel waits for |
 //! | `probing` | Chooses the launches whose writes the fast check looks for, and when it looks |
 //! | `timeline` | Times operations with events |
 //! | `host` | The fault handler, and the C library's functions that would trip over a guard or start a profiler |
@@ -80,6 +81,8 @@ mod model;
 mod lookup;
 
 mod recorder;
+
+mod persistent;
 
 mod probing;
 

@@ -20,6 +20,7 @@ use crate::model::recording::Recording;
 use crate::model::step::Step;
 use crate::model::streams::Stream;
 use crate::model::{Operation, is_like_jetson, model};
+use crate::persistent::Occupancy;
 use crate::process::{driver, lock, thread_id};
 use crate::recorder::{self, GraphNodes, Launched, patching};
 use crate::site::Site;
@@ -153,10 +154,20 @@ pub fn submit_sized(
         }
         _ => false,
     };
+    let is_launch = matches!(kind, StepKind::Kernel | StepKind::Graph);
+    let reservation = (is_launch && patching::is_active())
+        .then(|| recorder::reserve(&stream.context, &operation))
+        .flatten();
+    let occupancy = Occupancy::of(&stream, kind, operation.gate, || grid(&stream));
+    occupancy.wait_if_it_fills(|| {
+        probing::has_half_on_other_stream(&stream) || timeline::has_unfinished()
+    });
     // SAFETY: the program is about to queue the operation.
-    unsafe { probing::before_operation(&stream, kind, &operation, hands_over) };
+    unsafe {
+        probing::before_operation(&stream, kind, &operation, hands_over, occupancy.has_room())
+    };
     let to_probe = match &operation.steps {
-        Some(Steps::One(step)) if !is_recorded && !hands_over => {
+        Some(Steps::One(step)) if !is_recorded && !hands_over && occupancy.has_room() => {
             step.kernel.as_ref().zip(Some(step))
         }
         _ => None,
@@ -175,10 +186,10 @@ pub fn submit_sized(
 
     let is_timed = operation.is_work || matches!(kind, StepKind::HostFunction | StepKind::Prefetch);
     // SAFETY: the program is about to use the stream.
-    let timing = is_timed.then(|| unsafe { timeline::begin(&stream) }).flatten();
+    let timing =
+        is_timed.then(|| unsafe { timeline::begin(&stream, occupancy.may_not_end()) }).flatten();
     let started = activity.map(|activity| (activity, timeline::now()));
     operation.recording = is_recorded.then(Arc::<Recording>::default);
-    let is_launch = matches!(kind, StepKind::Kernel | StepKind::Graph);
     let gets_event = timing.is_some() || open_probe.is_some() || patching::is_active();
     let may_wait_for_caller = is_launch || kind == StepKind::HostFunction;
     let _launching = (may_wait_for_caller && gets_event).then(UnderWay::launch);
@@ -191,7 +202,15 @@ pub fn submit_sized(
                 _ => (kernel.is_some() && is_recorded).then_some(Launched::Kernel),
             };
             // SAFETY: the program is about to use the stream.
-            unsafe { recorder::record(&stream, launched, recording.unwrap_or_default(), forward) }
+            unsafe {
+                recorder::record(
+                    &stream,
+                    reservation,
+                    launched,
+                    recording.unwrap_or_default(),
+                    forward,
+                )
+            }
         }
         Some(recording) => observer::observe(recording, forward),
         None => forward(),
@@ -222,6 +241,7 @@ pub fn submit_sized(
     let op = model.queue(&stream, Operation { is_over, probed, ..operation });
     drop(model);
     open_probe.iter().for_each(|probe| _ = probe.launch.set(op));
+    occupancy.add(&stream, op);
     after.into_iter().for_each(|awaited| timeline::note_wait(op, awaited));
     if let Some((during, timing)) = timing {
         let (id, kernel) = ((op.stream, op.seq), kernel.map(|kernel| kernel.name.clone()));

@@ -112,12 +112,17 @@ pub fn note_wait(waiter: OpId, awaited: OpId) {
     }
 }
 
-/// Records the event before an operation, if the timeline has room.
+/// Records the event before an operation, if the timeline has room. An operation that `may_not_end` before
+/// other streams' work is left out, because the event after it could hold up that work.
 ///
 /// # Safety
 /// The stream must be live, as it is during a call on it.
-pub unsafe fn begin(stream: &Stream) -> Option<Timing> {
+pub unsafe fn begin(stream: &Stream, may_not_end: bool) -> Option<Timing> {
     admits().then_some(())?;
+    if may_not_end {
+        log::count(Counter::Untimed);
+        return None;
+    }
     log::count(Counter::TimingsBegun);
     let mut timeline = lock(&TIMELINE);
     if timeline.recorder.unfinished() >= MOST_PENDING {
@@ -148,6 +153,13 @@ pub unsafe fn begin(stream: &Stream) -> Option<Timing> {
 /// Times the operations that the host has waited for.
 pub fn harvest_observed() {
     lock(&TIMELINE).harvest(ReadyForTiming::Observed);
+}
+
+/// Whether any operation that is being timed has yet to end.
+pub fn has_unfinished() -> bool {
+    let mut timeline = lock(&TIMELINE);
+    timeline.harvest(ReadyForTiming::Finished);
+    timeline.recorder.unfinished() > 0
 }
 
 /// Runs a call that may end `context`, with none of its events in use. `call` says whether it has.

@@ -33,7 +33,8 @@ pub fn merge(processes: &[Process], symbols: &mut Symbols) -> Vec<u8> {
         Records::<Place>::new(starts.min().unwrap_or(0), facts.cloned().unwrap_or_default());
     let (mut ids, mut names, mut places) = (HashMap::new(), HashMap::new(), HashMap::new());
     for (index, process) in processes.iter().enumerate() {
-        records.run.dropped += process.count(Counter::RecordsDropped);
+        records.run.dropped +=
+            process.count(Counter::RecordsDropped) + process.count(Counter::Untimed);
         let mut unfinished = process.count(Counter::TimingsBegun);
         // Each process has numbered its contexts, streams and threads by itself.
         let mut id = |own: u64| {

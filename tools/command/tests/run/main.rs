@@ -13,6 +13,7 @@ mod fixes;
 mod harmless;
 mod jetson;
 mod misuse;
+mod persistent;
 mod planted;
 mod probes;
 mod process;

@@ -22,7 +22,7 @@ use crate::model::streams::new_id;
 use crate::process::{PAGE, ask, driver, lock};
 use crate::stalls::UnderWay;
 use crate::submit::{Request, submit};
-use crate::{observer, probing, site, timeline};
+use crate::{observer, probing, recorder, site, timeline};
 
 static VIRTUAL: LazyLock<Mutex<VirtualMemory>> = LazyLock::new(Mutex::default);
 
@@ -174,6 +174,7 @@ fn free(call: &Call, address: u64, forward: impl FnOnce(Option<&Allocation>) -> 
         Some(freed) if freed.kind == AllocationKind::StreamOrdered => {}
         freed => {
             let forward = || {
+                recorder::before_blocking_call();
                 let _free = UnderWay::free();
                 forward(freed)
             };

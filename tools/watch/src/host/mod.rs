@@ -49,6 +49,8 @@ use crate::{observer, own_stream, probing, timeline};
 
 /// How often the work that has finished meanwhile is checked and timed.
 const REPORTING_INTERVAL: Duration = Duration::from_millis(20);
+/// How often the exact check looks for launches that have ended. Until then, they take room in its table.
+const COLLECTING_INTERVAL: Duration = Duration::from_millis(1);
 /// How long the driver may have guarded pages before they are closed again.
 const OPEN_FOR: Duration = Duration::from_millis(1);
 
@@ -202,15 +204,16 @@ fn spawn_launcher() {
     });
 }
 
-/// Gets the recordings and the probes of launches that the program neither follows up nor waits for. That may
-/// wait for room on the GPU, so it has its own thread. On the simulator it would change the order of the work.
+/// Collects the recordings and ends the probes of launches that have ended. That may wait for room on the GPU,
+/// so it has its own thread. On the simulator it would change the order of the work.
 fn spawn_collector() {
     spawn("curail-collect", || {
         let _inside = ReentrancyGuard::enter();
+        let interval = if observer::is_exact() { COLLECTING_INTERVAL } else { REPORTING_INTERVAL };
         while !IS_PASSIVE.load(Relaxed) && !IS_EXITING.load(Relaxed) {
-            recorder::receive_ended();
+            recorder::collect_ended();
             probing::end_finished();
-            std::thread::sleep(REPORTING_INTERVAL);
+            std::thread::sleep(interval);
         }
     });
 }

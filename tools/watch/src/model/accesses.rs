@@ -173,7 +173,7 @@ impl Bytes {
 }
 
 /// Sorts the runs, and makes one of those that touch or overlap.
-pub fn merged(mut runs: Vec<Range<u64>>) -> Vec<Range<u64>> {
+pub fn merged<T: Copy + Ord>(mut runs: Vec<Range<T>>) -> Vec<Range<T>> {
     runs.sort_by_key(|run| run.start);
     runs.dedup_by(|next, kept| {
         (next.start <= kept.end).then(|| kept.end = kept.end.max(next.end)).is_some()

@@ -45,6 +45,10 @@ impl Gates {
         Some((strongest, openers))
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn has_flags(&self) -> bool {
         self.all().any(|(gate, _)| gate > Gate::Host)
     }

@@ -224,6 +224,11 @@ impl Model {
         self.gates.before(op, &self.order)
     }
 
+    /// Whether any stream may be waiting for the CPU, for a flag or the like.
+    pub fn has_gates(&self) -> bool {
+        !self.gates.is_empty()
+    }
+
     /// Whether any stream may be waiting for a flag or the like.
     pub fn has_flag_gates(&self) -> bool {
         self.gates.has_flags()

@@ -192,6 +192,16 @@ impl Probe {
         self.windows().iter().all(|window| window.is_closed() || window.has_had_half(1))
     }
 
+    /// Whether its first half has run.
+    pub fn has_begun(&self) -> bool {
+        self.windows().iter().all(|window| window.has_had_half(0))
+    }
+
+    /// Whether a second half has run.
+    pub fn has_ended(&self) -> bool {
+        self.windows().iter().all(|window| window.has_had_half(1))
+    }
+
     /// Whether it is over, and no kernel of ours will touch its place again.
     pub fn is_unused(&self) -> bool {
         let has_second_half = self.has_second_half.load(Relaxed);

@@ -14,7 +14,6 @@
 use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 use curail_order::OpId;
 use curail_protocol::StepKind;
@@ -25,10 +24,8 @@ use crate::model::memory::Touch;
 use crate::model::operation::Steps;
 use crate::model::streams::{Context, Stream};
 use crate::model::{Gate, Operation, model};
+use crate::persistent::wait_while;
 use crate::process::{IS_PROFILED, lock};
-
-/// A probed kernel may be waiting for the very thread that frees its memory or ends its context.
-const LONGEST_WAIT_FOR_LAUNCH: Duration = Duration::from_secs(2);
 
 /// Held while the driver is called for probes outside the program's own launches. A context's probes are
 /// dropped under it before the context ends.
@@ -36,6 +33,7 @@ static ENDING: Mutex<()> = Mutex::new(());
 
 /// Ends the probes that `operation` follows, if it is a kernel, and closes the windows that it would spoil.
 /// It `hands_over` if it lets the CPU or another API learn that earlier work is done, with no call to wait.
+/// No probe is ended unless the GPU `has_room`.
 ///
 /// # Safety
 /// The program must be about to queue the operation on the stream.
@@ -44,6 +42,7 @@ pub unsafe fn before_operation(
     kind: StepKind,
     operation: &Operation,
     hands_over: bool,
+    has_room: bool,
 ) {
     let mut open = lock(&OPEN);
     open.retain(|it| !it.probe.is_unused());
@@ -74,7 +73,7 @@ pub unsafe fn before_operation(
             continue;
         }
         let is_later = it.launch.get().is_some_and(|&launch| follows(launch));
-        let can_end = kind == StepKind::Kernel && it.context.id == stream.context.id;
+        let can_end = has_room && kind == StepKind::Kernel && it.context.id == stream.context.id;
         if is_later && can_end && !IS_PROFILED.load(Relaxed) {
             to_end.push(it.clone());
         } else if it.windows.iter().any(|window| is_spoiled(it, is_later || is_gated, window)) {
@@ -137,6 +136,17 @@ pub fn before_free(bytes: &Range<u64>) {
     give_up_on(bytes);
 }
 
+/// Whether a half has yet to run on one of the program's streams in the context of `stream`, other than that one.
+pub fn has_half_on_other_stream(stream: &Stream) -> bool {
+    let is_elsewhere = |op: &OpId| op.stream != stream.id;
+    let has_half_queued = |it: &OpenProbe| {
+        let has_first = !it.probe.has_begun() && it.launch.get().is_some_and(is_elsewhere);
+        let has_second = !it.probe.has_ended() && lock(&it.second_halves).iter().any(is_elsewhere);
+        it.context.id == stream.context.id && (has_first || has_second)
+    };
+    !open_probes(has_half_queued).is_empty()
+}
+
 /// Closes the windows in `bytes`, which a kernel of ours must no longer read.
 pub fn give_up_on(bytes: &Range<u64>) {
     let is_within = |window: &Touch| overlap(&window.span(), bytes);
@@ -164,9 +174,6 @@ fn wait_and_end(wanted: impl Fn(&OpenProbe) -> bool) {
         // SAFETY: the lock keeps the context alive.
         unfinished().iter().any(|it| !unsafe { it.has_launch_ended() })
     };
-    let start = Instant::now();
-    while is_running() && start.elapsed() < LONGEST_WAIT_FOR_LAUNCH {
-        std::thread::sleep(Duration::from_micros(100));
-    }
+    wait_while(is_running);
     end_finished();
 }

@@ -9,7 +9,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use curail_order::Access;
 use curail_protocol::AllocationKind;
 
-pub use self::ending::{before_free, before_operation, before_teardown, end_finished, give_up_on};
+pub use self::ending::{
+    before_free, before_operation, before_teardown, end_finished, give_up_on,
+    has_half_on_other_stream,
+};
 use self::open::{OPEN, OpenProbe};
 use crate::model::kernel::Kernel;
 use crate::model::memory::{Allocation, Touch, Touches};

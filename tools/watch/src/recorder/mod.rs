@@ -5,9 +5,12 @@
 //! 3. Once the launch has ended, a kernel of ours moves its bits into a ring buffer on the host.
 //! 4. The host empties the ring whenever it gets to it, and completes the launch's [`Recording`].
 //!
-//! So the host never waits for a kernel, and kernels on different streams still run at the same time.
+//! So kernels on different streams still run at the same time, and the host waits for a kernel only if the
+//! table could overflow.
 
+mod budget;
 mod collection;
+mod launches;
 mod nodes;
 mod pages;
 pub mod patching;
@@ -16,31 +19,26 @@ mod sanitizer;
 mod table;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, RwLock};
 use std::time::{Duration, Instant};
 
 use curail_protocol::Counter;
-use rustc_hash::FxHashMap;
 
-use self::collection::Collection;
+use self::budget::{Budget, Reservation};
+use self::collection::{Collection, Numbers};
+use self::launches::{Launch, Launches, is_any_in_flight};
 pub use self::nodes::GraphNodes;
-use self::pages::{KERNEL_NUMBERS, Page};
-use self::patching::Grid;
-use self::ring::{Message, Ring};
+use self::ring::Ring;
 use crate::log;
-use crate::model::model;
 use crate::model::recording::Recording;
 use crate::model::streams::{Context, Stream};
+use crate::model::{Operation, model};
 use crate::process::lock;
 
 /// By the id of the context.
 static RECORDERS: Mutex<BTreeMap<u64, Arc<Prepared>>> = Mutex::new(BTreeMap::new());
 /// The launches whose pages have all come, oldest first.
 static ENDED: Mutex<VecDeque<Launch>> = Mutex::new(VecDeque::new());
-/// How many launches are being recorded, in all contexts.
-static IN_FLIGHT: AtomicUsize = AtomicUsize::new(0);
 /// Each launch shares this, and the end of all recording takes it alone.
 static LAUNCHING: RwLock<()> = RwLock::new(());
 
@@ -48,10 +46,6 @@ static LAUNCHING: RwLock<()> = RwLock::new(());
 /// the program's own launches.
 static ENDING_CONTEXTS: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 
-/// No driver queues this many launches, so more would mean that the GPU has stopped sending.
-const MOST_IN_FLIGHT: usize = 1 << 16;
-/// A launch with more pages that are only partly set is left to the background thread.
-const QUICKLY_READ: usize = 32;
 /// If nothing has come for this long, a collection is taken to be waiting for room on the GPU.
 const LONGEST_SILENCE: Duration = Duration::from_secs(1);
 
@@ -62,29 +56,13 @@ struct Recorder {
     /// The id of its context.
     context: u64,
     collection: Collection,
+    budget: Arc<Budget>,
     /// The first numbers of the launches that have ended, and are being collected on our own stream.
     awaited: Mutex<Vec<u32>>,
     /// When a collection was last queued on our own stream, or anything last came through the ring.
     last_progress: Mutex<Instant>,
     launches: Mutex<Launches>,
     ring: Mutex<Ring>,
-}
-
-#[derive(Default)]
-struct Launches {
-    /// By the first of their numbers.
-    in_flight: BTreeMap<u32, Launch>,
-    next_number: u32,
-}
-
-struct Launch {
-    numbers: Range<u32>,
-    recording: Arc<Recording>,
-    grids: Vec<Grid>,
-    /// The pages that have come, by the kernel's number.
-    pages: FxHashMap<u32, Vec<Page>>,
-    /// The numbers of the kernels for whose accesses the table had no room.
-    lost: Vec<u32>,
 }
 
 /// What a launch consists of.
@@ -105,19 +83,45 @@ pub unsafe fn prepare(context: &Context) -> bool {
         let (awaited, launches) = Default::default();
         let last_progress = Instant::now().into();
         let (context, ring) = (context.id, ring.into());
-        Some(Recorder { context, collection, awaited, last_progress, launches, ring }.into())
+        let budget = Budget::new(collection.table.room);
+        Some(
+            Recorder { context, collection, budget, awaited, last_progress, launches, ring }.into(),
+        )
     };
     let prepared = lock(&RECORDERS).entry(context.id).or_default().clone();
     !patching::is_stopped() && prepared.get_or_init(make).is_some()
+}
+
+/// Room in a context's table for one launch.
+pub struct Room(Arc<Recorder>, Reservation);
+
+/// Reserves room for a launch in `context`, which may mean a bounded wait for earlier launches.
+pub fn reserve(context: &Context, launch: &Operation) -> Option<Room> {
+    let recorder = lock(&RECORDERS).get(&context.id)?.get()?.clone();
+    let recorder = recorder.filter(|_| !patching::is_stopped())?;
+    let reservation = recorder.budget.reserve(launch, make_progress);
+    Some(Room(recorder, reservation))
+}
+
+/// Gives all launches a bounded time to end and be collected. This is for before a call that waits for them
+/// anyway, and during which the driver would not let us collect them.
+pub fn before_blocking_call() {
+    recorders().iter().for_each(|recorder| recorder.budget.wait_until_empty(make_progress));
+}
+
+fn make_progress() {
+    collect_ended();
+    complete_all();
 }
 
 /// Passes on a launch, and has `recording` completed once it has run. Returns what `forward` returns.
 /// If it is not known what is `launched`, the recording stays empty, and only the launch's end is followed.
 ///
 /// # Safety
-/// The stream must be live.
+/// The stream must be live, and the room must be for its context.
 pub unsafe fn record(
     stream: &Stream,
+    room: Option<Room>,
     launched: Option<Launched>,
     recording: Arc<Recording>,
     forward: impl FnOnce() -> bool,
@@ -125,16 +129,14 @@ pub unsafe fn record(
     let _shared = LAUNCHING.read();
     let count =
         if let Some(Launched::Graph { size, nodes }) = launched { nodes.numbers(size) } else { 1 };
-    let recorder =
-        lock(&RECORDERS).get(&stream.context.id).and_then(|prepared| prepared.get()?.clone());
-    let recorder = recorder.filter(|_| !patching::is_stopped());
-    let numbers = recorder.as_ref().and_then(|it| lock(&it.launches).add(count, &recording));
-    let Some((recorder, numbers)) = recorder.zip(numbers) else {
+    let add = |Room(recorder, reservation)| {
+        let numbers = lock(&recorder.launches).add(count, &recording, reservation)?;
+        Some((recorder, numbers))
+    };
+    let Some((recorder, numbers)) = room.filter(|_| !patching::is_stopped()).and_then(add) else {
         recording.close();
         return forward();
     };
-    // SAFETY: the caller's promise.
-    recorder.give_up(&unsafe { recorder.collection.before_launch(stream) });
     let data = recorder.collection.table.data_for(&numbers);
     let (is_queued, mut grids) = match launched {
         Some(_) => patching::with_data(data, stream.context.raw, forward),
@@ -144,21 +146,28 @@ pub unsafe fn record(
         nodes.identify(&mut grids);
     }
     if !is_queued {
-        lock(&recorder.launches).in_flight.remove(&numbers.start);
+        lock(&recorder.launches).remove(numbers.start);
         return false;
     }
-    lock(&recorder.launches).in_flight.entry(numbers.start).and_modify(|it| it.grids = grids);
+    lock(&recorder.launches).set_grids(numbers.start, grids);
     // SAFETY: the caller's promise.
     if !unsafe { recorder.collection.after_launch(numbers.clone(), stream) } {
-        recorder.give_up(&[numbers]);
+        recorder.give_up(vec![numbers]);
     }
     true
 }
 
-/// Collects the launches that have ended as the last of their streams, and waits until their pages have
-/// come, unless the GPU has no room for that.
+/// Has the launches that have ended collected soon, unless an earlier collection is still under way.
+pub fn collect_ended() {
+    if is_any_in_flight() {
+        with_each_recorder(|it| (it.find_ended(), it.collect_ended()));
+    }
+}
+
+/// Collects the launches that have ended, and waits until their pages have come, unless the GPU has no room
+/// for that.
 pub fn receive_ended() {
-    if IN_FLIGHT.load(Relaxed) == 0 {
+    if !is_any_in_flight() {
         return;
     }
     for (recorder, mut awaited) in with_each_recorder(|it| (it.clone(), it.find_ended())) {
@@ -184,9 +193,9 @@ fn with_each_recorder<T>(calls: impl FnMut(&Arc<Recorder>) -> T) -> Vec<T> {
 #[inline]
 pub fn catch_up() {
     // While launches wait in `ENDED`, the ring is left to fill. That slows the GPU down to our pace.
-    if IN_FLIGHT.load(Relaxed) > 0 && lock(&ENDED).is_empty() {
+    if is_any_in_flight() && lock(&ENDED).is_empty() {
         recorders().iter().for_each(|recorder| recorder.receive());
-        if complete(|launch| launch.pages_with_gaps() <= QUICKLY_READ) {
+        if complete(Launch::is_quickly_read) {
             model().backlog.catch_up(false);
         }
     }
@@ -245,14 +254,11 @@ pub fn around_teardown(context: &Context, call: impl FnOnce() -> bool) -> bool {
 }
 
 impl Recorder {
-    /// Leaves launches to the fast check. Their pages stay in the table, so their numbers stay taken.
-    fn give_up(&self, launches: &[Range<u32>]) {
-        for numbers in launches {
-            lock(&self.launches).in_flight.get(&numbers.start).inspect(|it| it.recording.close());
-        }
+    fn give_up(&self, launches: Vec<Numbers>) {
+        launches.into_iter().for_each(|numbers| lock(&self.launches).give_up(numbers));
     }
 
-    /// The first numbers of the launches that are left to our own stream, and whose pages have yet to come.
+    /// The first numbers of the launches that have ended, and whose pages have yet to come.
     fn find_ended(&self) -> Vec<u32> {
         let found = self.collection.find_ended();
         let (awaited, launches) = (&mut *lock(&self.awaited), lock(&self.launches));
@@ -265,7 +271,7 @@ impl Recorder {
     fn collect_ended(self: &Arc<Self>) {
         let (own, collection) = (self.clone(), &self.collection);
         // SAFETY: the closure runs with the context current, and is given our own stream.
-        let collect = move |stream| own.give_up(&unsafe { own.collection.collect_ended(stream) });
+        let collect = move |stream| own.give_up(unsafe { own.collection.collect_ended(stream) });
         // SAFETY: the context is not ending, and `around_teardown` cancels the launch.
         let launch = || unsafe { collection.own_stream.launch_if_idle(collect) };
         if collection.has_ended_launches() && launch() {
@@ -278,80 +284,15 @@ impl Recorder {
         let mut ring = lock(&self.ring);
         let taken = ring.taken;
         while let Some((number, message)) = ring.take() {
-            let in_flight = &mut lock(&self.launches).in_flight;
-            let Some((_, launch)) = in_flight.range_mut(..=number).next_back() else { continue };
-            match message {
-                Message::Page(page) => launch.pages.entry(number).or_default().push(page),
-                Message::Lost => launch.lost.push(number),
-                Message::End => lock(&ENDED).extend(in_flight.remove(&number)),
+            // A launch is always in one of the two places, so a thread that waits for it cannot miss it.
+            let mut launches = lock(&self.launches);
+            let ended = launches.take(number, message);
+            if !ended.is_empty() {
+                lock(&ENDED).extend(ended);
             }
         }
         if ring.taken != taken {
             *lock(&self.last_progress) = Instant::now();
         }
-    }
-}
-
-impl Launches {
-    /// Whether pages are still expected of the launch whose numbers begin with `first`.
-    fn is_to_come(&self, first: u32) -> bool {
-        self.in_flight.get(&first).is_some_and(|launch| !launch.recording.is_over())
-    }
-
-    /// Gives a launch of this many kernels numbers that no other in flight has.
-    fn add(&mut self, count: usize, recording: &Arc<Recording>) -> Option<Range<u32>> {
-        let count = u32::try_from(count.next_power_of_two())
-            .ok()
-            .filter(|_| self.in_flight.len() < MOST_IN_FLIGHT)?;
-        // A kernel that runs for long keeps its number while all others are used again.
-        let numbers = (0..=self.in_flight.len()).find_map(|_| {
-            let first = self.next_number.next_multiple_of(count) % KERNEL_NUMBERS;
-            let last_before = self.in_flight.range(..first + count).next_back();
-            let taken_until = last_before.map_or(0, |(_, launch)| launch.numbers.end);
-            self.next_number = taken_until.max(first + count);
-            (taken_until <= first && count <= KERNEL_NUMBERS).then_some(first..first + count)
-        })?;
-        IN_FLIGHT.fetch_add(1, Relaxed);
-        let (grids, pages, lost) = Default::default();
-        let launch =
-            Launch { numbers: numbers.clone(), recording: recording.clone(), grids, pages, lost };
-        self.in_flight.insert(numbers.start, launch);
-        Some(numbers)
-    }
-}
-
-impl Launch {
-    fn pages_with_gaps(&self) -> usize {
-        self.pages.values().flatten().filter(|page| page.has_gaps()).take(QUICKLY_READ + 1).count()
-    }
-
-    fn complete(mut self) {
-        let (first, count) = (self.numbers.start, self.numbers.len() as u32);
-        let number = |grid: &Grid| first + grid.id as u32 % count;
-        // A graph that is uploaded as it is launched names each node twice.
-        self.grids.sort_by_key(|grid| (number(grid), grid.id));
-        self.grids.dedup_by_key(|grid| grid.id);
-        // Pages under other numbers are from kernels that were launched by these, and it is not known by which.
-        if self.pages.keys().any(|page| self.grids.binary_search_by_key(page, number).is_err()) {
-            return;
-        }
-        let ignored = patching::drivers_memory();
-        // The accesses of kernels that share a number cannot be told apart.
-        for grids in self.grids.chunk_by(|one, other| number(one) == number(other)) {
-            if let [grid @ Grid { is_recorded: true, .. }] = grids
-                && !self.lost.contains(&number(grid))
-            {
-                let pages = self.pages.remove(&number(grid)).unwrap_or_default();
-                let accesses = pages::accesses(pages, grid.uses_atomic_results, &ignored);
-                self.recording.add_kernel(grid.node, accesses);
-            }
-        }
-    }
-}
-
-impl Drop for Launch {
-    fn drop(&mut self) {
-        self.recording.close();
-        IN_FLIGHT.fetch_sub(1, Relaxed);
     }
 }

@@ -17,8 +17,10 @@ pub enum Message {
     Page(Page),
     /// The table had no room for some of the kernel's accesses.
     Lost,
-    /// All pages have come of the launch whose numbers begin with this kernel's.
-    End,
+    /// All pages have come of `count` kernels, whose numbers begin with this kernel's.
+    End {
+        count: u32,
+    },
 }
 
 /// It is our own memory, so it can still be read when its context is gone.
@@ -52,7 +54,7 @@ impl Ring {
             }
             2 => (Message::Page(Page::new(key, None)), 1),
             3 => (Message::Lost, 1),
-            _ => (Message::End, 1),
+            _ => (Message::End { count: (key >> 25) as u32 }, 1),
         };
         (0..length).for_each(|offset| word(offset).store(0, Relaxed));
         self.taken += length as u64;

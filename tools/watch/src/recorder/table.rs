@@ -18,13 +18,15 @@ const PAGE_SIZE: usize = 8 + 8 * PAGE_WORDS;
 /// The table takes this fraction of the GPU's memory. That is room for a kernel that reads and writes
 /// three quarters of it.
 const SHARE: usize = 128;
-/// A block of one warp fits on a multiprocessor wherever the program's next kernel would.
+/// A block of one warp fits on a multiprocessor beside most of the program's kernels.
 const THREADS: u32 = 32;
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 32;
-/// One kernel can collect this many launches.
-pub const MOST_LAUNCHES: usize = 32;
+/// One kernel can collect this many ranges of numbers.
+pub const MOST_RANGES: usize = 32;
 
 pub struct Table {
+    /// It can hold the recordings of launches that together read and write this many bytes, with room to spare.
+    pub room: u64,
     address: u64,
     ring: u64,
     collector: OwnKernel,
@@ -48,13 +50,15 @@ impl Table {
         let blocks = BLOCKS_PER_MULTIPROCESSOR * multiprocessors as u32;
         let make = |driver: &Driver| {
             let [collector] = without_patches(load)?;
-            let parts =
-                register(driver).and_then(|ring| Some((ring, allocate(driver, context.device)?)));
+            // SAFETY: the pointer is to a live local.
+            let total = ask(|total| unsafe { driver.cuDeviceTotalMem_v2(total, context.device) })?;
+            let parts = register(driver).and_then(|ring| Some((ring, allocate(driver, total)?)));
             if parts.is_none() {
                 // SAFETY: no kernel has been given the ring.
                 unsafe { driver.cuMemHostUnregister(start) };
             }
-            parts.map(|(ring, address)| Self { address, ring, collector, blocks })
+            let room = total as u64 / 2;
+            parts.map(|(ring, address)| Self { room, address, ring, collector, blocks })
         };
         // SAFETY: the caller's promise.
         unsafe { in_context(context.handle(), make) }?
@@ -66,27 +70,26 @@ impl Table {
         u64::from(numbers.len().ilog2()) << 56 | self.address | u64::from(numbers.start)
     }
 
-    /// Queues one kernel that sends the pages of up to [`MOST_LAUNCHES`] launches, each of which is given
-    /// by its numbers. Says whether that has worked.
+    /// Queues one kernel that sends the pages of the kernels in up to [`MOST_RANGES`] ranges of numbers.
+    /// Says whether that has worked.
     ///
     /// # Safety
     /// The table's context must be current, and the stream live and of that context.
-    pub unsafe fn collect(&self, launches: &[Range<u32>], stream: CUstream) -> bool {
-        let mut values = [0; 2 + MOST_LAUNCHES];
+    pub unsafe fn collect(&self, ranges: &[Range<u32>], stream: CUstream) -> bool {
+        let mut values = [0; 2 + MOST_RANGES];
         values[..2].copy_from_slice(&[self.address, self.ring]);
-        for (index, numbers) in launches.iter().enumerate() {
+        for (index, numbers) in ranges.iter().enumerate() {
             values[2 + index] = (numbers.len() as u64) << 32 | u64::from(numbers.start);
         }
-        let shape = [self.blocks, launches.len() as u32, THREADS];
+        let shape = [self.blocks, ranges.len() as u32, THREADS];
         // SAFETY: the caller's promise, and the kernel takes these parameters.
         unsafe { self.collector.launch(shape, stream, values) == CUDA_SUCCESS }
     }
 }
 
-/// An empty table in the current context. Its address leaves the low bits free for a kernel's number.
-fn allocate(driver: &Driver, device: CUdevice) -> Option<u64> {
-    // SAFETY: the pointer is to a live local.
-    let total = ask(|total| unsafe { driver.cuDeviceTotalMem_v2(total, device) })?;
+/// An empty table in the current context, whose GPU has `total` bytes of memory. Its address leaves the low
+/// bits free for a kernel's number.
+fn allocate(driver: &Driver, total: usize) -> Option<u64> {
     // The kernel that collects takes the pages a warp at a time.
     let pages = (total / SHARE / PAGE_SIZE).next_multiple_of(32);
     let size = HEADER_SIZE + pages * PAGE_SIZE;
