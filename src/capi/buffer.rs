@@ -365,11 +365,13 @@ pub unsafe extern "C" fn curail_buffer_register(
 }
 
 /// Releases the handle, even if work on the buffer is still in flight. The memory is reused only
-/// after that work has finished and all maps of the buffer have ended.
+/// after that work has finished, all maps of the buffer have ended, and all tensors that were exported
+/// from it have been deleted.
 ///
-/// Blocks in two cases, and in both only if the buffer has no release hook. One is a buffer from
-/// `curail_buffer_register`. The other is a buffer that borrows managed memory on a Jetson, if a
-/// tensor that was exported from it has been deleted: see `curail_tensor_export`.
+/// Never blocks if the buffer has a release hook. Without one, it blocks in two cases. For a buffer
+/// from `curail_buffer_register`, it blocks until the buffer's work has finished and the memory has been
+/// unpinned. For such a buffer, and for one that borrows managed memory on a Jetson, it also waits for
+/// the whole context if a deleted tensor still needs that wait: see `curail_tensor_export`.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_buffer_destroy(buffer: *mut curail_buffer) -> curail_status {
     if !buffer.is_null()

@@ -20,8 +20,8 @@ use crate::dlpack::{DLDataType, DLManagedTensor, DLManagedTensorVersioned, Tenso
 pub enum curail_dlpack_form {
     /// A `DLManagedTensorVersioned`. In Python, its capsule is named "dltensor_versioned".
     CURAIL_DLPACK_VERSIONED = 1,
-    /// The older `DLManagedTensor`, which cannot be read-only. In Python, its capsule is named
-    /// "dltensor".
+    /// The older `DLManagedTensor`, which has no read-only flag, so exporting a read-only tensor in
+    /// this form fails. In Python, its capsule is named "dltensor".
     CURAIL_DLPACK_UNVERSIONED = 2,
 }
 
@@ -105,12 +105,13 @@ fn describe(layout: &TensorLayout) -> curail_tensor_layout {
 /// writes the tensor. All later work on the buffer follows that work, on any stream. If the producer
 /// uses the tensor again afterwards, declare its work with `curail_scope_begin`.
 ///
-/// The buffer runs from the tensor's lowest byte to its highest, and `layout` receives where the
-/// elements are in it. If the tensor is read-only, then so is the buffer.
+/// The buffer runs from the tensor's lowest byte to its highest. The call fills in `layout` with
+/// the element type, the shape, the strides and the first element's offset in the buffer. If the
+/// tensor is read-only, then so is the buffer.
 ///
-/// If the call succeeds, curail owns the tensor. It calls the tensor's deleter on a thread of its
-/// own, once the buffer has been destroyed and the work on it has finished. If the call fails, the
-/// tensor is still yours.
+/// If the call succeeds, curail owns the tensor. It calls the tensor's deleter on one of curail's
+/// background threads, once the buffer has been destroyed and the work on it has finished. If the
+/// call fails, the tensor is still yours.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_tensor_import(
     stream: *mut curail_stream,
@@ -157,10 +158,11 @@ pub unsafe extern "C" fn curail_tensor_import(
 ///
 /// By default the consumer's work may be on any stream, so curail waits for the whole context, as
 /// `cudaFree` does. A call that queues conflicting work blocks during that wait, and so do all
-/// threads' launches. If the consumer uses only `stream`, or makes `stream` wait for its other streams
-/// before the deletion, set `layout->single_stream`. The GPU then runs conflicting work after that
-/// stream's, and the call does not block. The CUDA stream must then outlive the tensor, and no thread
-/// may begin a capture of it while the deleter is running.
+/// threads' launches. If the consumer uses only `stream`, or makes `stream` wait for its other
+/// streams before the deletion, set `layout->single_stream`. A later call that queues conflicting
+/// work then returns at once, and the GPU starts that work after the work that `stream` had at the
+/// deletion. The CUDA stream must then outlive the tensor, and no thread may begin a capture of it
+/// while the deleter is running.
 ///
 /// Even with `single_stream`, curail waits for the whole context if one of these is true when the
 /// deleter runs:
@@ -172,14 +174,17 @@ pub unsafe extern "C" fn curail_tensor_import(
 /// - A pageable upload or download of the bytes has not queued all of its copies yet.
 /// - An earlier tensor over the bytes needed the wait for the whole context, which has not happened yet.
 ///
-/// The deletion itself does not start a wait for the whole context. That wait starts when a call needs
-/// the bytes, when the buffer has been destroyed, when memory runs out, or when you trim or close the
-/// context. For a destroyed buffer, a background thread does the waiting.
+/// While the buffer exists, deleting a tensor does not start the wait for the whole context. That wait
+/// starts when a call needs the bytes, when memory runs out, or when you trim or close the context. It
+/// is also scheduled once the buffer has been destroyed and all of its tensors have been deleted. A
+/// background thread then does it, possibly a second or more later.
 ///
 /// Two kinds of buffer cannot use that thread if they have no release hook: one from
 /// `curail_buffer_register`, and on a Jetson one that borrows managed memory. For those,
 /// `curail_buffer_destroy` does the waiting, and blocks. If the tensor outlives such a buffer, its
-/// deleter blocks instead, and you must not free the memory until the deleter has returned.
+/// deleter blocks instead, and you must not free the memory until the deleter has returned. A deleter
+/// that is called from a host function cannot block, and at exit neither call blocks. In those two
+/// cases you cannot tell when it is safe to free the memory, so pass a release hook.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_tensor_export(
     stream: *mut curail_stream,

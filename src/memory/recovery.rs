@@ -178,6 +178,13 @@ pub(crate) fn with_recovery<T>(
     outcome
 }
 
+/// Has the reaper free all the unused memory that an allocation in `core` could use. Does not block.
+pub(crate) fn give_up_unused(core: &ContextCore) {
+    let reserves = ReclaimableMemory::sharing_with(core, MemoryKind::Pinned);
+    reserves.collect();
+    reserves.release_unused();
+}
+
 /// Makes room for staging without waiting for the GPU. If a device is busy, the reaper frees the
 /// memory later.
 pub(super) fn give_up_cached_pinned_memory(core: &ContextCore) {

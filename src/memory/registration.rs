@@ -177,15 +177,19 @@ fn unpin_released(bytes: Range<usize>) -> Result<()> {
 
 /// Ends the loans that keep any of `bytes` pinned, and returns when that memory counts as released.
 fn release_kept_by_loans(bytes: &Range<usize>) -> Result<()> {
-    let overlaps = |kept: &Range<usize>| kept.start < bytes.end && bytes.start < kept.end;
-    let find_kept = || KEPT_BY_LOANS.lock().values().find(|(_, pinned)| overlaps(pinned)).cloned();
     let mut backoff = Backoff::new();
-    while let Some((resource, _)) = find_kept() {
+    while let Some(resource) = kept_by_loans(bytes) {
         loans::end_all_of(resource)?;
         // Another thread may have ended the loans first, and still be releasing their buffer.
         backoff.pause();
     }
     Ok(())
+}
+
+/// The resource of a destroyed buffer whose loans keep any of `bytes` pinned.
+pub(crate) fn kept_by_loans(bytes: &Range<usize>) -> Option<ResourceId> {
+    let overlaps = |kept: &Range<usize>| kept.start < bytes.end && bytes.start < kept.end;
+    KEPT_BY_LOANS.lock().values().find(|(_, pinned)| overlaps(pinned)).map(|kept| kept.0)
 }
 
 /// Queues the unpinning of all released memory whose work is over, in the `wanted` contexts.

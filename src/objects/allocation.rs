@@ -24,7 +24,7 @@ use crate::memory::cache::{Block, BlockHistory};
 use crate::memory::exportable::ExportableMemory;
 use crate::memory::place::Place;
 use crate::memory::registration::KeptByLoans;
-use crate::memory::unpooled;
+use crate::memory::{recovery, unpooled};
 use crate::schedule::backend::{Fence, TRACKER};
 use crate::schedule::loans::{self, DestroyedBuffer};
 use crate::schedule::{deferred, monitor};
@@ -253,7 +253,7 @@ impl Drop for Allocation {
         // Until its loans end, a borrowed buffer also keeps the one that it is borrowed from.
         let is_urgent = || self.is_given_back_in_drop() || self.owner().is_given_back_in_drop();
         if may_have_loans && is_urgent() && can_call_driver() {
-            loans::end_in_drop(self.resource);
+            loans::end_in_drop(self.resource, || recovery::give_up_unused(self.context.core()));
         }
         let kept_pinned = (may_have_loans && self.owner().is_registered())
             .then(|| KeptByLoans::new(self.label.serial(), self.resource, self.owner().place));

@@ -76,8 +76,15 @@ impl<T: Pod> Buffer<T> {
         let _gpu = core.enter()?;
         let found = inspect::locate(address)?;
         let on_host = found.host_address..found.host_address.saturating_add(size);
-        let is_released = |kind| kind == MemoryKind::Pinned && registration::is_released(on_host);
-        let kind = found.kind.filter(|&kind| !is_released(kind));
+        // The destroyed buffer may only have borrowed the pages from one that still keeps them pinned.
+        let is_only_lent = || {
+            let on_device = found.device_address..found.device_address.saturating_add(size as u64);
+            registration::kept_by_loans(&on_host).is_some()
+                && address_index::owner_of(on_device).is_none()
+        };
+        // The loans hand the pages over to the reaper, so they are asked about first.
+        let is_released = || is_only_lent() || registration::is_released(on_host.clone());
+        let kind = found.kind.filter(|&kind| kind != MemoryKind::Pinned || !is_released());
         if size == 0 {
             let host = kind.map_or(0, |_| found.host_address);
             let empty = Place::new(kind.unwrap_or(MemoryKind::Device), found.device_address, 0);

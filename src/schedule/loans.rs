@@ -18,9 +18,11 @@ use curail_order::{Access, Claim, HoldId, ResourceId};
 use super::backend::TRACKER;
 use super::stall::Stall;
 use crate::base::error::{ErrorKind, Result};
+use crate::base::os;
 use crate::base::sync::Mutex;
 use crate::driver::context::ContextCore;
 use crate::driver::reaper::{self, CleanUp, JobOwner};
+use crate::driver::sys::CUDA_ERROR_NOT_PERMITTED;
 
 /// A batch is ended when it has kept a destroyed buffer for this long, or when those reach either limit.
 const LONGEST_DELAY: Duration = Duration::from_secs(1);
@@ -156,10 +158,18 @@ pub(crate) fn end_all_of(resource: ResourceId) -> Result<()> {
     Ok(())
 }
 
-/// The same for a drop, which cannot fail. A lack of memory may pass, so this waits for that. After any other
-/// error, such as the driver's refusal in another library's host function, the loans stay for the reaper.
-pub(crate) fn end_in_drop(resource: ResourceId) {
-    while end_all_of(resource).is_err_and(|error| error.kind() == ErrorKind::OutOfMemory) {
+/// The same for a drop, which cannot fail, and whose caller may free the memory next. So this tries until it
+/// succeeds, and calls `free_memory` in between, since the wait needs a byte. Only in another library's host
+/// function, where the driver refuses every call, and at exit do the loans stay.
+pub(crate) fn end_in_drop(resource: ResourceId, free_memory: impl Fn()) {
+    while let Err(error) = end_all_of(resource) {
+        if error.driver_code() == Some(CUDA_ERROR_NOT_PERMITTED) || os::is_exiting() {
+            // Another thread can make the wait at once.
+            let batches = &mut *BATCHES.lock();
+            let own = batches.iter_mut().filter(|batch| batch.claims.contains_key(&resource));
+            return own.for_each(|batch| batch.failed_at = None);
+        }
+        free_memory();
         std::thread::sleep(LONGEST_DELAY);
     }
 }

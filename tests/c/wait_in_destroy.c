@@ -59,6 +59,28 @@ static void a_wait_that_fails_is_made_again(void) {
     EXPECT(pthread_join(destroyer, NULL) == 0);
 }
 
+static void a_wait_is_made_again_whatever_its_error(void) {
+    enum { OPERATING_SYSTEM = 304 };
+    curail_status error;
+    curail_buffer *registered = registered_with_a_deleted_tensor();
+    EXPECT(RENDERER(fail)("cuMemFree_v2", 1, OPERATING_SYSTEM) == 0);
+    destroy_and_expect_it_unpinned(registered);
+    CHECK(curail_context_take_error(context, &error));
+    EXPECT(error != CURAIL_OK);
+}
+
+static void a_wait_without_memory_frees_what_is_cached(void) {
+    curail_status error;
+    curail_buffer *cached, *registered = registered_with_a_deleted_tensor();
+    CHECK(curail_buffer_create(context, 64 << 20, NULL, &cached));
+    CHECK(curail_buffer_destroy(cached));
+    EXPECT(RENDERER(limit)("device_bytes", 32 << 20) == 0 && RENDERER(limit)("pinned_bytes", 0) == 0);
+    destroy_and_expect_it_unpinned(registered);
+    limit_memory(UINT64_MAX);
+    CHECK(curail_context_take_error(context, &error));
+    EXPECT(error == CURAIL_ERROR_OUT_OF_MEMORY);
+}
+
 static void a_trim_gets_the_memory_that_another_threads_wait_releases(void) {
     pthread_t destroyer;
     curail_pool_stats pool = {.struct_size = sizeof pool};
@@ -83,7 +105,7 @@ static void a_trim_gets_the_memory_that_another_threads_wait_releases(void) {
 }
 
 /* curail cannot know that it is in another library's host function until the driver refuses the wait. */
-static void a_deleter_in_a_host_function_leaves_the_wait_to_the_background(void) {
+static void a_deleter_in_a_host_function_leaves_the_wait_to_another_thread(bool trims) {
     typedef int launch_host_function(struct CUstream_st *stream, void (*function)(void *), void *data);
     launch_host_function *launch = __extension__(launch_host_function *) renderer_symbol("cuLaunchHostFunc");
     curail_pointer_info info = {.struct_size = sizeof info};
@@ -95,8 +117,11 @@ static void a_deleter_in_a_host_function_leaves_the_wait_to_the_background(void)
     CHECK(curail_buffer_destroy(buffer));
     CHECK(curail_stream_get_raw(stream, &raw));
     EXPECT(launch(raw, delete_tensor, tensor) == 0);
+    CHECK(curail_stream_synchronize(stream, CURAIL_FOREVER, CURAIL_WAIT_DEFAULT));
+    if (trims) CHECK(curail_context_trim(context));
     do CHECK(curail_inspect_pointer(page, &info));
-    while (info.kind != CURAIL_MEMORY_ORDINARY);
+    while (!trims && info.kind != CURAIL_MEMORY_ORDINARY);
+    EXPECT(info.kind == CURAIL_MEMORY_ORDINARY);
     CHECK(curail_context_take_error(context, &error));
     EXPECT(error == CURAIL_ERROR_DRIVER);
 }
@@ -105,7 +130,10 @@ int main(void) {
     CHECK(curail_context_primary(0, NULL, &context));
     CHECK(curail_stream_create(context, NULL, &stream));
     a_trim_gets_the_memory_that_another_threads_wait_releases();
-    a_deleter_in_a_host_function_leaves_the_wait_to_the_background();
+    a_deleter_in_a_host_function_leaves_the_wait_to_another_thread(false);
+    a_deleter_in_a_host_function_leaves_the_wait_to_another_thread(true);
+    a_wait_is_made_again_whatever_its_error();
+    a_wait_without_memory_frees_what_is_cached();
     a_wait_that_fails_is_made_again();
     CHECK(curail_stream_destroy(stream));
     CHECK(curail_context_close(context, CURAIL_FOREVER));

@@ -50,15 +50,18 @@ impl Stream {
     /// Even with `single_stream`, curail waits for the whole context if one of these is true when the
     /// deleter runs:
     ///
-    /// - This stream is being captured, or the deleter has been called from a host function.
+    /// - This stream is being captured, the deleter has been called from a host function, or the
+    ///   process is exiting.
     /// - This is a per-thread stream, and the deleter runs on a thread other than this call's.
     /// - The bytes are mapped, or an open scope covers them.
     /// - A pageable upload or download of the bytes has not queued all of its copies yet.
-    /// - An earlier tensor over the bytes has been deleted, and has not been waited for.
+    /// - An earlier tensor over the bytes needed the wait for the whole context, which has not
+    ///   happened yet.
     ///
-    /// The deletion itself does not start a wait for the whole context. That wait starts when a call
-    /// needs the bytes, when the buffer's last handle has been dropped, when memory runs out, or when
-    /// you trim or close the context. For a dropped buffer, a background thread does the waiting.
+    /// While the buffer has a handle, deleting a tensor does not start the wait for the whole context.
+    /// That wait starts when a call needs the bytes, when memory runs out, or when you trim or close
+    /// the context. It is also scheduled once the buffer's last handle has been dropped and all of its
+    /// tensors have been deleted. A background thread then does it, possibly a second or more later.
     ///
     /// ```no_run
     /// # use curail::{Buffer, Stream};

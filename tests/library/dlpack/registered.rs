@@ -73,3 +73,24 @@ fn registering_memory_twice_fails_without_waiting_for_other_tensors() {
         assert_held_up(&theirs);
     });
 }
+
+#[test]
+fn memory_that_only_a_deleted_tensor_keeps_pinned_cannot_be_borrowed() {
+    if_memory_can_be_registered(|| {
+        let (theirs, registered) = (gpu().stream(), register(own_pages()).unwrap());
+        let (address, context) = (registered.as_raw(), &gpu().context);
+        // SAFETY: the memory is never freed.
+        let borrow = || unsafe { Buffer::<u32>::borrow(context, address, 4096, || ()) };
+        let tensors = [&borrow().unwrap(), &registered].map(|it| export_whole(&theirs, it));
+        gpu().spin(&theirs, A_WHILE);
+        delete(tensors[0]);
+        drop(borrow().unwrap());
+        gpu().context.trim().unwrap();
+
+        gpu().spin(&theirs, A_WHILE);
+        delete(tensors[1]);
+        drop(registered);
+        let refusal = borrow().unwrap_err().to_string();
+        assert!(refusal.contains("is not device, pinned or managed memory"), "{refusal}");
+    });
+}
