@@ -44,7 +44,7 @@ fn intercept(call: &Call, watch: &dyn Fn(), forward: &dyn Fn()) -> CUresult {
         is_watched.then(report_suspects);
         // A program that has waited for a race's wrong result may abort at once.
         if HAS_WAITED.take() {
-            recorder::receive_ended();
+            recorder::check_ended();
             probing::end_finished();
         }
         is_watched.then(recorder::catch_up);

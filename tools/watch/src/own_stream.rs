@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use curail_sys::*;
 
-use crate::process::{ask, in_context, lock};
+use crate::process::{ask, driver, in_context, lock};
 
 /// Waking a thread takes longer than a launch, so the launching thread stays awake for this long after each.
 const STAYS_AWAKE: Duration = Duration::from_micros(500);
@@ -148,5 +148,10 @@ pub unsafe fn has_completed(context: usize, event: usize) -> bool {
     let query =
         |driver: &Driver| unsafe { driver.cuEventQuery(with_exposed_provenance_mut(event)) };
     // SAFETY: the caller's promise.
-    unsafe { in_context(with_exposed_provenance_mut(context), query) != Some(CUDA_ERROR_NOT_READY) }
+    let result = unsafe { in_context(with_exposed_provenance_mut(context), query) };
+    // In a host function the driver may refuse every call, which says nothing about the event.
+    !matches!(
+        result.unwrap_or_else(|| query(driver())),
+        CUDA_ERROR_NOT_READY | CUDA_ERROR_NOT_PERMITTED
+    )
 }

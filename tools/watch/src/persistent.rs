@@ -1,8 +1,8 @@
 //! Keeps probes and timing events from blocking a hardware queue while a persistent kernel runs.
 //!
 //! A kernel or a timing event waits for the kernel before it on its stream by blocking the stream's hardware
-//! queue. Other streams may share that queue, and a persistent kernel may be waiting for one of them. So a
-//! persistent kernel gets no timing event. If persistent kernels fill the GPU, no other kernel can start, so
+//! queue. Other streams may share that queue, and a persistent kernel may be waiting for one of them. So
+//! neither a persistent kernel nor the work behind it is timed. If persistent kernels fill the GPU, no other kernel can start, so
 //! then nothing is probed or timed. None of this applies while each stream can have a queue to itself.
 
 use std::sync::{LazyLock, Mutex};
@@ -36,6 +36,8 @@ pub struct Occupancy {
     own_share: Option<f64>,
     /// The fraction that persistent kernels on other streams may be taking.
     others_share: f64,
+    /// Whether its own stream has one.
+    follows_one: bool,
 }
 
 impl Occupancy {
@@ -60,7 +62,9 @@ impl Occupancy {
         running.retain(|it| !model().order.is_observed(it.launch));
         let is_other =
             |it: &&Running| it.context == stream.context.id && it.launch.stream != stream.id;
-        Self { own_share, others_share: running.iter().filter(is_other).map(|it| it.share).sum() }
+        let others_share = running.iter().filter(is_other).map(|it| it.share).sum();
+        let follows_one = running.iter().any(|it| it.launch.stream == stream.id);
+        Self { own_share, others_share, follows_one }
     }
 
     /// Whether a kernel could start on the operation's stream.
@@ -70,7 +74,7 @@ impl Occupancy {
 
     /// Whether the operation may be unable to end until other streams have done work that is not queued yet.
     pub fn may_not_end(&self) -> bool {
-        self.own_share.is_some() || !self.has_room()
+        self.own_share.is_some() || self.follows_one || !self.has_room()
     }
 
     /// If the operation takes the last room on the GPU, waits a bounded time while something of ours `needs_room`.

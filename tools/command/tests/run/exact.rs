@@ -267,3 +267,24 @@ fn a_terminal_shows_the_progress_of_a_check_that_outlasts_the_program() {
     assert!(shown.contains("the program has ended; operations left to check: "), "{shown}");
     assert!(shown.contains("\x1b[Kcurail: found no race"), "{shown}");
 }
+
+#[test]
+fn a_race_is_reported_however_the_program_ends_right_after_it() {
+    let program = program(|ending| {
+        let (gpu, [one, two], x) = (Gpu::take(), [stream(), stream()], device_memory(64));
+        for stream in [one, two] {
+            launch(gpu.spin, stream, &[50_000_000]);
+            gpu.add(stream, x, x, 1);
+        }
+        if ending == "abort" {
+            ok!(cuCtxSynchronize());
+            std::process::abort();
+        }
+        ok!(cuDevicePrimaryCtxReset_v2(0));
+    });
+    let program = program.exact("reset");
+    for ending in ["abort", "reset"] {
+        let run = program.watch(&alone(ending)).has(RACE);
+        assert_eq!(run.checked("launches_recorded"), 4, "{ending}: {}", run.text());
+    }
+}

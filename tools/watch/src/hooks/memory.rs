@@ -174,7 +174,7 @@ fn free(call: &Call, address: u64, forward: impl FnOnce(Option<&Allocation>) -> 
         Some(freed) if freed.kind == AllocationKind::StreamOrdered => {}
         freed => {
             let forward = || {
-                recorder::before_blocking_call();
+                current_context(call).inspect(|context| recorder::before_blocking_call(context));
                 let _free = UnderWay::free();
                 forward(freed)
             };

@@ -149,8 +149,7 @@ pub fn watch_exit() {
 
 fn finish() {
     IS_EXITING.store(true, Relaxed);
-    recorder::receive_ended();
-    recorder::complete_all();
+    recorder::check_ended();
     probing::end_finished();
     model().finish();
 }

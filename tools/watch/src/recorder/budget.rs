@@ -10,12 +10,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use crate::model::accesses::merged;
 use crate::model::kernel::Kernel;
 use crate::model::operation::Steps;
 use crate::model::{Operation, model};
 use crate::process::lock;
 
-/// A patched kernel touches all of a GPU's memory in less time than this.
+/// A wait ends if no earlier launch has been completed for this long. A patched kernel touches all of a GPU's
+/// memory in less time.
 const LONG_WAIT: Duration = Duration::from_secs(2);
 /// This applies if the earlier work may be waiting for the thread that wants to launch.
 const SHORT_WAIT: Duration = Duration::from_millis(10);
@@ -28,7 +30,8 @@ pub struct Budget {
     reserved: Mutex<Reserved>,
     /// How many of those launches have a kernel that may wait for a flag.
     waiting: AtomicUsize,
-    /// Whether a long wait has been in vain. The program then waits in a way that we do not know of.
+    /// Whether a launch has had a long wait in vain. The program's work may wait for the host in a way that
+    /// we do not know of, and that must not cost as much again.
     has_stalled: AtomicBool,
 }
 
@@ -57,8 +60,11 @@ impl Budget {
     pub fn reserve(self: &Arc<Self>, launch: &Operation, make_progress: impl Fn()) -> Reservation {
         let steps = launch.steps.as_ref().map_or(&[][..], Steps::as_slice);
         let reaches = steps.iter().flat_map(|step| &step.touches).map(|touch| touch.reach());
-        let bytes = reaches.map(|reach| reach.end - reach.start).fold(0, u64::saturating_add);
-        let mut reservation = self.reserve_bytes(bytes, make_progress);
+        let bytes = merged(reaches.collect()).iter().map(|reach| reach.end - reach.start).sum();
+        let mut reservation = self.reserve_bytes(bytes);
+        if self.wait(reservation.ticket, make_progress) > LONG_WAIT {
+            self.has_stalled.store(true, Relaxed);
+        }
         reservation.may_wait = steps.iter().filter_map(|step| step.kernel.as_deref()).any(may_wait);
         self.waiting.fetch_add(reservation.may_wait.into(), Relaxed);
         reservation
@@ -66,24 +72,33 @@ impl Budget {
 
     /// Waits for all the launches that have been queued so far, within the same bounds.
     pub fn wait_until_empty(self: &Arc<Self>, make_progress: impl Fn()) {
-        self.reserve_bytes(self.bytes, make_progress);
+        let all = self.reserve_bytes(self.bytes);
+        self.wait(all.ticket, make_progress);
     }
 
-    fn reserve_bytes(self: &Arc<Self>, bytes: u64, make_progress: impl Fn()) -> Reservation {
+    fn reserve_bytes(self: &Arc<Self>, bytes: u64) -> Reservation {
         let ticket = lock(&self.reserved).add(bytes.clamp(self.bytes / MOST_LAUNCHES, self.bytes));
-        let mut start = None;
-        while lock(&self.reserved).exceeds(ticket, self.bytes) {
-            let waited = start.get_or_insert_with(Instant::now).elapsed();
-            if waited > LONG_WAIT {
-                self.has_stalled.store(true, Relaxed);
+        Reservation { budget: self.clone(), ticket, may_wait: false }
+    }
+
+    /// Waits until a reservation fits. If the earlier launches stop being completed, it forgets their
+    /// reservations, and returns for how long they had stopped.
+    fn wait(&self, ticket: u64, make_progress: impl Fn()) -> Duration {
+        let mut last_progress = None;
+        loop {
+            let needed = lock(&self.reserved).total_up_to(ticket);
+            if needed <= self.bytes {
+                return Duration::ZERO;
             }
-            if waited > SHORT_WAIT && self.may_be_stalled() {
+            last_progress.take_if(|&mut (before, _)| needed < before);
+            let stall = last_progress.get_or_insert_with(|| (needed, Instant::now())).1.elapsed();
+            if stall > LONG_WAIT || stall > SHORT_WAIT && self.may_be_stalled() {
                 lock(&self.reserved).forget_before(ticket);
+                return stall;
             }
             make_progress();
             std::thread::yield_now();
         }
-        Reservation { budget: self.clone(), ticket, may_wait: false }
     }
 
     fn may_be_stalled(&self) -> bool {
@@ -105,11 +120,11 @@ impl Reserved {
         self.next_ticket
     }
 
-    /// Whether a reservation and those before it come to more than `limit`. Later ones do not count, or
-    /// other threads could keep a large launch waiting.
-    fn exceeds(&self, ticket: u64, limit: u64) -> bool {
+    /// The bytes of a reservation and those before it. Later ones do not count, or other threads could keep
+    /// a large launch waiting.
+    fn total_up_to(&self, ticket: u64) -> u64 {
         let later: u64 = self.by_ticket.range(ticket + 1..).map(|(_, bytes)| bytes).sum();
-        self.total - later > limit
+        self.total - later
     }
 
     fn forget_before(&mut self, ticket: u64) {

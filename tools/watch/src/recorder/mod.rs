@@ -5,8 +5,8 @@
 //! 3. Once the launch has ended, a kernel of ours moves its bits into a ring buffer on the host.
 //! 4. The host empties the ring whenever it gets to it, and completes the launch's [`Recording`].
 //!
-//! So kernels on different streams still run at the same time, and the host waits for a kernel only if the
-//! table could overflow.
+//! So the host does not wait for kernels, and those on different streams still run at the same time, unless
+//! the table could overflow. The [`budget`] decides that.
 
 mod budget;
 mod collection;
@@ -42,12 +42,14 @@ static ENDED: Mutex<VecDeque<Launch>> = Mutex::new(VecDeque::new());
 /// Each launch shares this, and the end of all recording takes it alone.
 static LAUNCHING: RwLock<()> = RwLock::new(());
 
-/// The ids of the contexts that are ending. It is locked while the driver is called for a recorder outside
-/// the program's own launches.
-static ENDING_CONTEXTS: Mutex<Vec<u64>> = Mutex::new(Vec::new());
+/// The ids of the contexts in which nothing may be collected for now. It is locked while the driver is called
+/// for a recorder outside the program's own launches.
+static PAUSED: Mutex<Vec<u64>> = Mutex::new(Vec::new());
 
 /// If nothing has come for this long, a collection is taken to be waiting for room on the GPU.
 const LONGEST_SILENCE: Duration = Duration::from_secs(1);
+/// A launch that has ended may have made that room, so the collection is then given this long again.
+const TIME_TO_START: Duration = Duration::from_millis(20);
 
 /// It has `None` if the table could not be made.
 type Prepared = OnceLock<Option<Arc<Recorder>>>;
@@ -59,8 +61,8 @@ struct Recorder {
     budget: Arc<Budget>,
     /// The first numbers of the launches that have ended, and are being collected on our own stream.
     awaited: Mutex<Vec<u32>>,
-    /// When a collection was last queued on our own stream, or anything last came through the ring.
-    last_progress: Mutex<Instant>,
+    /// Until when it is worth waiting for something to come through the ring.
+    deadline: Mutex<Instant>,
     launches: Mutex<Launches>,
     ring: Mutex<Ring>,
 }
@@ -81,12 +83,10 @@ pub unsafe fn prepare(context: &Context) -> bool {
         // SAFETY: the caller's promise, and the recorder is kept until the context has ended.
         let collection = unsafe { Collection::new(context, &mut ring) }?;
         let (awaited, launches) = Default::default();
-        let last_progress = Instant::now().into();
+        let deadline = Instant::now().into();
         let (context, ring) = (context.id, ring.into());
         let budget = Budget::new(collection.table.room);
-        Some(
-            Recorder { context, collection, budget, awaited, last_progress, launches, ring }.into(),
-        )
+        Some(Recorder { context, collection, budget, awaited, deadline, launches, ring }.into())
     };
     let prepared = lock(&RECORDERS).entry(context.id).or_default().clone();
     !patching::is_stopped() && prepared.get_or_init(make).is_some()
@@ -97,16 +97,19 @@ pub struct Room(Arc<Recorder>, Reservation);
 
 /// Reserves room for a launch in `context`, which may mean a bounded wait for earlier launches.
 pub fn reserve(context: &Context, launch: &Operation) -> Option<Room> {
-    let recorder = lock(&RECORDERS).get(&context.id)?.get()?.clone();
-    let recorder = recorder.filter(|_| !patching::is_stopped())?;
+    let recorder = recorder_of(context).filter(|_| !patching::is_stopped())?;
     let reservation = recorder.budget.reserve(launch, make_progress);
     Some(Room(recorder, reservation))
 }
 
-/// Gives all launches a bounded time to end and be collected. This is for before a call that waits for them
-/// anyway, and during which the driver would not let us collect them.
-pub fn before_blocking_call() {
-    recorders().iter().for_each(|recorder| recorder.budget.wait_until_empty(make_progress));
+/// Gives the launches in `context` a bounded time to end and be collected. This is for before a call that
+/// waits for them anyway, and during which they could not be collected.
+pub fn before_blocking_call(context: &Context) {
+    recorder_of(context).inspect(|recorder| recorder.budget.wait_until_empty(make_progress));
+}
+
+fn recorder_of(context: &Context) -> Option<Arc<Recorder>> {
+    lock(&RECORDERS).get(&context.id)?.get()?.clone()
 }
 
 fn make_progress() {
@@ -164,9 +167,17 @@ pub fn collect_ended() {
     }
 }
 
-/// Collects the launches that have ended, and waits until their pages have come, unless the GPU has no room
-/// for that.
-pub fn receive_ended() {
+/// Collects the launches that have ended, and checks them, unless the GPU has no room for that.
+pub fn check_ended() {
+    if !patching::is_active() {
+        return;
+    }
+    receive_ended();
+    complete_all();
+    model().backlog.catch_up(false);
+}
+
+fn receive_ended() {
     if !is_any_in_flight() {
         return;
     }
@@ -175,7 +186,7 @@ pub fn receive_ended() {
             with_each_recorder(|it| it.collect_ended());
             recorder.receive();
             awaited.retain(|&first| lock(&recorder.launches).is_to_come(first));
-            if lock(&recorder.last_progress).elapsed() > LONGEST_SILENCE {
+            if Instant::now() > *lock(&recorder.deadline) {
                 break;
             }
             std::thread::yield_now();
@@ -183,10 +194,25 @@ pub fn receive_ended() {
     }
 }
 
-/// Runs `calls` to the driver for each recorder whose context is not ending, and cannot begin to meanwhile.
+/// Runs `calls` to the driver for each recorder that is not paused, and cannot be paused meanwhile.
 fn with_each_recorder<T>(calls: impl FnMut(&Arc<Recorder>) -> T) -> Vec<T> {
-    let ending = lock(&ENDING_CONTEXTS);
-    recorders().iter().filter(|recorder| !ending.contains(&recorder.context)).map(calls).collect()
+    let paused = lock(&PAUSED);
+    recorders().iter().filter(|recorder| !paused.contains(&recorder.context)).map(calls).collect()
+}
+
+/// Takes what recordings these recorders can still get, and then runs `call` while they make no driver call.
+fn while_paused<T>(recorders: &[Arc<Recorder>], call: impl FnOnce() -> T) -> T {
+    recorders.iter().for_each(|recorder| recorder.budget.wait_until_empty(make_progress));
+    check_ended();
+    lock(&PAUSED).extend(recorders.iter().map(|recorder| recorder.context));
+    recorders.iter().for_each(|recorder| recorder.collection.own_stream.cancel());
+    let result = call();
+    let mut paused = lock(&PAUSED);
+    // Another thread may have paused the same recorder.
+    for recorder in recorders {
+        paused.iter().position(|&id| id == recorder.context).map(|at| paused.swap_remove(at));
+    }
+    result
 }
 
 /// Completes and checks the launches that have ended, unless that would hold up the program.
@@ -229,28 +255,25 @@ pub fn give_way_to_profiler() {
     let _alone = LAUNCHING.write();
     if !patching::is_stopped() {
         log::set(Counter::GaveWayToProfiler, patching::is_active().into());
-        // SAFETY: the lock keeps out launches, and other threads that would stop.
-        unsafe { patching::stop() };
+        // SAFETY: the lock keeps out the program's launches and other threads that would stop, and ours are paused.
+        while_paused(&recorders(), || unsafe { patching::stop() });
         // Any later, the kernels that collect the last recordings would show in the program's profile.
-        receive_ended();
-        complete_all();
+        check_ended();
     }
 }
 
 /// Runs a call that may end `context`, and that says whether it has. Takes the context's last recordings.
 pub fn around_teardown(context: &Context, call: impl FnOnce() -> bool) -> bool {
-    receive_ended();
-    lock(&ENDING_CONTEXTS).push(context.id);
-    let recorder = recorders().into_iter().find(|recorder| recorder.context == context.id);
-    recorder.iter().for_each(|recorder| recorder.collection.own_stream.cancel());
-    let has_ended = call();
-    if has_ended {
-        lock(&RECORDERS).remove(&context.id);
-        recorder.inspect(|recorder| recorder.receive());
-        complete_all();
-    }
-    lock(&ENDING_CONTEXTS).retain(|&id| id != context.id);
-    has_ended
+    let recorder = recorder_of(context);
+    while_paused(recorder.as_slice(), || {
+        let has_ended = call();
+        if has_ended {
+            lock(&RECORDERS).remove(&context.id);
+            recorder.iter().for_each(|recorder| recorder.receive());
+            complete_all();
+        }
+        has_ended
+    })
 }
 
 impl Recorder {
@@ -261,6 +284,9 @@ impl Recorder {
     /// The first numbers of the launches that have ended, and whose pages have yet to come.
     fn find_ended(&self) -> Vec<u32> {
         let found = self.collection.find_ended();
+        if !found.is_empty() {
+            self.extend_deadline(TIME_TO_START);
+        }
         let (awaited, launches) = (&mut *lock(&self.awaited), lock(&self.launches));
         awaited.extend(found.iter().map(|numbers| numbers.start));
         awaited.retain(|&first| launches.is_to_come(first));
@@ -272,10 +298,10 @@ impl Recorder {
         let (own, collection) = (self.clone(), &self.collection);
         // SAFETY: the closure runs with the context current, and is given our own stream.
         let collect = move |stream| own.give_up(unsafe { own.collection.collect_ended(stream) });
-        // SAFETY: the context is not ending, and `around_teardown` cancels the launch.
+        // SAFETY: the context ends only while the recorder is paused, and pausing cancels the launch.
         let launch = || unsafe { collection.own_stream.launch_if_idle(collect) };
         if collection.has_ended_launches() && launch() {
-            *lock(&self.last_progress) = Instant::now();
+            self.extend_deadline(LONGEST_SILENCE);
         }
     }
 
@@ -292,7 +318,12 @@ impl Recorder {
             }
         }
         if ring.taken != taken {
-            *lock(&self.last_progress) = Instant::now();
+            self.extend_deadline(LONGEST_SILENCE);
         }
+    }
+
+    fn extend_deadline(&self, from_now: Duration) {
+        let mut deadline = lock(&self.deadline);
+        *deadline = (*deadline).max(Instant::now() + from_now);
     }
 }
