@@ -118,11 +118,14 @@ static void persistent_kernel_fills_the_gpu(Earlier kind, int copying_streams) {
     OK(cudaStreamSynchronize(earlier));
 }
 
-// Nothing sets the flag, so the kernel is still running when the driver shuts down.
+// Nothing sets the flag, so the kernel is still running when the driver shuts down. This prints when it exits.
 static void kernel_outlives_the_program(bool runs_exit_handlers) {
     int *resident = on_device(), *seen = on_device();
     fill_and_wait<<<1, WIDEST, 0, new_stream()>>>(resident, pinned(), seen);
     OK(cudaGetLastError());
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    dprintf(STDOUT_FILENO, "%ld.%09ld", now.tv_sec, now.tv_nsec);
     (runs_exit_handlers ? exit : _exit)(0);
 }
 

@@ -49,7 +49,7 @@
 //! | `persistent` | Tells when a probe or a timing event could block the work that a persistent kernel waits for |
 //! | `probing` | Chooses the launches whose writes the fast check looks for, and when it looks |
 //! | `timeline` | Times operations with events |
-//! | `host` | The fault handler, and the C library's functions that would trip over a guard or start a profiler |
+//! | `host` | The fault handler, and the C library's functions that would trip over a guard, start a profiler or delay the exit |
 //! | `submit` | The one path of an operation through all of that |
 //! | `hooks` | What each function of the driver means to the model |
 //! | `exports` | The exported functions, and `cuGetProcAddress` |

@@ -23,6 +23,7 @@ macro_rules! next_function {
     }};
 }
 
+mod destructors;
 mod fault;
 mod mask;
 mod profiler;

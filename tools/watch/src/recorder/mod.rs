@@ -29,6 +29,7 @@ use self::collection::{Collection, Numbers};
 use self::launches::{Launch, Launches, is_any_in_flight};
 pub use self::nodes::GraphNodes;
 use self::ring::Ring;
+pub use self::sanitizer::is_loading_sanitizer;
 use crate::log;
 use crate::model::recording::Recording;
 use crate::model::streams::{Context, Stream};

@@ -1,5 +1,6 @@
 //! The part of NVIDIA's Sanitizer API that is used here. These declarations hold from its version 12.0.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
 use std::ptr::null_mut;
@@ -37,6 +38,15 @@ pub const DRIVERS_OWN_MEMORY: u32 = 0x40 | 0x80;
 /// The library has no call that gives its version, so these stand for the two that matter.
 const FUNCTION_SINCE_13_2: &str = "sanitizerIsInsideRecursiveCallback";
 const EVENT_SINCE_13_5: Event = (1, 872);
+
+thread_local! {
+    static IS_LOADING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is running the library's constructors.
+pub fn is_loading_sanitizer() -> bool {
+    IS_LOADING.get()
+}
 
 // Each of these is the leading part of a larger structure.
 
@@ -111,9 +121,13 @@ impl Sanitizer {
         type Subscribe = unsafe extern "C" fn(&mut Handle, Callback, *mut c_void) -> Status;
         type Enable = unsafe extern "C" fn(u32, Handle, u32, u32) -> Status;
         type GetState = unsafe extern "C" fn(&mut u32, Handle, u32, u32) -> Status;
+        IS_LOADING.set(true);
+        // SAFETY: the caller's promise.
+        let library = unsafe { Library::new(path) };
+        IS_LOADING.set(false);
+        let library = std::mem::ManuallyDrop::new(library.ok()?);
         // SAFETY: the caller's promise. Each function gets the type that the library's header gives it.
         unsafe {
-            let library = std::mem::ManuallyDrop::new(Library::new(path).ok()?);
             let subscribe = library.get::<Subscribe>("sanitizerSubscribe").ok()?;
             let enable = library.get::<Enable>("sanitizerEnableCallback").ok()?;
             let get_state = library.get::<GetState>("sanitizerGetCallbackState").ok()?;
