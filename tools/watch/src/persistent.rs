@@ -2,8 +2,9 @@
 //!
 //! A kernel or a timing event waits for the kernel before it on its stream by blocking the stream's hardware
 //! queue. Other streams may share that queue, and a persistent kernel may be waiting for one of them. So
-//! neither a persistent kernel nor the work behind it is timed. If persistent kernels fill the GPU, no other kernel can start, so
-//! then nothing is probed or timed. None of this applies while each stream can have a queue to itself.
+//! neither a persistent kernel nor the work behind it is timed. If persistent kernels fill the GPU, no other
+//! kernel can start, so then nothing is probed or timed. None of this applies while each stream can have a
+//! queue to itself.
 
 use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
@@ -36,7 +37,7 @@ pub struct Occupancy {
     own_share: Option<f64>,
     /// The fraction that persistent kernels on other streams may be taking.
     others_share: f64,
-    /// Whether its own stream has one.
+    /// Whether a persistent kernel may be running on the operation's own stream.
     follows_one: bool,
 }
 
