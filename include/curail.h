@@ -1945,10 +1945,11 @@ curail_status curail_buffer_register(curail_context *context,
  * after that work has finished, all maps of the buffer have ended, and all tensors that were exported
  * from it have been deleted.
  *
- * Never blocks if the buffer has a release hook. Without one, it blocks in two cases. For a buffer
- * from `curail_buffer_register`, it blocks until the buffer's work has finished and the memory has been
- * unpinned. For such a buffer, and for one that borrows managed memory on a Jetson, it also waits for
- * the whole context if a deleted tensor still needs that wait: see `curail_tensor_export`.
+ * This call blocks only for two kinds of buffer, and only if they have no release hook. A buffer
+ * from `curail_buffer_register` blocks until its work has finished and its memory has been
+ * unpinned. Such a buffer, or one that borrows managed memory on a Jetson, may also have had a
+ * tensor exported from it and deleted. If curail has not yet waited for that tensor's consumer,
+ * the call blocks until all the work in the context has finished: see `curail_tensor_export`.
  */
 curail_status curail_buffer_destroy(curail_buffer *buffer);
 
@@ -2734,13 +2735,14 @@ curail_status curail_tensor_import(curail_stream *stream,
  * that work finish before it reuses the memory or starts conflicting work. Work conflicts if it
  * writes the tensor's bytes, or reads them and the tensor was writable.
  *
- * By default the consumer's work may be on any stream, so curail waits for the whole context, as
- * `cudaFree` does. A call that queues conflicting work blocks during that wait, and so do all
- * threads' launches. If the consumer uses only `stream`, or makes `stream` wait for its other
- * streams before the deletion, set `layout->single_stream`. A later call that queues conflicting
- * work then returns at once, and the GPU starts that work after the work that `stream` had at the
- * deletion. The CUDA stream must then outlive the tensor, and no thread may begin a capture of it
- * while the deleter is running.
+ * By default the consumer's work may be on any stream, so curail must wait for the whole context,
+ * as `cudaFree` does, before the bytes are used again. Deleting the tensor only notes that. The
+ * next call that queues conflicting work blocks during the wait, and so does every CUDA launch on
+ * other threads. If the consumer uses only `stream`, or makes `stream` wait for its other streams
+ * before the deletion, set `layout->single_stream`. A later call that queues conflicting work then
+ * returns at once, and the GPU starts that work after the work that `stream` had at the deletion.
+ * The CUDA stream must then outlive the tensor, and no thread may begin a capture of it while the
+ * deleter is running.
  *
  * Even with `single_stream`, curail waits for the whole context if one of these is true when the
  * deleter runs:
@@ -2750,7 +2752,7 @@ curail_status curail_tensor_import(curail_stream *stream,
  * - `stream` is a per-thread stream, and the deleter runs on a thread other than this call's.
  * - The bytes are mapped, or an open scope covers them.
  * - A pageable upload or download of the bytes has not queued all of its copies yet.
- * - An earlier tensor over the bytes needed the wait for the whole context, which has not happened yet.
+ * - An earlier tensor over the bytes was deleted, and its wait for the whole context is pending.
  *
  * While the buffer exists, deleting a tensor does not start the wait for the whole context. That wait
  * starts when a call needs the bytes, when memory runs out, or when you trim or close the context. It
@@ -2760,9 +2762,11 @@ curail_status curail_tensor_import(curail_stream *stream,
  * Two kinds of buffer cannot use that thread if they have no release hook: one from
  * `curail_buffer_register`, and on a Jetson one that borrows managed memory. For those,
  * `curail_buffer_destroy` does the waiting, and blocks. If the tensor outlives such a buffer, its
- * deleter blocks instead, and you must not free the memory until the deleter has returned. A deleter
- * that is called from a host function cannot block, and at exit neither call blocks. In those two
- * cases you cannot tell when it is safe to free the memory, so pass a release hook.
+ * deleter blocks instead, and you must not free the memory until the deleter has returned. The
+ * deleter does not wait inside a `cudaLaunchHostFunc` callback. While the process is exiting,
+ * neither the deleter nor `curail_buffer_destroy` waits. The GPU may then still be using the
+ * memory when they return. If that can happen, create the buffer with a release hook, and free the
+ * memory there.
  */
 curail_status curail_tensor_export(curail_stream *stream,
                                    curail_range range,

@@ -368,10 +368,11 @@ pub unsafe extern "C" fn curail_buffer_register(
 /// after that work has finished, all maps of the buffer have ended, and all tensors that were exported
 /// from it have been deleted.
 ///
-/// Never blocks if the buffer has a release hook. Without one, it blocks in two cases. For a buffer
-/// from `curail_buffer_register`, it blocks until the buffer's work has finished and the memory has been
-/// unpinned. For such a buffer, and for one that borrows managed memory on a Jetson, it also waits for
-/// the whole context if a deleted tensor still needs that wait: see `curail_tensor_export`.
+/// This call blocks only for two kinds of buffer, and only if they have no release hook. A buffer
+/// from `curail_buffer_register` blocks until its work has finished and its memory has been
+/// unpinned. Such a buffer, or one that borrows managed memory on a Jetson, may also have had a
+/// tensor exported from it and deleted. If curail has not yet waited for that tensor's consumer,
+/// the call blocks until all the work in the context has finished: see `curail_tensor_export`.
 #[unsafe(no_mangle)]
 pub extern "C" fn curail_buffer_destroy(buffer: *mut curail_buffer) -> curail_status {
     if !buffer.is_null()

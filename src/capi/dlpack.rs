@@ -156,13 +156,14 @@ pub unsafe extern "C" fn curail_tensor_import(
 /// that work finish before it reuses the memory or starts conflicting work. Work conflicts if it
 /// writes the tensor's bytes, or reads them and the tensor was writable.
 ///
-/// By default the consumer's work may be on any stream, so curail waits for the whole context, as
-/// `cudaFree` does. A call that queues conflicting work blocks during that wait, and so do all
-/// threads' launches. If the consumer uses only `stream`, or makes `stream` wait for its other
-/// streams before the deletion, set `layout->single_stream`. A later call that queues conflicting
-/// work then returns at once, and the GPU starts that work after the work that `stream` had at the
-/// deletion. The CUDA stream must then outlive the tensor, and no thread may begin a capture of it
-/// while the deleter is running.
+/// By default the consumer's work may be on any stream, so curail must wait for the whole context,
+/// as `cudaFree` does, before the bytes are used again. Deleting the tensor only notes that. The
+/// next call that queues conflicting work blocks during the wait, and so does every CUDA launch on
+/// other threads. If the consumer uses only `stream`, or makes `stream` wait for its other streams
+/// before the deletion, set `layout->single_stream`. A later call that queues conflicting work then
+/// returns at once, and the GPU starts that work after the work that `stream` had at the deletion.
+/// The CUDA stream must then outlive the tensor, and no thread may begin a capture of it while the
+/// deleter is running.
 ///
 /// Even with `single_stream`, curail waits for the whole context if one of these is true when the
 /// deleter runs:
@@ -172,7 +173,7 @@ pub unsafe extern "C" fn curail_tensor_import(
 /// - `stream` is a per-thread stream, and the deleter runs on a thread other than this call's.
 /// - The bytes are mapped, or an open scope covers them.
 /// - A pageable upload or download of the bytes has not queued all of its copies yet.
-/// - An earlier tensor over the bytes needed the wait for the whole context, which has not happened yet.
+/// - An earlier tensor over the bytes was deleted, and its wait for the whole context is pending.
 ///
 /// While the buffer exists, deleting a tensor does not start the wait for the whole context. That wait
 /// starts when a call needs the bytes, when memory runs out, or when you trim or close the context. It
@@ -182,9 +183,11 @@ pub unsafe extern "C" fn curail_tensor_import(
 /// Two kinds of buffer cannot use that thread if they have no release hook: one from
 /// `curail_buffer_register`, and on a Jetson one that borrows managed memory. For those,
 /// `curail_buffer_destroy` does the waiting, and blocks. If the tensor outlives such a buffer, its
-/// deleter blocks instead, and you must not free the memory until the deleter has returned. A deleter
-/// that is called from a host function cannot block, and at exit neither call blocks. In those two
-/// cases you cannot tell when it is safe to free the memory, so pass a release hook.
+/// deleter blocks instead, and you must not free the memory until the deleter has returned. The
+/// deleter does not wait inside a `cudaLaunchHostFunc` callback. While the process is exiting,
+/// neither the deleter nor `curail_buffer_destroy` waits. The GPU may then still be using the
+/// memory when they return. If that can happen, create the buffer with a release hook, and free the
+/// memory there.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn curail_tensor_export(
     stream: *mut curail_stream,

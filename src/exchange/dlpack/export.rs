@@ -41,11 +41,12 @@ impl Stream {
     /// capture. curail lets that work finish before it reuses the memory or starts conflicting work.
     /// Work conflicts if it writes the tensor's bytes, or reads them and the tensor was writable.
     ///
-    /// By default the consumer's work may be on any stream, so curail waits for the whole context,
-    /// as `cudaFree` does. A call that queues conflicting work blocks during that wait, and so do
-    /// all threads' launches. If the consumer uses only this stream, set
-    /// [`single_stream`](TensorLayout::single_stream). Conflicting work then waits for this stream on
-    /// the GPU, and the call does not block.
+    /// By default the consumer's work may be on any stream, so curail must wait for the whole
+    /// context, as `cudaFree` does, before the bytes are used again. Deleting the tensor only notes
+    /// that. The next call that queues conflicting work blocks during the wait, and so does every
+    /// CUDA launch on other threads. If the consumer uses only this stream, set
+    /// [`single_stream`](TensorLayout::single_stream). Conflicting work then waits for this stream
+    /// on the GPU, and the call does not block.
     ///
     /// Even with `single_stream`, curail waits for the whole context if one of these is true when the
     /// deleter runs:
@@ -55,8 +56,8 @@ impl Stream {
     /// - This is a per-thread stream, and the deleter runs on a thread other than this call's.
     /// - The bytes are mapped, or an open scope covers them.
     /// - A pageable upload or download of the bytes has not queued all of its copies yet.
-    /// - An earlier tensor over the bytes needed the wait for the whole context, which has not
-    ///   happened yet.
+    /// - An earlier tensor over the bytes was deleted, and its wait for the whole context is
+    ///   pending.
     ///
     /// While the buffer has a handle, deleting a tensor does not start the wait for the whole context.
     /// That wait starts when a call needs the bytes, when memory runs out, or when you trim or close
