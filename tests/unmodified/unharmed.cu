@@ -1,10 +1,7 @@
 // Correct programs that patches or probes could break. Each checks its own results.
 #include <cooperative_groups.h>
-#include <unistd.h>
 
 #include <initializer_list>
-#include <map>
-#include <string>
 #include <thread>
 #include <vector>
 
@@ -18,31 +15,6 @@ __global__ void take_turns(volatile int *turn, int own) {
     for (long long start = now_ns(); own < 2 * ROUNDS && now_ns() - start < A_FEW_SECONDS;) {
         if (*turn == own) *turn = own + 1, own += 2;
     }
-}
-
-// Says that it has started, and ends when the last block of `fill_and_wait` is all that cannot start.
-__global__ void give_way(volatile int *has_started, const volatile int *resident, int blocks) {
-    *has_started = 1;
-    for (long long start = now_ns(); *resident < blocks - 1 && now_ns() - start < A_FEW_SECONDS;) {
-    }
-}
-
-// Its parameters do not show that it talks to the host. It runs for over a second, so no short delay of the
-// persistent kernel would keep room for a kernel of curail's.
-__device__ volatile int *started_flag;
-__global__ void take_a_while(int *out) {
-    *started_flag = 1;
-    pause_for(A_FEW_SECONDS / 7);
-    *out = 1;
-}
-
-__global__ void fill_and_wait(int *resident, const volatile int *flag, int *seen) {
-    if (threadIdx.x == 0) {
-        atomicAdd(resident, 1);
-        for (long long start = now_ns(); !*flag && now_ns() - start < A_FEW_SECONDS;) pause_for(1000);
-        atomicAdd(seen, *flag);
-    }
-    __syncthreads();
 }
 
 __global__ void reverse(int *all) {
@@ -78,55 +50,6 @@ static void kernels_wait_for_each_other() {
     for (int own : {1, 0}) take_turns<<<1, 1, 0, streams[own]>>>(turn, own);
     OK(cudaDeviceSynchronize());
     EXPECT(download(turn, 1)[0] == 2 * ROUNDS);
-}
-
-// What the earlier kernel does, and whether a second one follows it before or after the persistent one is launched.
-enum class Earlier { WAITS, WORKS, IS_FOLLOWED_AT_ONCE, IS_FOLLOWED_LATER };
-
-// The persistent kernel takes the last free room as the earlier kernel ends. It waits for a copy on that one's
-// stream, unless a second kernel follows there, which finds no room. It also waits for copies on other streams.
-// Those are queued all at once, because the driver shares a hardware queue only when none is idle.
-static void persistent_kernel_fills_the_gpu(Earlier kind, int copying_streams) {
-    int on_each, multiprocessors;
-    OK(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&on_each, fill_and_wait, WIDEST, 0));
-    OK(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, 0));
-    int blocks = on_each * multiprocessors, *resident = on_device(), *seen = on_device(), *out = on_device();
-    volatile int *has_started = pinned(), *flag = pinned();
-    cudaStream_t earlier = new_stream(), persistent = new_stream();
-    std::vector<cudaStream_t> copying(copying_streams);
-    for (cudaStream_t &stream : copying) stream = new_stream();
-    int *source = pinned(), *target = on_device();
-    if (kind == Earlier::WAITS) {
-        give_way<<<1, 1, 0, earlier>>>(has_started, resident, blocks);
-    } else {
-        OK(cudaMemcpyToSymbol(started_flag, &has_started, sizeof has_started));
-        OK(cudaDeviceSynchronize());
-        take_a_while<<<1, 1, 0, earlier>>>(out);
-    }
-    while (!*has_started) std::this_thread::yield();
-    if (kind == Earlier::IS_FOLLOWED_AT_ONCE) take_a_while<<<1, 1, 0, earlier>>>(out);
-    fill_and_wait<<<blocks, WIDEST, 0, persistent>>>(resident, flag, seen);
-    if (kind == Earlier::IS_FOLLOWED_LATER) take_a_while<<<1, 1, 0, earlier>>>(out);
-    if (kind == Earlier::WAITS || kind == Earlier::WORKS) {
-        OK(cudaMemcpyAsync(target, source, sizeof(int), UP, earlier));
-        OK(cudaStreamSynchronize(earlier));
-    }
-    for (cudaStream_t stream : copying) OK(cudaMemcpyAsync(++target, source, sizeof(int), UP, stream));
-    for (cudaStream_t stream : copying) OK(cudaStreamSynchronize(stream));
-    *flag = 1;
-    EXPECT(download(seen, 1, persistent)[0] == blocks);
-    OK(cudaStreamSynchronize(earlier));
-}
-
-// Nothing sets the flag, so the kernel is still running when the driver shuts down. This prints when it exits.
-static void kernel_outlives_the_program(bool runs_exit_handlers) {
-    int *resident = on_device(), *seen = on_device();
-    fill_and_wait<<<1, WIDEST, 0, new_stream()>>>(resident, pinned(), seen);
-    OK(cudaGetLastError());
-    timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    dprintf(STDOUT_FILENO, "%ld.%09ld", now.tv_sec, now.tv_nsec);
-    (runs_exit_handlers ? exit : _exit)(0);
 }
 
 static void cooperative_launch_fills_the_gpu() {
@@ -183,16 +106,7 @@ static void threads_capture_and_launch_at_once() {
     for (auto &thread : threads) thread.join();
 }
 
-int main(int argc, char **argv) {
-    if (argc > 1 && strstr(argv[1], "exit")) kernel_outlives_the_program(!strcmp(argv[1], "exit"));
-    if (argc > 2) {
-        const std::map<std::string, Earlier> kinds = {{"waiting", Earlier::WAITS},
-                                                      {"working", Earlier::WORKS},
-                                                      {"followed at once", Earlier::IS_FOLLOWED_AT_ONCE},
-                                                      {"followed later", Earlier::IS_FOLLOWED_LATER}};
-        persistent_kernel_fills_the_gpu(kinds.at(argv[1]), atoi(argv[2]));
-        return 0;
-    }
+int main() {
     kernels_wait_for_each_other();
     cooperative_launch_fills_the_gpu();
     kernel_is_at_the_limit_of_registers();

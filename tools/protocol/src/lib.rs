@@ -33,7 +33,7 @@ pub struct Settings {
     pub command: i32,
     pub as_jetson: bool,
     /// Whether the run is to be timed, which takes the fast check even where the exact one is possible.
-    pub is_fast: bool,
+    pub is_timed: bool,
     /// NVIDIA's Sanitizer library, if kernels are to be recorded with it.
     pub sanitizer: Option<std::path::PathBuf>,
     /// How many records the timeline may have.
@@ -60,6 +60,8 @@ pub enum Counter {
     LaunchesByCode,
     /// Launches of which only the pointers are known.
     LaunchesByPointers,
+    /// Probes that were given up, because earlier work did not end in time or the GPU had no room.
+    ProbesGivenUp,
     /// Launches whose parameters could not be read.
     LaunchesUnseen,
     /// Recorded launches that can store through a tensor map, without a map that is known to be for that.

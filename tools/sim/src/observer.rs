@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use curail_interpreter::{Access, Touch};
 
+use crate::state;
+
 /// A run of bytes that one instruction has touched.
 #[repr(C)]
 struct Touched {
@@ -90,6 +92,12 @@ impl Drop for Subscription {
         // SAFETY: the interposer vouched for the function.
         unsafe { (self.0.release)(self.0.user) }
     }
+}
+
+/// Whether launches are to be observed. If not, `curail run` treats the simulator like a GPU that it cannot patch.
+#[unsafe(no_mangle)]
+extern "C" fn curail_sim_private_records() -> bool {
+    state::lock().settings.records
 }
 
 /// Adds an observer to this thread's next launch of a kernel or a graph. Null takes them all back.

@@ -125,6 +125,8 @@ pub struct Settings {
     pub seed: u64,
     pub connections: usize,
     pub compiles_ptx: bool,
+    /// Whether `curail run` is told which bytes each launch touches.
+    pub records: bool,
     pub init_result: CUresult,
     pub kernels: Option<Library>,
 }
@@ -136,6 +138,7 @@ impl Default for Settings {
             seed: 0,
             connections: 8,
             compiles_ptx: true,
+            records: true,
             init_result: 0,
             kernels: None,
         }
@@ -147,12 +150,7 @@ impl Settings {
     pub fn from_environment() -> Result<Self, String> {
         let default = Self::default();
         let mut profile = Profile::from_environment()?;
-        profile.pools &= read("CURAIL_SIM_POOLS", "0 or 1", |text| match text {
-            "0" => Some(false),
-            "1" => Some(true),
-            _ => None,
-        })?
-        .unwrap_or(true);
+        profile.pools &= is_on("CURAIL_SIM_POOLS")?;
         let connections = read("CUDA_DEVICE_MAX_CONNECTIONS", "a number", number::<usize>);
         Ok(Self {
             profile,
@@ -160,6 +158,7 @@ impl Settings {
             // The driver's own variable: it overlooks nonsense there.
             connections: connections.ok().flatten().unwrap_or(default.connections).clamp(1, 32),
             compiles_ptx: env::var_os("CUDA_DISABLE_PTX_JIT").is_none_or(|value| value != "1"),
+            records: is_on("CURAIL_SIM_RECORDING")?,
             init_result: read("CURAIL_SIM_INIT", "a driver result code", number)?.unwrap_or(0),
             kernels: load_kernels()?,
         })
@@ -185,6 +184,12 @@ impl Profile {
         let named = |name: &str| PROFILES.into_iter().find(|profile| profile.name == name);
         Ok(read("CURAIL_SIM_PROFILE", &format!("one of {names}"), named)?.unwrap_or(DISCRETE))
     }
+}
+
+/// Reads a switch that is on by default.
+fn is_on(name: &str) -> Result<bool, String> {
+    let switch = |text: &str| ["0", "1"].contains(&text).then_some(text == "1");
+    Ok(read(name, "0 or 1", switch)?.unwrap_or(true))
 }
 
 fn load_kernels() -> Result<Option<Library>, String> {

@@ -28,7 +28,7 @@
 //!     only passed on.
 //! 11. **Let nothing wait behind a kernel of ours.** A persistent kernel may fill the GPU, and then wait for
 //!     a copy or for the host. Our kernel would find no room, so it runs alone on a stream of our own. Only
-//!     a probe may instead go right before a kernel of the program's, which needs room too.
+//!     in a timed run may a probe instead go right before a kernel of the program's, which needs room too.
 //!
 //! # Modules
 //!
@@ -46,7 +46,7 @@
 //! | `model` | Contexts, streams, memory and kernels, their order, and the races between them |
 //! | `lookup` | Finds the context or the stream of a handle |
 //! | `recorder` | Records what kernels touch on a real GPU, through NVIDIA's Sanitizer API |
-//! | `persistent` | Tells when a probe or a timing event could block the work that a persistent kernel waits for |
+//! | `persistent` | Tells when a timed run's probe or timing event could block the work that a persistent kernel waits for |
 //! | `probing` | Chooses the launches whose writes the fast check looks for, and when it looks |
 //! | `timeline` | Times operations with events |
 //! | `host` | The fault handler, and the C library's functions that would trip over a guard, start a profiler or delay the exit |

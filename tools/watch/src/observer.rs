@@ -60,7 +60,10 @@ impl Touched {
 
 /// Finds out whether this driver lets launches be observed, and says so.
 pub fn start(driver: &Driver) -> bool {
-    if let Some(address) = driver.symbol("curail_sim_private_observe") {
+    // SAFETY: the simulator gives the function that type.
+    let ask = |at| unsafe { std::mem::transmute::<*mut c_void, extern "C" fn() -> bool>(at) }();
+    let records = driver.symbol("curail_sim_private_records").is_some_and(ask);
+    if let Some(address) = driver.symbol("curail_sim_private_observe").filter(|_| records) {
         // SAFETY: the simulator gives the function that type.
         _ = SUBSCRIBE.set(unsafe { std::mem::transmute::<*mut c_void, Subscribe>(address) });
     }

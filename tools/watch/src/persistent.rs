@@ -1,10 +1,10 @@
-//! Keeps probes and timing events from blocking a hardware queue while a persistent kernel runs.
+//! Keeps a timed run's probes and timing events from blocking a hardware queue while a persistent kernel runs.
 //!
 //! A kernel or a timing event waits for the kernel before it on its stream by blocking the stream's hardware
 //! queue. Other streams may share that queue, and a persistent kernel may be waiting for one of them. So
 //! neither a persistent kernel nor the work behind it is timed. If persistent kernels fill the GPU, no other
 //! kernel can start, so then nothing is probed or timed. None of this applies while each stream can have a
-//! queue to itself.
+//! queue to itself, or to a run without timing, which puts neither of the two on the program's streams.
 
 use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
@@ -15,7 +15,7 @@ use curail_protocol::StepKind;
 
 use crate::model::streams::Stream;
 use crate::model::{Gate, model};
-use crate::process::lock;
+use crate::process::{SETTINGS, lock};
 
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
@@ -49,7 +49,7 @@ impl Occupancy {
         gate: Option<Gate>,
         grid: impl FnOnce() -> Option<(u64, u64)>,
     ) -> Self {
-        let own_share = gate.and_then(|gate| match kind {
+        let own_share = gate.filter(|_| SETTINGS.is_timed).and_then(|gate| match kind {
             StepKind::Kernel if are_queues_shared(stream) => {
                 let (blocks, room) = grid()?;
                 // A pointer to pinned memory is only a hint, and most kernels that have one just work on it.

@@ -65,7 +65,7 @@ enum ReadyForTiming {
 /// a hardware queue, and so holds up the other streams on that queue.
 pub fn admits() -> bool {
     static OFFERED: AtomicU64 = AtomicU64::new(0);
-    if !SETTINGS.is_fast {
+    if !SETTINGS.is_timed {
         return false;
     }
     let has_room = OFFERED.load(Relaxed) < SETTINGS.timeline_records;

@@ -71,6 +71,11 @@ impl Coverage {
                 "ran without PTX, so only the first byte behind each pointer was checked",
             ),
             some(
+                ProbesGivenUp,
+                "kernel",
+                "could not be probed for writes, because the GPU stayed busy for too long",
+            ),
+            some(
                 LaunchesUnseen,
                 "kernel",
                 "had unknown parameters, which a driver before CUDA 12.4 gives only through PTX",

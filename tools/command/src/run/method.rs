@@ -68,7 +68,11 @@ impl Plan {
     /// Why a run by this plan has had the fast check, and how to get the exact one.
     fn excuse(&self) -> Option<(String, &'static str)> {
         match self {
-            Self::Fast | Self::Simulated => None,
+            Self::Fast => None,
+            Self::Simulated => Some((
+                "the simulator was told not to record kernels".into(),
+                "for the exact check, unset CURAIL_SIM_RECORDING",
+            )),
             Self::NoLibrary => Some((
                 "NVIDIA's Sanitizer library was not found".into(),
                 "for the exact check, run `pip install nvidia-cuda-sanitizer-api` or give --sanitizer",

@@ -143,7 +143,7 @@ fn watch(options: &Options) -> Result<u8, Failure> {
     let folder = Folder::new(&Settings {
         command: std::process::id() as i32,
         as_jetson: options.pretend.is_some(),
-        is_fast: options.is_fast(),
+        is_timed: options.is_fast(),
         sanitizer: plan.library(),
         timeline_records,
         permissive_seccomp_mode: seccomp::permissive_mode(),

@@ -36,14 +36,13 @@ fn the_first_line_and_the_data_say_which_check_was_used() {
         assert!(fast.report["overlap"].is_object() && fast.checked("launches_recorded") == 0);
     }
 
-    if !curail_testing::sim::is_simulator() {
-        let unasked = program.with(&["--sanitizer", "/proc/self/exe"]).run("fixed");
-        let unasked = unasked.says(&["cannot record kernels here", "This run was not timed"]);
-        assert!(unasked.report["overlap"].is_null());
-        let [reason, remedy] = ["reason", "remedy"].map(|key| &unasked.report["method"][key]);
-        let ending = format!("because {}; {})", reason.as_str().unwrap(), remedy.as_str().unwrap());
-        assert!(first_line(&unasked).ends_with(&ending), "{}", unasked.text());
-    }
+    let is_simulated = curail_testing::sim::is_simulator();
+    let why = if is_simulated { "told not to record" } else { "cannot record kernels here" };
+    let unasked = program.falling_back().run("fixed").says(&[why, "This run was not timed"]);
+    assert!(unasked.report["overlap"].is_null());
+    let [reason, remedy] = ["reason", "remedy"].map(|key| &unasked.report["method"][key]);
+    let ending = format!("because {}; {})", reason.as_str().unwrap(), remedy.as_str().unwrap());
+    assert!(first_line(&unasked).ends_with(&ending), "{}", unasked.text());
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::{Duration, Instant};
 
+use curail_testing::command::text;
 use curail_testing::raw::*;
 use curail_testing::{cu, eventually, get, ok};
 
@@ -72,7 +73,7 @@ fn a_later_write_of_a_kernels_source_is_not_taken_for_its_own() {
         read_on_two_streams(add, [one, two]);
         ok!(cuCtxSynchronize());
     });
-    let program = program.fast();
+    let ways = program.in_both_fast_ways();
     for writer in [
         "a fill",
         "a fill behind a flag",
@@ -81,8 +82,10 @@ fn a_later_write_of_a_kernels_source_is_not_taken_for_its_own() {
         "the CPU after a wait",
         "the CPU in a host function",
     ] {
-        let run = program.run(writer);
-        assert!(run.findings().is_empty() && run.doubtful().is_empty(), "{writer}: {}", run.text());
+        for run in ways.iter().map(|way| way.run(writer)) {
+            let is_clean = run.findings().is_empty() && run.doubtful().is_empty();
+            assert!(is_clean, "{writer}: {}", run.text());
+        }
     }
 }
 
@@ -105,10 +108,11 @@ fn a_write_is_seen_whatever_follows_the_kernel() {
         ok!(cuStreamSynchronize(three));
     });
     for follower in ["a kernel", "a fill of its source", "a host function", "a free", "nothing"] {
-        let run = program.clone().fast().run(follower);
-        let is_seen = |it: &serde_json::Value| it.to_string().contains("read by a copy");
-        assert!(run.findings().iter().any(is_seen), "{follower}: {}", run.text());
-        run.has(RACE);
+        for run in program.clone().in_both_fast_ways().map(|way| way.run(follower)) {
+            let is_seen = |it: &serde_json::Value| it.to_string().contains("read by a copy");
+            assert!(run.findings().iter().any(is_seen), "{follower}: {}", run.text());
+            run.has(RACE);
+        }
     }
 }
 
@@ -125,7 +129,9 @@ fn a_probe_does_not_read_memory_that_has_been_freed_on_a_stream() {
         // With a count of zero, this kernel never follows its stale pointer.
         launch(add, one, &[x, y, 1, 0]);
     });
-    assert_eq!(program.fast().run("fixed").checked("launches_by_pointers"), 2);
+    for way in program.in_both_fast_ways() {
+        assert_eq!(way.run("fixed").checked("launches_by_pointers"), 2);
+    }
 }
 
 #[test]
@@ -145,8 +151,83 @@ fn on_a_jetson_a_probe_leaves_managed_memory_to_the_cpu() {
         }
         assert_eq!(word(global).load(SeqCst), 2);
     });
-    let run = program.on_simulator("jetson-orin").fast().run("fixed").has(&[]);
-    assert_eq!(run.checked("launches_by_pointers"), 3);
+    for way in program.on_simulator("jetson-orin").in_both_fast_ways() {
+        assert_eq!(way.run("fixed").has(&[]).checked("launches_by_pointers"), 3);
+    }
+}
+
+/// Each thread's last kernel is probed between two others, and races with a copy of that thread's.
+#[test]
+fn probes_on_many_threads_all_see_their_writes() {
+    const THREADS: usize = 12;
+    let program = twins(|_, _, is_fixed| {
+        let context = current().expose_provenance();
+        // Each thread has a module of its own, so that it cannot learn from another's probe.
+        let all = [(); THREADS].map(|()| (closed(c"add_scalar").expose_provenance(), zeroed()));
+        std::thread::scope(|scope| {
+            for (add, [x, y, z]) in all {
+                scope.spawn(move || {
+                    ok!(cuCtxSetCurrent(std::ptr::with_exposed_provenance_mut(context)));
+                    let (add, one, two) =
+                        (std::ptr::with_exposed_provenance_mut(add), stream(), stream());
+                    launch(add, one, &[x, y, 1, 32]);
+                    launch(add, one, &[y, z, 1, 32]);
+                    copy(x + 2048, z, 4, if is_fixed { one } else { two });
+                    launch(add, one, &[y, x, 1, 32]);
+                });
+            }
+        });
+    });
+    for way in program.in_both_fast_ways() {
+        way.run("fixed").has(&[]);
+        let run = way.run("racy").has(RACE);
+        let races: u64 = run.findings().iter().map(|it| it["count"].as_u64().unwrap()).sum();
+        assert_eq!(races, THREADS as u64, "{}", run.text());
+    }
+}
+
+/// A kernel on a stream of the program's could block a hardware queue, which the simulator does not imitate.
+#[test]
+fn only_a_timed_run_puts_probes_on_the_programs_streams() {
+    let program = twins(|_, [one, _], _| {
+        let (add, [x, y]) = (closed(c"add_scalar"), zeroed());
+        (0..3).for_each(|_| launch(add, one, &[x, y, 1, 32]));
+        ok!(cuStreamSynchronize(one));
+        let log = curail_testing::sim::take_log();
+        let halves = log.iter().filter(|record| record.name().ends_with("_probe"));
+        let on_stream = halves.clone().filter(|record| record.stream == one);
+        print!("[{} of {} halves]", on_stream.count(), halves.count());
+    });
+    let ways = program.on_simulator("discrete").in_both_fast_ways();
+    for (way, halves) in ways.iter().zip(["[5 of 6 halves]", "[0 of 6 halves]"]) {
+        let output = text(&way.run("fixed").output.stdout);
+        assert!(output.contains(halves), "{output}");
+    }
+}
+
+/// The first kernel of each round waits for the very thread that would wait for it. With a flag in device
+/// memory, nothing shows that it does.
+#[test]
+fn waits_for_a_probe_are_given_up_and_do_not_add_up() {
+    let program = program(|memory| {
+        let (_gpu, [one, two]) = (Gpu::take(), [stream(), stream()]);
+        let (wait, add, [x, y, z]) = (closed(c"wait_for_flag"), closed(c"add_scalar"), zeroed());
+        let flags = if memory == "pinned" { pinned_memory(4096) } else { z };
+        let start = Instant::now();
+        for flag in (0..8).map(|round| flags + 512 * round) {
+            ok!(cuStreamWriteValue32_v2(one, flag, 0, 0));
+            ok!(cuStreamSynchronize(one));
+            launch(wait, one, &[flag, u64::MAX >> 24]);
+            launch(add, one, &[x, y, 1, 32]);
+            ok!(cuStreamWriteValue32_v2(two, flag, 1, 0));
+            ok!(cuCtxSynchronize());
+        }
+        let longest = Duration::from_millis(if memory == "pinned" { 900 } else { 3000 });
+        assert!(start.elapsed() < longest, "{:?}", start.elapsed());
+    });
+    for memory in ["pinned", "device"] {
+        program.clone().falling_back().run(memory).says(&["could not be probed for writes"]);
+    }
 }
 
 /// On a GPU, a launch of curail's own would block until the free has returned.
@@ -168,6 +249,7 @@ fn a_wait_returns_while_another_thread_is_blocked_in_a_free() {
         freeing.join().unwrap();
     });
     program.in_both_ways("fixed", |run| run.has(&[]));
+    program.falling_back().run("fixed").has(&[]);
 }
 
 /// On a GPU, the event that curail records after a launch would block until the free has returned.

@@ -109,6 +109,17 @@ impl Program {
         self.with(&["--fast"])
     }
 
+    /// The fast check without timing, which a run gets where kernels cannot be recorded.
+    pub fn falling_back(mut self) -> Self {
+        self.settings.push(("CURAIL_SIM_RECORDING", "0".into()));
+        self.with(&["--sanitizer", "/proc/self/exe"])
+    }
+
+    /// The fast check with and without timing, which place their probes differently.
+    pub fn in_both_fast_ways(self) -> [Self; 2] {
+        [self.clone().fast(), self.falling_back()]
+    }
+
     pub fn on_simulator(mut self, profile: &str) -> Self {
         self.settings
             .extend([("CURAIL_DRIVER", "sim".into()), ("CURAIL_SIM_PROFILE", profile.into())]);

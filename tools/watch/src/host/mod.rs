@@ -121,7 +121,7 @@ fn choose_check(driver: &Driver) {
     let start_patching = |library| unsafe { patching::start(library) };
     let can_record =
         observer::start(driver) || SETTINGS.sanitizer.as_deref().is_some_and(start_patching);
-    if can_record && !SETTINGS.is_fast {
+    if can_record && !SETTINGS.is_timed {
         observer::choose_exact();
         log::set(Counter::IsExact, 1);
     }

@@ -53,8 +53,8 @@ struct Place {
     index: usize,
     /// How many probes have had it, which tells one's second halves from another's.
     uses: u64,
-    /// The address of the event that follows the probed launch.
-    launch_end: OnceLock<usize>,
+    /// The address of the event that marks where the probed launch begins, and later where it ends.
+    mark: OnceLock<usize>,
 }
 
 /// A context's means to probe.
@@ -72,7 +72,8 @@ pub struct Probe {
     results: Arc<Results>,
     place: Place,
     count: usize,
-    has_second_half: AtomicBool,
+    /// Whether each half has been queued.
+    is_queued: [AtomicBool; 2],
 }
 
 impl Prober {
@@ -106,7 +107,7 @@ impl Prober {
         let mut place = lock(&self.results.vacant).pop()?;
         place.uses += 1;
         let (results, count) = (self.results.clone(), windows.len());
-        let probe = Probe { results, place, count, has_second_half: false.into() };
+        let probe = Probe { results, place, count, is_queued: Default::default() };
         for (window, bytes) in probe.windows().iter().zip(windows) {
             window.start.store(bytes.start, Relaxed);
             window.end.store(bytes.end, Relaxed);
@@ -122,7 +123,11 @@ impl Prober {
     pub unsafe fn queue_first_half(&self, probe: &Probe, stream: CUstream) -> bool {
         let values = [self.address_of(probe), probe.count as u64];
         // SAFETY: the caller's promise.
-        unsafe { self.halves[0].launch([1, 1, 32], stream, values) == CUDA_SUCCESS }
+        let launch = || unsafe { self.halves[0].launch([1, 1, 32], stream, values) };
+        probe.is_queued[0].store(true, Relaxed);
+        let is_queued = launch() == CUDA_SUCCESS;
+        probe.is_queued[0].store(is_queued, Relaxed);
+        is_queued
     }
 
     /// The same for a second half. A probe may have several, and each ends only when the hashes are taken.
@@ -130,7 +135,7 @@ impl Prober {
     /// # Safety
     /// As for [`queue_first_half`](Self::queue_first_half).
     pub unsafe fn queue_second_half(&self, probe: &Probe, stream: CUstream) -> bool {
-        probe.has_second_half.store(true, Relaxed);
+        probe.is_queued[1].store(true, Relaxed);
         let Place { index, uses, .. } = probe.place;
         let values = [self.address_of(probe), probe.count as u64, index as u64, uses];
         // SAFETY: the caller's promise.
@@ -146,30 +151,30 @@ impl Prober {
         wait_until(|| unsafe { self.own_stream.is_idle() });
     }
 
-    /// Records an event after the probed launch, and says whether that has worked.
+    /// Records the probe's event on a stream, and says whether that has worked.
     ///
     /// # Safety
     /// The stream must be live, and of this context.
-    pub unsafe fn mark_launch(&self, probe: &Probe, stream: CUstream) -> bool {
+    pub unsafe fn mark(&self, probe: &Probe, stream: CUstream) -> bool {
         // SAFETY: the caller's promise, and the pointer is to a live local.
         let record = |driver: &Driver| unsafe {
             let create = || ask(|it| driver.cuEventCreate(it, CU_EVENT_DISABLE_TIMING));
-            let known = probe.place.launch_end.get().copied().map(with_exposed_provenance_mut);
+            let known = probe.place.mark.get().copied().map(with_exposed_provenance_mut);
             let event = known.or_else(create)?;
-            probe.place.launch_end.get_or_init(|| event.expose_provenance());
+            probe.place.mark.get_or_init(|| event.expose_provenance());
             ask(|()| driver.cuEventRecord(event, stream))
         };
         // SAFETY: the caller's promise.
         unsafe { in_context(with_exposed_provenance_mut(self.context), record) }.flatten().is_some()
     }
 
-    /// A launch also counts as ended after a fault.
+    /// Whether the work before the probe's event has ended. It also counts as ended after a fault.
     ///
     /// # Safety
     /// The context must be live.
-    pub unsafe fn has_launch_ended(&self, probe: &Probe) -> bool {
+    pub unsafe fn has_reached_mark(&self, probe: &Probe) -> bool {
         // SAFETY: the caller's promise, and the event lasts as long as the context.
-        probe.place.launch_end.get().is_none_or(|&end| unsafe { has_completed(self.context, end) })
+        probe.place.mark.get().is_none_or(|&mark| unsafe { has_completed(self.context, mark) })
     }
 
     /// Queues a copy between two pinned places without blocking, which the driver cannot do.
@@ -204,11 +209,10 @@ impl Probe {
 
     /// Whether it is over, and no kernel of ours will touch its place again.
     pub fn is_unused(&self) -> bool {
-        let has_second_half = self.has_second_half.load(Relaxed);
-        self.windows().iter().all(|window| {
-            window.has_had_half(0)
-                && (window.has_had_half(1) || window.is_closed() && !has_second_half)
-        })
+        let is_done_with = |window: &Window, half: usize| {
+            window.has_had_half(half) || window.is_closed() && !self.is_queued[half].load(Relaxed)
+        };
+        self.windows().iter().all(|window| is_done_with(window, 0) && is_done_with(window, 1))
     }
 
     /// Whether the bytes of a window have changed, if that is known.

@@ -4,32 +4,31 @@
 //! be waiting for a copy or for the host, so neither may wait for the second half. Therefore it is not queued
 //! right after the probed launch, but at whichever of these comes first:
 //!
-//! - Right before a kernel that is ordered after the launch, since that kernel needs room too. If several
-//!   streams have such a kernel, each gets a second half, and the first that runs takes the hashes.
+//! - Right before a kernel that is ordered after the launch, since that kernel needs room too. The thread that
+//!   launches that kernel waits for the probed launch, and then for the half on our own stream. A timed run
+//!   queues the half on that kernel's stream instead. If several streams have such a kernel, each then gets a
+//!   second half, and the first that runs takes the hashes.
 //! - On our own stream, once the launch has ended. That is looked for in the background, after each of the
 //!   host's waits, and before any work that may overwrite or free a window's bytes.
 //!
 //! If such work is queued while the launch is unfinished, the window is closed, and tells nothing.
 
 use std::ops::Range;
-use std::sync::Mutex;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use curail_order::OpId;
 use curail_protocol::StepKind;
 
-use super::open::{OPEN, OpenProbe, open_probes};
+use super::open::{OPEN, OWN_STREAMS, OpenProbe, open_probes};
+use super::patience;
 use crate::cpu::overlap;
 use crate::model::memory::Touch;
 use crate::model::operation::Steps;
 use crate::model::streams::{Context, Stream};
 use crate::model::{Gate, Operation, model};
 use crate::persistent::wait_while;
-use crate::process::{IS_PROFILED, lock};
-
-/// Held while the driver is called for probes outside the program's own launches. A context's probes are
-/// dropped under it before the context ends.
-static ENDING: Mutex<()> = Mutex::new(());
+use crate::process::{IS_PROFILED, SETTINGS, lock};
 
 /// Ends the probes that `operation` follows, if it is a kernel, and closes the windows that it would spoil.
 /// It `hands_over` if it lets the CPU or another API learn that earlier work is done, with no call to wait.
@@ -90,11 +89,28 @@ pub unsafe fn before_operation(
             (may_follow || kind == StepKind::Free) && is_spoiled(&it, may_follow, window)
         });
     }
-    for it in to_end {
-        // SAFETY: the caller's promise, and the probe is of the stream's context.
-        unsafe { it.end_on(stream.handle()) };
-        let position = model().next_on(stream);
-        lock(&it.second_halves).push(position);
+    // SAFETY: the caller's promise, and the probes are of the stream's context.
+    unsafe { end_before_kernel(&to_end, stream) };
+}
+
+/// Ends probes whose launches come before the kernel that is about to be launched on `stream`.
+///
+/// # Safety
+/// The stream must be live, and of the probes' context.
+unsafe fn end_before_kernel(probes: &[Arc<OpenProbe>], stream: &Stream) {
+    if SETTINGS.is_timed {
+        for it in probes {
+            // SAFETY: the caller's promise.
+            unsafe { it.end_on(stream.handle()) };
+            let position = model().next_on(stream);
+            lock(&it.second_halves).push(position);
+        }
+    } else if !probes.is_empty() {
+        // SAFETY: the caller's promise keeps the context alive.
+        let have_ended = || probes.iter().all(|it| unsafe { it.has_launch_ended() });
+        patience::wait_for_work_before(stream, have_ended);
+        end_finished();
+        probes.iter().for_each(|it| it.give_up());
     }
 }
 
@@ -104,7 +120,7 @@ pub fn end_finished() {
     if lock(&OPEN).is_empty() {
         return;
     }
-    let _alone = lock(&ENDING);
+    let _alone = lock(&OWN_STREAMS);
     let open = open_probes(|_| true);
     for it in open.iter().filter(|it| !it.probe.is_over()) {
         let is_observed = it.launch.get().is_some_and(|&op| model().order.is_observed(op));
@@ -112,7 +128,7 @@ pub fn end_finished() {
         // SAFETY: the lock keeps the context alive, and `before_teardown` cancels the launch.
         unsafe {
             if is_due && !IS_PROFILED.load(Relaxed) && it.has_launch_ended() {
-                it.end_on_own_stream();
+                it.run_on_own_stream(OpenProbe::end_on);
             }
         }
         if is_observed {
@@ -156,7 +172,7 @@ pub fn give_up_on(bytes: &Range<u64>) {
 /// Ends the probes of a context that may be about to end.
 pub fn before_teardown(context: &Context) {
     wait_and_end(|it| it.context.id == context.id);
-    let alone = lock(&ENDING);
+    let alone = lock(&OWN_STREAMS);
     let left = Vec::from_iter(lock(&OPEN).extract_if(.., |it| it.context.id == context.id));
     drop(alone);
     left.iter().for_each(|it| it.close(|_| true));
@@ -170,7 +186,7 @@ fn wait_and_end(wanted: impl Fn(&OpenProbe) -> bool) {
         return;
     }
     let is_running = || {
-        let _alone = lock(&ENDING);
+        let _alone = lock(&OWN_STREAMS);
         // SAFETY: the lock keeps the context alive.
         unfinished().iter().any(|it| !unsafe { it.has_launch_ended() })
     };

@@ -1,7 +1,17 @@
 //! Chooses the launches that the fast check probes, and begins their probes.
+//!
+//! Each half of a probe is a kernel, so it finds no room while a persistent kernel fills the GPU. Work that
+//! is queued behind it then blocks a hardware queue, and the persistent kernel may be waiting for another
+//! stream on that queue. So the halves run on our own stream, and the launching thread waits for them. That
+//! wait can be given up, whereas a queued kernel cannot be taken back.
+//!
+//! A timed run must not hold up the launching thread, because the timeline would then show gaps that the
+//! program does not have. It queues a half directly before the program's kernel instead, and relies on
+//! [`persistent`](crate::persistent) to tell when that is unsafe.
 
 mod ending;
 mod open;
+mod patience;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -20,12 +30,12 @@ use crate::model::pointers::{OtherWriter, Probed, Window};
 use crate::model::probe::{MOST_WINDOWS, Prober, WINDOW_SIZE};
 use crate::model::streams::Stream;
 use crate::model::{Gate, model};
-use crate::process::{IS_PROFILED, lock};
+use crate::process::{IS_PROFILED, SETTINGS, lock};
 
 /// Pinned memory often holds small slots, one of which the CPU fills while a kernel reads another.
 const PINNED_WINDOW_SIZE: u64 = 4;
 
-/// Queues the first half of a probe, if this launch of `kernel` is to get one.
+/// Begins a probe, if this launch of `kernel` is to get one.
 ///
 /// # Safety
 /// The program must be about to use the stream and the memory of `touches`, in the prober's context.
@@ -68,12 +78,14 @@ pub unsafe fn begin(
     let new = Arc::new(new);
     open.push(new.clone());
     drop((model, open));
-    // SAFETY: the caller's promise, and a free closes the windows in its memory.
-    if !unsafe { prober.queue_first_half(&probe, stream.handle()) } {
-        lock(&OPEN).retain(|other| !Arc::ptr_eq(other, &new));
-        return None;
+    if SETTINGS.is_timed {
+        // SAFETY: the caller's promise.
+        unsafe { new.begin_on(stream.handle()) };
+    } else {
+        // SAFETY: the caller's promise.
+        unsafe { new.begin_on_own_stream(stream) };
     }
-    Some((Probed { probe, windows }, new))
+    (!probe.is_over()).then_some((Probed { probe, windows }, new))
 }
 
 /// The window behind a pointer, and a read of its bytes. It ends before the next of the launch's `touches`.

@@ -1,12 +1,14 @@
-//! The probes whose first half has been queued, and that the GPU has not finished with.
+//! The probes that have begun, and that the GPU has not finished with.
 
 use std::sync::{Arc, Mutex, OnceLock};
 
 use curail_order::OpId;
-use curail_protocol::AllocationKind;
+use curail_protocol::{AllocationKind, Counter};
 use curail_sys::CUstream;
 use smallvec::SmallVec;
 
+use super::patience;
+use crate::log;
 use crate::model::memory::Touch;
 use crate::model::probe::{Probe, Prober};
 use crate::model::streams::{Context, Stream};
@@ -14,6 +16,10 @@ use crate::process::lock;
 
 /// The model's lock may be taken under this one.
 pub(super) static OPEN: Mutex<Vec<Arc<OpenProbe>>> = Mutex::new(Vec::new());
+
+/// Held while a probe uses one of our own streams, or asks the driver about a launch on another thread's behalf.
+/// A context's probes are dropped under it before the context ends.
+pub(super) static OWN_STREAMS: Mutex<()> = Mutex::new(());
 
 pub struct OpenProbe {
     pub(super) context: Arc<Context>,
@@ -38,10 +44,37 @@ impl OpenProbe {
     /// The stream must be live, and of the probe's context.
     pub unsafe fn mark_launch(&self, stream: &Stream, is_queued: bool) {
         // SAFETY: the caller's promise.
-        let mark = |prober: &Prober| unsafe { prober.mark_launch(&self.probe, stream.handle()) };
-        if !is_queued || !self.prober().is_some_and(mark) {
+        if !is_queued || !unsafe { self.mark(stream) } {
             self.close(|_| true);
         }
+    }
+
+    /// Waits for the work that comes before the probed launch, and then runs the first half on our own stream.
+    /// Gives the probe up if either takes too long.
+    ///
+    /// # Safety
+    /// The program must be about to make the launch on this stream.
+    pub(super) unsafe fn begin_on_own_stream(self: &Arc<Self>, stream: &Stream) {
+        // SAFETY: the caller's promise keeps the context alive.
+        let has_reached_mark = || unsafe { self.has_reached_mark() };
+        // SAFETY: the caller's promise.
+        if unsafe { self.mark(stream) } && patience::wait_for_work_before(stream, has_reached_mark)
+        {
+            let _alone = lock(&OWN_STREAMS);
+            // SAFETY: the caller's promise, and `before_teardown` cancels the launch.
+            unsafe { self.run_on_own_stream(Self::begin_on) };
+        }
+        if !self.probe.has_begun() {
+            self.give_up();
+        }
+    }
+
+    /// Closes the windows that still lack a hash, because a wait for the probe's sake has timed out.
+    pub(super) fn give_up(&self) {
+        if !self.probe.is_over() {
+            log::count(Counter::ProbesGivenUp);
+        }
+        self.close(|_| true);
     }
 
     pub(super) fn prober(&self) -> Option<&Prober> {
@@ -64,6 +97,17 @@ impl OpenProbe {
             || !matches!(window.allocation.kind, Device | StreamOrdered)
     }
 
+    /// Queues the first half.
+    ///
+    /// # Safety
+    /// The stream must be live, and of the probe's context.
+    pub(super) unsafe fn begin_on(&self, stream: CUstream) {
+        // SAFETY: the caller's promise, and a free closes the windows in its memory.
+        if !self.prober().is_some_and(|it| unsafe { it.queue_first_half(&self.probe, stream) }) {
+            self.close(|_| true);
+        }
+    }
+
     /// Queues a second half.
     ///
     /// # Safety
@@ -75,22 +119,22 @@ impl OpenProbe {
         }
     }
 
-    /// Runs a second half and waits for it. Does nothing while an earlier one has no room on the GPU.
+    /// Has `queue` put a half on our own stream, and waits for that half. Does nothing while an earlier half
+    /// has no room on the GPU.
     ///
     /// # Safety
     /// The probe's context must not end before its own stream's launches have been cancelled.
-    pub(super) unsafe fn end_on_own_stream(self: &Arc<Self>) {
-        let (Some(prober), own) = (self.prober(), self.clone()) else { return };
-        let end = move |stream| match stream {
+    pub(super) unsafe fn run_on_own_stream(self: &Arc<Self>, queue: unsafe fn(&Self, CUstream)) {
+        let (Some(Prober { own_stream, .. }), own) = (self.prober(), self.clone()) else { return };
+        let launch = move |stream| match stream {
             // SAFETY: the stream is our own, and of the probe's context.
-            Some(stream) => unsafe { own.end_on(stream) },
+            Some(stream) => unsafe { queue(&own, stream) },
             None => own.close(|_| true),
         };
         // SAFETY: the caller's promise.
-        unsafe {
-            if prober.own_stream.launch_if_idle(end) {
-                prober.wait_for_own_stream();
-            }
+        if unsafe { own_stream.launch_if_idle(launch) } {
+            // SAFETY: the caller's promise.
+            patience::wait_until(|| unsafe { own_stream.is_idle() });
         }
     }
 
@@ -98,7 +142,20 @@ impl OpenProbe {
     /// The probe's context must be live.
     pub(super) unsafe fn has_launch_ended(&self) -> bool {
         // SAFETY: the caller's promise.
-        let has_ended = |prober: &Prober| unsafe { prober.has_launch_ended(&self.probe) };
-        self.launch.get().is_some() && self.prober().is_some_and(has_ended)
+        self.launch.get().is_some() && unsafe { self.has_reached_mark() }
+    }
+
+    /// # Safety
+    /// The stream must be live, and of the probe's context.
+    unsafe fn mark(&self, stream: &Stream) -> bool {
+        // SAFETY: the caller's promise.
+        self.prober().is_some_and(|it| unsafe { it.mark(&self.probe, stream.handle()) })
+    }
+
+    /// # Safety
+    /// The probe's context must be live.
+    unsafe fn has_reached_mark(&self) -> bool {
+        // SAFETY: the caller's promise.
+        self.prober().is_some_and(|it| unsafe { it.has_reached_mark(&self.probe) })
     }
 }
