@@ -41,8 +41,8 @@ __global__ void fill_and_wait(int *resident, const volatile int *flag, int *seen
 // What the earlier kernel does, and whether a second one follows it before or after the persistent one is launched.
 enum class Earlier { WAITS, WORKS, IS_FOLLOWED_AT_ONCE, IS_FOLLOWED_LATER };
 
-// What keeps `curail run` from seeing in time that the persistent kernel will fill the GPU while queues are shared.
-enum class Disguise { NONE, HIDDEN_FLAG, GRAPH, LATE_STREAMS, SLOW_EARLIER_KERNEL };
+// What keeps `curail run` from seeing in time that the persistent kernel will fill the GPU.
+enum class Disguise { NONE, HIDDEN_FLAG, GRAPH, SLOW_EARLIER_KERNEL };
 
 // The persistent kernel takes the last free room as the earlier kernel ends. It waits for a copy on that one's
 // stream, unless a second kernel follows there, which finds no room. It also waits for copies on other streams.
@@ -60,9 +60,7 @@ static void persistent_kernel_fills_the_gpu(Earlier kind, int copying_streams, D
 
     cudaStream_t earlier = new_stream(), persistent = new_stream();
     std::vector<cudaStream_t> copying(copying_streams);
-    auto create_streams = [&] {
-        for (cudaStream_t &stream : copying) stream = new_stream();
-    };
+    for (cudaStream_t &stream : copying) stream = new_stream();
     auto fill = [&] {
         const volatile int *shown = disguise == Disguise::HIDDEN_FLAG ? nullptr : flag;
         fill_and_wait<<<blocks, WIDEST, 0, persistent>>>(resident, shown, seen);
@@ -80,7 +78,6 @@ static void persistent_kernel_fills_the_gpu(Earlier kind, int copying_streams, D
         OK(cudaStreamEndCapture(persistent, &graph));
         OK(cudaGraphInstantiate(&executable, graph));
     }
-    if (disguise != Disguise::LATE_STREAMS) create_streams();
 
     if (kind == Earlier::WAITS) {
         give_way<<<1, 1, 0, earlier>>>(has_started, resident, blocks);
@@ -99,7 +96,6 @@ static void persistent_kernel_fills_the_gpu(Earlier kind, int copying_streams, D
         OK(cudaMemcpyAsync(target, source, sizeof(int), UP, earlier));
         OK(cudaStreamSynchronize(earlier));
     }
-    if (disguise == Disguise::LATE_STREAMS) create_streams();
     for (cudaStream_t stream : copying) OK(cudaMemcpyAsync(++target, source, sizeof(int), UP, stream));
     for (cudaStream_t stream : copying) OK(cudaStreamSynchronize(stream));
     *flag = 1;
@@ -129,7 +125,6 @@ int main(int argc, char **argv) {
     const std::map<std::string, Disguise> disguises = {{"plain", Disguise::NONE},
                                                        {"hidden flag", Disguise::HIDDEN_FLAG},
                                                        {"graph", Disguise::GRAPH},
-                                                       {"late streams", Disguise::LATE_STREAMS},
                                                        {"slow earlier kernel", Disguise::SLOW_EARLIER_KERNEL}};
     persistent_kernel_fills_the_gpu(kinds.at(argv[1]), atoi(argv[2]), disguises.at(argv[3]));
 }

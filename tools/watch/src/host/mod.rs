@@ -49,9 +49,10 @@ use crate::recorder::{self, patching};
 use crate::{observer, own_stream, probing, timeline};
 
 /// How often the work that has finished meanwhile is checked and timed.
-const REPORTING_INTERVAL: Duration = Duration::from_millis(20);
-/// How often the exact check looks for launches that have ended. Until then, they take room in its table.
-const COLLECTING_INTERVAL: Duration = Duration::from_millis(1);
+const CHECKING_INTERVAL: Duration = Duration::from_millis(20);
+/// The same while kernels are patched. Until then, their recordings take room in the table, and whatever has
+/// not been checked when the program waits for them delays the end of that wait.
+const RECORDING_INTERVAL: Duration = Duration::from_millis(1);
 /// How long the driver may have guarded pages before they are closed again.
 const OPEN_FOR: Duration = Duration::from_millis(1);
 
@@ -178,7 +179,7 @@ fn spawn_background() {
     let serve = || {
         let _inside = ReentrancyGuard::enter();
         while !IS_PASSIVE.load(Relaxed) {
-            std::thread::park_timeout(REPORTING_INTERVAL);
+            std::thread::park_timeout(interval());
             if guard::is_any_open() {
                 std::thread::sleep(OPEN_FOR);
                 guard::close_again();
@@ -209,13 +210,16 @@ fn spawn_launcher() {
 fn spawn_collector() {
     spawn("curail-collect", || {
         let _inside = ReentrancyGuard::enter();
-        let interval = if observer::is_exact() { COLLECTING_INTERVAL } else { REPORTING_INTERVAL };
         while !IS_PASSIVE.load(Relaxed) && !IS_EXITING.load(Relaxed) {
             recorder::collect_ended();
             probing::end_finished();
-            std::thread::sleep(interval);
+            std::thread::sleep(interval());
         }
     });
+}
+
+fn interval() -> Duration {
+    if patching::is_active() { RECORDING_INTERVAL } else { CHECKING_INTERVAL }
 }
 
 fn spawn(name: &str, serve: impl FnOnce() + Send + 'static) -> Option<Thread> {
