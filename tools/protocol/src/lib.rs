@@ -60,7 +60,7 @@ pub enum Counter {
     LaunchesByCode,
     /// Launches of which only the pointers are known.
     LaunchesByPointers,
-    /// Probes that were given up, because earlier work did not end in time or the GPU had no room.
+    /// Probes that were given up, because a wait took too long or another thread was using the stream.
     ProbesGivenUp,
     /// Launches whose parameters could not be read.
     LaunchesUnseen,

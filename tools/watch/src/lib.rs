@@ -45,6 +45,7 @@
 //! | `cpu` | The means to see the CPU's accesses: guards on pages, and hardware watchpoints |
 //! | `model` | Contexts, streams, memory and kernels, their order, and the races between them |
 //! | `lookup` | Finds the context or the stream of a handle |
+//! | `submission` | Tells whether another thread has queued work on a stream during a call |
 //! | `recorder` | Records what kernels touch on a real GPU, through NVIDIA's Sanitizer API |
 //! | `persistent` | Tells when a timed run's probe or timing event could block the work that a persistent kernel waits for |
 //! | `probing` | Chooses the launches whose writes the fast check looks for, and when it looks |
@@ -79,6 +80,8 @@ mod cpu;
 mod model;
 
 mod lookup;
+
+mod submission;
 
 mod recorder;
 

@@ -25,6 +25,7 @@ use crate::process::{driver, lock, thread_id};
 use crate::recorder::{self, GraphNodes, Launched, patching};
 use crate::site::Site;
 use crate::stalls::UnderWay;
+use crate::submission::Submission;
 use crate::{host, log, observer, probing, timeline};
 
 /// Each node's graph, and where it was captured or added.
@@ -158,6 +159,7 @@ pub fn submit_sized(
     let reservation = (is_launch && patching::is_active())
         .then(|| recorder::reserve(&stream.context, &operation))
         .flatten();
+    let submission = Submission::begin(&stream);
     let occupancy = Occupancy::of(&stream, kind, operation.gate, || grid(&stream));
     occupancy.wait_if_it_fills(|| {
         probing::has_half_on_other_stream(&stream) || timeline::has_unfinished()
@@ -240,7 +242,8 @@ pub fn submit_sized(
     let is_over = returns == CompleteOnReturn::WhenDone;
     let op = model.queue(&stream, Operation { is_over, probed, ..operation });
     drop(model);
-    open_probe.iter().for_each(|probe| _ = probe.launch.set(op));
+    open_probe.iter().for_each(|probe| probe.set_launch(op, &submission));
+    drop(submission);
     occupancy.add(&stream, op);
     after.into_iter().for_each(|awaited| timeline::note_wait(op, awaited));
     if let Some((during, timing)) = timing {

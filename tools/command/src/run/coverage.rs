@@ -73,7 +73,7 @@ impl Coverage {
             some(
                 ProbesGivenUp,
                 "kernel",
-                "could not be probed for writes, because the GPU stayed busy for too long",
+                "could not be probed for writes, because the GPU stayed busy for too long or another thread was using the stream",
             ),
             some(
                 LaunchesUnseen,

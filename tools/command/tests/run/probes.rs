@@ -186,6 +186,37 @@ fn probes_on_many_threads_all_see_their_writes() {
     }
 }
 
+/// The other thread queues its fill while the launch waits for the earlier work. So the fill runs before the
+/// kernel, but after the first half.
+#[test]
+fn another_threads_write_on_a_shared_stream_is_not_taken_for_the_kernels_own() {
+    let program = program(|kinds| {
+        let (gpu, [one, two]) = (Gpu::take(), [stream(), stream()]);
+        let (add, [x, y]) = (closed(c"add_scalar"), zeroed());
+        let (legacy, blocking) = (std::ptr::null_mut(), get!(cuStreamCreate(CU_STREAM_DEFAULT)));
+        let [ours, theirs] = match kinds {
+            "the same" => [one, one],
+            "legacy and blocking" => [legacy, blocking],
+            _ => [blocking, legacy],
+        };
+        let (context, spin, theirs) = (current() as usize, gpu.spin as usize, theirs as usize);
+        launch(gpu.spin, ours, &[10 * BUSY_NS]);
+        let other = std::thread::spawn(move || {
+            ok!(cuCtxSetCurrent(context as CUcontext));
+            std::thread::sleep(Duration::from_nanos(2 * BUSY_NS));
+            launch(spin as CUfunction, theirs as CUstream, &[2 * BUSY_NS]);
+            fill(x, 4, theirs as CUstream);
+        });
+        launch(add, ours, &[x, y, 1, 32]);
+        other.join().unwrap();
+        read_on_two_streams(add, [one, two]);
+        ok!(cuCtxSynchronize());
+    });
+    for kinds in ["the same", "legacy and blocking", "blocking and legacy"] {
+        program.clone().falling_back().run(kinds).has(&[]);
+    }
+}
+
 /// A kernel on a stream of the program's could block a hardware queue, which the simulator does not imitate.
 #[test]
 fn only_a_timed_run_puts_probes_on_the_programs_streams() {
@@ -212,21 +243,29 @@ fn waits_for_a_probe_are_given_up_and_do_not_add_up() {
     let program = program(|memory| {
         let (_gpu, [one, two]) = (Gpu::take(), [stream(), stream()]);
         let (wait, add, [x, y, z]) = (closed(c"wait_for_flag"), closed(c"add_scalar"), zeroed());
+        let followers = [(); 48].map(|()| stream());
         let flags = if memory == "pinned" { pinned_memory(4096) } else { z };
-        let start = Instant::now();
-        for flag in (0..8).map(|round| flags + 512 * round) {
+        let mut delay = Duration::ZERO;
+        for flag in (0..4).map(|round| flags + 512 * round) {
             ok!(cuStreamWriteValue32_v2(one, flag, 0, 0));
             ok!(cuStreamSynchronize(one));
-            launch(wait, one, &[flag, u64::MAX >> 24]);
-            launch(add, one, &[x, y, 1, 32]);
+            launch(wait, one, &[flag, 200 * BUSY_NS]);
+            let start = Instant::now();
+            for &follower in &followers {
+                order(one, follower);
+                launch(add, follower, &[x, y, 1, 0]);
+            }
+            delay += start.elapsed();
             ok!(cuStreamWriteValue32_v2(two, flag, 1, 0));
             ok!(cuCtxSynchronize());
         }
         let longest = Duration::from_millis(if memory == "pinned" { 900 } else { 3000 });
-        assert!(start.elapsed() < longest, "{:?}", start.elapsed());
+        assert!(delay < longest, "{delay:?}");
     });
+    // On a GPU, so many waiting streams would block the hardware queue of the one that sets the flag.
+    let program = program.on_simulator("discrete").falling_back();
     for memory in ["pinned", "device"] {
-        program.clone().falling_back().run(memory).says(&["could not be probed for writes"]);
+        program.run(memory).says(&["could not be probed for writes"]);
     }
 }
 

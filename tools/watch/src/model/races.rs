@@ -160,8 +160,15 @@ impl Races {
     fn check_within(graph: &Graph, checked: &Checked, recorded: &[Option<Recorded>]) {
         let (context, label) =
             (checked.origin.stream.context.clone(), "a branch of the graph".into());
-        let stream =
-            Stream { id: 0, raw: 0, context, kind: StreamKind::NonBlocking, label, made: None };
+        let stream = Stream {
+            id: 0,
+            raw: 0,
+            context,
+            kind: StreamKind::NonBlocking,
+            label,
+            made: None,
+            calls: Default::default(),
+        };
         let (stream, mut races) = (Arc::new(stream), Self { is_graph: true, ..Self::default() });
         for (placed, step) in &graph.nodes {
             placed.add_order_to(&mut races.check);

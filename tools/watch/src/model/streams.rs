@@ -30,6 +30,9 @@ pub struct Context {
     /// A GPU that walks the CPU's page tables would fault on a guard.
     pub can_guard: bool,
     pub prober: OnceLock<Option<Prober>>,
+    /// The calls on its legacy stream, and those on all the streams that synchronise with that one.
+    pub legacy_calls: CallCounts,
+    pub blocking_calls: CallCounts,
 }
 
 pub struct Stream {
@@ -40,6 +43,14 @@ pub struct Stream {
     pub kind: StreamKind,
     pub label: String,
     pub made: Option<Arc<Site>>,
+    pub calls: CallCounts,
+}
+
+/// How many calls that queue work have begun, and how many of those have returned.
+#[derive(Default)]
+pub struct CallCounts {
+    pub begun: AtomicU64,
+    pub returned: AtomicU64,
 }
 
 pub struct Event {
@@ -96,6 +107,8 @@ impl Context {
             has_concurrent_managed_access: has(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS),
             can_guard: !has(CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES),
             prober: OnceLock::new(),
+            legacy_calls: CallCounts::default(),
+            blocking_calls: CallCounts::default(),
         }
     }
 
@@ -158,7 +171,9 @@ impl Handles {
         }
         log::count(Counter::Streams);
         let made = maker.map(|(site, _)| site);
-        let stream = Arc::new(Stream { id: new_id(), raw: key.0, context, kind, label, made });
+        let calls = CallCounts::default();
+        let stream =
+            Arc::new(Stream { id: new_id(), raw: key.0, context, kind, label, made, calls });
         self.streams.insert(key, stream.clone());
         stream
     }

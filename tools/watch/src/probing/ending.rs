@@ -44,7 +44,8 @@ pub unsafe fn before_operation(
     has_room: bool,
 ) {
     let mut open = lock(&OPEN);
-    open.retain(|it| !it.probe.is_unused());
+    // SAFETY: a context's probes are dropped under this lock before it ends.
+    open.retain(|it| !unsafe { it.is_finished() });
     if open.is_empty() {
         return;
     }
@@ -83,7 +84,7 @@ pub unsafe fn before_operation(
     if !at_risk.is_empty() {
         end_finished();
     }
-    // The race check knows of a write that cannot follow the launch, and allows for it.
+    // The race check knows of a write that is not ordered with the launch, and allows for it.
     for (it, may_follow) in at_risk {
         it.close(|window| {
             (may_follow || kind == StepKind::Free) && is_spoiled(&it, may_follow, window)

@@ -67,13 +67,15 @@ pub unsafe fn begin(
             probe.close(window);
         }
     }
-    let (launch, second_halves) = Default::default();
+    (!probe.is_over()).then_some(())?;
+    let (launch, second_halves, is_on_own_stream) = Default::default();
     let new = OpenProbe {
         context: context.clone(),
         probe: probe.clone(),
         windows: bytes,
         launch,
         second_halves,
+        is_on_own_stream,
     };
     let new = Arc::new(new);
     open.push(new.clone());
@@ -85,7 +87,7 @@ pub unsafe fn begin(
         // SAFETY: the caller's promise.
         unsafe { new.begin_on_own_stream(stream) };
     }
-    (!probe.is_over()).then_some((Probed { probe, windows }, new))
+    Some((Probed { probe, windows }, new))
 }
 
 /// The window behind a pointer, and a read of its bytes. It ends before the next of the launch's `touches`.

@@ -1,5 +1,6 @@
 //! The probes that have begun, and that the GPU has not finished with.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use curail_order::OpId;
@@ -13,6 +14,7 @@ use crate::model::memory::Touch;
 use crate::model::probe::{Probe, Prober};
 use crate::model::streams::{Context, Stream};
 use crate::process::lock;
+use crate::submission::Submission;
 
 /// The model's lock may be taken under this one.
 pub(super) static OPEN: Mutex<Vec<Arc<OpenProbe>>> = Mutex::new(Vec::new());
@@ -27,9 +29,11 @@ pub struct OpenProbe {
     /// A read of each window.
     pub(super) windows: Vec<Touch>,
     /// The probed operation, once the model has it.
-    pub launch: OnceLock<OpId>,
+    pub(super) launch: OnceLock<OpId>,
     /// Where second halves have been queued on the program's streams.
     pub(super) second_halves: Mutex<SmallVec<[OpId; 2]>>,
+    /// Whether our own stream has been given one of its halves, and has not been seen to finish that.
+    pub(super) is_on_own_stream: AtomicBool,
 }
 
 /// The open probes that are `wanted`.
@@ -47,6 +51,17 @@ impl OpenProbe {
         if !is_queued || !unsafe { self.mark(stream) } {
             self.close(|_| true);
         }
+    }
+
+    /// Lets later operations see which one the probed launch is. If another thread has been queuing work on the
+    /// stream meanwhile, that work may have come between the two halves, so the probe is given up.
+    pub fn set_launch(&self, launch: OpId, submission: &Submission) {
+        // Another call takes this lock after it has begun, so either it is noticed here or it sees the launch.
+        let _open = lock(&OPEN);
+        if !submission.is_alone() {
+            self.give_up();
+        }
+        _ = self.launch.set(launch);
     }
 
     /// Waits for the work that comes before the probed launch, and then runs the first half on our own stream.
@@ -69,12 +84,23 @@ impl OpenProbe {
         }
     }
 
-    /// Closes the windows that still lack a hash, because a wait for the probe's sake has timed out.
+    /// Closes the windows that still lack a hash, and has the report say so.
     pub(super) fn give_up(&self) {
         if !self.probe.is_over() {
             log::count(Counter::ProbesGivenUp);
         }
         self.close(|_| true);
+    }
+
+    /// Whether it is over, and the GPU has finished with it.
+    ///
+    /// # Safety
+    /// The probe's context must be live.
+    pub(super) unsafe fn is_finished(&self) -> bool {
+        // SAFETY: the caller's promise.
+        let is_idle = |prober: &Prober| unsafe { prober.own_stream.is_idle() };
+        self.probe.is_unused()
+            && (!self.is_on_own_stream.load(SeqCst) || self.prober().is_some_and(is_idle))
     }
 
     pub(super) fn prober(&self) -> Option<&Prober> {
@@ -132,9 +158,12 @@ impl OpenProbe {
             None => own.close(|_| true),
         };
         // SAFETY: the caller's promise.
-        if unsafe { own_stream.launch_if_idle(launch) } {
+        let is_idle = || unsafe { own_stream.is_idle() };
+        if is_idle() {
+            self.is_on_own_stream.store(true, SeqCst);
             // SAFETY: the caller's promise.
-            patience::wait_until(|| unsafe { own_stream.is_idle() });
+            let is_queued = unsafe { own_stream.launch_if_idle(launch) };
+            self.is_on_own_stream.store(is_queued && !patience::wait_for_half(is_idle), SeqCst);
         }
     }
 
