@@ -21,8 +21,11 @@ export CARGO_TARGET_X86_64_PC_WINDOWS_GNU_RUNNER=wine
 
 # Debian's Wine has no preloader to reserve its fixed addresses. Once in a few thousand starts, Linux would place the
 # heap on one of them, and the process would fail to start. Child processes inherit this setting.
+#
+# About as rarely, the Linux process of a program with several threads lingers after the program has ended. Wine
+# kills it a second later, and the exit status is lost. So `start` runs the program, and passes on its status.
 mkdir "$scratch/wine"
-printf '#!/bin/sh\nexec setarch --addr-no-randomize /usr/bin/wine "$@"\n' >"$scratch/wine/wine"
+printf '#!/bin/sh\nexec setarch --addr-no-randomize /usr/bin/wine start /exec "$@"\n' >"$scratch/wine/wine"
 chmod +x "$scratch/wine/wine"
 PATH=$scratch/wine:$PATH
 
